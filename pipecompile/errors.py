@@ -1,0 +1,41 @@
+"""The errors and the warning that pipecompile raises."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class PipeCompileError(Exception):
+    """The base of every error of this library. A bad argument raises ValueError or TypeError instead."""
+
+
+class CaptureError(PipeCompileError):
+    """The model cannot be turned into a graph that is sure to compute what eager does."""
+
+
+class PlanError(PipeCompileError):
+    """The graph cannot be cut or scheduled as asked."""
+
+
+class RankError(PipeCompileError):
+    """A rank failed. The message holds its traceback."""
+
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(rank, message)
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} {self.args[1]}"
+
+
+class PipeCompileWarning(UserWarning):
+    """The result is right, but probably not obtained in the way that the caller intended."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the caller's code that entered the library."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in ("pipecompile", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PipeCompileWarning, stacklevel=level)

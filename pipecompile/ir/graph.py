@@ -1,0 +1,196 @@
+"""The joint graph: forward and backward in one torch.fx graph, and what is known about each node.
+
+Operators are `call_function` nodes. All contact with the outside is a `call_method` node on the `ctx` placeholder:
+
+    sources  ctx.input(name), ctx.weight(name), ctx.buffer(name), ctx.constant(name), ctx.grad(name)
+    sinks    ctx.output(index, value), ctx.update(name, value), ctx.accumulate(name, value)
+
+The graph is functional. The only operators that write in place are those that add into a `ctx.grad`.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from pipecompile.ir.sizes import Sizes, concrete
+
+SOURCES = frozenset({"input", "weight", "buffer", "constant", "grad"})
+
+
+class Phase(enum.Enum):
+    """When a node runs. The values name the generated functions."""
+
+    PREPARE = "prepare"
+    """Once per step, on the whole batch."""
+    F = "forward"
+    B = "backward_input"
+    W = "backward_weight"
+
+    @property
+    def is_backward(self) -> bool:
+        return self in (Phase.B, Phase.W)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[sympy.Expr, ...]
+    strides: tuple[sympy.Expr, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def numel(self) -> sympy.Expr:
+        return sympy.Mul(*self.shape)
+
+    def nbytes(self, sizes: Sizes) -> int:
+        return math.prod(concrete(size, sizes) for size in self.shape) * self.dtype.itemsize
+
+    def dense(self, shape: Iterable[sympy.Expr] | None = None, dtype: torch.dtype | None = None) -> TensorType:
+        """A contiguous tensor on the same device."""
+        shape = self.shape if shape is None else tuple(shape)
+        strides = tuple(sympy.Mul(*shape[axis + 1 :]) for axis in range(len(shape)))
+        return TensorType(shape, strides, dtype or self.dtype, self.device)
+
+    def order(self, sizes: Sizes) -> tuple[int, ...]:
+        """The axes from outermost to innermost in memory. Those that take no memory keep their place."""
+        strides = [concrete(stride, sizes) for stride in self.strides]
+        stored = [axis for axis, size in enumerate(self.shape) if size != 1 and strides[axis] != 0]
+        by_stride = iter(sorted(stored, key=lambda axis: -strides[axis]))
+        return tuple(next(by_stride) if axis in stored else axis for axis in range(len(self.shape)))
+
+
+ValueType = TensorType | tuple[TensorType | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the model a node comes from."""
+
+    modules: tuple[str, ...] = ()
+    """The submodules being called, outermost first."""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1] if self.modules else ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else ""
+        return f"{self.module} ({place})" if self.module and place else self.module or place or "the model"
+
+
+@dataclass(frozen=True)
+class Info:
+    type: ValueType
+    origin: Origin
+    phase: Phase
+    position: int
+    """The place along the forward pass. A backward node has that of the forward node that it differentiates."""
+    by_autograd: bool = False
+    """Made by one of PyTorch's own derivative formulas, rather than by the model's code."""
+
+
+@dataclass(frozen=True)
+class Joint:
+    """A joint graph with what the passes need to know about it. Passes edit `graph` in place."""
+
+    graph: Graph
+    sizes: Sizes
+    """The value of each symbol in the batch that was traced."""
+    split_inputs: frozenset[str]
+    """The inputs whose first axis holds the batch's rows."""
+    unsplittable: str | None = None
+    """Why the batch cannot be split into micro-batches, if it cannot."""
+    merges: Mapping[int, Merge] = field(default_factory=dict)
+    """How each output's values from the micro-batches combine."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    """`how` is "first", "sum", or "concatenate": along `axis`, within each of its `groups` equal parts."""
+
+    how: str
+    axis: int = 0
+    groups: Any = 1
+
+
+def info(node: Node) -> Info:
+    return node.meta["info"]
+
+
+def amend(node: Node, **changes: Any) -> None:
+    node.meta["info"] = replace(info(node), **changes)
+
+
+def tensor_type(node: Node) -> TensorType:
+    value = info(node).type
+    assert isinstance(value, TensorType), node
+    return value
+
+
+def result_types(node: Node) -> list[TensorType]:
+    value = info(node).type
+    return [item for item in (value if isinstance(value, tuple) else (value,)) if item is not None]
+
+
+def context(graph: Graph) -> Node:
+    return next(iter(graph.nodes))
+
+
+def new_graph() -> Graph:
+    graph = Graph()
+    graph.placeholder("ctx")
+    return graph
+
+
+def body(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op in ("call_function", "call_method")]
+
+
+def operands(node: Node) -> list[Node]:
+    return [operand for operand in node.all_input_nodes if operand.op != "placeholder"]
+
+
+def method(node: Node) -> str | None:
+    """The name of the `ctx` method that a node calls, if it calls one."""
+    return str(node.target) if node.op == "call_method" else None
+
+
+def label(node: Node) -> Any:
+    """The first argument of a `ctx` method: the name of a tensor, or the index of an output."""
+    return node.args[1]
+
+
+def insert(anchor: Node, target: Callable[..., Any] | str, args: tuple[Any, ...], type: ValueType, **kw: Any) -> Node:
+    """Add a node before `anchor`, with its origin, phase and position. A string names a `ctx` method."""
+    graph = anchor.graph
+    with graph.inserting_before(anchor):
+        if isinstance(target, str):
+            node = graph.call_method(target, (context(graph), *args), kw)
+        else:
+            node = graph.call_function(target, args, kw)
+    node.meta["info"] = replace(info(anchor), type=type)
+    return node
+
+
+def ancestors(roots: Iterable[Node], skip: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """The roots and all that they read, each after its operands. A skipped node is neither listed nor entered."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            done[node] = None
+        elif node not in done:
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(operands(node)) if not skip(operand))
+    return list(done)

@@ -1,0 +1,78 @@
+"""What one rank runs. This is all that the runtime knows of the compiler's work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+@dataclass(frozen=True)
+class Payload:
+    """One tensor of a message."""
+
+    name: str
+    shape: str
+    """A Python expression in the size symbols."""
+    order: tuple[int, ...]
+    """The axes from outermost to innermost in memory, which the receiver's kernels rely on."""
+    dtype: torch.dtype
+    on_cpu: bool
+
+
+class Endpoint(NamedTuple):
+    kind: str
+    """ "F" or "B"."""
+    stage: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.stage}"
+
+
+@dataclass(frozen=True)
+class Channel:
+    """The tensors that one task hands to one task of another stage, as one message per micro-batch."""
+
+    source: Endpoint
+    target: Endpoint
+    payloads: tuple[Payload, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.source}>{self.target}"
+
+
+class Compute(NamedTuple):
+    """Call one of a stage's generated functions."""
+
+    function: str
+    stage: int
+    microbatch: int | None
+    """None for `prepare`, which sees the whole batch."""
+
+
+class Transfer(NamedTuple):
+    """`action` is "post_send", "post_recv", "wait_send" or "wait_recv"."""
+
+    action: str
+    channel: str
+    microbatch: int
+
+
+Instruction = Compute | Transfer
+
+
+@dataclass(frozen=True)
+class Program:
+    rank: int
+    code: str
+    """The source of `step(rank)`."""
+    stage_code: Mapping[int, str]
+    channels: Mapping[str, Channel]
+    placement: tuple[int, ...]
+    microbatches: int
+    split_inputs: frozenset[str]
+    random: bool
+    """Whether any stage draws random numbers."""

@@ -1,0 +1,38 @@
+"""The model after it has been cut."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from pipecompile.ir.graph import Phase, body, label, method
+
+
+@dataclass(frozen=True)
+class StageGraphs:
+    """One stage's graphs. Beside the joint graph's `ctx` methods they call:
+
+    ctx.send(name, value, to_stage), ctx.recv(name, from_stage)  between stages
+    ctx.save(name, value), ctx.load(name)                        from one phase of a micro-batch to a later one
+    ctx.publish(name, value, axis), ctx.prepared(name)           from `prepare` to every micro-batch
+    """
+
+    index: int
+    graphs: Mapping[Phase, Graph]
+
+    def nodes(self) -> list[Node]:
+        return [node for graph in self.graphs.values() for node in body(graph)]
+
+    def labels(self, *methods: str) -> tuple[str, ...]:
+        """The names that the stage passes to these `ctx` methods, in order of first use."""
+        return tuple(dict.fromkeys(label(node) for node in self.nodes() if method(node) in methods))
+
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        return self.labels("weight", "grad", "accumulate")
+
+    @property
+    def buffer_names(self) -> tuple[str, ...]:
+        return self.labels("buffer", "update")
