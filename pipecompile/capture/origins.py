@@ -1,0 +1,72 @@
+"""Find which module and which line of the model is running."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from pipecompile.ir.graph import Origin
+
+
+class ModuleStack:
+    """The names of the submodules being called, outermost first."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._names = {id(module): name for name, module in model.named_modules() if name}
+        self._thread = threading.get_ident()
+        self.current: tuple[str, ...] = ()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave, always_call=True):
+            yield
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._names and threading.get_ident() == self._thread:
+            self.current = (*self.current, self._names[id(module)])
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) in self._names and threading.get_ident() == self._thread:
+            self.current = self.current[:-1]
+
+    def origin(self) -> Origin:
+        """The present module, and the innermost line that is neither PyTorch's nor ours."""
+        return Origin(self.current, *model_line(_frames_within("_record_call", "pipecompile")))
+
+
+def in_models_backward() -> bool:
+    """Whether the running backward operator comes from a hook, a custom function or a checkpoint's recomputation."""
+    return any(
+        _package(frame) not in ("torch", "pipecompile") or frame.f_globals["__name__"].endswith("checkpoint")
+        for frame, _ in _frames_within("_engine_run_backward", "torch")
+    )
+
+
+def model_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
+    """The first line outside PyTorch among frames that are listed innermost first; or else the first in torch.nn."""
+    fallback = ("", 0)
+    for frame, line in frames:
+        if _package(frame) not in ("torch", "pipecompile", "contextlib"):
+            return frame.f_code.co_filename, line
+        if not fallback[0] and frame.f_code.co_name == "forward":
+            fallback = frame.f_code.co_filename, line
+    return fallback
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _frames_within(function: str, package: str) -> Iterator[tuple[FrameType, int]]:
+    """The stack, innermost first, as far as this function."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (frame.f_code.co_name == function and _package(frame) == package):
+        yield frame, frame.f_lineno
+        frame = frame.f_back

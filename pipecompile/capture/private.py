@@ -1,0 +1,195 @@
+"""Every use of PyTorch's private tracing machinery. When a new release breaks capture, look here first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from torch.utils._sympy.functions import IntTrueDiv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = ["FakeTensor", "IntTrueDiv", "TorchDispatchMode", "tree_map_only"]
+
+T = TypeVar("T")
+
+DEPENDS_ON_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class SymbolicShapes:
+    """Fake tensors whose sizes are our own symbols, and the guards that tracing puts on those."""
+
+    def __init__(self) -> None:
+        self._env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._renamed: dict[sympy.Basic, sympy.Basic] = {}
+
+    def variable(self, symbol: sympy.Symbol, value: int) -> Any:
+        from torch._dynamo.source import ConstantSource  # takes a second to import, and workers never need it
+
+        source = ConstantSource(symbol.name)
+        theirs = self._env.create_symbol(value, source, DimDynamic.DYNAMIC)
+        self._ours[theirs] = symbol
+        return self._env.create_symintnode(theirs, hint=value, source=source)
+
+    def empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A fake tensor that no mode sees being made. Without strides it is contiguous."""
+        with _no_modes(), enable_python_dispatcher(), self.mode:
+            if strides is None:
+                return torch.empty(shape, dtype=dtype, device=device)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def expression(self, value: Any) -> sympy.Basic:
+        """A size, symbolic or not, as an expression in our symbols."""
+        return self._rename(value.node.expr) if isinstance(value, SYMBOLIC) else sympy.Integer(value)
+
+    def _rename(self, expression: sympy.Basic) -> sympy.Basic:
+        if expression not in self._renamed:
+            self._renamed[expression] = expression.xreplace(self._ours)
+        return self._renamed[expression]
+
+    def guards(self) -> tuple[sympy.Basic, ...]:
+        """All that tracing assumed of the sizes."""
+        env = self._env
+        found = [guard.expr for guard in env.guards]
+        found += [check.expr for checks in env.deferred_runtime_asserts.values() for check in checks]
+        found += [sympy.Eq(symbol, value) for symbol, value in env.replacements.items()]
+        for symbol in self._ours:
+            bounds = env.var_to_range[symbol]
+            found.append(symbol >= bounds.lower)
+            if bounds.upper.is_Integer:
+                found.append(symbol <= bounds.upper)
+        return tuple(dict.fromkeys(map(self._rename, found)))
+
+    @property
+    def replaced(self) -> int:
+        """How many symbols tracing has had to fix."""
+        return len(self._env.replacements)
+
+
+@contextmanager
+def tracing(shapes: SymbolicShapes) -> Iterator[None]:
+    """Run on fake tensors, with in-place operators turned into functional ones before a dispatch mode sees them."""
+    was_compiling = torch.compiler._is_compiling_flag
+    with (
+        enable_python_dispatcher(),  # many operators handle symbolic sizes only in their Python kernels
+        torch.autograd._force_original_view_tracking(True),  # or the gradient of a written view uses as_strided
+        torch.compiler.set_stance("force_eager"),  # parts under torch.compile are traced like the rest
+        shapes.mode,
+    ):
+        torch.compiler._is_compiling_flag = True  # libraries then avoid branches on values, and kernels for one dtype
+        torch._enable_functionalization(reapply_views=True)
+        try:
+            yield
+        finally:
+            torch._disable_functionalization()
+            torch.compiler._is_compiling_flag = was_compiling
+
+
+@contextmanager
+def _no_modes() -> Iterator[None]:
+    functionalize = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(functionalize):
+        yield
+
+
+def for_real(compute: Callable[[], T]) -> T:
+    """Compute with real tensors in the middle of a trace."""
+    with _no_modes(), no_python_dispatcher():
+        return compute()
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    tensor._is_param = True
+
+
+def wrap(fake: Tensor) -> Tensor:
+    """The tensor that the model sees: writing to it replaces the fake tensor inside."""
+    return torch._to_functional_tensor(fake)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    return torch._is_functional_tensor(tensor)
+
+
+def unwrap(tensor: Tensor) -> Tensor:
+    """The fake tensor that holds a wrapped tensor's present value."""
+    if not is_wrapped(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def next_autograd_number() -> int:
+    """The sequence number that the next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def version(tensor: Tensor) -> int:
+    """A counter of in-place writes. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextmanager
+def swapped(model: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[Callable[[], dict[int, list[Any]]]]:
+    """Put other tensors in the place of the parameters and buffers with these ids.
+
+    Yields a function that returns, for each id, what its places hold at that moment.
+    """
+    tables: list[dict[str, Any]] = [t for module in model.modules() for t in (module._parameters, module._buffers)]
+    places = [(table, key, old) for table in tables for key, old in table.items() if id(old) in replacements]
+
+    def contents() -> dict[int, list[Any]]:
+        found: dict[int, list[Any]] = {}
+        for table, key, old in places:
+            found.setdefault(id(old), []).append(table.get(key))
+        return found
+
+    try:
+        for table, key, old in places:
+            table[key] = replacements[id(old)]
+        yield contents
+    finally:
+        for table, key, old in places:
+            table[key] = old
+
+
+def python_source(expression: sympy.Basic) -> str:
+    """A size expression as Python, which may use `math` and `torch`."""
+    return PythonPrinter().doprint(expression)
+
+
+def trace_expression(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, torch.fx.Proxy]) -> Any:
+    """Apply a size expression to proxies, which adds its operations to their graph."""
+    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)

@@ -1,0 +1,81 @@
+"""The fake tensors that take the place of real ones while the model is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pipecompile.capture import private
+from pipecompile.capture.recorder import Recorder
+
+_READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+
+
+@dataclass(frozen=True)
+class StandIn:
+    kind: str
+    name: str
+    real: Tensor
+    fake: Tensor
+    """Its value before the model ran."""
+    tensor: Tensor
+    """What the model is given."""
+
+    @property
+    def was_written(self) -> bool:
+        return private.unwrap(self.tensor) is not self.fake
+
+
+class StandIns(TorchFunctionMode):
+    """Also a mode that swaps real tensors which the model reaches by another way than its parameters and buffers."""
+
+    def __init__(self, recorder: Recorder, shapes: private.SymbolicShapes, device: torch.device) -> None:
+        super().__init__()
+        self._recorder, self._shapes, self._device = recorder, shapes, device
+        self.by_id: dict[int, StandIn] = {}
+
+    def add(self, kind: str, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> StandIn:
+        """Inputs come with a symbolic `shape` and are contiguous; the others keep their layout."""
+        if shape is None:
+            strides = private.for_real(lambda: torch.empty_like(real, device="meta").stride())
+            fake = self._shapes.empty(real.shape, strides, real.dtype, self._device)
+        else:
+            fake = self._shapes.empty(shape, None, real.dtype, self._device)
+        if kind == "constant":
+            self._recorder.constant(real, fake)
+        else:
+            self._recorder.source(kind, name, fake)
+        tensor = private.wrap(fake)
+        if isinstance(real, nn.Parameter):
+            private.mark_as_parameter(tensor)
+        tensor.requires_grad_(kind == "weight" and real.requires_grad)
+        stand_in = self.by_id[id(real)] = StandIn(kind, name, real, fake, tensor)
+        return stand_in
+
+    def of_kind(self, *kinds: str) -> list[StandIn]:
+        return [stand_in for stand_in in self.by_id.values() if stand_in.kind in kinds]
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = private.tree_map_only(Tensor, self._swap, (args, kwargs or {}))
+        if func in _READ_IN_PYTHON:
+            value = self._recorder.read_value(torch.clone, args[0])
+            return private.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
+        return func(*args, **kwargs)
+
+    def _swap(self, tensor: Tensor) -> Tensor:
+        if private.is_wrapped(tensor) or isinstance(tensor, private.FakeTensor):
+            return tensor
+        if id(tensor) not in self.by_id:
+            if tensor.requires_grad:
+                raise self._recorder.error(FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT)
+            self.add("constant", "", tensor)
+        return self.by_id[id(tensor)].tensor
+
+
+FOREIGN_GRADIENT = "the loss uses a tensor that requires a gradient but is not one of the model's parameters"
+FOREIGN_GRADIENT_WAY_OUT = "Make it an nn.Parameter of the model and read it from there, or detach it"

@@ -1,0 +1,203 @@
+"""One attempt at tracing: run the model's forward and backward on stand-ins while a Recorder listens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from pipecompile.capture import private
+from pipecompile.capture.batch import Batch
+from pipecompile.capture.conditions import Reader
+from pipecompile.capture.origins import ModuleStack
+from pipecompile.capture.recorder import Recorder
+from pipecompile.capture.stand_ins import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, StandIn, StandIns
+from pipecompile.capture.structure import Structure, take_apart
+from pipecompile.errors import CaptureError
+from pipecompile.ir.graph import Phase, body
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+class NoLossError(CaptureError):
+    """The model ran, but gave nothing to differentiate."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is traced, and for which device."""
+
+    model: nn.Module
+    loss_fn: LossFunction | None
+    device: torch.device
+
+
+class Tracer:
+    def __init__(
+        self, subject: Subject, batch: Batch, training: bool, symbols: Collection[sympy.Symbol], read: Reader
+    ) -> None:
+        """Of the batch's symbols only those in `symbols` stay symbolic."""
+        self._subject, self._batch, self._training = subject, batch, training
+        self.shapes = private.SymbolicShapes()
+        self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
+        self._modules = ModuleStack(subject.model)
+        self.recorder = Recorder(self.shapes, self._modules, read, batch.sizes)
+        self.outputs: Structure | None = None
+        self.output_sizes: dict[int, Any] = {}
+        """The leaves of the output that are symbolic sizes, not tensors."""
+
+    def size(self, symbol: sympy.Symbol) -> sympy.Basic:
+        """What tracing has made of a symbol: itself, unless the model has fixed it."""
+        return self.shapes.expression(self._sizes[symbol])
+
+    def trace(self) -> list[Node]:
+        """Record the whole call. Returns the nodes of the model's forward pass."""
+        return self._record_call(complete=True)
+
+    def repeat_forward(self) -> list[Node]:
+        """Record the forward pass once more, with nothing reading its results. Returns its nodes."""
+        return self._record_call(complete=False)
+
+    def _record_call(self, complete: bool) -> list[Node]:
+        model, recorder = self._subject.model, self.recorder
+        recorder.phase = Phase.F
+        start = len(body(recorder.graph))
+        stand_ins = StandIns(recorder, self.shapes, self._subject.device)
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self._training),
+            torch.autograd.set_multithreading_enabled(False),
+            private.tracing(self.shapes),
+            self._modules.following(),
+            recorder,
+        ):
+            inputs = self._make_stand_ins(stand_ins)
+            state = {id(s.real): s.tensor for s in stand_ins.of_kind("weight", "buffer")}
+            try:
+                with private.swapped(model, state) as contents:
+                    with stand_ins:
+                        result = self._run_model(inputs)
+                    forward = body(recorder.graph)[start:]
+                    if complete:
+                        self._record_outputs(result)
+                        self._record_updates(stand_ins, contents())
+                        if self._training:
+                            self._run_backward(result, stand_ins)
+            finally:
+                torch.clear_autocast_cache()
+        return forward
+
+    def _make_stand_ins(self, stand_ins: StandIns) -> list[Tensor]:
+        model, batch = self._subject.model, self._batch
+        for name, parameter in model.named_parameters():
+            stand_in = stand_ins.add("weight", name, parameter)
+            if stand_in.tensor.requires_grad:
+                for hook in [*private.gradient_hooks(parameter), partial(self._record_gradient, name)]:
+                    stand_in.tensor.register_hook(hook)
+        for name, buffer in model.named_buffers():
+            stand_ins.add("buffer", name, buffer)
+        return [
+            stand_ins.add("input", name, tensor, [self._sizes.get(axis, axis) for axis in batch.shapes[name]]).tensor
+            for name, tensor in batch.tensors.items()
+        ]
+
+    def _run_model(self, inputs: list[Tensor]) -> Any:
+        """Return the loss when training, and otherwise the output."""
+        model, loss_fn = self._subject.model, self._subject.loss_fn
+        args, kwargs, target = arguments = self._batch.structure.fill(inputs)
+        output = model(*args, **kwargs)
+        if self._training:
+            return _checked_loss(_loss_of(output) if loss_fn is None else loss_fn(output, target), loss_fn)
+        if not {id(leaf) for leaf in take_apart(arguments)[1]} <= set(map(id, inputs)):
+            raise CaptureError(
+                "the model stores new tensors in an argument, such as a key-value cache, and the caller's copy would "
+                "not get them. Call it without that argument."
+            )
+        return output
+
+    def _run_backward(self, loss: Tensor, stand_ins: StandIns) -> None:
+        if not all(private.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
+            raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
+        self.recorder.phase = Phase.B
+        written = {s.name: private.unwrap(s.tensor) for s in stand_ins.of_kind("weight", "buffer")}
+        with torch.autocast(self._subject.device.type, enabled=False):
+            loss.backward(torch.ones(loss.shape, dtype=loss.dtype, device=loss.device))
+        for stand_in in stand_ins.of_kind("weight", "buffer"):
+            if private.unwrap(stand_in.tensor) is not written[stand_in.name]:
+                raise CaptureError(
+                    f"the backward pass writes to {stand_in.name}. Make that change between steps, or in the forward "
+                    "pass if it is a buffer."
+                )
+
+    def _record_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.recorder.call("accumulate", name, gradient)
+
+    def _record_outputs(self, result: Any) -> None:
+        self.outputs, leaves = take_apart(result)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                self.recorder.call("output", index, leaf)
+            else:
+                self.output_sizes[index] = leaf
+
+    def _record_updates(self, stand_ins: StandIns, contents: Mapping[int, list[Any]]) -> None:
+        """A buffer may be written or replaced. Nothing else may, but an input, whose caller then misses the write."""
+        for stand_in in stand_ins.of_kind("weight", "buffer", "constant"):
+            held = contents.get(id(stand_in.real), [stand_in.tensor])
+            if stand_in.was_written or any(tensor is not stand_in.tensor for tensor in held):
+                _check_update(stand_in, held)
+                self.recorder.call("update", stand_in.name, held[0])
+
+
+def _check_update(stand_in: StandIn, held: list[Any]) -> None:
+    if stand_in.kind == "weight":
+        raise CaptureError(
+            f"the forward pass changes the parameter {stand_in.name}. Make that change between steps, with "
+            "pipe.load_state_dict(), or compute with a changed copy."
+        )
+    if stand_in.kind == "constant":
+        raise CaptureError(
+            f"the forward pass writes to a tensor of shape {list(stand_in.real.shape)} that is neither a parameter "
+            "nor a buffer. Register it with register_buffer()."
+        )
+    new, old = held[0], stand_in.fake
+    if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype) or len(set(map(id, held))) > 1:
+        raise CaptureError(
+            f"the forward pass replaces the buffer {stand_in.name} by something of another shape or dtype. Give it "
+            "its final shape beforehand, for example by running the model once on the longest input."
+        )
+
+
+def _loss_of(output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output
+    return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+
+
+def _checked_loss(loss: Any, loss_fn: LossFunction | None) -> Tensor:
+    if not isinstance(loss, Tensor) or not loss.is_floating_point() or any(size != 1 for size in loss.shape):
+        if loss_fn is not None:
+            raise CaptureError("loss_fn must return a floating-point tensor with one element; reduce it with .mean()")
+        raise NoLossError(
+            "the model returns no loss: neither a scalar nor something with a scalar `loss` field or key. Pass the "
+            "labels that it needs, or compile with loss_fn=... and call step(..., target=y)."
+        )
+    if not loss.requires_grad:
+        raise NoLossError("the loss depends on no parameter that requires a gradient. Unfreeze at least one.")
+    return loss
+
+
+def _autograd_leaves(loss: Tensor) -> list[Tensor]:
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            seen.add(function)
+            pending.extend(next_function for next_function, _ in function.next_functions)
+    return [function.variable for function in seen if hasattr(function, "variable")]
