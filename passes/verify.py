@@ -1,0 +1,78 @@
+"""Prove that the ranks' instructions run to their end."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from pipecompile.errors import PlanError
+from pipecompile.ir.graph import Phase
+from pipecompile.ir.program import Channel, Compute, Endpoint, Instruction, Transfer
+
+_OPPOSITE = {"post_send": "post_recv", "post_recv": "post_send"}
+
+
+def verify(programs: Sequence[Sequence[Instruction]], channels: Sequence[Channel], placement: Sequence[int]) -> None:
+    """Raise PlanError unless every rank has its data when it needs it and no rank can wait for ever.
+
+    The model is the harshest that a backend may be: posting a transfer blocks until the peer posts the other half.
+    What ends under that model also ends with any amount of buffering.
+    """
+    by_name = {channel.name: channel for channel in channels}
+    for rank, program in enumerate(programs):
+        _check_data_flow(rank, program, by_name)
+    _check_progress(programs, by_name, placement)
+
+
+def _check_data_flow(rank: int, program: Sequence[Instruction], channels: dict[str, Channel]) -> None:
+    incoming: dict[Endpoint, list[str]] = defaultdict(list)
+    for channel in channels.values():
+        incoming[channel.target].append(channel.name)
+
+    def prerequisites(step: Instruction) -> list[Instruction]:
+        if isinstance(step, Compute):
+            if step.microbatch is None:
+                return []
+            phase = Phase(step.function)
+            waits = [
+                Transfer("wait_recv", name, step.microbatch) for name in incoming[Endpoint(phase.name, step.stage)]
+            ]
+            earlier = {Phase.B: [Phase.F], Phase.W: [Phase.B]}.get(phase, [])
+            return [*waits, *(step._replace(function=each.value) for each in earlier)]
+        if step.action == "post_send":
+            source = channels[step.channel].source
+            return [Compute(Phase[source.kind].value, source.stage, step.microbatch)]
+        return [] if step.action == "post_recv" else [step._replace(action=step.action.replace("wait", "post"))]
+
+    done: set[Instruction] = set()
+    for step in program:
+        if step in done:
+            raise PlanError(f"rank {rank} would run {step} twice")
+        if missing := [needed for needed in prerequisites(step) if needed not in done]:
+            raise PlanError(f"rank {rank} would run {step} before {missing[0]}")
+        done.add(step)
+    for step in program:
+        if isinstance(step, Transfer) and step._replace(action=step.action.replace("post", "wait")) not in done:
+            raise PlanError(f"rank {rank} would never wait for {step}")
+
+
+def _check_progress(
+    programs: Sequence[Sequence[Instruction]], channels: dict[str, Channel], placement: Sequence[int]
+) -> None:
+    queues = [
+        deque(step for step in program if isinstance(step, Transfer) and step.action in _OPPOSITE)
+        for program in programs
+    ]
+    candidates = list(range(len(queues)))
+    while candidates:
+        rank = candidates.pop()
+        if queues[rank]:
+            head = queues[rank][0]
+            channel = channels[head.channel]
+            peer = placement[(channel.target if head.action == "post_send" else channel.source).stage]
+            if peer != rank and queues[peer] and queues[peer][0] == head._replace(action=_OPPOSITE[head.action]):
+                queues[rank].popleft()
+                queues[peer].popleft()
+                candidates += [rank, peer]
+    if stuck := [f"rank {rank} at {queue[0]}" for rank, queue in enumerate(queues) if queue]:
+        raise PlanError(f"the programs would deadlock: {'; '.join(stuck)}")
