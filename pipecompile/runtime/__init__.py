@@ -1,0 +1,1 @@
+"""What runs a Program. It imports `ir` and none of the compiler."""

@@ -1,0 +1,87 @@
+"""The `ctx` that generated stage code calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from pipecompile.runtime.state import State
+
+
+@dataclass
+class StepData:
+    """What all the micro-batches of one step share on a rank."""
+
+    state: State
+    constants: Mapping[str, Tensor]
+    inputs: Mapping[str, Tensor]
+    split_inputs: frozenset[str]
+    rows: int
+    prepared: dict[str, tuple[Tensor, int | None]] = field(default_factory=dict)
+    outputs: dict[int, list[Tensor]] = field(default_factory=dict)
+    updates: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Context:
+    """One stage's view of one micro-batch. A value that is handed over is dropped when it is taken."""
+
+    def __init__(self, step: StepData, rows: range) -> None:
+        self._step, self._rows = step, rows
+        self._saved: dict[str, Any] = {}
+        self.device = step.state.device
+        self.inbox: dict[str, Tensor] = {}
+        self.outbox: dict[tuple[str, int], Tensor] = {}
+
+    def input(self, name: str) -> Tensor:
+        return self._part(self._step.inputs[name], 0 if name in self._step.split_inputs else None)
+
+    def weight(self, name: str) -> Tensor:
+        return self._step.state.tensors[name]
+
+    buffer = weight
+
+    def constant(self, name: str) -> Tensor:
+        return self._step.constants[name]
+
+    def grad(self, name: str) -> Tensor:
+        return self._step.state.grad(name)
+
+    def accumulate(self, name: str, gradient: Tensor) -> None:
+        self._step.state.accumulate(name, gradient)
+
+    def output(self, index: int, value: Tensor) -> None:
+        self._step.outputs.setdefault(index, []).append(value)
+
+    def update(self, name: str, value: Tensor) -> None:
+        """A buffer takes its new value when the step has ended."""
+        self._step.updates[name] = value
+
+    def send(self, name: str, value: Tensor, to_stage: int) -> None:
+        """The rank's program posts the transfer once the task has ended."""
+        self.outbox[name, to_stage] = value
+
+    def recv(self, name: str, from_stage: int) -> Tensor:
+        return self.inbox.pop(name)
+
+    def save(self, name: str, value: Any) -> None:
+        self._saved[name] = value
+
+    def load(self, name: str) -> Any:
+        return self._saved.pop(name)
+
+    def publish(self, name: str, value: Tensor, axis: int | None) -> None:
+        """Offer a value of the whole batch to every micro-batch. `axis` holds its rows, if it has any."""
+        self._step.prepared[name] = value, axis
+
+    def prepared(self, name: str) -> Tensor:
+        return self._part(*self._step.prepared[name])
+
+    def _part(self, whole: Tensor, axis: int | None) -> Tensor:
+        if axis is None:
+            return whole
+        per_row = whole.shape[axis] // self._step.rows
+        part = whole.narrow(axis, self._rows.start * per_row, len(self._rows) * per_row)
+        return part.contiguous() if whole.is_contiguous() else part

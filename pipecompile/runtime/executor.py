@@ -1,0 +1,126 @@
+"""The one executor: the `rank` that a generated program calls, for the length of one step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from pipecompile.ir.program import Compute, Payload
+from pipecompile.runtime.context import Context, StepData
+from pipecompile.runtime.loader import LoadedProgram
+from pipecompile.runtime.transport import Transport, Wait
+
+
+class TaskError(Exception):
+    """Stage code raised its `__cause__`. The step's transfers are complete, so the ranks can go on."""
+
+    def __init__(self, task: Compute) -> None:
+        super().__init__(task)
+        self.task = task
+
+
+class Executor:
+    """After a task fails, the rest of the program only transfers, and sends zeros: no peer is left waiting."""
+
+    def __init__(
+        self, loaded: LoadedProgram, data: StepData, transport: Transport, sizes: Mapping[str, int], seed: int
+    ) -> None:
+        self._loaded, self._program = loaded, loaded.program
+        self._data, self._transport, self._seed = data, transport, seed
+        self._rows: dict[int | None, range] = dict(enumerate(split_rows(data.rows, self._program.microbatches)))
+        self._rows[None] = range(data.rows)
+        self._sizes = {microbatch: {**sizes, "b": len(rows)} for microbatch, rows in self._rows.items()}
+        self._contexts: dict[tuple[int, int | None], Context] = {}
+        self._posted: dict[tuple[str, int], list[tuple[Tensor, Wait]]] = {}
+        self._failure: TaskError | None = None
+
+    def run(self) -> None:
+        self._loaded.step(self)
+        if self._failure is not None:
+            raise self._failure
+
+    def prepare(self, stage: int) -> None:
+        self._compute(Compute("prepare", stage, None))
+
+    def forward(self, stage: int, microbatch: int) -> None:
+        if self._program.random:  # a seed per task makes the numbers independent of the schedule
+            _seed(self._data.state.device, hash((self._seed, stage, microbatch)) % 2**63)
+        self._compute(Compute("forward", stage, microbatch))
+
+    def backward_input(self, stage: int, microbatch: int) -> None:
+        self._compute(Compute("backward_input", stage, microbatch))
+
+    def backward_weight(self, stage: int, microbatch: int) -> None:
+        self._compute(Compute("backward_weight", stage, microbatch))
+
+    def post_send(self, name: str, microbatch: int) -> None:
+        channel = self._program.channels[name]
+        outbox = self._context(channel.source.stage, microbatch).outbox
+        posted = self._posted[name, microbatch] = []
+        for payload in channel.payloads:
+            if self._failure is None:
+                tensor = self._pack(outbox.pop((payload.name, channel.target.stage)), payload, microbatch)
+            else:
+                tensor = self._buffer(payload, microbatch).zero_()
+            posted.append((tensor, self._transport.send(tensor, self._program.placement[channel.target.stage])))
+
+    def wait_send(self, name: str, microbatch: int) -> None:
+        for _, wait in self._posted.pop((name, microbatch)):
+            wait()
+
+    def post_recv(self, name: str, microbatch: int) -> None:
+        channel = self._program.channels[name]
+        peer = self._program.placement[channel.source.stage]
+        buffers = [self._buffer(payload, microbatch) for payload in channel.payloads]
+        self._posted[name, microbatch] = [(buffer, self._transport.recv(buffer, peer)) for buffer in buffers]
+
+    def wait_recv(self, name: str, microbatch: int) -> None:
+        channel = self._program.channels[name]
+        inbox = self._context(channel.target.stage, microbatch).inbox
+        for payload, (buffer, wait) in zip(channel.payloads, self._posted.pop((name, microbatch)), strict=True):
+            wait()
+            if self._failure is None:
+                value = buffer.permute([payload.order.index(axis) for axis in range(buffer.ndim)])
+                inbox[payload.name] = value.cpu() if payload.on_cpu else value
+
+    def _compute(self, task: Compute) -> None:
+        if self._failure is not None:
+            return
+        function = self._loaded.stages[task.stage][task.function]
+        try:
+            function(self._context(task.stage, task.microbatch), **self._sizes[task.microbatch])
+        except Exception as error:
+            self._failure = TaskError(task)
+            self._failure.__cause__ = error
+            self._contexts.clear()
+
+    def _context(self, stage: int, microbatch: int | None) -> Context:
+        if (stage, microbatch) not in self._contexts:
+            self._contexts[stage, microbatch] = Context(self._data, self._rows[microbatch])
+        return self._contexts[stage, microbatch]
+
+    def _buffer(self, payload: Payload, microbatch: int) -> Tensor:
+        shape = self._loaded.shape(payload, self._sizes[microbatch])
+        return torch.empty([shape[axis] for axis in payload.order], dtype=payload.dtype, device=self._data.state.device)
+
+    def _pack(self, value: Tensor, payload: Payload, microbatch: int) -> Tensor:
+        """A message of the wrong size would abort the receiver, or be accepted in silence."""
+        shape = self._loaded.shape(payload, self._sizes[microbatch])
+        if list(value.shape) != shape or value.dtype != payload.dtype:
+            raise RuntimeError(f"{payload.name} is {value.dtype}{list(value.shape)}, not {payload.dtype}{shape}")
+        return value.permute(payload.order).resolve_conj().resolve_neg().contiguous().to(self._data.state.device)
+
+
+def split_rows(rows: int, parts: int) -> list[range]:
+    """As `torch.tensor_split` does: the first parts take what is left over."""
+    sizes = [rows // parts + (index < rows % parts) for index in range(parts)]
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

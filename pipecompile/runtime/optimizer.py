@@ -1,0 +1,56 @@
+"""The part of the user's optimizer that covers the parameters which one rank owns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An optimizer without its parameters. Its constructor is not run again, since its arguments are unknown."""
+
+    kind: type[Optimizer]
+    defaults: Mapping[str, Any]
+    attributes: Mapping[str, Any]
+
+    def build(self) -> Optimizer:
+        optimizer = self.kind.__new__(self.kind)
+        Optimizer.__init__(optimizer, [{"params": []}], dict(self.defaults))
+        optimizer.param_groups.clear()
+        vars(optimizer).update(self.attributes)
+        return optimizer
+
+
+@dataclass(frozen=True)
+class Group:
+    names: Sequence[str]
+    settings: Mapping[str, Any]
+    """Only those that have changed, so that what an optimizer itself keeps in its groups survives."""
+
+
+class OptimizerShard:
+    def __init__(self, recipe: Recipe) -> None:
+        self.optimizer = recipe.build()
+        self._parameters: dict[str, Tensor] = {}
+
+    def set_groups(self, groups: Sequence[Group], tensors: Mapping[str, Tensor]) -> None:
+        mine = self.optimizer.param_groups
+        mine[:] = [*mine[: len(groups)], *({} for _ in groups[len(mine) :])]
+        for target, group in zip(mine, groups, strict=True):
+            target.update(group.settings, params=[tensors[name] for name in group.names])
+        self._parameters = {name: tensors[name] for group in groups for name in group.names}
+
+    def state(self) -> dict[str, Any]:
+        state = self.optimizer.state
+        return {name: state[parameter] for name, parameter in self._parameters.items() if parameter in state}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Through `load_state_dict`, which knows the device and the dtype of each entry."""
+        packed = self.optimizer.state_dict()
+        packed["state"] = {index: state[name] for index, name in enumerate(self._parameters) if name in state}
+        self.optimizer.load_state_dict(packed)

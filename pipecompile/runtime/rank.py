@@ -1,0 +1,167 @@
+"""One rank and the commands that it takes. A worker and a torchrun process run this same object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipecompile.ir.program import Program
+from pipecompile.runtime.context import StepData
+from pipecompile.runtime.executor import Executor, TaskError
+from pipecompile.runtime.loader import LoadedProgram
+from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
+from pipecompile.runtime.state import State
+from pipecompile.runtime.transport import Transport
+
+
+class Move(NamedTuple):
+    """Every rank is given the same list of moves, which makes it their global order."""
+
+    name: str
+    source: int
+    target: int
+
+
+class OutOfStepError(Exception):
+    """Its `__cause__` struck between transfers, so the ranks no longer agree on which comes next."""
+
+
+class Rank:
+    def __init__(self, index: int, device: torch.device, transport: Transport) -> None:
+        self._index, self._transport = index, transport
+        self._state = State(device)
+        self._programs: dict[int, LoadedProgram] = {}
+        self._optimizers: dict[int, OptimizerShard] = {}
+        self._replaced: dict[str, Tensor] = {}
+
+    # Weights
+
+    def store(self, tensors: Mapping[str, Tensor], parameters: frozenset[str]) -> None:
+        for name, tensor in tensors.items():
+            self._state.store(name, tensor, name in parameters)
+
+    def fetch(self, names: Sequence[str], gradients: bool) -> dict[str, Tensor]:
+        tensors = self._state.gradients() if gradients else self._state.tensors
+        return {name: tensors[name] for name in names if name in tensors}
+
+    def copy_weights(self, moves: Sequence[Move]) -> None:
+        with _in_step():
+            for name, source, target in moves:
+                if self._index == source:
+                    self._send(self._state.tensors[name], target)
+                elif self._index == target:
+                    self._state.tensors[name].copy_(self._recv(self._state.tensors[name], source))
+
+    # Programs
+
+    def load(self, key: int, program: Program, constants: Mapping[str, Tensor], drop: Sequence[int]) -> None:
+        for old in drop:
+            del self._programs[old]
+        on_device = {name: tensor.detach().to(self._state.device, copy=True) for name, tensor in constants.items()}
+        self._programs[key] = LoadedProgram(program, on_device)
+
+    def connect(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """NCCL opens a connection at its first use, which takes memory and blocks both ends."""
+        token = torch.zeros(1, device=self._state.device)
+        with _in_step():
+            for low, high in pairs:
+                if self._index == low:
+                    self._send(token, high)
+                elif self._index == high:
+                    self._recv(token, low)
+
+    def run(
+        self, key: int, inputs: Mapping[str, Tensor], sizes: Mapping[str, int], seed: int
+    ) -> dict[int, list[Tensor]]:
+        """Run one step. Returns, for each output that this rank computes, its value in each micro-batch."""
+        self._replaced = {}
+        device = self._state.device
+        with _in_step():
+            loaded = self._programs[key]
+            inputs = {name: tensor.detach().to(device).contiguous() for name, tensor in inputs.items()}
+            data = StepData(self._state, loaded.constants, inputs, loaded.program.split_inputs, sizes["batch"])
+            with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random):
+                Executor(loaded, data, self._transport, sizes, seed).run()
+        tensors = self._state.tensors
+        self._replaced = {name: tensors[name] for name in data.updates}
+        tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
+        return data.outputs
+
+    def undo(self, gradients: bool) -> None:
+        """After a step that failed on some rank: put the buffers back, and drop gradients that are incomplete."""
+        self._state.tensors.update(self._replaced)
+        if gradients:
+            self.zero_grad(list(self._state.tensors), set_to_none=True)
+
+    # Gradients
+
+    def collect_gradients(self, moves: Sequence[Move]) -> None:
+        """The source gives its gradient up, so that a further step does not count it twice."""
+        with _in_step():
+            for name, source, target in moves:
+                if self._index == source:
+                    self._send(self._state.grad(name), target)
+                    self._state.tensors[name].grad = None
+                elif self._index == target:
+                    self._state.accumulate(name, self._recv(self._state.tensors[name], source))
+
+    def gradient_norms(self, norm_type: float) -> Tensor:
+        norms = [
+            torch.linalg.vector_norm(gradient, norm_type, dtype=torch.promote_types(gradient.dtype, torch.float32))
+            for gradient in self._state.gradients().values()
+            if gradient.numel()
+        ]
+        return torch.stack(norms) if norms else torch.empty(0)
+
+    def scale_gradients(self, factor: float) -> None:
+        for gradient in self._state.gradients().values():
+            gradient.mul_(factor)
+
+    def zero_grad(self, names: Sequence[str], set_to_none: bool) -> None:
+        gradients = self._state.gradients()
+        for name in gradients.keys() & names:
+            if set_to_none:
+                self._state.tensors[name].grad = None
+            else:
+                gradients[name].zero_()
+
+    # Optimizers
+
+    def start_optimizer(self, key: int, recipe: Recipe, groups: Sequence[Group], state: Mapping[str, Any]) -> None:
+        shard = self._optimizers[key] = OptimizerShard(recipe)
+        shard.set_groups(groups, self._state.tensors)
+        shard.load_state(state)
+
+    def step_optimizer(self, key: int, groups: Sequence[Group]) -> None:
+        shard = self._optimizers[key]
+        shard.set_groups(groups, self._state.tensors)
+        if any(group.names for group in groups):
+            shard.optimizer.step()
+
+    def optimizer_state(self, key: int) -> dict[str, Any]:
+        return self._optimizers[key].state()
+
+    def keep_optimizers(self, keys: Sequence[int]) -> None:
+        self._optimizers = {key: shard for key, shard in self._optimizers.items() if key in keys}
+
+    def _send(self, tensor: Tensor, peer: int) -> None:
+        self._transport.send(tensor.contiguous(), peer)()
+
+    def _recv(self, like: Tensor, peer: int) -> Tensor:
+        buffer = torch.empty_like(like, memory_format=torch.contiguous_format)
+        self._transport.recv(buffer, peer)()
+        return buffer
+
+
+@contextmanager
+def _in_step() -> Iterator[None]:
+    try:
+        yield
+    except TaskError:
+        raise
+    except Exception as error:
+        raise OutOfStepError from error

@@ -1,0 +1,41 @@
+"""The parameters and buffers that one rank holds."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+
+class State:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: dict[str, Tensor] = {}
+
+    def store(self, name: str, value: Tensor, is_parameter: bool) -> None:
+        """Keep a copy. A parameter stays the same object, since an optimizer may know it."""
+        copy = value.detach().to(self.device, copy=True)
+        old = self.tensors.get(name)
+        if not is_parameter:
+            self.tensors[name] = copy
+        elif old is None:
+            self.tensors[name] = nn.Parameter(copy, requires_grad=copy.is_floating_point() or copy.is_complex())
+        else:
+            if (old.shape, old.dtype) != (copy.shape, copy.dtype):
+                old.grad = None
+            old.data = copy
+
+    def grad(self, name: str) -> Tensor:
+        parameter = self.tensors[name]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad
+
+    def accumulate(self, name: str, gradient: Tensor) -> None:
+        parameter = self.tensors[name]
+        if parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter).copy_(gradient)
+        else:
+            parameter.grad.add_(gradient)
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: tensor.grad for name, tensor in self.tensors.items() if tensor.grad is not None}

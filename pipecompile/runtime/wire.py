@@ -1,0 +1,41 @@
+"""Serialize commands and replies between the processes of one job. Tensors arrive on the CPU, detached."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipecompile.runtime.transport import as_bytes
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Plain pickling of a tensor is slow, and takes along the whole storage behind a view."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return super().reducer_override(value)
+        tensor = value.detach().resolve_conj().resolve_neg()
+        if tensor.device.type != "cpu" or not tensor.is_contiguous():
+            tensor = tensor.to("cpu", copy=True)  # without gaps, and in the same order
+        return _rebuild, (as_bytes(tensor).numpy(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _rebuild(data: np.ndarray, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    as_bytes(tensor).numpy()[:] = data
+    return tensor
+
+
+def dumps(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5).dump(value)
+    return stream.getvalue()
+
+
+loads = pickle.loads
