@@ -1,0 +1,98 @@
+"""Fine-tune a pretrained language model on a text file. Needs the `transformers` extra.
+
+python examples/finetune.py [TEXT_FILE] [--out FOLDER]
+torchrun --nproc-per-node 2 examples/finetune.py
+
+`--unsplit` runs the same training without pipecompile, and should print the same losses.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+
+import pipecompile
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 text file (default: Python's own help topics)")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+parser.add_argument("--gpus", type=positive, default=int(os.environ.get("WORLD_SIZE", 2)))
+parser.add_argument("--device", choices=["cpu", "cuda"])
+parser.add_argument("--steps", type=positive, default=10)
+parser.add_argument("--batch", type=positive, default=8, help="paragraphs per step")
+parser.add_argument("--length", type=positive, default=96, help="the most tokens in a row")
+parser.add_argument("--lr", type=float, default=1e-4)
+parser.add_argument("--out", type=Path, help="where to save the fine-tuned model")
+parser.add_argument("--unsplit", action="store_true", help="train on one device, in eager mode")
+args = parser.parse_args()
+is_first = os.environ.get("RANK", "0") == "0"  # only for printing and saving: every rank makes the same calls
+
+try:
+    text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
+except (OSError, UnicodeError) as error:
+    parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+
+# One row per paragraph, and more for a long one. Rows differ in length, so each batch is padded unevenly.
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+paragraphs = [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
+encoded = tokenizer(paragraphs, verbose=False)["input_ids"]
+rows = [ids[start : start + args.length] for ids in encoded for start in range(0, len(ids), args.length)]
+rows = [row for row in rows if len(row) >= args.length // 3] or [row for row in rows if len(row) > 1]
+if not rows:
+    parser.error(f"{args.text} holds no paragraph of two tokens or more")
+
+
+def batches():
+    generator = torch.Generator().manual_seed(0)  # the same batches on every rank
+    for _ in range(args.steps):
+        chosen = torch.randint(len(rows), (args.batch,), generator=generator).tolist()
+        batch = tokenizer.pad({"input_ids": [rows[index] for index in chosen]}, return_tensors="pt")
+        yield {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+if args.unsplit:
+    model.to(args.device or "cpu")
+decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+opt = torch.optim.AdamW([{"params": decayed}, {"params": others, "weight_decay": 0.0}], lr=args.lr)
+if not args.unsplit:
+    pipe = pipecompile.compile(model, gpus=args.gpus, device=args.device)
+    opt = pipe.optimizer(opt)
+scheduler = get_cosine_schedule_with_warmup(opt, num_warmup_steps=args.steps // 10, num_training_steps=args.steps)
+
+progress = tqdm(batches(), total=args.steps, unit="step", disable=not is_first)
+for step, batch in enumerate(progress):
+    if args.unsplit:
+        loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    else:
+        loss = pipe.step(**batch)
+        norm = pipe.clip_grad_norm_(1.0)
+    opt.step()
+    scheduler.step()
+    opt.zero_grad()
+    if is_first:
+        progress.write(f"step {step:3}  loss {loss.item():.6f}  gradient norm {norm:.4f}")
+
+if not args.unsplit:
+    if args.out:
+        model.load_state_dict(pipe.state_dict())
+    if is_first:
+        print(pipe.report())
+if args.out and is_first:
+    model.save_pretrained(args.out)
+    tokenizer.save_pretrained(args.out)

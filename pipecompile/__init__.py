@@ -1,0 +1,23 @@
+"""A pipeline-parallel compiler for unmodified PyTorch models.
+
+    pipe = pipecompile.compile(model, gpus=4)
+    loss = pipe.step(**batch)
+
+Only the names that this file exports are public.
+"""
+
+from pipecompile.api import compile
+from pipecompile.errors import CaptureError, PipeCompileError, PipeCompileWarning, PlanError, RankError
+from pipecompile.ir.plan import Plan
+from pipecompile.pipeline import Pipeline
+
+__all__ = [
+    "CaptureError",
+    "PipeCompileError",
+    "PipeCompileWarning",
+    "Pipeline",
+    "Plan",
+    "PlanError",
+    "RankError",
+    "compile",
+]

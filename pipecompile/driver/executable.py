@@ -1,0 +1,80 @@
+"""From a trace to what the ranks load: the passes that depend on the cuts, then those that depend on the plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pipecompile.capture.trace import Trace
+from pipecompile.driver.layout import Layout
+from pipecompile.emit.rank_code import rank_source
+from pipecompile.emit.stage_code import stage_source
+from pipecompile.ir.operators import is_random
+from pipecompile.ir.plan import Plan
+from pipecompile.ir.program import Channel, Program
+from pipecompile.ir.sizes import Sizes
+from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.lower import lower
+from pipecompile.passes.partition import partition
+from pipecompile.passes.split_backward import split_backward
+from pipecompile.passes.units import Terrain
+from pipecompile.passes.verify import verify
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """A trace cut into stages. It serves any number of micro-batches."""
+
+    trace: Trace
+    training: bool
+    layout: Layout
+    stages: tuple[StageGraphs, ...]
+    channels: tuple[Channel, ...]
+    code: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    staged: Staged
+    plan: Plan
+    programs: tuple[Program, ...]
+    _labels: dict[tuple[str, ...], dict[str, list[int]]] = field(default_factory=dict)
+
+    def ranks_using(self, *methods: str) -> dict[str, list[int]]:
+        """For each name that is passed to these `ctx` methods, the ranks that do so, in the order of their stages."""
+        if methods not in self._labels:
+            found: dict[str, dict[int, None]] = {}
+            for stage, rank in zip(self.staged.stages, self.plan.placement, strict=True):
+                for name in stage.labels(*methods):
+                    found.setdefault(name, {})[rank] = None
+            self._labels[methods] = {name: list(ranks) for name, ranks in found.items()}
+        return self._labels[methods]
+
+
+def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) -> Staged:
+    joint = trace.joint
+    terrain = Terrain(joint, sizes)
+    cuts = terrain.locate(layout.cuts)
+    joint = split_backward(joint, terrain.units(at_least=len(layout.stages), forced=cuts))
+    stages, channels = partition(joint, cuts)
+    code = tuple(stage_source(stage, list(joint.sizes)) for stage in stages)
+    return Staged(trace, training, layout, stages, channels, code)
+
+
+def build_programs(staged: Staged, plan: Plan) -> Executable:
+    instructions = lower(plan, staged.stages, staged.channels)
+    verify(instructions, staged.channels, plan.placement)
+    random = any(is_random(node) for stage in staged.stages for node in stage.nodes())
+    programs = tuple(
+        Program(
+            rank=rank,
+            code=rank_source(rank, plan, instructions[rank]),
+            stage_code={stage: code for stage, code in enumerate(staged.code) if plan.placement[stage] == rank},
+            channels={channel.name: channel for channel in staged.channels},
+            placement=plan.placement,
+            microbatches=plan.microbatches,
+            split_inputs=staged.trace.joint.split_inputs,
+            random=random,
+        )
+        for rank in range(plan.ranks)
+    )
+    return Executable(staged, plan, programs)

@@ -1,0 +1,63 @@
+"""The gradients on the ranks. A tied weight's accumulate apart, and are brought to its owner when first read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from pipecompile.driver.executable import Executable
+from pipecompile.driver.weights import Weights
+from pipecompile.runtime.cluster import Cluster
+from pipecompile.runtime.rank import Move, Rank
+
+
+class Gradients:
+    def __init__(self, weights: Weights, cluster: Cluster) -> None:
+        self._weights, self._cluster = weights, cluster
+        self.holders: dict[str, set[int]] = {}
+        """For each parameter that has a gradient, the ranks that have a part of it."""
+        self.applied: set[str] = set()
+        """The parameters whose gradient an optimizer has used and nothing has cleared since."""
+
+    def added_by(self, executable: Executable) -> None:
+        for name, ranks in executable.ranks_using("grad", "accumulate").items():
+            self.holders.setdefault(name, set()).update(ranks)
+
+    def collect(self) -> None:
+        owner = self._weights.owner
+        moves = [
+            Move(name, at, owner(name)) for name in self.holders for at in sorted(self.holders[name] - {owner(name)})
+        ]
+        if moves:
+            self._cluster.call(Rank.collect_gradients, lambda rank: (moves,))
+            self.holders = {name: {owner(name)} for name in self.holders}
+
+    def read(self) -> dict[str, Tensor]:
+        self.collect()
+        return self._weights.fetch([name for name in self._weights.in_model() if name in self.holders], gradients=True)
+
+    def clip(self, max_norm: float, norm_type: float) -> Tensor:
+        """By the formula of `torch.nn.utils.clip_grad_norm_`."""
+        if not self.holders:
+            return torch.tensor(0.0)
+        self.collect()
+        norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (norm_type,)))
+        total = torch.linalg.vector_norm(norms, norm_type)
+        factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
+        if factor != 1.0:
+            self._cluster.call(Rank.scale_gradients, lambda rank: (factor,))
+        return total
+
+    def zero(self, names: Iterable[str], set_to_none: bool) -> None:
+        if names := [name for name in names if name in self.holders]:
+            self._cluster.call(Rank.zero_grad, lambda rank: (names, set_to_none))
+            self.applied.difference_update(names)
+            if set_to_none:
+                for name in names:
+                    del self.holders[name]
+
+    def forget(self) -> None:
+        self.holders.clear()
+        self.applied.clear()

@@ -1,0 +1,125 @@
+"""The optimizer that `Pipeline.optimizer` returns: its settings live here, its state and its steps on the ranks."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pipecompile.driver.recipe import recipe_for
+from pipecompile.driver.session import Session
+from pipecompile.runtime.optimizer import Group
+from pipecompile.runtime.rank import Rank
+
+_PER_PARAMETER = ("params", "param_names")
+
+
+class PipelineOptimizer(Optimizer):
+    """It shares its groups with the optimizer that it was made from, so a scheduler may hold either."""
+
+    def __init__(self, original: Optimizer, session: Session) -> None:
+        self._session = session
+        self._recipe = recipe_for(original)
+        super().__init__(original.param_groups, original.defaults)
+        self.state.update(original.state)
+        self._key = session.new_optimizer_key(self)
+        self._sent: list[dict[str, Any]] | None = None
+        """Each group's settings as the ranks have them. None while the state is here and not there."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._names()
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        session = self._session
+        session.begin()
+        names = [name for group in self._names() for name in group if name in session.gradients.holders]
+        if not names:
+            return loss
+        session.gradients.collect()
+        if self._sent is None:
+            self._start()
+        groups = self._groups()
+        session.cluster.call(Rank.step_optimizer, lambda rank: (self._key, groups(rank)))
+        session.weights.changed_on({name: session.weights.owner(name) for name in names})
+        session.gradients.applied.update(names)
+        session.model_guard.arm()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._session.check_open()
+        self._session.gradients.zero((name for group in self._names() for name in group), set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As the unsplit optimizer's, on the CPU."""
+        if self._sent is None:
+            return super().state_dict()
+        self._session.check_open()
+        parameters = self._session.weights.in_model()
+        try:
+            for part in self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,)):
+                self.state.update({parameters[name]: state for name, state in part.items()})
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        shared = self.param_groups
+        super().load_state_dict(copy.deepcopy(state_dict))
+        for group, loaded in zip(shared, self.param_groups, strict=True):
+            group.clear()
+            group.update(loaded)
+        self.param_groups = shared
+        self._sent = None
+
+    def _start(self) -> None:
+        session = self._session
+        groups = self._groups()
+        parameters = session.weights.in_model()
+        state = {name: self.state[tensor] for name, tensor in parameters.items() if tensor in self.state}
+
+        def arguments(rank: int) -> tuple[Any, ...]:
+            mine = {name: state[name] for group in groups(rank) for name in group.names if name in state}
+            return self._key, self._recipe, groups(rank), mine
+
+        session.start_optimizer(arguments)
+        self.state.clear()
+
+    def _groups(self) -> Callable[[int], list[Group]]:
+        """For a rank: each group's parameters that it owns, with the settings that it has not been told."""
+        sent = self._sent or []
+        settings = [{key: group[key] for key in group if key not in _PER_PARAMETER} for group in self.param_groups]
+        news = [_changes(new, sent[index] if index < len(sent) else {}) for index, new in enumerate(settings)]
+        self._sent = copy.deepcopy(settings)
+        holders, names = self._session.weights.holders, self._names()
+        return lambda rank: [
+            Group([name for name in group if holders.get(name, [None])[0] == rank], changed)
+            for group, changed in zip(names, news, strict=True)
+        ]
+
+    def _names(self) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self._session.model.named_parameters()}
+        for index, group in enumerate(self.param_groups):
+            for parameter in group["params"]:
+                if id(parameter) not in names:
+                    raise ValueError(
+                        f"group {index} of the optimizer holds a tensor of shape {list(parameter.shape)} that is not "
+                        "a parameter of the compiled model; build the optimizer from that model's parameters()"
+                    )
+        return [[names[id(parameter)] for parameter in group["params"]] for group in self.param_groups]
+
+
+def _changes(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in new.items() if key not in old or _holds_tensor(value) or value != old[key]}
+
+
+def _holds_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, (tuple, list)) and any(map(_holds_tensor, value)))

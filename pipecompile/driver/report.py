@@ -1,0 +1,92 @@
+"""The plan in words and tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from pipecompile.driver.executable import Executable
+from pipecompile.ir.graph import Phase, body, info, label, method, tensor_type
+from pipecompile.ir.sizes import BATCH, ROWS
+from pipecompile.ir.stage import StageGraphs
+from pipecompile.planner.planning import stage_cost
+
+MAX_NAME = 36
+
+
+def report(executable: Executable, model_name: str) -> str:
+    plan, layout = executable.plan, executable.staged.layout
+    sizes = layout.sizes
+    lengths = "".join(f", length {size}" for symbol, size in sizes.items() if symbol not in (ROWS, BATCH))
+    lines = [
+        f"{model_name} on {_count(plan.ranks, f'{layout.device.upper()} rank')}: {plan.schedule}, "
+        f"{_count(plan.microbatches, 'micro-batch', 'es')}, {_time(plan.step_time)} per step (simulated)",
+        "",
+        *_table(("stage", "rank", "begins at", "parameters", "F", "B", "W", "sends"), _stage_rows(executable), left=2),
+        "",
+        *_table(("rank", "idle", "memory (estimated)"), _rank_rows(executable)),
+        "",
+        f"Costs are per micro-batch of {_count(sizes[ROWS], 'row')}{lengths}: "
+        f"{layout.measured:.0%} timed here, the rest from formulas.",
+    ]
+    users = executable.ranks_using("weight", "grad", "accumulate")
+    lines += [f"{name} is shared by ranks {', '.join(map(str, at))}." for name, at in users.items() if len(at) > 1]
+    if reason := executable.staged.trace.joint.unsplittable:
+        lines.append(f"The batch cannot be split: {reason}.")
+    return "\n".join(lines)
+
+
+def _stage_rows(executable: Executable) -> list[tuple[str, ...]]:
+    layout, rows = executable.staged.layout, []
+    for stage, layers, rank in zip(executable.staged.stages, layout.stages, executable.plan.placement, strict=True):
+        cost = stage_cost(layout.layers, layers)
+        weights = {label(node): tensor_type(node) for node in stage.nodes() if method(node) == "weight"}
+        parameters = sum(math.prod(map(int, weight.shape)) for weight in weights.values())
+        times = map(_time, (cost.forward, cost.backward_input, cost.backward_weight))
+        rows.append(
+            (str(stage.index), str(rank), _beginning(stage), f"{parameters:,}", *times, _size(cost.output_bytes))
+        )
+    return rows
+
+
+def _rank_rows(executable: Executable) -> list[tuple[str, ...]]:
+    plan = executable.plan
+    busy = [0.0] * plan.ranks
+    for event in plan.timeline:
+        busy[event.rank] += event.end - event.start
+    return [
+        (str(rank), f"{max(0.0, 1 - busy[rank] / (plan.step_time or 1)):.0%}", _size(plan.peak_memory[rank]))
+        for rank in range(plan.ranks)
+    ]
+
+
+def _beginning(stage: StageGraphs) -> str:
+    """The module of the stage's first parameter."""
+    names = [label(node) for node in body(stage.graphs[Phase.F]) if method(node) == "weight"]
+    modules = [info(node).origin.module for node in body(stage.graphs[Phase.F]) if not method(node)]
+    name = (names[0].rpartition(".")[0] or names[0]) if names else next(filter(None, modules), "-")
+    return name if len(name) <= MAX_NAME else "..." + name[3 - MAX_NAME :]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int | None = None) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return [
+        "  ".join(cell.ljust(widths[at]) if at == left else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in (header, *rows)
+    ]
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{plural * (number != 1)}"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.01 else 2}f} ms"
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.{unit != 'B':d}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"

@@ -1,0 +1,54 @@
+"""The running side of a pipeline, which the Pipeline and its optimizers share. The last of them to go closes it."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+
+from torch import nn
+
+from pipecompile.driver.gradients import Gradients
+from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
+from pipecompile.driver.runner import Runner
+from pipecompile.driver.weights import Weights
+from pipecompile.errors import PipeCompileError
+from pipecompile.runtime.cluster import Arguments, Cluster
+from pipecompile.runtime.rank import Rank
+
+
+class Session:
+    def __init__(self, model: nn.Module, cluster: Cluster) -> None:
+        self.model, self.cluster = model, cluster
+        self.weights = Weights(model, cluster)
+        self.gradients = Gradients(self.weights, cluster)
+        self.runner = Runner(self.weights, self.gradients, cluster)
+        self.model_guard = StaleModelGuard(model, self.weights)
+        self.optimizer_guard = OptimizerGuard(model, self.gradients)
+        self._optimizer_keys = itertools.count()
+        self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._finalizer = weakref.finalize(self, cluster.close)
+
+    def close(self) -> None:
+        self._finalizer()
+        self.model_guard.close()
+        self.optimizer_guard.close()
+
+    def check_open(self) -> None:
+        if not self._finalizer.alive:
+            raise PipeCompileError("the pipeline is closed; compile a new one")
+
+    def begin(self) -> None:
+        """Before any work that uses the weights."""
+        self.check_open()
+        self.weights.follow_model()
+
+    def new_optimizer_key(self, optimizer: object) -> int:
+        key = next(self._optimizer_keys)
+        self._optimizers[key] = optimizer
+        return key
+
+    def start_optimizer(self, arguments: Arguments) -> None:
+        """The ranks also free the state of optimizers that the script has dropped."""
+        alive = self.cluster.from_first(lambda: list(self._optimizers))
+        self.cluster.call(Rank.keep_optimizers, lambda rank: (alive,))
+        self.cluster.call(Rank.start_optimizer, arguments)

@@ -1,0 +1,209 @@
+"""The object that `compile` returns."""
+
+from __future__ import annotations
+
+import numbers
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
+from pipecompile.capture.tracer import NoLossError, Subject
+from pipecompile.driver.compiler import Compiler
+from pipecompile.driver.executable import Executable
+from pipecompile.driver.optimizer import PipelineOptimizer
+from pipecompile.driver.options import Options
+from pipecompile.driver.report import report
+from pipecompile.driver.session import Session
+from pipecompile.driver.state_dict import read_state_dict, write_state_dict
+from pipecompile.errors import PipeCompileError, warn
+from pipecompile.inspection import RankProgram, Stage
+from pipecompile.ir.plan import Plan
+from pipecompile.runtime.cluster import Cluster
+from pipecompile.runtime.transport import as_bytes
+
+
+class Pipeline:
+    """A model cut into stages, with the ranks that run them. Make one with `pipecompile.compile`.
+
+    The weights that train live on the ranks; the model keeps its own until you copy `state_dict()` back.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        cluster: Cluster,
+        check_devices: Callable[[], None],
+        example: Batch | None,
+    ) -> None:
+        self._subject, self._options, self._check_devices = subject, options, check_devices
+        self._compiler = Compiler(subject, options, cluster)
+        self._session = Session(subject.model, cluster)
+        self._shown: Executable | None = None
+        self._stages: tuple[Stage, ...] | None = None
+        self._warned_of_old_gradients = False
+        if example is not None:
+            try:
+                self._compile(example, training=subject.loss_fn is None or example.has_target)
+            except NoLossError:
+                self._compile(example, training=False)
+
+    # Running
+
+    def step(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Return the batch's loss and add its gradients, as `model(...)` and `loss.backward()` would.
+
+        The arguments are the model's. With a `loss_fn`, pass its second argument as `target=`.
+        """
+        if self._subject.loss_fn is not None and "target" not in kwargs:
+            raise TypeError("this pipeline has a loss_fn, so step() needs its target: pipe.step(..., target=y)")
+        target = NO_TARGET if self._subject.loss_fn is None else kwargs.pop("target")
+        if self._session.gradients.applied and not self._warned_of_old_gradients:
+            self._warned_of_old_gradients = True
+            warn(
+                "this step adds to gradients that the optimizer has already applied. Clear them with "
+                "opt.zero_grad() or pipe.zero_grad(); model.zero_grad() does not reach the ranks."
+            )
+        return self._run(read_batch(self._subject.model, args, kwargs, target), training=True).reshape(())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run forward only, and return what the model would, on the CPU and without autograd history."""
+        return self._run(read_batch(self._subject.model, args, kwargs), training=False)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the model's mode, which the next call follows."""
+        self._subject.model.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    @property
+    def training(self) -> bool:
+        return self._subject.model.training
+
+    def _run(self, batch: Batch, training: bool) -> Any:
+        session = self._session
+        session.check_open()
+        self._check_devices()
+        session.cluster.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
+        session.begin()
+        if training and self._shown is not None and not self._shown.staged.training and not session.weights.holders:
+            self._compiler.start_over()  # the example had no loss, so its cuts ignored the backward pass
+        result = session.runner.run(self._compile(batch, training), batch)
+        session.model_guard.arm()
+        return result
+
+    def _compile(self, batch: Batch, training: bool) -> Executable:
+        def read(kind: str, name: str) -> Tensor:
+            return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
+
+        executable = self._compiler.executable(batch, training, read)
+        if executable is not self._shown and (training or self._shown is None):
+            self._shown, self._stages = executable, None
+        return executable
+
+    # Gradients and weights
+
+    def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Return an optimizer that does on the ranks what this one would do to the model's parameters."""
+        self._session.check_open()
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"pass an optimizer, as in torch.optim.AdamW(model.parameters()), not {optimizer!r}")
+        if isinstance(optimizer, PipelineOptimizer):
+            raise ValueError("this optimizer already belongs to a pipeline; pass a new torch.optim optimizer")
+        wrapped = PipelineOptimizer(optimizer, self._session)
+        self._session.optimizer_guard.originals.add(optimizer)
+        return wrapped
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the gradients so that their norm over all ranks is at most `max_norm`. Returns the norm before."""
+        self._session.check_open()
+        if not isinstance(max_norm, (numbers.Real, Tensor)):
+            raise TypeError(
+                f"pass only the largest norm, as in pipe.clip_grad_norm_(1.0), not {type(max_norm).__name__}"
+            )
+        if not float(max_norm) >= 0 or not float(norm_type) > 0:
+            raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}")
+        return self._session.gradients.clip(float(max_norm), float(norm_type))
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear every parameter's gradient."""
+        self._session.check_open()
+        self._session.gradients.zero(self._session.gradients.holders, set_to_none)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The gradients on the CPU, under the names of `model.named_parameters()`. One without is left out."""
+        self._session.check_open()
+        return self._session.gradients.read()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `model.state_dict()` would hold had the model itself been trained, on the CPU."""
+        self._session.check_open()
+        self._session.weights.follow_model(insist=False)
+        return read_state_dict(self._session)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Set the ranks' weights, as `model.load_state_dict` would the model's. The model is not changed."""
+        self._session.check_open()
+        self._session.weights.follow_model(insist=False)
+        result = write_state_dict(self._session, state_dict, strict)
+        self._session.model_guard.arm()
+        return result
+
+    # Inspection: of the latest step, or of the example before any
+
+    @property
+    def plan(self) -> Plan:
+        """The cuts, the placement and the simulated timeline, in seconds."""
+        return self._inspected().plan
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        executable = self._inspected()
+        if self._stages is None:
+            self._stages = tuple(Stage(executable, stage.index) for stage in executable.staged.stages)
+        return self._stages
+
+    @property
+    def ranks(self) -> tuple[RankProgram, ...]:
+        return tuple(RankProgram(program.rank, program.code) for program in self._inspected().programs)
+
+    def report(self) -> str:
+        """The plan in words and tables."""
+        return report(self._inspected(), type(self._subject.model).__name__)
+
+    def _inspected(self) -> Executable:
+        if self._shown is None:
+            raise PipeCompileError(
+                "there is nothing to inspect before the model has seen a batch. Run a step first, or compile with "
+                f"one: pipecompile.compile(model, gpus={self._options.ranks}, example_inputs=batch)"
+            )
+        return self._shown
+
+    # Ending
+
+    def close(self) -> None:
+        """End the workers. Their weights go with them, so take `state_dict()` first. Inspection still works."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Pipeline({type(self._subject.model).__name__}, gpus={self._options.ranks})"
+
+
+def _describe(batch: Batch) -> dict[str, object]:
+    """Under torchrun one rank reads the tokens and another the labels, so batches that differ would go unnoticed."""
+    facts: dict[str, object] = {f"shape of {name}": list(tensor.shape) for name, tensor in batch.tensors.items()}
+    for name, tensor in batch.tensors.items():
+        facts[f"checksum of {name}"] = zlib.crc32(as_bytes(tensor.cpu().contiguous()).numpy().data)
+    return facts

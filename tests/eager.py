@@ -1,0 +1,59 @@
+"""Compare a pipeline with the unsplit model."""
+
+import copy
+
+import torch
+
+import pipecompile
+
+TOLERANCE = 1e-4
+
+
+def eager_step(model, *args, loss_fn=None, **kwargs):
+    """Add the batch's gradients to the model, and return its loss."""
+    if loss_fn is not None:
+        target = kwargs.pop("target")
+        loss = loss_fn(model(*args, **kwargs), target)
+    else:
+        output = model(*args, **kwargs)
+        loss = output if isinstance(output, torch.Tensor) else output["loss"]
+    loss.backward()
+    return loss.detach().reshape(())
+
+
+def gradients_of(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def assert_same_tensors(actual, expected, tolerance=TOLERANCE):
+    """Each tensor by its relative error. One that is zero in theory holds only rounding, and must stay that small."""
+    assert list(actual) == list(expected)
+    norms = {name: tensor.double().norm().item() for name, tensor in expected.items()}
+    noise = 1e-7 * max(norms.values())
+    for name, tensor in expected.items():
+        assert (actual[name].shape, actual[name].dtype) == (tensor.shape, tensor.dtype), name
+        error = (actual[name].double() - tensor.double().cpu()).norm().item()
+        limit = noise if norms[name] < noise else tolerance * norms[name]
+        assert error <= limit, f"{name}: error {error:.2e}, norm {norms[name]:.2e}"
+
+
+def assert_step_matches(pipe, reference, *args, loss_fn=None, tolerance=TOLERANCE, **kwargs):
+    """Run one step on both, and compare the loss and every gradient so far."""
+    loss = pipe.step(*args, **kwargs)
+    expected = eager_step(reference, *args, loss_fn=loss_fn, **kwargs)
+    torch.testing.assert_close(loss, expected.cpu(), rtol=tolerance, atol=0)
+    assert_same_tensors(pipe.gradients(), gradients_of(reference), tolerance)
+
+
+def compile_with_reference(model, gpus, **options):
+    return pipecompile.compile(model, gpus, **options), copy.deepcopy(model)
+
+
+def check(model, *args, gpus=3, microbatches=3, split_at=None, schedule="auto", loss_fn=None, **kwargs):
+    """Two accumulating steps give eager's losses and gradients. The batch is really split, or this raises."""
+    options = {"microbatches": microbatches, "split_at": split_at, "schedule": schedule, "loss_fn": loss_fn}
+    pipe, reference = compile_with_reference(model, gpus, **options)
+    with pipe:
+        for _ in range(2):
+            assert_step_matches(pipe, reference, *args, loss_fn=loss_fn, **kwargs)
+    return pipe
