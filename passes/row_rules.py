@@ -48,7 +48,7 @@ _ALONG_NO_AXIS = (
     | LOSSES
     | FILLS
     | _names("""
-    t transpose permute unsqueeze clone copy _to_copy fill zero where masked_fill _conj view_as_real
+    t transpose permute unsqueeze clone copy _to_copy fill zero where masked_fill conj_physical view_as_real
     view_as_complex complex polar zeros_like ones_like empty_like full_like rand_like randn_like randint_like
     native_dropout bernoulli uniform normal normal_functional exponential gelu mish hardswish hardsigmoid hardtanh
     leaky_relu elu celu softplus softshrink hardshrink threshold log_sigmoid_forward _prelu_kernel floor_divide rsub
@@ -132,6 +132,8 @@ def _keeps_rows_apart(node: Node, rows: Mapping[Node, Rows]) -> bool:
         return name in _KEEP_NUMBERS
     if name in _ALONG_NO_AXIS or has_tag(node, torch.Tag.pointwise):
         return True
+    if name == "as_strided":
+        return _keeps_outer_stride(given, rows)
     if name == "embedding":
         return given["weight"] not in rows and not given["scale_grad_by_freq"]
     if name in ("index_select", "gather") and given["self"] not in rows:
@@ -181,6 +183,18 @@ def _looks_up_own_rows(given: dict[str, Any], rows: Mapping[Node, Rows]) -> bool
     if axis >= len(indices) or indices[axis] is None:
         return not per_row
     return numbered == [axis] and tensor_type(table).shape[axis] == ROWS
+
+
+def _keeps_outer_stride(given: dict[str, Any], rows: Mapping[Node, Rows]) -> bool:
+    """Rows that each fill one block of memory stay in it: a longer reach would take the last one out of bounds."""
+    source = tensor_type(given["self"])
+    in_blocks = rows[given["self"]].axis == 0 and source.strides[0] == source.dense().strides[0]
+    return (
+        in_blocks
+        and has_rows(given["size"][0])
+        and given["stride"][0] == source.strides[0]
+        and not given["storage_offset"]
+    )
 
 
 def _rank(node: Node) -> int:

@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 _IDENTITIES = {"detach", "alias", "lift_fresh", "lift_fresh_copy"}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_LAZY_SIGNS: dict[Any, Any] = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
 _FILLS = {"zeros_like": 0, "ones_like": 1, "empty_like": 0, "new_zeros": 0, "new_ones": 1, "new_empty": 0}
 
 
@@ -35,6 +36,8 @@ def simplify(joint: Joint) -> Joint:
                 (node.args[0], _plain(tensor_type(node).shape)),
                 {},
             )
+        if node.target in _LAZY_SIGNS:
+            _apply_sign(node)
         if node.target in _RESHAPES:
             node.target = aten.reshape.default
             if (inner := operands(node)[0]).target is aten.reshape.default:
@@ -46,6 +49,14 @@ def simplify(joint: Joint) -> Joint:
     remove_dead_nodes(joint.graph)
     _keep_gradients_flowing_back(joint)
     return joint
+
+
+def _apply_sign(node: Node) -> None:
+    """These views only set a flag on the tensor, which a transfer would lose."""
+    if not operands(node):  # of a Python number
+        value = tensor_type(node)
+        node.update_arg(0, insert(node, aten.scalar_tensor.default, node.args, value, dtype=value.dtype))
+    node.target = _LAZY_SIGNS[node.target]
 
 
 def _unchanged_operand(node: Node) -> Node | None:
@@ -61,6 +72,8 @@ def _unchanged_operand(node: Node) -> Node | None:
         return operand
     if name == "clone" and not node.kwargs and tensor_type(node) == tensor_type(operand) and _is_whole(operand):
         return operand
+    if name == "slice_scatter" and tensor_type(node) == tensor_type(operands(node)[-1]):
+        return operands(node)[-1]
     if name == "t" and op_name(operand) == "t":
         return operands(operand)[0]
     return None

@@ -115,7 +115,7 @@ class _Splitter:
     def apply(self) -> None:
         _hoist(self._hoisted)
         for node, kind in self.kinds.items():
-            if not (isinstance(kind, Rows) and kind.numbers):
+            if not (isinstance(kind, Rows) and op_name(node) == "arange"):
                 _use_whole_batch_size(node, gives_rows=isinstance(kind, Rows))
         for scale in self._scalings:
             scale()

@@ -90,6 +90,8 @@ class Pipeline:
         session = self._session
         session.check_open()
         self._check_devices()
+        if hollow := [name for name, tensor in batch.tensors.items() if tensor.is_meta]:
+            raise ValueError(f"input {hollow[0]!r} is on the meta device and has no values; pass a real batch")
         session.cluster.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
         session.begin()
         if training and self._shown is not None and not self._shown.staged.training and not session.weights.holders:

@@ -53,7 +53,6 @@ def check(model, *args, gpus=3, microbatches=3, split_at=None, schedule="auto", 
     """Two accumulating steps give eager's losses and gradients. The batch is really split, or this raises."""
     options = {"microbatches": microbatches, "split_at": split_at, "schedule": schedule, "loss_fn": loss_fn}
     pipe, reference = compile_with_reference(model, gpus, **options)
-    with pipe:
-        for _ in range(2):
-            assert_step_matches(pipe, reference, *args, loss_fn=loss_fn, **kwargs)
+    for _ in range(2):
+        assert_step_matches(pipe, reference, *args, loss_fn=loss_fn, **kwargs)
     return pipe

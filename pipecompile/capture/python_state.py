@@ -63,7 +63,7 @@ class Snapshot:
         pending = deque((path, value, 0) for path, value in roots.items())
         while pending:
             path, value, depth = pending.popleft()
-            if not isinstance(value, (*_PLAIN, Unwatched, logging.Logger)) and id(value) not in self._seen:
+            if not isinstance(value, (*_PLAIN, *SYMBOLIC, Unwatched, logging.Logger)) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 pending.extend(self._visit(path, value, depth))
 

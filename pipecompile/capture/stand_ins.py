@@ -65,6 +65,9 @@ class StandIns(TorchFunctionMode):
         if func in _READ_IN_PYTHON:
             value = self._recorder.read_value(torch.clone, args[0])
             return private.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
+        if func is torch.lstm:  # oneDNN's kernel keeps what its backward needs only in grad mode, which ranks turn off
+            with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _swap(self, tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -25,7 +26,7 @@ from pipecompile.capture.tracer import Subject, Tracer
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin, ancestors, body, info, method, operands
 from pipecompile.ir.operators import is_random, remove_dead_nodes
-from pipecompile.ir.sizes import BATCH, ROWS, concrete, for_whole_batch
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, concrete, for_whole_batch
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def _trace(
         with _explained(), _symbolic_len() if symbolic_len else nullcontext():
             forward = tracer.trace()
             if path := snapshot.change() or generators.change():
-                _check_repeatable(tracer, forward, path, Snapshot(roots | global_random_state()))
+                _check_repeatable(tracer, forward, batch.sizes, path, Snapshot(roots | global_random_state()))
     finally:
         snapshot.restore()
         generators.restore()
@@ -167,7 +168,7 @@ def _symbolic_len() -> Iterator[None]:
         builtins.len = plain_len
 
 
-def _check_repeatable(tracer: Tracer, first: list[Node], path: str, after_first: Snapshot) -> None:
+def _check_repeatable(tracer: Tracer, first: list[Node], sizes: Sizes, path: str, after_first: Snapshot) -> None:
     """The forward pass changed Python state. That is harmless if a second call does the same and changes no more.
 
     So a model may fill a cache of constants or keep its last activations, but not count calls or carry values over.
@@ -177,7 +178,7 @@ def _check_repeatable(tracer: Tracer, first: list[Node], path: str, after_first:
     reused = [operand for node in second for operand in operands(node) if operand in earlier]
     computed = [node for node in reused if method(node) != "weight"]
     carries = any(method(node) in ("input", "weight") or is_random(node) for node in ancestors(computed))
-    steps, repeated = _steps(first), _steps(second)
+    steps, repeated = _steps(first, sizes), _steps(second, sizes)
     remaining = iter(steps)
     alike = all(step in remaining for step in repeated) if reused else steps == repeated
     if (again := after_first.change(loosely=True)) or carries or not alike:
@@ -187,12 +188,13 @@ def _check_repeatable(tracer: Tracer, first: list[Node], path: str, after_first:
         )
 
 
-def _steps(nodes: list[Node]) -> list[str]:
-    return [
-        f"{node.target}{map_aggregate((node.args, node.kwargs), lambda x: None if isinstance(x, Node) else x)}"
-        for node in nodes
-        if not method(node)
-    ]
+def _steps(nodes: list[Node], sizes: Sizes) -> list[str]:
+    def plain(argument: Any) -> Any:
+        return None if isinstance(argument, Node) else concrete(argument, sizes)
+
+    # `x[:]` calls an operator or none, depending on whether the size is still symbolic.
+    work = [node for node in nodes if not method(node) and node.args[2:] != (0, sys.maxsize)]
+    return [f"{node.target}{map_aggregate((node.args, node.kwargs), plain)}" for node in work]
 
 
 def _check_backward(nodes: list[Node]) -> None:

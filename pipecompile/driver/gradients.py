@@ -36,7 +36,7 @@ class Gradients:
 
     def read(self) -> dict[str, Tensor]:
         self.collect()
-        return self._weights.fetch([name for name in self._weights.in_model() if name in self.holders], gradients=True)
+        return self._weights.fetch([name for name in self._weights.in_model if name in self.holders], gradients=True)
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         """By the formula of `torch.nn.utils.clip_grad_norm_`."""

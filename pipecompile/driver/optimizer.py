@@ -63,7 +63,7 @@ class PipelineOptimizer(Optimizer):
         if self._sent is None:
             return super().state_dict()
         self._session.check_open()
-        parameters = self._session.weights.in_model()
+        parameters = self._session.weights.in_model
         try:
             for part in self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,)):
                 self.state.update({parameters[name]: state for name, state in part.items()})
@@ -83,7 +83,7 @@ class PipelineOptimizer(Optimizer):
     def _start(self) -> None:
         session = self._session
         groups = self._groups()
-        parameters = session.weights.in_model()
+        parameters = session.weights.in_model
         state = {name: self.state[tensor] for name, tensor in parameters.items() if tensor in self.state}
 
         def arguments(rank: int) -> tuple[Any, ...]:

@@ -32,7 +32,7 @@ def write_state_dict(session: Session, state_dict: Mapping[str, Any], strict: bo
 
 def _copies(session: Session) -> dict[str, Tensor]:
     weights = session.weights
-    originals = weights.in_model()
+    originals = weights.in_model
     copies = {}
     with torch.inference_mode(False):
         for name, value in weights.read(originals).items():
@@ -45,4 +45,4 @@ def _copies(session: Session) -> dict[str, Tensor]:
 
 
 def _by_identity(session: Session, values: Mapping[str, Tensor]) -> dict[int, Tensor]:
-    return {id(tensor): values[name] for name, tensor in session.weights.in_model().items()}
+    return {id(tensor): values[name] for name, tensor in session.weights.in_model.items()}

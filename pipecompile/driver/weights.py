@@ -34,15 +34,14 @@ class Weights:
 
     def __init__(self, model: nn.Module, cluster: Cluster) -> None:
         self._model, self._cluster = model, cluster
+        self.in_model = _named_tensors(model)
+        """The model's own tensors, as of the last `follow_model`. While it is traced it holds stand-ins."""
         self.holders: dict[str, list[int]] = {}
         self._stamps: dict[str, tuple[Tensor, _Stamp]] = {}
         self._loaded: dict[str, Tensor] = {}
         """Values given to `load` that no rank holds yet."""
         self._ahead: set[str] = set()
         """The names whose values here are newer than the model's."""
-
-    def in_model(self) -> dict[str, Tensor]:
-        return {**dict(self._model.named_parameters()), **dict(self._model.named_buffers())}
 
     def owner(self, name: str) -> int:
         return self.holders[name][0]
@@ -55,7 +54,7 @@ class Weights:
         used = executable.ranks_using("weight", "grad", "accumulate", "buffer", "update")
         missing: dict[str, list[int]] = {}
         neighbour = 0
-        for name, tensor in self.in_model().items():
+        for name, tensor in self.in_model.items():
             if tensor.is_meta and name not in self._loaded and name not in self.holders:
                 raise PipeCompileError(
                     f"{name} is on the meta device, so there is nothing to run with. Build the model on the CPU."
@@ -75,7 +74,7 @@ class Weights:
         """The present values. Those that no rank holds yet are not copies."""
         names = list(names)
         values = self.fetch([name for name in names if name in self.holders])
-        local = self.in_model() | self._loaded
+        local = self.in_model | self._loaded
         for chunk in self._chunks(name for name in names if name not in self.holders):
             values |= self._from_first({name: local[name].detach() for name in chunk})
         return {name: values[name] for name in names}
@@ -94,9 +93,8 @@ class Weights:
         self._loaded |= {name: value for name, value in values.items() if name not in self.holders}
         self._upload({name: value for name, value in values.items() if name in self.holders})
         self._stamp(values)
-        model = self.in_model()
         self._ahead -= values.keys()
-        self._ahead |= {name for name, value in values.items() if not _equal(value, model[name])}
+        self._ahead |= {name for name, value in values.items() if not _equal(value, self.in_model[name])}
 
     def changed_on(self, sources: Mapping[str, int]) -> None:
         """These ranks have changed these tensors. Bring the other holders' copies up to date."""
@@ -110,7 +108,7 @@ class Weights:
 
         Then this raises; or, without `insist`, leaves those tensors as they are.
         """
-        model = self.in_model()
+        model = self.in_model = _named_tensors(self._model)
         for name in self._stamps.keys() - model.keys():
             del self._stamps[name]
             self._ahead.discard(name)
@@ -137,9 +135,7 @@ class Weights:
         return _Stamp.of(tensor) != self._stamps[name][1]
 
     def _stamp(self, names: Iterable[str]) -> None:
-        if names := list(names):
-            model = self.in_model()
-            self._stamps |= {name: (model[name], _Stamp.of(model[name])) for name in names}
+        self._stamps |= {name: (self.in_model[name], _Stamp.of(self.in_model[name])) for name in names}
 
     def _upload(self, values: Mapping[str, Tensor]) -> None:
         for names in self._chunks(values):
@@ -149,24 +145,26 @@ class Weights:
         return self._cluster.from_first(lambda: values)
 
     def _store(self, values: Mapping[str, Tensor], ranks: Mapping[str, list[int]]) -> None:
-        parameters = frozenset(name for name, _ in self._model.named_parameters() if name in values)
+        parameters = frozenset(name for name in values if isinstance(self.in_model[name], nn.Parameter))
         self._cluster.call(
             Rank.store, lambda rank: ({name: values[name] for name in values if rank in ranks[name]}, parameters)
         )
 
     def _chunks(self, names: Iterable[str]) -> Iterator[list[str]]:
-        names = list(names)
-        model = self.in_model() if names else {}
         chunk: list[str] = []
         size = 0
         for name in names:
             chunk.append(name)
-            size += model[name].nbytes
+            size += self.in_model[name].nbytes
             if size >= CHUNK_BYTES:
                 yield chunk
                 chunk, size = [], 0
         if chunk:
             yield chunk
+
+
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def _equal(value: Tensor, in_model: Tensor) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from pipecompile.ir.graph import Phase, body, label, method
+from pipecompile.ir.graph import Phase, body, info, label, method
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,6 @@ class StageGraphs:
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
-        return self.labels("weight", "grad", "accumulate")
-
-    @property
-    def buffer_names(self) -> tuple[str, ...]:
-        return self.labels("buffer", "update")
+        """In the model's order, which is that in which capture made their nodes."""
+        read = sorted((info(node).position, label(node)) for node in self.nodes() if method(node) == "weight")
+        return tuple(dict.fromkeys([*(name for _, name in read), *self.labels("grad", "accumulate")]))

@@ -13,6 +13,7 @@ from pipecompile.errors import RankError
 from pipecompile.runtime import wire
 from pipecompile.runtime.executor import TaskError
 from pipecompile.runtime.rank import OutOfStepError
+from pipecompile.runtime.transport import TransportError
 
 T = TypeVar("T")
 Arguments = Callable[[int], tuple[Any, ...]]
@@ -45,6 +46,8 @@ class Failure:
     """The ranks cannot take another command."""
     order: tuple[int, ...] = ()
     """Of failures in one step, the one earliest in the flow of data is reported."""
+    waited_for: int | None = None
+    """The peer of the transfer that broke, if that is what happened."""
 
     def error(self) -> RankError:
         ending = "\nThe ranks have stopped; compile a new pipeline." if self.fatal else ""
@@ -62,7 +65,8 @@ def serve(rank: int, device: torch.device, action: Callable[[], Any]) -> tuple[b
         order = (1, -stage) if function.startswith("backward") else (0, stage)
         return b"", Failure(rank, f"failed in {place}:\n{_traceback(error.__cause__)}", False, order)
     except OutOfStepError as error:
-        return b"", Failure(rank, f"failed:\n{_traceback(error.__cause__)}", True)
+        peer = error.__cause__.peer if isinstance(error.__cause__, TransportError) else None
+        return b"", Failure(rank, f"failed:\n{_traceback(error.__cause__)}", True, waited_for=peer)
     except Exception as error:
         return b"", Failure(rank, f"failed:\n{_traceback(error)}", False)
 

@@ -111,7 +111,7 @@ class Executor:
         shape = self._loaded.shape(payload, self._sizes[microbatch])
         if list(value.shape) != shape or value.dtype != payload.dtype:
             raise RuntimeError(f"{payload.name} is {value.dtype}{list(value.shape)}, not {payload.dtype}{shape}")
-        return value.permute(payload.order).resolve_conj().resolve_neg().contiguous().to(self._data.state.device)
+        return value.permute(payload.order).contiguous().to(self._data.state.device)
 
 
 def split_rows(rows: int, parts: int) -> list[range]:

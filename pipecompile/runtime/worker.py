@@ -14,13 +14,14 @@ import torch
 import torch.distributed as dist
 
 from pipecompile.runtime import wire
-from pipecompile.runtime.cluster import serve
+from pipecompile.runtime.cluster import Failure, serve
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.settings import apply_settings
 from pipecompile.runtime.transport import DistributedTransport
 
 
 def main(connection: Connection) -> None:
+    _reply(connection, b"", None)
     parent, folder, index, ranks, device, threads, timeout = wire.loads(connection.recv_bytes())
     threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
     torch.set_num_threads(threads)
@@ -29,12 +30,15 @@ def main(connection: Connection) -> None:
     while True:
         try:
             request = connection.recv_bytes()
-            data, failure = serve(index, device, partial(_obey, rank, request))
-            connection.send_bytes(wire.dumps(failure))
-            connection.send_bytes(data)
+            _reply(connection, *serve(index, device, partial(_obey, rank, request)))
         except (EOFError, OSError):
             _end(folder)
-        del request, data
+        del request
+
+
+def _reply(connection: Connection, data: bytes, failure: Failure | None) -> None:
+    connection.send_bytes(wire.dumps(failure))
+    connection.send_bytes(data)
 
 
 def _obey(rank: Rank, request: bytes) -> object:

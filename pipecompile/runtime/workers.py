@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from typing import TypeVar
 
 import torch
 
-from pipecompile.errors import PipeCompileError
+from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.runtime import wire
 from pipecompile.runtime.cluster import Arguments, Failure, results
 from pipecompile.runtime.settings import read_settings
@@ -48,9 +49,8 @@ class Workers:
         try:
             if not self._processes:
                 self._start()
-            for connection, request in zip(self._connections, requests, strict=True):
-                with suppress(OSError):  # a dead worker is noticed, and named, below
-                    connection.send_bytes(request)
+            for rank, request in enumerate(requests):
+                self._send(rank, request)
             replies = self._replies()
         except BaseException:  # Ctrl-C too: the workers are in the middle of a command
             self.close()
@@ -86,9 +86,12 @@ class Workers:
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
         }
-        for rank in range(self._ranks):
-            ours, theirs = Pipe()
-            self._connections.append(ours)
+        for _ in range(self._ranks):
+            ours, theirs = socket.socketpair()
+            ours.setblocking(True)
+            theirs.setblocking(True)
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(self._timeout), 0))
+            self._connections.append(Connection(ours.detach()))
             with theirs:
                 process = subprocess.Popen(
                     [sys.executable, "-m", "pipecompile.runtime.worker", str(theirs.fileno())],
@@ -98,9 +101,12 @@ class Workers:
                     process_group=0,  # Ctrl-C is for the parent, which then ends the workers
                 )
             self._processes.append(process)
+        for rank in range(self._ranks):
+            self._reply(rank)  # it has imported torch, which does not count against the timeout
+        for rank in range(self._ranks):
             device = torch.device("cuda", rank) if self.device.type == "cuda" else self.device
             setup = (self._owner, self._folder, rank, self._ranks, device, self.threads, self._timeout)
-            ours.send_bytes(wire.dumps(setup))
+            self._send(rank, wire.dumps(setup))
 
     def _replies(self) -> list[tuple[bytes, Failure | None]]:
         """Wait for every rank. The clock starts when one has finished, for only then is it kept waiting."""
@@ -110,10 +116,10 @@ class Workers:
         while pending := {link: rank for rank, link in enumerate(self._connections) if rank not in replies}:
             ready = wait(list(pending), None if deadline is None else max(0.0, deadline - time.monotonic()))
             if not ready:
-                stalled = Failure(
-                    min(pending.values()), f"gave no answer within timeout={self._timeout} seconds.", True
-                )
-                raise (fatal or stalled).error()
+                if fatal is not None and fatal.waited_for is None:
+                    raise fatal.error()
+                awaited = [failure.waited_for for _, failure in replies.values() if failure is not None]
+                raise self._stalled(min(pending.values(), key=lambda rank: rank not in awaited))
             for link, rank in pending.items():
                 if link in ready:
                     _, failure = replies[rank] = self._reply(rank)
@@ -123,6 +129,19 @@ class Workers:
         if fatal is not None:
             raise fatal.error()
         return [replies[rank] for rank in range(self._ranks)]
+
+    def _stalled(self, rank: int) -> RankError:
+        return Failure(
+            rank, f"gave no answer within {self._timeout:g} seconds. If it is only slow, raise timeout.", True
+        ).error()
+
+    def _send(self, rank: int, request: bytes) -> None:
+        try:
+            self._connections[rank].send_bytes(request)
+        except BlockingIOError:
+            raise self._stalled(rank) from None
+        except OSError:
+            pass  # it has died, which waiting for its reply will tell
 
     def _reply(self, rank: int) -> tuple[bytes, Failure | None]:
         try:

@@ -1,0 +1,54 @@
+"""The CUDA and NCCL paths. One GPU runs the first tests, with all ranks on it; NCCL needs two."""
+
+import copy
+
+import pytest
+import torch
+
+import pipecompile
+from tests.eager import assert_same_tensors, assert_step_matches
+from tests.launching import run, torchrun
+from tests.models import TiedLM, text
+from tests.zoo import ZOO
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5"])
+def test_stock_models_on_one_gpu(name):
+    model, inputs = ZOO[name]()
+    pipe = pipecompile.compile(model, 3, microbatches=3, device="cuda")
+    assert_step_matches(pipe, copy.deepcopy(model), **inputs)
+    assert "CUDA" in pipe.report()
+
+
+def test_attention_dropout_repeats_under_a_seed():
+    model, inputs = ZOO["llama"]()
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.5
+    pipe, losses = pipecompile.compile(model, 2, device="cuda"), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        losses.append(pipe.step(**inputs))
+    assert losses[0] == losses[1] != losses[2]
+
+
+@two_gpus
+@pytest.mark.processes
+def test_workers_train_over_nccl():
+    model = TiedLM()
+    reference = copy.deepcopy(model)
+    with pipecompile.compile(model, 2, device="cuda") as pipe:
+        optimizers = [pipe.optimizer(torch.optim.Adam(model.parameters())), torch.optim.Adam(reference.parameters())]
+        for count in (6, 1, 9):
+            assert_step_matches(pipe, reference, **text(count))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_same_tensors(pipe.state_dict(), reference.state_dict())
+
+
+@two_gpus
+def test_quickstart_under_torchrun_over_nccl():
+    assert "2 CUDA ranks" in run(*torchrun(2), "examples/quickstart.py")

@@ -1,0 +1,112 @@
+"""The launch from plain python: real worker processes on gloo."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import pipecompile
+from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
+from tests.launching import ROOT
+from tests.models import TiedLM, mlp, rows, text
+
+pytestmark = pytest.mark.processes
+
+
+def workers(pipe):
+    return pipe._session.cluster._processes
+
+
+def is_running(pid):
+    """An orphan that has ended may linger unreaped, but then it has no command line."""
+    try:
+        return bool(Path(f"/proc/{pid}/cmdline").read_bytes())
+    except OSError:
+        return False
+
+
+def test_training_a_failed_step_and_closing():
+    class LocalSGD(torch.optim.SGD):  # no worker can import it
+        pass
+
+    pipe, reference = compile_with_reference(model := TiedLM(), 3, example_inputs=text(), device="cpu")
+    optimizers = [pipe.optimizer(LocalSGD(model.parameters(), 0.1)), LocalSGD(reference.parameters(), 0.1)]
+    assert workers(pipe) == []
+    with pipe:
+        for count in (6, 1, 9):
+            with pytest.raises(pipecompile.RankError, match=r"(?s)rank 2 failed.*Traceback.*Target 99") as caught:
+                pipe.step(text(count)["tokens"], torch.full((count, 5), 99))
+            assert caught.value.rank == 2
+            assert_step_matches(pipe, reference, **text(count))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_same_tensors(pipe.state_dict(), reference.state_dict())
+        tokens = text()["tokens"]
+        torch.testing.assert_close(pipe(tokens), reference(tokens))
+    assert [process.poll() is not None for process in workers(pipe)] == [True] * 3
+
+
+def test_64_mib_messages_both_ways_and_then_a_killed_worker():
+    model = nn.Sequential(nn.Linear(1, 4096), nn.Linear(4096, 1))
+    options = {"loss_fn": nn.functional.mse_loss, "microbatches": 3, "split_at": ["1"], "device": "cpu"}
+    pipe, reference = compile_with_reference(model, 2, **options)
+    x = torch.randn(3, 4096, 1)
+    assert_step_matches(pipe, reference, x, target=x + 1, loss_fn=options["loss_fn"])
+    assert "64.0 MiB" in pipe.report()
+
+    workers(pipe)[1].kill()
+    with pytest.raises(pipecompile.RankError, match="rank 1 was killed by signal 9"):
+        pipe.step(x, target=x)
+    assert workers(pipe)[0].poll() is not None
+    with pytest.raises(pipecompile.PipeCompileError, match="ranks have stopped"):
+        pipe.step(x, target=x)
+
+
+def test_a_stalled_worker_is_named_at_the_timeout():
+    pipe = pipecompile.compile(mlp(), 2, device="cpu", timeout=3)
+    pipe.step(rows())
+    workers(pipe)[1].send_signal(signal.SIGSTOP)
+    with pytest.raises(pipecompile.RankError, match="rank 1 gave no answer") as caught:
+        pipe.step(rows())
+    assert caught.value.rank == 1
+    assert all(process.poll() is not None for process in workers(pipe))
+
+
+def test_workers_do_not_outlive_a_killed_parent():
+    script = """
+        import os, torch, pipecompile
+        from tests.models import mlp, rows
+        pipe = pipecompile.compile(mlp(), 1, device="cpu")
+        pipe.step(rows())
+        print(pipe._session.cluster._processes[0].pid, pipe._session.cluster._folder, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)], cwd=ROOT, stdout=subprocess.PIPE, timeout=120
+    )
+    pid, folder = done.stdout.decode().split()
+    deadline = time.monotonic() + 20
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not is_running(pid)
+    assert not os.path.exists(folder)
+
+
+def test_too_few_gpus_compile_but_do_not_run(caplog):
+    ranks = torch.cuda.device_count() + 1
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(ranks)))
+    pipe = pipecompile.compile(model, ranks, example_inputs=rows(), device="cuda")
+    assert len(pipe.stages) == ranks
+    with pytest.raises(pipecompile.PipeCompileError, match='device="cpu"'):
+        pipe(rows())
+    pipecompile.compile(model, ranks)
+    notes = [record for record in caplog.records if record.name == "pipecompile"]
+    assert len(notes) == (0 if torch.cuda.is_available() else 1)

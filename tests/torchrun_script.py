@@ -1,0 +1,61 @@
+"""What test_torchrun.py runs on every rank."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import pipecompile
+from tests.eager import assert_same_tensors, assert_step_matches
+from tests.models import TiedLM, text
+
+rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+torch.manual_seed(0)
+reference = TiedLM()
+model = copy.deepcopy(reference) if rank == 0 else TiedLM()  # rank 0's weights must win
+torch.manual_seed(1)
+
+with pytest.raises(ValueError, match="torchrun started"):
+    pipecompile.compile(model, ranks + 1, device="cpu")
+with pytest.raises(pipecompile.PlanError, match="stages for"):
+    pipecompile.compile(model, ranks, example_inputs=text(), split_at=[f"blocks.{i}" for i in range(4)], device="cpu")
+
+with pipecompile.compile(model, ranks, device="cpu") as pipe:
+    assert_same_tensors(pipe.state_dict(), reference.state_dict())
+    optimizers = [pipe.optimizer(torch.optim.Adam(model.parameters())), torch.optim.Adam(reference.parameters())]
+    for count in (6, 1, 9):
+        with pytest.raises(pipecompile.RankError, match=r"(?s)Traceback.*IndexError") as caught:
+            pipe.step(text(count)["tokens"], torch.full((count, 5), 99))
+        assert caught.value.rank == ranks - 1
+        assert_step_matches(pipe, reference, **text(count))
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        torch.testing.assert_close(pipe.clip_grad_norm_(0.5), norm)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_tensors(pipe.state_dict(), reference.state_dict())
+
+    batch = text()
+    with torch.inference_mode():
+        torch.testing.assert_close(pipe(**batch), reference(**batch))
+    with pytest.raises(pipecompile.PipeCompileError, match="differ in their checksum of tokens"):
+        pipe.step((batch["tokens"] + rank) % 11, batch["labels"])
+    with pytest.raises(pipecompile.PipeCompileError, match="differ in their call"):
+        pipe.state_dict() if rank == 0 else pipe.step(**batch)
+    assert_step_matches(pipe, reference, **batch)
+assert not dist.is_initialized()
+
+# Beside a group that the script has started. Then one rank leaves, and the others must not wait for it.
+dist.init_process_group("gloo")
+pipe = pipecompile.compile(copy.deepcopy(reference), ranks, device="cpu")
+reference.zero_grad()
+assert_step_matches(pipe, reference, **batch)
+if rank != 0:
+    with pytest.raises(pipecompile.RankError, match="lost the other ranks"):
+        pipe.step(**batch)
+pipe.close()
+dist.all_reduce(total := torch.ones(()))
+dist.destroy_process_group()
+print(f"rank {rank} of {total:.0f} is done\n", end="")
