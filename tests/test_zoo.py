@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import pipecompile
 from tests.eager import assert_step_matches, compile_with_reference
@@ -44,16 +45,15 @@ def test_shapes_that_depend_on_values_are_refused_with_their_line():
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_forward_returns_what_the_model_would(name):
     model, inputs = ZOO[name]()
-    model.config.use_cache = True
     pipe, reference = compile_with_reference(model, 3, microbatches=3)
     options = {"output_hidden_states": True, "use_cache": True}
     output, expected = pipe.eval()(**inputs, **options), reference.eval()(**inputs, **options)
     assert (type(output), list(output)) == (type(expected), list(expected))
-    for key in set(output) - {"past_key_values"}:
-        torch.testing.assert_close(output[key], expected[key])
-    torch.testing.assert_close(
-        [layer[:2] for layer in output.past_key_values], [layer[:2] for layer in expected.past_key_values]
-    )
+    for key, value in expected.items():
+        if isinstance(value, transformers.Cache):
+            torch.testing.assert_close([layer[:2] for layer in output[key]], [layer[:2] for layer in value])
+        else:
+            torch.testing.assert_close(output[key], value)
 
 
 def test_the_models_own_checkpointing():
