@@ -53,10 +53,13 @@ def _instructions(
     before: dict[int, list[Transfer]] = defaultdict(list)
     after: dict[int, list[Transfer]] = defaultdict(list)
     for message in messages:
-        if plan.placement[message.channel.source.stage] == rank:
+        source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))
+        if source == target == rank:
+            after[message.produced].append(message.transfer("hand_over"))
+        elif source == rank:
             after[message.produced].append(message.transfer("post_send"))
             after[message.consumed].append(message.transfer("wait_send"))
-        elif plan.placement[message.channel.target.stage] == rank:
+        elif target == rank:
             after[message.produced].append(message.transfer("post_recv"))
             before[message.consumed].append(message.transfer("wait_recv"))
 

@@ -11,34 +11,21 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 from torch.fx import Node
 
 from pipecompile.costs.formulas import is_cheap
 from pipecompile.ir.graph import SOURCES, Joint, Phase, body, info, label, method, operands, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem, is_view, op_name, storage_of, weight_free
+from pipecompile.ir.plan import Cut
 from pipecompile.ir.sizes import Sizes
 
 MESSAGE_BYTES = 4096
 """What one more tensor across a cut costs, beyond its size."""
 
 
-class Place(NamedTuple):
-    """A forward operator, named so that it can be found in another trace of the model."""
-
-    module: str
-    operator: str
-    occurrence: int
-
-
-@dataclass(frozen=True)
-class Cut:
-    """The start of a stage. If its place is gone after a retrace, any between the same two parameters will do."""
-
-    place: Place
-    after: str | None
-    before: str | None
+Place = tuple[str, str, int]
+"""The first three fields of a Cut."""
 
 
 @dataclass(frozen=True)
@@ -118,12 +105,17 @@ class Terrain:
         reads = self._first_reads()
         return tuple(
             Cut(
-                places[position],
+                *places[position],
                 after=next((name for name, at in reversed(reads.items()) if at < position), None),
                 before=next((name for name, at in reads.items() if at >= position), None),
             )
             for position in positions
         )
+
+    def unknown(self, cuts: Iterable[Cut]) -> Cut | None:
+        """A cut of which this trace has neither the place nor a parameter beside it."""
+        places, reads = self._places(), self._first_reads()
+        return next((cut for cut in cuts if cut[:3] not in places and not {cut.after, cut.before} & reads.keys()), None)
 
     def locate(self, cuts: Sequence[Cut]) -> tuple[int, ...]:
         """The positions of cuts that were named in this or another trace. Equal positions leave a stage empty."""
@@ -132,7 +124,7 @@ class Terrain:
         for cut in cuts:
             low = max(found[-1] - 1, reads.get(cut.after or "", -1))
             high = max(low + 1, reads.get(cut.before or "", len(self._price) - 1))
-            position = places.get(cut.place, -1)
+            position = places.get(cut[:3], -1)
             found.append(position if low < position <= high else self._narrowest(low, high))
         return tuple(found[1:])
 
@@ -163,7 +155,7 @@ class Terrain:
         for position in self._positions:
             node = self._operators[position]
             key = info(node).origin.module, op_name(node)
-            places[Place(*key, seen[key])] = position
+            places[*key, seen[key]] = position
             seen[key] += 1
         return places
 

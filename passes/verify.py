@@ -20,26 +20,27 @@ def verify(programs: Sequence[Sequence[Instruction]], channels: Sequence[Channel
     """
     by_name = {channel.name: channel for channel in channels}
     for rank, program in enumerate(programs):
-        _check_data_flow(rank, program, by_name)
+        _check_data_flow(rank, program, by_name, placement)
     _check_progress(programs, by_name, placement)
 
 
-def _check_data_flow(rank: int, program: Sequence[Instruction], channels: dict[str, Channel]) -> None:
-    incoming: dict[Endpoint, list[str]] = defaultdict(list)
+def _check_data_flow(
+    rank: int, program: Sequence[Instruction], channels: dict[str, Channel], placement: Sequence[int]
+) -> None:
+    incoming: dict[Endpoint, list[tuple[str, str]]] = defaultdict(list)
     for channel in channels.values():
-        incoming[channel.target].append(channel.name)
+        is_local = placement[channel.source.stage] == placement[channel.target.stage]
+        incoming[channel.target].append(("hand_over" if is_local else "wait_recv", channel.name))
 
     def prerequisites(step: Instruction) -> list[Instruction]:
         if isinstance(step, Compute):
             if step.microbatch is None:
                 return []
             phase = Phase(step.function)
-            waits = [
-                Transfer("wait_recv", name, step.microbatch) for name in incoming[Endpoint(phase.name, step.stage)]
-            ]
+            waits = [Transfer(*arrival, step.microbatch) for arrival in incoming[Endpoint(phase.name, step.stage)]]
             earlier = {Phase.B: [Phase.F], Phase.W: [Phase.B]}.get(phase, [])
             return [*waits, *(step._replace(function=each.value) for each in earlier)]
-        if step.action == "post_send":
+        if step.action in ("post_send", "hand_over"):
             source = channels[step.channel].source
             return [Compute(Phase[source.kind].value, source.stage, step.microbatch)]
         return [] if step.action == "post_recv" else [step._replace(action=step.action.replace("wait", "post"))]

@@ -6,13 +6,16 @@
 Only the names that this file exports are public.
 """
 
-from pipecompile.api import compile
+from pipecompile.api import compile, plan_layers
 from pipecompile.errors import CaptureError, PipeCompileError, PipeCompileWarning, PlanError, RankError
+from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.pipeline import Pipeline
 
 __all__ = [
     "CaptureError",
+    "Hardware",
+    "LayerCost",
     "PipeCompileError",
     "PipeCompileWarning",
     "Pipeline",
@@ -20,4 +23,5 @@ __all__ = [
     "PlanError",
     "RankError",
     "compile",
+    "plan_layers",
 ]

@@ -1,8 +1,9 @@
-"""`compile`, the library's entry point."""
+"""The library's two entry points."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,16 @@ from torch import Tensor, nn
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import Subject
 from pipecompile.driver import launch
-from pipecompile.driver.options import checked_options
+from pipecompile.driver.layout import check_parameters
+from pipecompile.driver.options import planning_options, with_model_options
+from pipecompile.ir.costs import Hardware, LayerCost
+from pipecompile.ir.plan import Plan
 from pipecompile.pipeline import Pipeline
+from pipecompile.planner.planning import best_plan
+from pipecompile.planner.problem import Problem
+from pipecompile.planner.starts import Constraints
+
+Size = float | str
 
 
 def compile(
@@ -25,7 +34,13 @@ def compile(
     example_target: Any = None,
     microbatches: int | None = None,
     schedule: str = "auto",
+    stages_per_gpu: int | None = None,
     split_at: Iterable[str] | None = None,
+    memory_limit: Size | Sequence[Size] | None = None,
+    optimizer_bytes: float = 8,
+    costs: Mapping[Any, LayerCost | Callable[..., LayerCost]] | None = None,
+    hardware: Hardware | str | Sequence[Hardware | str] | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
     device: str | None = None,
     timeout: float = 600,
 ) -> Pipeline:
@@ -38,9 +53,17 @@ def compile(
             balanced for it. Without it they are chosen at the first call.
         loss_fn: `loss_fn(output, target)`, fed by `step(..., target=y)`.
         example_target: The target that goes with `example_inputs`.
-        microbatches: How many parts a batch is split into, unless it has fewer rows. By default up to 4 per rank.
-        schedule: "gpipe", "1f1b", "zero_bubble", or "auto" for the one that simulates fastest.
+        microbatches: How many parts a batch is split into, unless it has fewer rows. By default it is chosen.
+        schedule: "auto" searches cuts, placement and order. The named schedules are "gpipe", "1f1b", "interleaved",
+            "zero_bubble", "zbv" and "v_half".
+        stages_per_gpu: For "interleaved" and "auto". By default it is chosen.
         split_at: Names of modules; a stage begins at each. The remaining cuts are chosen.
+        memory_limit: Per rank, in bytes or as text such as "40GiB"; one for all or one each. By default the device's.
+        optimizer_bytes: The optimizer's state per trainable parameter.
+        costs: From a module's name, a module class or an operator to its cost per call and micro-batch, or to a
+            function of its tensor arguments' shapes that returns the cost.
+        hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
+        plan: A Plan or the path of a saved one, to run instead of searching.
         device: "cuda" or "cpu". By default CUDA, if it is available.
         timeout: Seconds that a rank may wait for another.
     """
@@ -50,12 +73,45 @@ def compile(
         raise TypeError(f"loss_fn must be a function or a module, such as nn.MSELoss(), not {loss_fn!r}")
     if example_target is not None and (loss_fn is None or example_inputs is None):
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
-    options = checked_options(model, gpus, microbatches, schedule, split_at, timeout)
+    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware)
+    options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
+    if options.plan is not None:
+        check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target)
     kind = launch.device_type(device, options.ranks)
     cluster = launch.open_cluster(options, kind)
     subject = Subject(model, loss_fn, cluster.device)
     return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example)
+
+
+def plan_layers(
+    layers: Iterable[LayerCost],
+    gpus: int,
+    microbatches: int,
+    *,
+    schedule: str = "auto",
+    stages_per_gpu: int | None = None,
+    memory_limit: Size | Sequence[Size] | None = None,
+    recompute: bool = False,
+    offload: bool = False,
+    hardware: Hardware | str | Sequence[Hardware | str] | None = None,
+) -> Plan:
+    """Plan from a table of costs, with no model and no tracing. Times may be in any one unit.
+
+    Only what is given costs anything. The options are those of `compile`; `recompute` and `offload` must be False.
+    """
+    table = tuple(layers)
+    if not table:
+        raise ValueError("layers is empty; pass one LayerCost for each layer")
+    if wrong := [layer for layer in table if not isinstance(layer, LayerCost)]:
+        raise TypeError(f"layers must hold LayerCosts, not {wrong[0]!r}")
+    if recompute is not False or offload is not False:
+        raise ValueError("this version plans neither recomputation nor offload; leave recompute and offload False")
+    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware)
+    if options.microbatches is None:
+        raise TypeError("microbatches must be a whole number, not None")
+    problem = Problem(table, options.limited(options.hardware or (Hardware(),) * options.ranks), options.microbatches)
+    return best_plan([problem], Constraints(options.schedule, options.stages_per_rank))
 
 
 def _example_batch(model: nn.Module, inputs: Any, target: Any) -> Batch:

@@ -42,8 +42,7 @@ class Pipeline:
     ) -> None:
         self._subject, self._options, self._check_devices = subject, options, check_devices
         self._compiler = Compiler(subject, options, cluster)
-        self._session = Session(subject.model, cluster)
-        self._shown: Executable | None = None
+        self._session = Session(subject.model, cluster, options.optimizer_bytes)
         self._stages: tuple[Stage, ...] | None = None
         self._warned_of_old_gradients = False
         if example is not None:
@@ -94,7 +93,12 @@ class Pipeline:
             raise ValueError(f"input {hollow[0]!r} is on the meta device and has no values; pass a real batch")
         session.cluster.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
         session.begin()
-        if training and self._shown is not None and not self._shown.staged.training and not session.weights.holders:
+        if (
+            training
+            and session.latest is not None
+            and not session.latest.staged.training
+            and not session.weights.holders
+        ):
             self._compiler.start_over()  # the example had no loss, so its cuts ignored the backward pass
         result = session.runner.run(self._compile(batch, training), batch)
         session.model_guard.arm()
@@ -105,8 +109,8 @@ class Pipeline:
             return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
 
         executable = self._compiler.executable(batch, training, read)
-        if executable is not self._shown and (training or self._shown is None):
-            self._shown, self._stages = executable, None
+        if executable is not self._session.latest and (training or self._session.latest is None):
+            self._session.latest, self._stages = executable, None
         return executable
 
     # Gradients and weights
@@ -180,12 +184,12 @@ class Pipeline:
         return report(self._inspected(), type(self._subject.model).__name__)
 
     def _inspected(self) -> Executable:
-        if self._shown is None:
+        if self._session.latest is None:
             raise PipeCompileError(
                 "there is nothing to inspect before the model has seen a batch. Run a step first, or compile with "
                 f"one: pipecompile.compile(model, gpus={self._options.ranks}, example_inputs=batch)"
             )
-        return self._shown
+        return self._session.latest
 
     # Ending
 

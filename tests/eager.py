@@ -49,7 +49,7 @@ def compile_with_reference(model, gpus, **options):
     return pipecompile.compile(model, gpus, **options), copy.deepcopy(model)
 
 
-def check(model, *args, gpus=3, microbatches=3, split_at=None, schedule="auto", loss_fn=None, **kwargs):
+def check(model, *args, gpus=3, microbatches=3, split_at=None, schedule="zero_bubble", loss_fn=None, **kwargs):
     """Two accumulating steps give eager's losses and gradients. The batch is really split, or this raises."""
     options = {"microbatches": microbatches, "split_at": split_at, "schedule": schedule, "loss_fn": loss_fn}
     pipe, reference = compile_with_reference(model, gpus, **options)

@@ -188,7 +188,7 @@ def test_seven_blocks_on_four_ranks():
 
 def test_split_at_fixes_some_cuts_and_leaves_the_rest():
     pipe = check(stack(*[WIDTH] * 6), rows(), gpus=3, split_at=["blocks.5"])
-    assert pipe.stages[2].parameter_names[0] == "blocks.5.up.weight"
+    assert len(pipe.stages) == 3 and "blocks.5.up.weight" in [stage.parameter_names[0] for stage in pipe.stages]
 
 
 def test_split_at_takes_a_container_that_is_never_called():
@@ -200,13 +200,13 @@ def test_split_at_takes_a_container_that_is_never_called():
     ("split_at", "message"),
     [
         (["blocks.1", "blocks.1.up"], "begin at the same place"),
-        (["blocks.1", "blocks.2", "blocks.2.down"], "4 stages for 3 ranks"),
+        (["blocks.1", "blocks.2", "blocks.2.down"], "4 stages, but schedule='1f1b' has 3"),
         (["a"], "does no work"),
     ],
 )
 def test_impossible_split_at(split_at, message):
     with pytest.raises(pipecompile.PlanError, match=message):
-        pipecompile.compile(stack(4, 4, 4), 3, example_inputs=rows(), split_at=split_at)
+        pipecompile.compile(stack(4, 4, 4), 3, example_inputs=rows(), split_at=split_at, schedule="1f1b")
 
 
 def test_a_rank_may_go_without_parameters_when_layers_are_few():
@@ -215,5 +215,5 @@ def test_a_rank_may_go_without_parameters_when_layers_are_few():
 
 
 def test_more_ranks_than_units():
-    with pytest.raises(pipecompile.PlanError, match=r"only 1 unit to place on 2 ranks\. Use gpus=1"):
+    with pytest.raises(pipecompile.PlanError, match=r"only 1 layer to make 2 stages on 2 ranks. Use gpus=1"):
         pipecompile.compile(nn.Linear(WIDTH, WIDTH), 2, example_inputs=rows())

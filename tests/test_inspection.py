@@ -20,7 +20,9 @@ from tests.models import WIDTH, Net, TiedLM, mlp, rows, text
 
 @pytest.fixture
 def pipe():
-    return pipecompile.compile(TiedLM(), 3, example_inputs=text(), split_at=["blocks.1", "blocks.3"], microbatches=2)
+    return pipecompile.compile(
+        TiedLM(), 3, example_inputs=text(), split_at=["blocks.1", "blocks.3"], microbatches=2, schedule="zero_bubble"
+    )
 
 
 def targets(module):
@@ -104,16 +106,15 @@ def test_flops_agree_with_pytorchs_counter():
     assert isinstance(total, sympy.Expr) and 1 <= value / counter.get_total_flops() < 1.02
 
 
-def test_cuts_balance_time_and_not_parameters(monkeypatch, tmp_path):
+def test_cuts_balance_time_and_not_parameters():
     """By the formulas alone, so that the machine's load cannot matter: a huge embedding is cheap."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(timing, "MAX_SECONDS", 0)
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(10**7, 1024), *(nn.Linear(1024, 1024, bias=False) for _ in range(6)))
     tokens = torch.zeros(8, 4096, dtype=torch.long)
-    pipe = pipecompile.compile(model, 2, example_inputs=tokens, loss_fn=lambda y, t: y.mean(), example_target=tokens)
+    options = {"loss_fn": lambda y, t: y.mean(), "hardware": pipecompile.Hardware(), "schedule": "1f1b"}
+    pipe = pipecompile.compile(model, 2, example_inputs=tokens, example_target=tokens, **options)
     assert pipe.stages[1].parameter_names == ("4.weight", "5.weight", "6.weight")
-    assert "0% timed" in pipe.report()
+    assert "100% from formulas" in pipe.report()
     with pytest.raises(pipecompile.PipeCompileError, match="meta device"):
         pipe.step(tokens, target=tokens)
 

@@ -1,29 +1,63 @@
-"""Cuts, schedules and the simulator, on tables of numbers."""
+"""Planning from tables of costs. Every plan is checked by the benchmark's independent validator."""
 
 import itertools
-import json
+import math
 import random
-from pathlib import Path
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from pipecompile import PlanError
-from pipecompile.ir.plan import Hardware, LayerCost, Task
-from pipecompile.planner import SCHEDULES, balanced_stages, best_plan, default_microbatches
-from pipecompile.planner.simulator import simulate
+from benchmarks.optimum import optimum
+from benchmarks.published import ZERO_BUBBLE, equal_layers
+from benchmarks.validator import validate
+from pipecompile import Hardware, LayerCost, PlanError, plan_layers
+from pipecompile.ir.costs import Tie
+from pipecompile.planner import planning, simulator
+from pipecompile.planner.cuts import balanced_cuts
+from pipecompile.planner.evaluation import Candidate, Outcome
+from pipecompile.planner.problem import Partition, Problem
+from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.planner.search import PRIORITIES
+from pipecompile.planner.starts import Constraints
 
-REFERENCE = json.loads((Path(__file__).parent / "reference" / "zero_bubble.json").read_text())["settings"]
+UNIT = LayerCost(1, 1, 1, saved_bytes=2, kept_bytes=1)
+
+
+@pytest.fixture(autouse=True)
+def brief_searches(monkeypatch):
+    monkeypatch.setattr(planning, "SEARCH_SECONDS", 0.3)
+    monkeypatch.setattr(planning, "LARGE_SEARCH_SECONDS", 0.3)
+
+
+def plan(layers, gpus, microbatches, **options):
+    result = plan_layers(layers, gpus, microbatches, **options)
+    validate(result, layers, gpus, microbatches, **options)
+    return result
 
 
 def random_layers(generator, count):
-    times = [[generator.expovariate(1) for _ in range(3)] for _ in range(count)]
-    return [LayerCost(*each, saved_bytes=2, kept_bytes=1, output_bytes=generator.randrange(9)) for each in times]
+    """Some times are zero, and some layers keep more for W than they saved."""
+    return [
+        LayerCost(
+            *(generator.choice([0, generator.expovariate(1), generator.random()]) for _ in range(3)),
+            *(generator.randrange(top) for top in (9, 6, 3, 9)),
+        )
+        for _ in range(count)
+    ]
 
 
-def plan_of(layers, microbatches, schedule, hardware=Hardware()):  # noqa: B008
-    return best_plan(
-        layers, [range(index, index + 1) for index in range(len(layers))], microbatches, schedule, hardware
-    )
+def random_hardware(generator, gpus):
+    return [
+        Hardware(
+            link_latency=generator.random() / 4,
+            link_bandwidth=generator.uniform(2, 20),
+            speed=generator.choice([1, 2]),
+            task_overhead=0.02,
+            message_overhead=generator.random() / 10,
+        )
+        for _ in range(gpus)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -32,73 +66,207 @@ def test_the_cut_is_the_best_of_all_cuts(seed):
     layers = random_layers(generator, generator.randint(1, 10))
     count = generator.randint(1, len(layers))
     forced = generator.sample(range(1, len(layers)), generator.randint(0, (count - 1) // 2))
-    hardware = Hardware(link_latency=0.1, link_bandwidth=5.0)
+    hardware = [Hardware(link_latency=0.1, link_bandwidth=5.0, speed=generator.choice([1, 2])) for _ in range(count)]
 
     def slowest(cuts):
         crossing = {cut: 2 * (0.1 + layers[cut - 1].output_bytes / 5.0) for cut in cuts}
         return max(
-            sum(layer.time for layer in layers[start:stop]) + crossing.get(start, 0) + crossing.get(stop, 0)
-            for start, stop in itertools.pairwise([0, *cuts, len(layers)])
+            sum(layer.time for layer in layers[start:stop]) / each.speed
+            + crossing.get(start, 0)
+            + crossing.get(stop, 0)
+            for (start, stop), each in zip(itertools.pairwise([0, *cuts, len(layers)]), hardware, strict=True)
         )
 
-    stages = balanced_stages(layers, count, hardware, forced)
-    cuts = [stage.start for stage in stages[1:]]
-    assert [layer for stage in stages for layer in stage] == list(range(len(layers)))
-    assert len(stages) == count and all(stages) and set(forced) <= set(cuts)
+    first, *cuts, last = balanced_cuts(Problem(tuple(layers), tuple(hardware), 1), range(count), forced).bounds
     allowed = [each for each in itertools.combinations(range(1, len(layers)), count - 1) if set(forced) <= set(each)]
+    assert (first, last) == (0, len(layers)) and tuple(cuts) in allowed
     assert slowest(cuts) == pytest.approx(min(map(slowest, allowed)))
 
 
 def test_stages_beside_the_slowest_are_even_too():
-    layers = [LayerCost(time, 0, 0) for time in (1, 1, 1, 1, 1, 1, 10)]
-    assert balanced_stages(layers, 3, Hardware()) == (range(3), range(3, 6), range(6, 7))
+    layers = [LayerCost(time) for time in (1, 1, 1, 1, 1, 1, 10)]
+    assert plan(layers, 3, 4, schedule="1f1b").stages == (range(3), range(3, 6), range(6, 7))
 
 
-@pytest.mark.parametrize("setting", REFERENCE, ids=lambda setting: setting["name"])
-def test_published_makespans_and_peaks(setting):
-    times = (setting[key] for key in ("T_F", "T_B", "T_W"))
-    layers = [LayerCost(*times, setting["mem_after_F"], setting["mem_after_B"])] * setting["p"]
-    names = {"1f1b": "1F1B", "zero_bubble": "ZB-H1"} if setting["name"].startswith("unit") else {"1f1b": "1F1B"}
-    for ours, theirs in names.items():
-        plan = plan_of(layers, setting["m"], ours, Hardware(link_latency=setting["T_comm"]))
-        assert plan.step_time == pytest.approx(setting["schedules"][theirs]["makespan"], rel=1e-9)
-        assert max(plan.peak_memory) / setting["mem_after_F"] == setting["schedules"][theirs]["peak_memory"]
+@pytest.mark.parametrize("setting", ZERO_BUBBLE, ids=lambda setting: setting["name"])
+def test_published_schedules(setting):
+    """1F1B always, and the others at equal costs, are reproduced. The V schedules adapt to unequal costs."""
+    names = {"1F1B": "1f1b", "ZB-H1": "zero_bubble", "1F1B-I": "interleaved", "ZB-V": "zbv", "V-Half": "v_half"}
+    for name, published in setting["schedules"].items():
+        is_exact = name == "1F1B" or setting["name"].startswith("unit")
+        if is_exact or name in ("ZB-V", "V-Half"):
+            chunks = published["stages_per_device"]
+            found = plan(**equal_layers(setting, chunks), schedule=names[name], stages_per_gpu=chunks)
+            assert max(found.peak_memory) == published["peak_memory"] * setting["mem_after_F"]
+            assert found.step_time == published["makespan"] if is_exact else found.step_time <= published["makespan"]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_named_schedules_take_any_numbers_of_ranks_and_microbatches(schedule):
+    generator = random.Random(0)
+    for gpus, microbatches in itertools.product((1, 2, 3, 4, 5), (1, 2, 3, 5, 7, 11)):
+        layers, hardware = random_layers(generator, 3 * gpus), random_hardware(generator, gpus)
+        assert plan(layers, gpus, microbatches, schedule=schedule, hardware=hardware).schedule == schedule
 
 
 def test_gpipe_idles_as_published_and_only_its_memory_grows():
-    layers = [LayerCost(1, 1, 1, saved_bytes=2, kept_bytes=1)] * 4
-    assert plan_of(layers, 32, "gpipe").step_time == 3 * (32 + 4 - 1)
-    assert plan_of(layers, 32, "gpipe").peak_memory == (64,) * 4
-    assert plan_of(layers, 32, "1f1b").peak_memory == plan_of(layers, 4, "1f1b").peak_memory == (8, 6, 4, 2)
+    assert plan([UNIT] * 4, 4, 32, schedule="gpipe").step_time == 3 * (32 + 4 - 1)
+    assert plan([UNIT] * 4, 4, 32, schedule="gpipe").peak_memory == (64,) * 4
+    for microbatches in (4, 32):
+        assert plan([UNIT] * 4, 4, microbatches, schedule="1f1b").peak_memory == (8, 6, 4, 2)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_auto_is_the_fastest_and_timelines_respect_dependencies(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_auto_is_never_worse_than_a_named_schedule_at_its_memory(seed):
     generator = random.Random(seed)
-    layers, microbatches = random_layers(generator, generator.randint(1, 5)), generator.randint(1, 9)
-    plans = [plan_of(layers, microbatches, name, Hardware(0.25)) for name in SCHEDULES]
-    assert plan_of(layers, microbatches, "auto", Hardware(0.25)).step_time == pytest.approx(
-        min(plan.step_time for plan in plans)
-    )
-    for plan in plans:
-        at = {(letter, event.stage, event.microbatch): event for event in plan.timeline for letter in event.kind}
-        assert len(at) == 3 * len(layers) * microbatches
-        for microbatch in range(microbatches):
-            forward = [at["F", stage, microbatch] for stage in range(len(layers))]
-            backward = [at["B", stage, microbatch] for stage in reversed(range(len(layers)))]
-            for first, second in itertools.pairwise(forward + backward):
-                assert second.start >= first.end + 0.25 * (first.rank != second.rank)
-            assert all(at["W", event.stage, microbatch].end >= event.end for event in backward)
-        for rank in range(len(layers)):
-            events = [event for event in plan.timeline if event.rank == rank]
-            assert all(first.end <= second.start for first, second in itertools.pairwise(events))
+    gpus = generator.randint(1, 4)
+    problem = (random_layers(generator, generator.randint(2 * gpus, 14)), gpus, generator.randint(1, 9))
+    hardware = random_hardware(generator, gpus)
+    named = [plan(*problem, schedule=name, hardware=hardware) for name in SCHEDULES]
+    assert plan(*problem, hardware=hardware).step_time <= min(each.step_time for each in named) * (1 + 1e-8)
+    rival = generator.choice(named)
+    limits = [peak + 1e-6 for peak in rival.peak_memory]
+    assert plan(*problem, hardware=hardware, memory_limit=limits).step_time <= rival.step_time * (1 + 1e-8)
 
 
-def test_an_order_that_cannot_run():
-    with pytest.raises(PlanError, match="rank 0 at Task"):
-        simulate([LayerCost(1, 1, 1)], [0], [[Task("B", 0, 0), Task("F", 0, 0)]], Hardware())
+def test_the_same_inputs_give_the_same_plan():
+    layers = random_layers(random.Random(1), 12)
+    first = plan(layers, 3, 6)
+    random.seed(5)
+    assert first == plan(layers, 3, 6) and first.schedule == "auto"
 
 
-@pytest.mark.parametrize(("rows", "ranks", "count"), [(64, 1, 1), (64, 2, 8), (10, 2, 5), (3, 4, 3), (1, 4, 1)])
-def test_default_microbatches(rows, ranks, count):
-    assert default_microbatches(rows, ranks) == count
+def test_both_engines_agree():
+    generator = random.Random(2)
+    hardware = tuple(replace(each, memory=90) for each in random_hardware(generator, 3))
+    problem = Problem(tuple(random_layers(generator, 9)), hardware, 7)
+    for priority in PRIORITIES:
+        candidate = Candidate(Partition((0, 2, 3, 5, 8, 9), (0, 1, 2, 0, 1)), priority)
+        slow, fast = (Outcome(problem, candidate, engine) for engine in (simulator.INTERPRETED, simulator.compiled()))
+        assert not slow.stuck and np.array_equal(slow.ends, fast.ends) and slow.peak == fast.peak
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tiny_problems_against_exhaustive_search(seed):
+    generator = random.Random(seed)
+    layers = [LayerCost(*(generator.randint(1, 9) for _ in range(3))) for _ in range(3)]
+    assert 1 <= plan(layers, 2, 2).step_time / optimum(layers, 2, 2) <= 1.05
+
+
+def test_a_heavy_head_gets_a_rank_of_its_own():
+    found = plan([UNIT] * 9 + [LayerCost(3, 3, 3)], 4, 16)
+    assert found.stages[-1] == range(9, 10) and found.placement.count(found.placement[-1]) == 1
+
+
+def test_a_faster_rank_gets_more_and_a_smaller_one_holds_less():
+    def layers_on(rank, found):
+        return sum(len(stage) for stage, at in zip(found.stages, found.placement, strict=True) if at == rank)
+
+    assert layers_on(1, plan([UNIT] * 12, 2, 16, hardware=[Hardware(), Hardware(speed=2)])) == 8
+    heavy = [replace(UNIT, parameter_bytes=100)] * 12
+    for schedule in ("auto", "1f1b"):
+        assert layers_on(0, plan(heavy, 2, 8, schedule=schedule, hardware=[Hardware(memory=399), Hardware()])) == 3
+
+
+def test_among_equally_fast_plans_the_leanest_wins():
+    alone = plan([UNIT] * 6, 1, 8)
+    assert (alone.stages, alone.peak_memory, alone.step_time) == ((range(6),), (12,), 144)
+    assert len(plan([LayerCost(1, 1, 0)] * 6, 2, 1).stages) == 2
+
+
+def test_a_costly_tie_is_kept_on_one_rank():
+    def best(size):
+        problem = Problem((UNIT,) * 6, (Hardware(link_bandwidth=1),) * 2, 4, (Tie((0, 5), size),))
+        return planning.best_plan([problem], Constraints("1f1b")), planning.best_plan([problem], Constraints())
+
+    named, auto = best(100)
+    assert named.reduction_time == 200 and named.peak_memory[1] == 6 + 200
+    assert auto.reduction_time == 0 and auto.placement[0] == auto.placement[-1]
+
+
+def test_stages_per_gpu():
+    for schedule in ("auto", "interleaved"):
+        assert sorted(plan([UNIT] * 13, 2, 5, schedule=schedule, stages_per_gpu=3).placement) == [0, 0, 0, 1, 1, 1]
+
+
+def test_the_least_memory_that_an_error_gives_is_enough():
+    layers = [replace(UNIT, parameter_bytes=size) for size in (30, 30, 10, 10)]
+    with pytest.raises(PlanError, match=r"no plan fits 43 B per rank; the least found is 44 B .* state take 40 B"):
+        plan_layers(layers, 2, 4, memory_limit=43)
+    assert plan(layers, 2, 4, memory_limit=44).peak_memory == (44, 44)
+    with pytest.raises(PlanError, match=r"no gpipe plan fits 60 B.*schedule='auto'"):
+        plan_layers(layers, 2, 8, memory_limit=60, schedule="gpipe")
+
+
+def test_a_long_search_shows_progress(monkeypatch, capsys):
+    plan([UNIT] * 4, 2, 2, schedule="1f1b")
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(planning, "PROGRESS_DELAY_SECONDS", 0)
+    plan([UNIT] * 4, 2, 2)
+    assert "planning" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("40GiB", 40 * 2**30), ("40 gb", 40e9), (" 1.5 MiB ", 1.5 * 2**20), ("2e3kb", 2e6), ("512", 512), (1e3, 1e3)],
+)
+def test_memory_limit_as_people_write_it(text, size):
+    assert plan_layers([UNIT], 1, 1, memory_limit=text).hardware[0].memory == size
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"layers": []}, ValueError, "empty"),
+        ({"layers": [(1, 1, 1)]}, TypeError, "LayerCosts"),
+        ({"gpus": 5}, PlanError, "only 4 layers to make 5 stages.*gpus=4"),
+        ({"gpus": 3, "schedule": "zbv"}, PlanError, "6 stages"),
+        ({"stages_per_gpu": 2, "schedule": "1f1b"}, ValueError, "stages_per_gpu=1"),
+        ({"microbatches": None}, TypeError, "whole number"),
+        ({"memory_limit": "40G"}, ValueError, "40GiB"),
+        ({"memory_limit": "1,5 GB"}, ValueError, "not a size"),
+        ({"memory_limit": math.nan}, ValueError, "above 0"),
+        ({"hardware": "h1000"}, ValueError, "h100"),
+        ({"hardware": ["h100"] * 3}, ValueError, "3 entries for 2 ranks"),
+        ({"offload": True}, ValueError, "offload"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        plan_layers(**{"layers": [UNIT] * 4, "gpus": 2, "microbatches": 2} | options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: LayerCost(-1),
+        lambda: LayerCost(1, math.nan),
+        lambda: LayerCost(1, saved_bytes=math.inf),
+        lambda: Hardware(link_bandwidth=0),
+        lambda: Hardware(speed=0),
+    ],
+)
+def test_impossible_numbers(make):
+    with pytest.raises(ValueError, match="must be"):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("rows", "ranks", "counts"), [(16, 2, [2, 4, 8, 16]), (10, 2, [2, 4, 5, 10]), (3, 4, [3]), (1, 1, [1])]
+)
+def test_counts_of_microbatches_to_try(rows, ranks, counts):
+    assert list(planning.microbatch_counts(rows, ranks)) == counts
+
+
+def test_the_validator_rejects_broken_timelines():
+    arguments = {"layers": [UNIT] * 2, "gpus": 2, "microbatches": 2, "hardware": Hardware(link_latency=1)}
+    good = plan(**arguments, schedule="1f1b")
+    index, event = next((at, event) for at, event in enumerate(good.timeline) if event.stage == 1)
+    early = event._replace(start=event.start - 0.5, end=event.end - 0.5)
+    for broken in (
+        replace(good, timeline=(*good.timeline[:index], early, *good.timeline[index + 1 :])),
+        replace(good, timeline=good.timeline[:-1]),
+        replace(good, peak_memory=(2, 2)),
+    ):
+        with pytest.raises(AssertionError):
+            validate(broken, **arguments)

@@ -6,36 +6,60 @@ import random
 import pytest
 import torch
 
-from pipecompile import PlanError, RankError
-from pipecompile.ir.plan import Hardware, LayerCost
+from pipecompile import LayerCost, PlanError, RankError, plan_layers
 from pipecompile.ir.program import Channel, Compute, Endpoint, Transfer
 from pipecompile.passes.lower import lower
 from pipecompile.passes.verify import verify
-from pipecompile.planner import SCHEDULES, best_plan
+from tests.random_plans import random_plan
 from tests.strict import StrictCluster
 
 
-def lowered(seed, ranks, microbatches, schedule):
-    """Random costs, some of them zero, and a random choice of channels that skip stages."""
-    generator = random.Random(seed)
-    layers = [LayerCost(*(generator.choice([0, 1, 2.5]) for _ in range(3))) for _ in range(ranks)]
-    plan = best_plan(layers, [range(index, index + 1) for index in range(ranks)], microbatches, schedule, Hardware())
-    tasks = [*(Endpoint("F", stage) for stage in range(ranks)), *(Endpoint("B", stage) for stage in range(ranks)[::-1])]
+def lowered(plan, generator=None):
+    """With a generator, also a random choice of channels that skip stages."""
+    stages = range(len(plan.stages))
+    tasks = [*(Endpoint("F", stage) for stage in stages), *(Endpoint("B", stage) for stage in reversed(stages))]
     channels = [
         Channel(tasks[first], tasks[second], ())
         for first, second in itertools.combinations(range(len(tasks)), 2)
-        if tasks[first].stage != tasks[second].stage and (second == first + 1 or (seed and generator.random() < 0.3))
+        if tasks[first].stage != tasks[second].stage
+        and (second == first + 1 or (generator and generator.random() < 0.3))
     ]
     return [list(program) for program in lower(plan, [], channels)], channels, plan.placement
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_lowered_programs_are_safe_and_complete(schedule):
-    for seed in range(30):
-        ranks, microbatches = 1 + seed % 5, 1 + seed % 7
-        programs, channels, placement = lowered(seed, ranks, microbatches, schedule)
+def random_programs(seed):
+    generator = random.Random(seed)
+    return lowered(random_plan(generator, layers=7, ranks=2 + seed % 4, microbatches=1 + seed % 5), generator)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_plan_lowers_to_safe_programs_and_any_two_swapped_posts_deadlock(seed):
+    programs, channels, placement = random_programs(seed)
+    verify(programs, channels, placement)
+
+    program = programs[seed % len(programs)]
+    posts = [step for step in program if isinstance(step, Transfer) and step.action.startswith("post")]
+    peers = {channel.name: {placement[channel.source.stage], placement[channel.target.stage]} for channel in channels}
+    pairs = [
+        (first, second)
+        for first, second in itertools.combinations(posts, 2)
+        if second.action == "post_recv" and peers[first.channel] == peers[second.channel]
+    ]
+    if not pairs:
+        program.remove(posts[-1])
+        program.remove(posts[-1]._replace(action=posts[-1].action.replace("post", "wait")))
+    else:
+        first, second = random.Random(seed).choice(pairs)
+        move(program, second, before=first)
+    with pytest.raises(PlanError, match="deadlock" if pairs else "deadlock|before"):
         verify(programs, channels, placement)
-        assert sum(map(len, programs)) == microbatches * (3 * ranks + 4 * len(channels))
+
+
+def test_a_receive_is_posted_before_the_task_during_which_its_data_is_made():
+    programs, _, _ = lowered(plan_layers([LayerCost(1, 1, 1)] * 2, 2, 4, schedule="gpipe"))
+    for microbatch in range(1, 4):
+        posted = programs[1].index(Transfer("post_recv", "F0>F1", microbatch))
+        assert posted < programs[1].index(Compute("forward", 1, microbatch - 1))
 
 
 def move(program, step, before):
@@ -59,7 +83,7 @@ FORWARD = Compute("forward", 0, 0)
     ],
 )
 def test_damaged_programs_are_rejected(damage, message):
-    programs, channels, placement = lowered(0, 2, 3, "1f1b")
+    programs, channels, placement = lowered(plan_layers([LayerCost(1, 1, 1)] * 2, 2, 3, schedule="1f1b"))
     damage(programs[0])
     with pytest.raises(PlanError, match=message):
         verify(programs, channels, placement)

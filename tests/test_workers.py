@@ -36,7 +36,9 @@ def test_training_a_failed_step_and_closing():
     class LocalSGD(torch.optim.SGD):  # no worker can import it
         pass
 
-    pipe, reference = compile_with_reference(model := TiedLM(), 3, example_inputs=text(), device="cpu")
+    pipe, reference = compile_with_reference(
+        model := TiedLM(), 3, example_inputs=text(), schedule="interleaved", device="cpu"
+    )
     optimizers = [pipe.optimizer(LocalSGD(model.parameters(), 0.1)), LocalSGD(reference.parameters(), 0.1)]
     assert workers(pipe) == []
     with pipe:

@@ -19,16 +19,18 @@ torch.manual_seed(1)
 
 with pytest.raises(ValueError, match="torchrun started"):
     pipecompile.compile(model, ranks + 1, device="cpu")
-with pytest.raises(pipecompile.PlanError, match="stages for"):
-    pipecompile.compile(model, ranks, example_inputs=text(), split_at=[f"blocks.{i}" for i in range(4)], device="cpu")
+with pytest.raises(pipecompile.PlanError, match="split_at makes 5 stages"):
+    pipecompile.compile(
+        model, ranks, example_inputs=text(), split_at=[f"blocks.{i}" for i in range(4)], schedule="1f1b", device="cpu"
+    )
 
-with pipecompile.compile(model, ranks, device="cpu") as pipe:
+with pipecompile.compile(model, ranks, schedule="zbv", device="cpu") as pipe:
     assert_same_tensors(pipe.state_dict(), reference.state_dict())
     optimizers = [pipe.optimizer(torch.optim.Adam(model.parameters())), torch.optim.Adam(reference.parameters())]
     for count in (6, 1, 9):
         with pytest.raises(pipecompile.RankError, match=r"(?s)Traceback.*IndexError") as caught:
             pipe.step(text(count)["tokens"], torch.full((count, 5), 99))
-        assert caught.value.rank == ranks - 1
+        assert caught.value.rank == pipe.stages[-1].rank
         assert_step_matches(pipe, reference, **text(count))
         norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
         torch.testing.assert_close(pipe.clip_grad_norm_(0.5), norm)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import Size, Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from pipecompile.ir.graph import Origin
@@ -19,22 +19,30 @@ class ModuleStack:
     """The names of the submodules being called, outermost first."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._names = {id(module): name for name, module in model.named_modules() if name}
+        self._names = {id(module): name for name, module in model.named_modules()}
         self._thread = threading.get_ident()
         self.current: tuple[str, ...] = ()
+        self.calls: dict[str, list[list[Size]]] = {}
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave, always_call=True):
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, with_kwargs=True, always_call=True),
+        ):
             yield
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        if id(module) in self._names and threading.get_ident() == self._thread:
+        if self._names.get(id(module)) and threading.get_ident() == self._thread:
             self.current = (*self.current, self._names[id(module)])
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if id(module) in self._names and threading.get_ident() == self._thread:
+    def _leave(self, module: nn.Module, args: Any, *keywords_and_output: Any) -> None:
+        """After an exception PyTorch passes no keywords."""
+        name = self._names.get(id(module))
+        if name is not None and threading.get_ident() == self._thread:
             self.current = self.current[:-1]
+            given = (*args, *(keywords_and_output[0].values() if len(keywords_and_output) > 1 else ()))
+            self.calls.setdefault(name, []).append([each.shape for each in given if isinstance(each, Tensor)])
 
     def origin(self) -> Origin:
         """The present module, and the innermost line that is neither PyTorch's nor ours."""

@@ -124,9 +124,13 @@ def _trace(
     elif batch.rows > 1 and tracer.size(ROWS) != ROWS:
         unsplittable = f"the model's code fixes the number of rows, at or just before {recorder.fixed_at}"
     split = frozenset(name for name, shape in batch.shapes.items() if shape[:1] == (ROWS,))
+    calls = {
+        name: [[tuple(map(shapes.expression, shape)) for shape in call] for call in module_calls]
+        for name, module_calls in tracer.calls.items()
+    }
     assert tracer.outputs is not None
     return Trace(
-        Joint(recorder.graph, batch.sizes, split, unsplittable),
+        Joint(recorder.graph, batch.sizes, split, unsplittable, calls),
         tracer.outputs,
         {index: for_whole_batch(shapes.expression(size)) for index, size in tracer.output_sizes.items()},
         recorder.constants,

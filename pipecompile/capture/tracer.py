@@ -48,6 +48,7 @@ class Tracer:
         self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
         self._modules = ModuleStack(subject.model)
         self.recorder = Recorder(self.shapes, self._modules, read, batch.sizes)
+        self.calls: dict[str, list[list[torch.Size]]] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
@@ -85,6 +86,7 @@ class Tracer:
                         result = self._run_model(inputs)
                     forward = body(recorder.graph)[start:]
                     if complete:
+                        self.calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self._record_outputs(result)
                         self._record_updates(stand_ins, contents())
                         if self._training:

@@ -2,63 +2,93 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
+from pipecompile.costs.overrides import Override
+from pipecompile.ir.costs import LayerCost, Tie
 from pipecompile.ir.graph import SOURCES, Phase, info, label, method, operands, result_types, tensor_type
 from pipecompile.ir.operators import storage_of
-from pipecompile.ir.plan import LayerCost
 from pipecompile.ir.sizes import Sizes
 
-OPTIMIZER_BYTES = 8
-"""Per trainable parameter, as Adam needs."""
+_TIMES = [phase.value for phase in (Phase.F, Phase.B, Phase.W)]
+"""LayerCost's fields are named after the phases."""
+_HELD = {"saved_bytes": (Phase.B, Phase.W), "kept_bytes": (Phase.W,)}
 
 
 def layer_costs(
-    seconds: Mapping[Node, float], unit_of: Callable[[Node], int], output_bytes: Sequence[int], sizes: Sizes
-) -> tuple[LayerCost, ...]:
-    """`seconds` holds the nodes that belong to a unit, and `output_bytes` what crosses the end of each unit."""
-    units: list[list[Node]] = [[] for _ in output_bytes]
-    for node in seconds:
-        units[unit_of(node)].append(node)
-    saved: set[Node] = set()
-    kept: set[Node] = set()
-    costs = []
-    for nodes, crossing in zip(units, output_bytes, strict=True):
-        times = dict.fromkeys(Phase, 0.0)
-        for node in nodes:
-            times[info(node).phase] += seconds[node]
-        costs.append(
-            LayerCost(
-                forward=times[Phase.F],
-                backward_input=times[Phase.B],
-                backward_weight=times[Phase.W],
-                saved_bytes=_bytes_read(nodes, (Phase.B, Phase.W), saved, sizes),
-                kept_bytes=_bytes_read(nodes, (Phase.W,), kept, sizes),
-                output_bytes=crossing,
-                parameter_bytes=_parameter_bytes(nodes, sizes),
-            )
-        )
-    return tuple(costs)
+    seconds: Mapping[Node, float],
+    unit_of: Callable[[Node], int],
+    output_bytes: Sequence[int],
+    sizes: Sizes,
+    optimizer_bytes: float,
+    overrides: Sequence[Override],
+) -> tuple[tuple[LayerCost, ...], tuple[Tie, ...]]:
+    """`seconds` holds the nodes that belong to a unit, and `output_bytes` what crosses the end of each unit.
+
+    An override replaces its nodes' times, and those of their sizes that it gives as more than 0.
+    """
+    fields: list[dict[str, float]] = [defaultdict(float, forward=0.0, output_bytes=size) for size in output_bytes]
+    replaced: dict[str, set[Node]] = defaultdict(set)
+    for override in overrides:
+        whole = sum(seconds[node] for node in override.nodes)
+        for field in (*_TIMES, *_HELD, "parameter_bytes"):
+            given = [getattr(cost, field) for cost in override.costs]
+            if field in _TIMES or any(given):
+                replaced[field].update(override.nodes)
+                total = max(given) if field == "parameter_bytes" else sum(given)
+                for node in override.nodes:
+                    fields[unit_of(node)][field] += total * seconds[node] / whole
+        if override.costs[-1].output_bytes:
+            fields[max(map(unit_of, override.nodes))]["output_bytes"] = override.costs[-1].output_bytes
+
+    def estimated(field: str) -> list[Node]:
+        return [node for node in seconds if node not in replaced[field]]
+
+    for node in estimated("forward"):
+        fields[unit_of(node)][info(node).phase.value] += seconds[node]
+    for field, phases in _HELD.items():
+        for value, reader in _held_for(estimated(field), phases).items():
+            fields[unit_of(reader)][field] += sum(result.nbytes(sizes) for result in result_types(value))
+
+    ties = []
+    trained = {
+        label(each) for node in seconds for each in (node, *_sources(node)) if method(each) in ("grad", "accumulate")
+    }
+    for source, users in _users(estimated("parameter_bytes"), unit_of).items():
+        tensor = tensor_type(source)
+        size = tensor.nbytes(sizes)
+        if label(source) in trained:
+            fields[users[0]]["parameter_bytes"] += 2 * size + optimizer_bytes * (size // tensor.dtype.itemsize)
+            ties += [Tie(tuple(users), size)] * (len(users) > 1)
+        else:
+            for unit in users:
+                fields[unit]["parameter_bytes"] += size
+    return tuple(LayerCost(**unit) for unit in fields), tuple(ties)
 
 
-def _bytes_read(nodes: Sequence[Node], phases: tuple[Phase, ...], counted: set[Node], sizes: Sizes) -> int:
-    """The memory that these phases read and an earlier one wrote, unless it is `counted` for another unit."""
-    read = {storage_of(operand) for node in nodes if info(node).phase in phases for operand in operands(node)}
-    held = {value for value in read - counted if info(value).phase not in phases and method(value) not in SOURCES}
-    counted |= held
-    return sum(result.nbytes(sizes) for value in held for result in result_types(value))
+def _sources(node: Node) -> list[Node]:
+    return [source for source in map(storage_of, operands(node)) if method(source) in SOURCES]
 
 
-def _parameter_bytes(nodes: Sequence[Node], sizes: Sizes) -> int:
-    sources = {storage_of(operand) for node in nodes for operand in operands(node)}
-    trained = {label(node) for node in (*nodes, *sources) if method(node) in ("grad", "accumulate")}
-    total = 0
-    for source in sources:
-        if method(source) in ("weight", "buffer"):
-            size = tensor_type(source).nbytes(sizes)
-            total += size
-            if label(source) in trained:
-                total += size + OPTIMIZER_BYTES * size // tensor_type(source).dtype.itemsize
-    return total
+def _held_for(nodes: Iterable[Node], phases: tuple[Phase, ...]) -> dict[Node, Node]:
+    """The memory that these phases read and an earlier one wrote, each with its last reader."""
+    return {
+        value: node
+        for node in nodes
+        if info(node).phase in phases
+        for value in map(storage_of, operands(node))
+        if info(value).phase not in phases and method(value) not in SOURCES
+    }
+
+
+def _users(nodes: Iterable[Node], unit_of: Callable[[Node], int]) -> dict[Node, list[int]]:
+    """The units that read each parameter and buffer."""
+    users: dict[Node, set[int]] = defaultdict(set)
+    for node in nodes:
+        for source in _sources(node):
+            if method(source) in ("weight", "buffer"):
+                users[source].add(unit_of(node))
+    return {source: sorted(units) for source, units in users.items()}

@@ -1,21 +1,45 @@
-"""Round figures for each kind of device. Timing corrects the rates; the links are assumed."""
+"""What is assumed of this machine when no hardware is given. Timing corrects the rates; the links stay assumed."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import replace
 
-from pipecompile.ir.plan import Hardware
+import torch
 
+from pipecompile.ir.costs import Hardware
 
-@dataclass(frozen=True)
-class Nominal:
-    flops_per_second: float
-    bytes_per_second: float
-    seconds_per_operator: float
-    link: Hardware
-
+USABLE_SHARE = 0.95
+"""Of a device's memory. The rest goes to its context, libraries' workspaces and fragmentation."""
 
 NOMINAL = {
-    "cpu": Nominal(5e10, 1e10, 5e-6, Hardware(link_latency=1e-4, link_bandwidth=2e9)),
-    "cuda": Nominal(5e13, 1e12, 1e-5, Hardware(link_latency=2e-5, link_bandwidth=2e10)),
+    "cpu": Hardware(
+        link_latency=1e-4,
+        link_bandwidth=2e9,
+        task_overhead=3e-5,
+        message_overhead=3e-4,  # the same cores do the copying
+        flops=5e10,
+        float32_flops=5e10,
+        memory_bandwidth=1e10,
+    ),
+    "cuda": Hardware(
+        link_latency=2e-5,
+        link_bandwidth=2e10,
+        task_overhead=5e-5,
+        message_overhead=5e-5,
+        flops=1e14,
+        float32_flops=2e13,
+        memory_bandwidth=1e12,
+    ),
 }
+
+
+def this_machine(device: torch.device, ranks: int) -> Hardware:
+    """CPU ranks share the machine's memory."""
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        )
+    return replace(NOMINAL[device.type], memory=int(USABLE_SHARE * memory))

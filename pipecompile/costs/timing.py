@@ -6,7 +6,7 @@ import platform
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,8 @@ from torch.fx.node import map_aggregate
 
 from pipecompile.costs.cache import TimingCache
 from pipecompile.costs.devices import NOMINAL
-from pipecompile.costs.formulas import flops, is_free, traffic
+from pipecompile.costs.estimates import estimate_all
+from pipecompile.costs.formulas import is_free, traffic
 from pipecompile.ir.graph import method, operands, tensor_type
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import Sizes, concrete
@@ -35,8 +36,8 @@ ENOUGH_SECONDS = 0.05
 @dataclass(frozen=True)
 class Timings:
     seconds: dict[Node, float]
-    measured: float
-    """The share of the total that comes from timing, not from a formula alone."""
+    timed: set[Node]
+    """The nodes whose time does not come from a formula alone."""
 
 
 @dataclass(frozen=True)
@@ -54,20 +55,15 @@ class _Operand:
         return storage.as_strided(self.shape, self.strides)
 
 
-def time_nodes(nodes: Sequence[Node], sizes: Sizes, device: torch.device, threads: int) -> Timings:
+def time_nodes(
+    nodes: Sequence[Node], sizes: Sizes, device: torch.device, threads: int, skip: Container[Node]
+) -> Timings:
     """An operator that cannot be timed gets its formula, scaled by how far the formula was off for its kind."""
-    nominal = NOMINAL[device.type]
-    calls = {node: _call(node, sizes) for node in nodes if not is_free(node)}
+    seconds = estimate_all(nodes, sizes, NOMINAL[device.type])
+    calls = {node: _call(node, sizes) for node in nodes if not is_free(node) and node not in skip}
     keys = {node: repr(call) for node, call in calls.items()}
     distinct = {key: node for node, key in keys.items()}
-    estimates = {
-        key: nominal.seconds_per_operator
-        + max(
-            concrete(flops(node), sizes) / nominal.flops_per_second,
-            concrete(traffic(node), sizes) / nominal.bytes_per_second,
-        )
-        for key, node in distinct.items()
-    }
+    estimates = {key: seconds[node] for key, node in distinct.items()}
 
     cache = TimingCache(_describe_machine(device, threads))
     known = cache.read()
@@ -87,11 +83,9 @@ def time_nodes(nodes: Sequence[Node], sizes: Sizes, device: torch.device, thread
     error = {
         name: sum(map(known.__getitem__, ks)) / sum(map(estimates.__getitem__, ks)) for name, ks in by_name.items()
     }
-    seconds = dict.fromkeys(nodes, nominal.seconds_per_operator / 2)
     for node, key in keys.items():
         seconds[node] = known.get(key) or estimates[key] * error.get(op_name(node), 1.0)
-    guessed = sum(seconds[node] for node, key in keys.items() if key not in known)
-    return Timings(seconds, 1 - guessed / sum(seconds.values()))
+    return Timings(seconds, {node for node, key in keys.items() if key in known})
 
 
 def _call(node: Node, sizes: Sizes) -> tuple[Any, Any, Any]:

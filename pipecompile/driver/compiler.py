@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -12,13 +11,14 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.trace import Trace, capture
 from pipecompile.capture.tracer import Subject
+from pipecompile.driver.cost_model import microbatch_sizes
 from pipecompile.driver.executable import Executable, Staged, build_programs, cut_into_stages
-from pipecompile.driver.layout import Layout, choose_layout
+from pipecompile.driver.layout import Layout, choose_layout, usual_microbatches
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
-from pipecompile.ir.sizes import ROWS
+from pipecompile.ir.sizes import BATCH
 from pipecompile.passes import prepare_graph
-from pipecompile.planner import best_plan, default_microbatches, forward_plan
+from pipecompile.planner.planning import adapted
 from pipecompile.runtime.cluster import Cluster
 
 MAX_TRACES = 16
@@ -39,27 +39,24 @@ class Compiler:
         self._subject, self._options, self._cluster = subject, options, cluster
         self._entries: list[_Entry] = []
         self._layout: Layout | None = None
+        self._is_planned_unsplit = False
         self._warned: set[str] = set()
         self.traces = 0
 
     def executable(self, batch: Batch, training: bool, read: Reader) -> Executable:
         entry = self._entry(batch, training, read)
-        count = self._microbatches(entry.trace, batch.rows, training)
+        joint, cluster = entry.trace.joint, self._cluster
+        count = self._fixed_microbatches(entry.trace, batch.rows, training)
+        if self._layout is None:
+            self._layout = cluster.from_first(  # timings differ between processes, so one of them decides
+                lambda: choose_layout(joint, count, self._subject.model, self._options, cluster.device, cluster.threads)
+            )
+            self._is_planned_unsplit = count is not None
+        count = count or self._chosen_microbatches(self._layout, batch.rows)
         if entry.staged is None:
-            sizes = {**batch.sizes, ROWS: math.ceil(batch.rows / count)}
-            if self._layout is None:
-                cluster, joint, model = self._cluster, entry.trace.joint, self._subject.model
-                self._layout = cluster.from_first(  # timings differ between processes, so one of them decides
-                    lambda: choose_layout(joint, sizes, model, self._options, cluster.device, cluster.threads)
-                )
-            entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes)
+            entry.staged = cut_into_stages(entry.trace, training, self._layout, microbatch_sizes(joint.sizes, count))
         if count not in entry.executables:
-            layout = entry.staged.layout
-            if training:
-                plan = best_plan(layout.layers, layout.stages, count, self._options.schedule, layout.hardware)
-            else:
-                plan = forward_plan(layout.layers, layout.stages, count, layout.hardware)
-            entry.executables[count] = build_programs(entry.staged, plan)
+            entry.executables[count] = build_programs(entry.staged, adapted(self._layout.plan, count, training))
         return entry.executables[count]
 
     def start_over(self) -> None:
@@ -88,11 +85,20 @@ class Compiler:
             )
         return entry
 
-    def _microbatches(self, trace: Trace, rows: int, training: bool) -> int:
+    def _chosen_microbatches(self, layout: Layout, rows: int) -> int:
+        """The plan's count; or the usual one, if the planned batch allowed no more than the plan has."""
+        planned = layout.plan.microbatches
+        if self._is_planned_unsplit or (planned == layout.sizes[BATCH] and rows > planned):
+            planned = max(planned, usual_microbatches(rows, self._options.ranks))
+        return min(planned, rows)
+
+    def _fixed_microbatches(self, trace: Trace, rows: int, training: bool) -> int | None:
+        """The count that the user or the model dictates, if either does."""
         asked, reason = self._options.microbatches, trace.joint.unsplittable
-        count = min(asked, rows) if asked else default_microbatches(rows, self._options.ranks)
-        if reason is None or count == 1:
-            return count
+        if reason is None:
+            return asked and min(asked, rows)
+        if min(asked or usual_microbatches(rows, self._options.ranks), rows) == 1:
+            return 1
         if training and asked:
             raise PlanError(
                 f"microbatches={asked} would not give the whole batch's gradients: {reason}. Pass microbatches=1, or "

@@ -54,7 +54,7 @@ def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) 
     joint = trace.joint
     terrain = Terrain(joint, sizes)
     cuts = terrain.locate(layout.cuts)
-    joint = split_backward(joint, terrain.units(at_least=len(layout.stages), forced=cuts))
+    joint = split_backward(joint, terrain.units(at_least=len(layout.plan.stages), forced=cuts))
     stages, channels = partition(joint, cuts)
     code = tuple(stage_source(stage, list(joint.sizes)) for stage in stages)
     return Staged(trace, training, layout, stages, channels, code)

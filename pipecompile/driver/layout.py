@@ -1,67 +1,125 @@
-"""Decide, once for a pipeline, where the model is cut."""
+"""Decide, once for a pipeline, where the model is cut and which rank runs each stage."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 import torch
 from torch import nn
 
-from pipecompile.costs.annotate import layer_costs
-from pipecompile.costs.devices import NOMINAL
-from pipecompile.costs.timing import time_nodes
+from pipecompile.costs.devices import this_machine
+from pipecompile.driver.cost_model import CostModel, microbatch_sizes
 from pipecompile.driver.options import Options
-from pipecompile.errors import PlanError
-from pipecompile.ir.graph import Joint, body
-from pipecompile.ir.plan import Hardware, LayerCost
-from pipecompile.ir.sizes import Sizes
+from pipecompile.errors import PlanError, warn
+from pipecompile.ir.costs import Hardware
+from pipecompile.ir.graph import Joint
+from pipecompile.ir.plan import Binding, Cut, Plan
+from pipecompile.ir.sizes import BATCH, Sizes
 from pipecompile.passes.split_backward import split_backward
-from pipecompile.passes.units import Cut, Terrain, floating_nodes
-from pipecompile.planner import balanced_stages
+from pipecompile.passes.units import Terrain
+from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts, unlimited
+from pipecompile.planner.starts import Constraints
+
+USUAL_MICROBATCHES_PER_RANK = 4
 
 
 @dataclass(frozen=True)
 class Layout:
     """Every later trace is cut here too, and scheduled by these costs, so no weight ever has to move."""
 
-    cuts: tuple[Cut, ...]
-    layers: tuple[LayerCost, ...]
-    stages: tuple[range, ...]
-    hardware: Hardware
+    plan: Plan
     sizes: Sizes
-    """Of the micro-batch that the costs are for."""
-    measured: float
-    """The share of the costs that was timed."""
+    """Of the micro-batch that the plan was made for."""
     device: str
+    sources: Mapping[str, float] = field(default_factory=dict)
+    """Empty for a plan that was given."""
+    uncosted: tuple[str, ...] = ()
+
+    @property
+    def cuts(self) -> list[Cut]:
+        assert self.plan.binding is not None
+        return [self.plan.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
+
+
+def usual_microbatches(rows: int, ranks: int) -> int:
+    return even_count(rows, USUAL_MICROBATCHES_PER_RANK * ranks if ranks > 1 else 1)
 
 
 def choose_layout(
-    joint: Joint, sizes: Sizes, model: nn.Module, options: Options, device: torch.device, threads: int
+    joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device, threads: int
 ) -> Layout:
-    terrain = Terrain(joint, sizes)
-    forced = _forced_cuts(terrain, model, options)
-    units = terrain.units(at_least=options.ranks, forced=forced)
-    if len(units) < options.ranks:
-        raise PlanError(
-            f"the model has only {len(units)} unit{'s' * (len(units) > 1)} to place on {options.ranks} ranks. "
-            f"Use gpus={len(units)} or fewer."
-        )
+    """Without a `count` of micro-batches, that is chosen too."""
+    rows = joint.sizes[BATCH]
+    usual = count or usual_microbatches(rows, options.ranks)
+    terrain = Terrain(joint, microbatch_sizes(joint.sizes, usual))
+    if options.plan is not None:
+        return Layout(_bound(options.plan, terrain, model), microbatch_sizes(joint.sizes, usual), device.type)
+
+    forced = _forced_cuts(terrain, model, options.split_at)
+    constraints = Constraints(options.schedule, options.stages_per_rank, tuple(forced))
+    units = terrain.units(at_least=constraints.least_stages(options.ranks), forced=forced)
+    constraints = replace(constraints, forced=tuple(units.starts.index(cut) + 1 for cut in forced))
     split_backward(joint, units)
 
-    floating = floating_nodes(joint)
-    timings = time_nodes([node for node in body(joint.graph) if node not in floating], sizes, device, threads)
-    output_bytes = [*(terrain.forward_bytes[start] for start in units.starts), 0]
-    layers = layer_costs(timings.seconds, units.of, output_bytes, sizes)
-    hardware = NOMINAL[device.type].link
-    stages = balanced_stages(layers, options.ranks, hardware, [units.starts.index(cut) + 1 for cut in forced])
-    cuts = terrain.name(units.starts[stage.start - 1] for stage in stages[1:])
-    return Layout(cuts, layers, stages, hardware, sizes, timings.measured, device.type)
+    counts = [count] if count else list(microbatch_counts(rows, options.ranks))
+    timed = sorted(counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
+    costs = CostModel(joint, units, model, options, device, threads, timed)
+
+    def plan_for(hardware: tuple[Hardware, ...]) -> Plan:
+        return best_plan((costs.problem(each, hardware) for each in counts), constraints, in_seconds=True)
+
+    hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)
+    try:
+        plan = plan_for(hardware)
+    except DoesNotFitError as error:
+        if options.memory_limit is not None or options.hardware is not None:
+            raise
+        warn(f"the plan ignores this machine's memory, because by estimate {error}")
+        plan = plan_for(unlimited(hardware))
+    plan = replace(plan, binding=Binding(_parameters(model), terrain.name(units.starts)))
+    return Layout(plan, microbatch_sizes(joint.sizes, plan.microbatches), device.type, costs.sources, costs.uncosted)
 
 
-def _forced_cuts(terrain: Terrain, model: nn.Module, options: Options) -> list[int]:
+def check_parameters(plan: Plan, model: nn.Module) -> None:
+    """Raise unless the plan was made for a model with these parameters, or for no model."""
+    if plan.binding is not None:
+        for theirs, ours in zip_longest(plan.binding.parameters, _parameters(model)):
+            if theirs != ours:
+                expected, found = (f"{each[0]} {list(each[1])}" if each else "nothing more" for each in (theirs, ours))
+                raise PlanError(
+                    f"the plan was made for another model: it expects {expected} where this one has {found}. "
+                    "Compile without plan=, and save pipe.plan."
+                )
+
+
+def _bound(plan: Plan, terrain: Terrain, model: nn.Module) -> Plan:
+    """A plan from a table of costs fits a model that has as many units as the table has layers."""
+    if plan.binding is not None:
+        if missing := terrain.unknown(plan.binding.cuts[stage.start - 1] for stage in plan.stages[1:]):
+            raise PlanError(
+                f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
+                "does not have. Compile without plan=, and save pipe.plan."
+            )
+        return plan
+    units = terrain.units(at_least=plan.ranks)
+    if len(units) != len(plan.layers):
+        raise PlanError(
+            f"the plan has {len(plan.layers)} layers, but the model has {len(units)} units. Plan from a table with "
+            "one layer per unit, such as pipe.plan.layers, or compile without plan=."
+        )
+    return replace(plan, binding=Binding(_parameters(model), terrain.name(units.starts)))
+
+
+def _parameters(model: nn.Module) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((name, tuple(parameter.shape)) for name, parameter in model.named_parameters())
+
+
+def _forced_cuts(terrain: Terrain, model: nn.Module, split_at: tuple[str, ...]) -> list[int]:
     first_names = {id(module): name for name, module in model.named_modules()}
     cuts: dict[int, str] = {}
-    for name in options.split_at:
+    for name in split_at:
         module = model.get_submodule(name)
         position = terrain.first_position_in([first_names[id(module)]])
         if position is None:  # a container, such as a ModuleList, is never called itself
@@ -74,9 +132,4 @@ def _forced_cuts(terrain: Terrain, model: nn.Module, options: Options) -> list[i
             raise PlanError(f"split_at names {cuts[position]!r} and {name!r}, which begin at the same place; drop one")
         cuts[position] = name
     cuts.pop(0, None)  # the first stage begins there anyway
-    if len(cuts) >= options.ranks:
-        raise PlanError(
-            f"split_at makes {len(cuts) + 1} stages for {options.ranks} ranks, and each rank runs one. "
-            f"Name at most {options.ranks - 1} modules, or raise gpus."
-        )
     return sorted(cuts)

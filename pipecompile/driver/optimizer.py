@@ -9,12 +9,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pipecompile.driver.recipe import recipe_for
+from pipecompile.driver.optimizer_memory import check_state_fits
+from pipecompile.driver.recipe import recipe_for, settings_of
 from pipecompile.driver.session import Session
 from pipecompile.runtime.optimizer import Group
 from pipecompile.runtime.rank import Rank
-
-_PER_PARAMETER = ("params", "param_names")
 
 
 class PipelineOptimizer(Optimizer):
@@ -28,6 +27,7 @@ class PipelineOptimizer(Optimizer):
         self._key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
+        self._check_memory()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -80,7 +80,13 @@ class PipelineOptimizer(Optimizer):
         self.param_groups = shared
         self._sent = None
 
+    def _check_memory(self) -> None:
+        session = self._session
+        if session.latest is not None:
+            check_state_fits(self, self._recipe, session.weights.in_model, session.latest, session.optimizer_bytes)
+
     def _start(self) -> None:
+        self._check_memory()
         session = self._session
         groups = self._groups()
         parameters = session.weights.in_model
@@ -96,7 +102,7 @@ class PipelineOptimizer(Optimizer):
     def _groups(self) -> Callable[[int], list[Group]]:
         """For a rank: each group's parameters that it owns, with the settings that it has not been told."""
         sent = self._sent or []
-        settings = [{key: group[key] for key in group if key not in _PER_PARAMETER} for group in self.param_groups]
+        settings = [settings_of(group) for group in self.param_groups]
         news = [_changes(new, sent[index] if index < len(sent) else {}) for index, new in enumerate(settings)]
         self._sent = copy.deepcopy(settings)
         holders, names = self._session.weights.holders, self._names()

@@ -1,20 +1,25 @@
-"""The arguments of `compile`, checked."""
+"""The arguments of `compile` and `plan_layers`, checked."""
 
 from __future__ import annotations
 
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from pipecompile.planner import SCHEDULES
+from pipecompile.errors import PlanError
+from pipecompile.ir.costs import Hardware, LayerCost
+from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
+from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.planner.storage import checked
+from pipecompile.quantities import format_bytes, parse_bytes
 
-MAX_RANKS = 1024
-MAX_MICROBATCHES = 4096
 MAX_TIMEOUT = 7 * 24 * 3600
 
 
@@ -23,45 +28,147 @@ class Options:
     ranks: int
     microbatches: int | None
     schedule: str
-    split_at: tuple[str, ...]
-    timeout: float
+    stages_per_rank: int | None
+    memory_limit: tuple[float, ...] | None
+    hardware: tuple[Hardware, ...] | None
+    split_at: tuple[str, ...] = ()
+    costs: Mapping[Any, Any] = field(default_factory=dict)
+    optimizer_bytes: float = 8
+    plan: Plan | None = None
+    timeout: float = 600
+
+    def limited(self, hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
+        """The hardware with `memory_limit`, if there is one, as its memory."""
+        if self.memory_limit is None:
+            return tuple(hardware)
+        return tuple(replace(each, memory=limit) for each, limit in zip(hardware, self.memory_limit, strict=True))
 
 
-def checked_options(
-    model: nn.Module, gpus: Any, microbatches: Any, schedule: Any, split_at: Any, timeout: Any
+def planning_options(
+    gpus: Any, microbatches: Any, schedule: Any, stages_per_gpu: Any, memory_limit: Any, hardware: Any
 ) -> Options:
     ranks = _count("gpus", gpus, MAX_RANKS)
     if microbatches is not None:
         microbatches = _count("microbatches", microbatches, MAX_MICROBATCHES)
     if not isinstance(schedule, str) or schedule not in ("auto", *SCHEDULES):
         raise ValueError(f"schedule={schedule!r} is not one of {', '.join(map(repr, ('auto', *SCHEDULES)))}")
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-    if math.isnan(timeout) or not 0 < float(timeout) <= MAX_TIMEOUT:
-        raise ValueError(f"timeout must be above 0 and at most {MAX_TIMEOUT} seconds, not {timeout}")
-    return Options(ranks, microbatches, schedule, _module_names(model, split_at, ranks), float(timeout))
+    if stages_per_gpu is not None:
+        stages_per_gpu = _count("stages_per_gpu", stages_per_gpu, MAX_LAYERS)
+        if schedule != "auto" and SCHEDULES[schedule].chunks not in (None, stages_per_gpu):
+            raise ValueError(
+                f"schedule={schedule!r} has stages_per_gpu={SCHEDULES[schedule].chunks}, not {stages_per_gpu}; leave "
+                "it out, or use 'interleaved' or 'auto'"
+            )
+    if memory_limit is not None:
+        memory_limit = tuple(
+            parse_bytes(each, "memory_limit") for each in _per_rank("memory_limit", memory_limit, ranks)
+        )
+    if hardware is not None:
+        hardware = tuple(map(_hardware, _per_rank("hardware", hardware, ranks)))
+    return Options(ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware)
+
+
+def with_model_options(
+    options: Options, model: nn.Module, split_at: Any, costs: Any, optimizer_bytes: Any, plan: Any, timeout: Any
+) -> Options:
+    options = replace(
+        options,
+        split_at=_split_at(model, split_at),
+        costs=_costs(model, costs),
+        optimizer_bytes=_number("optimizer_bytes", optimizer_bytes, 0, 1024),
+        timeout=_number("timeout", timeout, 0.001, MAX_TIMEOUT),
+    )
+    return options if plan is None else _following(options, plan)
+
+
+def _following(options: Options, plan: Any) -> Options:
+    """A plan settles all that the search would have, so options that say otherwise are refused."""
+    if not isinstance(plan, (Plan, str, os.PathLike)):
+        raise TypeError(f"plan must be a Plan or the path of a saved one, not {plan!r}")
+    plan = checked(plan) if isinstance(plan, Plan) else Plan.load(plan)
+    if plan.ranks != options.ranks:
+        raise PlanError(f"the plan is for {plan.ranks} ranks, not gpus={options.ranks}. Use that many, or plan anew.")
+    conflicts = {
+        "microbatches": options.microbatches not in (None, plan.microbatches),
+        "schedule": options.schedule not in ("auto", plan.schedule),
+        "stages_per_gpu": options.stages_per_rank not in (None, len(plan.stages) / plan.ranks),
+        "split_at": bool(options.split_at),
+        "costs": bool(options.costs),
+    }
+    if name := next(filter(conflicts.get, conflicts), None):
+        raise PlanError(f"{name}= does not agree with plan=, which has settled that. Leave one of them out.")
+    hardware = options.limited(options.hardware or plan.hardware)
+    for rank, (peak, each) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
+        if peak > each.memory * (1 + 1e-12):
+            raise PlanError(
+                f"the plan needs {format_bytes(peak)} on rank {rank}, which has {format_bytes(each.memory)}. Raise "
+                "memory_limit, or compile without plan=."
+            )
+    return replace(options, plan=plan, microbatches=plan.microbatches)
 
 
 def _count(name: str, value: Any, limit: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not 1 <= int(value) <= limit:
-        raise ValueError(f"{name} must be from 1 to {limit}, not {value}")
-    return int(value)
+    return int(_number(name, value, 1, limit))
 
 
-def _module_names(model: nn.Module, split_at: Any, ranks: int) -> tuple[str, ...]:
+def _number(name: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if math.isnan(value) or not least <= float(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+    return float(value)
+
+
+def _per_rank(name: str, value: Any, ranks: int) -> Sequence[Any]:
+    if not isinstance(value, (list, tuple)):
+        return [value] * ranks
+    if len(value) != ranks:
+        raise ValueError(f"{name} has {len(value)} entries for {ranks} ranks; give one for all, or one for each")
+    return value
+
+
+def _hardware(value: Any) -> Hardware:
+    if not isinstance(value, (Hardware, str)):
+        raise TypeError(f"hardware must be a Hardware, a preset's name, or a list with one per rank, not {value!r}")
+    return value if isinstance(value, Hardware) else Hardware.preset(value)
+
+
+def _split_at(model: nn.Module, split_at: Any) -> tuple[str, ...]:
     if split_at is None:
         return ()
     names = tuple(split_at) if isinstance(split_at, Iterable) and not isinstance(split_at, str) else (split_at,)
-    known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"split_at takes names from model.named_modules(), not a {type(name).__name__}")
+        if names.count(name) > 1:
+            raise ValueError(f"split_at names {name!r} twice; list each module once")
+    _check_names("split_at", names, model)
+    return names
+
+
+def _costs(model: nn.Module, costs: Any) -> dict[Any, Any]:
+    if not isinstance(costs, Mapping | None):
+        raise TypeError(f"costs must be a dictionary of LayerCosts by module name, class or operator, not {costs!r}")
+    operators = (type(torch.ops.aten.mm), type(torch.ops.aten.mm.default))
+    for key, cost in (costs or {}).items():
+        if not isinstance(key, (str, *operators)) and not (isinstance(key, type) and issubclass(key, nn.Module)):
+            raise TypeError(
+                f"a key of costs is a module's name or class, or an operator such as torch.ops.aten.mm, not {key!r}"
+            )
+        if isinstance(key, type) and not any(isinstance(module, key) for module in model.modules()):
+            raise ValueError(f"costs names the class {key.__name__}, and the model has no such module; leave it out")
+        if not isinstance(cost, LayerCost) and not callable(cost):
+            raise TypeError(f"costs[{key!r}] must be a LayerCost or a function that returns one, not {cost!r}")
+    _check_names("costs", [key for key in costs or () if isinstance(key, str)], model)
+    return dict(costs or {})
+
+
+def _check_names(option: str, names: Iterable[str], model: nn.Module) -> None:
+    known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    for name in names:
         if name not in known:
             close = [each for each in known if each.endswith(f".{name}")] or difflib.get_close_matches(name, known)
             hint = f"did you mean {close[0]!r}?" if close else "take the names from model.named_modules()"
-            raise ValueError(f"split_at names {name!r}, which is not a submodule of the model; {hint}")
-        if names.count(name) > 1:
-            raise ValueError(f"split_at names {name!r} twice; list each module once")
-    return names
+            raise ValueError(f"{option} names {name!r}, which is not a submodule of the model; {hint}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,24 +40,25 @@ def recipe_for(optimizer: Optimizer) -> Recipe:
     return recipe
 
 
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
 def _couples_parameters(recipe: Recipe, optimizer: Optimizer) -> bool:
-    """Try a few steps on small stand-ins, once all in one optimizer and once each in its own."""
-    shapes = [
-        (index, (4,) * group["params"][0].ndim) for index, group in enumerate(optimizer.param_groups) if group["params"]
-    ] * 2
+    """Try a few steps on two small stand-ins per group, once all in one optimizer and once each in its own."""
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    everyone = range(2 * len(groups))
 
     def train(members: Sequence[int]) -> list[Tensor]:
-        generators = [torch.Generator().manual_seed(member) for member in members]
-        weights = [
-            nn.Parameter(torch.randn(shapes[m][1], generator=g)) for m, g in zip(members, generators, strict=True)
-        ]
         trial = copy.deepcopy(recipe).build()
-        for index, group in enumerate(optimizer.param_groups):
-            mine = [weight for weight, member in zip(weights, members, strict=True) if shapes[member][0] == index]
-            settings = {
-                key: copy.deepcopy(value) for key, value in group.items() if key not in ("params", "param_names")
-            }
-            trial.param_groups.append({**settings, "params": mine, **({"lr": 0.1} if group.get("lr") == 0 else {})})
+        for group in groups:
+            settings = copy.deepcopy(settings_of(group)) | ({"lr": 0.1} if group.get("lr") == 0 else {})
+            trial.param_groups.append({**settings, "params": []})
+        generators = [torch.Generator().manual_seed(member) for member in members]
+        weights = []
+        for member, generator in zip(members, generators, strict=True):
+            weights.append(nn.Parameter(torch.randn([4] * groups[member // 2]["params"][0].ndim, generator=generator)))
+            trial.param_groups[member // 2]["params"].append(weights[-1])
         starts = [weight.detach().clone() for weight in weights]
         for _ in range(4):
             for weight, member, generator in zip(weights, members, generators, strict=True):
@@ -66,8 +68,8 @@ def _couples_parameters(recipe: Recipe, optimizer: Optimizer) -> bool:
 
     with torch.random.fork_rng([]):
         try:
-            together, again = train(range(len(shapes))), train(range(len(shapes)))
-            apart = [train([member])[0] for member in range(len(shapes))]
+            together, again = train(everyone), train(everyone)
+            apart = [train([member])[0] for member in everyone]
         except Exception:  # it needs real shapes or a GPU, so the trial tells nothing
             return False
     is_repeatable = all(map(torch.equal, together, again))

@@ -9,7 +9,7 @@ from pipecompile.driver.executable import Executable
 from pipecompile.ir.graph import Phase, body, info, label, method, tensor_type
 from pipecompile.ir.sizes import BATCH, ROWS
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.planner.planning import stage_cost
+from pipecompile.quantities import format_bytes, format_seconds
 
 MAX_NAME = 36
 
@@ -18,34 +18,40 @@ def report(executable: Executable, model_name: str) -> str:
     plan, layout = executable.plan, executable.staged.layout
     sizes = layout.sizes
     lengths = "".join(f", length {size}" for symbol, size in sizes.items() if symbol not in (ROWS, BATCH))
+    sources = ", ".join(f"{share:.0%} {name}" for name, share in layout.sources.items())
     lines = [
-        f"{model_name} on {_count(plan.ranks, f'{layout.device.upper()} rank')}: {plan.schedule}, "
-        f"{_count(plan.microbatches, 'micro-batch', 'es')}, {_time(plan.step_time)} per step (simulated)",
+        f"{model_name} on {_count(plan.ranks, f'{layout.device.upper()} rank')}: schedule {plan.schedule}, "
+        f"{_count(plan.microbatches, 'micro-batch', 'es')}, {format_seconds(plan.step_time)} per step (simulated)",
         "",
         *_table(("stage", "rank", "begins at", "parameters", "F", "B", "W", "sends"), _stage_rows(executable), left=2),
         "",
-        *_table(("rank", "idle", "memory (estimated)"), _rank_rows(executable)),
+        *_table(("rank", "idle", "memory (estimated)", "limit"), _rank_rows(executable)),
         "",
-        f"Costs are per micro-batch of {_count(sizes[ROWS], 'row')}{lengths}: "
-        f"{layout.measured:.0%} timed here, the rest from formulas.",
+        f"Costs are per micro-batch of {_count(sizes[ROWS], 'row')}{lengths}: {sources}."
+        if sources
+        else "Costs are those that the plan was made with.",
     ]
+    if layout.uncosted:
+        lines.append(f"No cost is known for {', '.join(layout.uncosted)}, beyond moving the data. Give one in costs=.")
     users = executable.ranks_using("weight", "grad", "accumulate")
     lines += [f"{name} is shared by ranks {', '.join(map(str, at))}." for name, at in users.items() if len(at) > 1]
+    if plan.reduction_time:
+        lines.append(f"Sharing weights adds {format_seconds(plan.reduction_time)} to each update (simulated).")
     if reason := executable.staged.trace.joint.unsplittable:
         lines.append(f"The batch cannot be split: {reason}.")
     return "\n".join(lines)
 
 
 def _stage_rows(executable: Executable) -> list[tuple[str, ...]]:
-    layout, rows = executable.staged.layout, []
-    for stage, layers, rank in zip(executable.staged.stages, layout.stages, executable.plan.placement, strict=True):
-        cost = stage_cost(layout.layers, layers)
+    plan, rows = executable.plan, []
+    for stage, span, rank in zip(executable.staged.stages, plan.stages, plan.placement, strict=True):
+        layers = plan.layers[span.start : span.stop]
         weights = {label(node): tensor_type(node) for node in stage.nodes() if method(node) == "weight"}
         parameters = sum(math.prod(map(int, weight.shape)) for weight in weights.values())
-        times = map(_time, (cost.forward, cost.backward_input, cost.backward_weight))
-        rows.append(
-            (str(stage.index), str(rank), _beginning(stage), f"{parameters:,}", *times, _size(cost.output_bytes))
-        )
+        columns = zip(*((each.forward, each.backward_input, each.backward_weight) for each in layers), strict=True)
+        times = [format_seconds(sum(column) / plan.hardware[rank].speed) for column in columns]
+        sent = format_bytes(layers[-1].output_bytes)
+        rows.append((str(stage.index), str(rank), _beginning(stage), f"{parameters:,}", *times, sent))
     return rows
 
 
@@ -55,9 +61,18 @@ def _rank_rows(executable: Executable) -> list[tuple[str, ...]]:
     for event in plan.timeline:
         busy[event.rank] += event.end - event.start
     return [
-        (str(rank), f"{max(0.0, 1 - busy[rank] / (plan.step_time or 1)):.0%}", _size(plan.peak_memory[rank]))
+        (
+            str(rank),
+            f"{max(0.0, 1 - busy[rank] / (plan.step_time or 1)):.0%}",
+            format_bytes(plan.peak_memory[rank]),
+            _limit(plan.hardware[rank].memory),
+        )
         for rank in range(plan.ranks)
     ]
+
+
+def _limit(memory: float) -> str:
+    return "-" if math.isinf(memory) else format_bytes(memory)
 
 
 def _beginning(stage: StageGraphs) -> str:
@@ -78,15 +93,3 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int | Non
 
 def _count(number: int, noun: str, plural: str = "s") -> str:
     return f"{number} {noun}{plural * (number != 1)}"
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.01 else 2}f} ms"
-
-
-def _size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.{unit != 'B':d}f} {unit}"
-        size /= 1024
-    return f"{size:.1f} GiB"

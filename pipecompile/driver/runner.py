@@ -81,7 +81,7 @@ class Runner:
 
         placement = executable.plan.placement
         ends = [(placement[each.source.stage], placement[each.target.stage]) for each in executable.staged.channels]
-        if pairs := sorted({(min(pair), max(pair)) for pair in ends} - self._connected):
+        if pairs := sorted({(min(pair), max(pair)) for pair in ends if pair[0] != pair[1]} - self._connected):
             self._cluster.call(Rank.connect, lambda rank: (pairs,))
             self._connected.update(pairs)
         self._loaded[executable] = key

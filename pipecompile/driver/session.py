@@ -7,6 +7,7 @@ import weakref
 
 from torch import nn
 
+from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
 from pipecompile.driver.runner import Runner
@@ -17,8 +18,10 @@ from pipecompile.runtime.rank import Rank
 
 
 class Session:
-    def __init__(self, model: nn.Module, cluster: Cluster) -> None:
-        self.model, self.cluster = model, cluster
+    def __init__(self, model: nn.Module, cluster: Cluster, optimizer_bytes: float) -> None:
+        self.model, self.cluster, self.optimizer_bytes = model, cluster, optimizer_bytes
+        self.latest: Executable | None = None
+        """Of the latest step, or of the first batch before any step."""
         self.weights = Weights(model, cluster)
         self.gradients = Gradients(self.weights, cluster)
         self.runner = Runner(self.weights, self.gradients, cluster)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -110,6 +110,8 @@ class Joint:
     """The inputs whose first axis holds the batch's rows."""
     unsplittable: str | None = None
     """Why the batch cannot be split into micro-batches, if it cannot."""
+    calls: Mapping[str, Sequence[Sequence[tuple[sympy.Expr, ...]]]] = field(default_factory=dict)
+    """For each module that is called, for each call, the shapes of its tensor arguments."""
     merges: Mapping[int, Merge] = field(default_factory=dict)
     """How each output's values from the micro-batches combine."""
 

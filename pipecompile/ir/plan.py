@@ -1,41 +1,17 @@
-"""What the planner reads (costs) and what it writes (a Plan). Numbers only."""
+"""What the planner writes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pipecompile.ir.costs import Hardware, LayerCost, Tie
 
-@dataclass(frozen=True)
-class LayerCost:
-    """What one unit of the model, or a run of them, costs per micro-batch."""
-
-    forward: float
-    backward_input: float
-    backward_weight: float
-    saved_bytes: int = 0
-    """Held from F to B."""
-    kept_bytes: int = 0
-    """Held from B to W."""
-    output_bytes: int = 0
-    """What crosses a cut after this layer, each way."""
-    parameter_bytes: int = 0
-    """All that the layer holds throughout: weights, gradients and optimizer state."""
-
-    @property
-    def time(self) -> float:
-        return self.forward + self.backward_input + self.backward_weight
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The link between two ranks."""
-
-    link_latency: float = 0.0
-    link_bandwidth: float = float("inf")
-
-    def transfer_time(self, size: int) -> float:
-        return self.link_latency + size / self.link_bandwidth
+MAX_RANKS = 1024
+MAX_MICROBATCHES = 4096
+MAX_LAYERS = 10_000
+MAX_TASKS = 10_000_000
 
 
 class Task(NamedTuple):
@@ -45,9 +21,11 @@ class Task(NamedTuple):
     stage: int
     microbatch: int
 
+    def __str__(self) -> str:
+        return f"{self.kind}{self.stage}.{self.microbatch}"
 
-@dataclass(frozen=True)
-class Event:
+
+class Event(NamedTuple):
     """A task with its rank and its simulated times."""
 
     rank: int
@@ -58,26 +36,76 @@ class Event:
     end: float
 
 
+class Cut(NamedTuple):
+    """Where a layer of a traced model begins, named so that another trace of the model can find it.
+
+    It is the nth call of an operator in a module. If that is gone, any place between the two parameters will do.
+    """
+
+    module: str
+    operator: str
+    occurrence: int
+    after: str | None
+    before: str | None
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What ties a plan's layers to a model."""
+
+    parameters: tuple[tuple[str, tuple[int, ...]], ...]
+    """Names and shapes."""
+    cuts: tuple[Cut, ...]
+    """One for each layer but the first."""
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Where the model is cut, which rank runs each stage, and in what order."""
+    """Where the layers are cut, which rank runs each stage, and in what order."""
 
     schedule: str
+    """The named schedule, or "auto" for a plan that only the search finds."""
     stages: tuple[range, ...]
     """The layers of each stage, in model order."""
     placement: tuple[int, ...]
     """The rank of each stage."""
     microbatches: int
-    timeline: tuple[Event, ...]
+    timeline: tuple[Event, ...] = field(repr=False)
     """Sorted by end time. Every event comes after those that it depends on, even where times are equal."""
-    peak_memory: tuple[int, ...]
-    """Estimated bytes per rank."""
+    peak_memory: tuple[float, ...]
+    """Per rank."""
+    reduction_time: float
+    """What tied weights on different ranks add to each update. It is not part of `step_time`."""
+    layers: tuple[LayerCost, ...] = field(repr=False)
+    hardware: tuple[Hardware, ...] = field(repr=False)
+    ties: tuple[Tie, ...] = field(repr=False, default=())
+    binding: Binding | None = field(repr=False, default=None)
 
     @property
     def ranks(self) -> int:
-        return len(self.peak_memory)
+        return len(self.hardware)
 
     @property
     def step_time(self) -> float:
-        """From the first start to the last end on any rank."""
-        return self.timeline[-1].end - min(event.start for event in self.timeline)
+        """From the first start, which is at 0, to the last end on any rank."""
+        return self.timeline[-1].end
+
+    def orders(self) -> list[list[Task]]:
+        """Each rank's tasks in the order in which it runs them."""
+        orders: list[list[Task]] = [[] for _ in self.hardware]
+        for event in self.timeline:
+            orders[event.rank].append(Task(event.kind, event.stage, event.microbatch))
+        return orders
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as versioned JSON."""
+        from pipecompile.planner.storage import save_plan  # which builds plans, and so imports this module
+
+        save_plan(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        """Read a saved plan. Raises PlanError if it is damaged or could not run."""
+        from pipecompile.planner.storage import load_plan
+
+        return load_plan(path)

@@ -54,7 +54,7 @@ class Compute(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`action` is "post_send", "post_recv", "wait_send" or "wait_recv"."""
+    """`action` is "post_send", "post_recv", "wait_send" or "wait_recv"; or "hand_over", within a rank."""
 
     action: str
     channel: str

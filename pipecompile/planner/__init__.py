@@ -1,7 +1,8 @@
-"""From a table of layer costs to a Plan. Numbers only: nothing here knows of graphs or tensors."""
+"""From a table of layer costs to a Plan. Numbers only: nothing here knows of graphs or tensors.
 
-from pipecompile.planner.cuts import balanced_stages
-from pipecompile.planner.planning import best_plan, default_microbatches, forward_plan
-from pipecompile.planner.schedules import SCHEDULES
-
-__all__ = ["SCHEDULES", "balanced_stages", "best_plan", "default_microbatches", "forward_plan"]
+problem     the performance model: what a partition costs on the hardware
+simulator   runs the tasks; `evaluation` steers it and judges the result
+schedules   the named schedules; `cuts` balances their stages
+search      improves the `starts` by `moves`
+planning    the entry points; `storage` saves and loads
+"""

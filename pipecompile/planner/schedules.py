@@ -1,31 +1,42 @@
-"""The named schedules. Each gives the order of one rank's tasks; rank i runs stage i."""
+"""The named schedules: where each puts the stages, and the order of one rank's tasks.
+
+An order may list more micro-batches than there are. The extra ones are dropped, which keeps any order valid.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
 
 from pipecompile.ir.plan import Task
-
-Schedule = Callable[[int, int, int], Iterator[Task]]
-
-
-def forward_only(rank: int, ranks: int, microbatches: int) -> Iterator[Task]:
-    for microbatch in range(microbatches):
-        yield Task("F", rank, microbatch)
+from pipecompile.planner import v_half
+from pipecompile.planner.evaluation import keys_of
+from pipecompile.planner.problem import FUSED, SPLIT
+from pipecompile.planner.simulator import Floats
 
 
-def gpipe(rank: int, ranks: int, microbatches: int) -> Iterator[Task]:
+def looped(ranks: int, stages: int) -> tuple[int, ...]:
+    """0 1 2 0 1 2"""
+    return tuple(stage % ranks for stage in range(stages))
+
+
+def zigzag(ranks: int, stages: int) -> tuple[int, ...]:
+    """0 1 2 2 1 0"""
+    return tuple(min(stage % (2 * ranks), (-1 - stage) % (2 * ranks)) for stage in range(stages))
+
+
+def gpipe(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
     """All forwards, then all backwards.
 
     rank 0  F0 F1 F2 .. .. .. BW0 BW1 BW2
     rank 1  .. F0 F1 F2 BW0 BW1 BW2
     """
-    yield from forward_only(rank, ranks, microbatches)
-    for microbatch in range(microbatches):
-        yield Task("BW", rank, microbatch)
+    return _staggered(rank, microbatches, {"F": 0, "BW": microbatches})
 
 
-def one_f_one_b(rank: int, ranks: int, microbatches: int) -> Iterator[Task]:
+def one_f_one_b(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
     """Enough forwards to fill the ranks downstream, then one forward and one backward in turn.
 
     rank 0  F0 F1 .. .. BW0 F2 BW1 .. BW2
@@ -34,13 +45,37 @@ def one_f_one_b(rank: int, ranks: int, microbatches: int) -> Iterator[Task]:
     return _staggered(rank, microbatches, {"F": 0, "BW": ranks - 1 - rank})
 
 
-def zero_bubble(rank: int, ranks: int, microbatches: int) -> Iterator[Task]:
+def zero_bubble(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
     """ZB-H1: 1F1B with W split off and put off, on rank i by i micro-batches, so that it fills the idle end.
 
     rank 0  F0 F1 .. B0 W0 F2 B1 W1 B2 W2
     rank 1  .. F0 B0 F1 B1 W0 F2 B2 W1 W2
     """
     return _staggered(rank, microbatches, {"F": 0, "B": ranks - 1 - rank, "W": ranks - 1})
+
+
+def interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+    """1F1B over several stages per rank. Micro-batches go in groups of `ranks`, through one chunk after another."""
+    turns = math.ceil(microbatches / ranks) * ranks * chunks
+    warm_up = 2 * (ranks - 1 - rank) + (chunks - 1) * ranks
+    for kind, _, turn in _staggered(rank, turns, {"F": 0, "BW": warm_up}):
+        group, chunk = divmod(turn // ranks, chunks)
+        chunk = chunk if kind == "F" else chunks - 1 - chunk
+        yield Task(kind, chunk * ranks + rank, group * ranks + turn % ranks)
+
+
+def zbv(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+    """ZB-V: fill the memory of 1F1B with forwards on the way down the V and up, then repeat F B W for each stage."""
+    down, up = rank, 2 * ranks - 1 - rank
+    pattern = [("F", down)] * (2 * (ranks - rank) - 1) + [("F", up), ("F", down)] * rank
+    pattern += [("F", up), ("B", up), ("W", up)] * (ranks - rank)
+    pattern += [("F", down), ("B", down), ("W", down), ("F", up), ("B", up), ("W", up)] * microbatches
+    counters = {step: count() for step in pattern}
+    return (Task(*step, next(counters[step])) for step in pattern)
+
+
+def half_memory_v(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+    return iter(v_half.orders(ranks, microbatches)[rank])
 
 
 def _staggered(stage: int, microbatches: int, lags: dict[str, int]) -> Iterator[Task]:
@@ -51,4 +86,26 @@ def _staggered(stage: int, microbatches: int, lags: dict[str, int]) -> Iterator[
                 yield Task(kind, stage, round_ - lag)
 
 
-SCHEDULES: dict[str, Schedule] = {"1f1b": one_f_one_b, "zero_bubble": zero_bubble, "gpipe": gpipe}
+@dataclass(frozen=True)
+class Schedule:
+    order: Callable[[int, int, int, int], Iterator[Task]]
+    kinds: int
+    chunks: int | None = 1
+    """Stages per rank. None if any number will do."""
+    place: Callable[[int, int], tuple[int, ...]] = looped
+    in_flight: Callable[[int], int] | None = None
+    """If given, tasks may move into idle time while a rank holds at most this many micro-batches, by the ranks."""
+
+    def keys(self, ranks: int, chunks: int, microbatches: int) -> Floats:
+        orders = (self.order(rank, ranks, chunks, microbatches) for rank in range(ranks))
+        return keys_of(orders, self.kinds, ranks * chunks, microbatches)
+
+
+SCHEDULES = {
+    "1f1b": Schedule(one_f_one_b, FUSED),
+    "zero_bubble": Schedule(zero_bubble, SPLIT),
+    "gpipe": Schedule(gpipe, FUSED),
+    "interleaved": Schedule(interleaved, FUSED, chunks=None),
+    "v_half": Schedule(half_memory_v, SPLIT, 2, zigzag, in_flight=v_half.in_flight),
+    "zbv": Schedule(zbv, SPLIT, 2, zigzag, in_flight=lambda ranks: ranks),
+}

@@ -56,6 +56,13 @@ class Executor:
     def backward_weight(self, stage: int, microbatch: int) -> None:
         self._compute(Compute("backward_weight", stage, microbatch))
 
+    def hand_over(self, name: str, microbatch: int) -> None:
+        if self._failure is None:
+            channel = self._program.channels[name]
+            source, target = (self._context(end.stage, microbatch) for end in (channel.source, channel.target))
+            for payload in channel.payloads:
+                target.inbox[payload.name] = source.outbox.pop((payload.name, channel.target.stage))
+
     def post_send(self, name: str, microbatch: int) -> None:
         channel = self._program.channels[name]
         outbox = self._context(channel.source.stage, microbatch).outbox

@@ -1,0 +1,87 @@
+"""The user's own cost estimates: `compile(costs=...)`."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.fx import Node
+
+from pipecompile.errors import PlanError
+from pipecompile.ir.costs import LayerCost
+from pipecompile.ir.graph import Joint, Phase, body, info, operands, result_types
+from pipecompile.ir.sizes import Sizes, concrete
+
+Estimate = LayerCost | Callable[..., LayerCost]
+
+
+@dataclass(frozen=True)
+class Override:
+    """What the user says that some nodes cost together."""
+
+    nodes: Sequence[Node]
+    costs: Sequence[LayerCost]
+    """One for each call."""
+
+
+class Overrides:
+    """A module's name beats its class, an outer module an inner one, and any module an operator."""
+
+    def __init__(self, costs: Mapping[Any, Estimate], model: nn.Module) -> None:
+        names = {id(module): name for name, module in model.named_modules()}
+        by_name = {names[id(model.get_submodule(key))]: cost for key, cost in costs.items() if isinstance(key, str)}
+        self._modules: dict[str, Estimate] = {}
+        for name, module in model.named_modules():
+            by_class = next((costs[cls] for cls in type(module).__mro__ if cls in costs), None)
+            if (cost := by_name.get(name, by_class)) is not None:
+                self._modules[name] = cost
+        self._named = by_name.keys()
+        self._operators = {key: cost for key, cost in costs.items() if not isinstance(key, (str, type))}
+
+    def match(self, joint: Joint, nodes: Sequence[Node], sizes: Sizes) -> list[Override]:
+        in_module: dict[str, list[Node]] = defaultdict(list)
+        at_position: dict[int, list[Node]] = defaultdict(list)
+        for node in nodes:
+            name = next((name for name in ("", *info(node).origin.modules) if name in self._modules), None)
+            (at_position[info(node).position] if name is None else in_module[name]).append(node)
+        if idle := [name for name in self._named if name not in joint.calls]:
+            raise PlanError(f"costs names {idle[0]!r}, which is not called on this batch; name the modules inside it")
+
+        found = [
+            Override(members, [_cost(self._modules[name], shapes, sizes, name) for shapes in joint.calls[name]])
+            for name, members in in_module.items()
+        ]
+        for members in at_position.values():
+            for node in members:
+                target = node.target
+                cost = self._operators.get(target, self._operators.get(getattr(target, "overloadpacket", None)))
+                if cost is not None and info(node).phase is Phase.F:
+                    shapes = [result.shape for operand in operands(node) for result in result_types(operand)]
+                    found.append(Override(members, [_cost(cost, shapes, sizes, str(target))]))
+                    break
+        called = {
+            key for node in body(joint.graph) for key in (node.target, getattr(node.target, "overloadpacket", None))
+        }
+        if unused := [key for key in self._operators if key not in called]:
+            raise PlanError(
+                f"costs names {unused[0]}, which the model never calls; see the operators in stages[i].code"
+            )
+        return found
+
+
+def _cost(estimate: Estimate, shapes: Sequence[Sequence[Any]], sizes: Sizes, name: str) -> LayerCost:
+    """A function is given the shapes of the first tensor arguments, as many as it takes."""
+    if isinstance(estimate, LayerCost):
+        return estimate
+    given = [tuple(concrete(size, sizes) for size in shape) for shape in shapes]
+    kinds = [parameter.kind for parameter in inspect.signature(estimate).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        given = given[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)]
+    cost = estimate(*given)
+    if not isinstance(cost, LayerCost):
+        raise TypeError(f"the function in costs for {name!r} must return a LayerCost, not {cost!r}")
+    return cost

@@ -1,0 +1,99 @@
+"""The planner's problem for a traced model, at any number of micro-batches."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from pipecompile.costs.annotate import layer_costs
+from pipecompile.costs.estimates import estimate_all
+from pipecompile.costs.formulas import is_free
+from pipecompile.costs.overrides import Overrides
+from pipecompile.costs.timing import Timings, time_nodes
+from pipecompile.driver.options import Options
+from pipecompile.ir.costs import Hardware
+from pipecompile.ir.graph import Joint, body, info
+from pipecompile.ir.operators import op_name
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes
+from pipecompile.passes.units import Terrain, Units, floating_nodes
+from pipecompile.planner.problem import Problem
+
+
+def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
+    """Of the largest micro-batch."""
+    return {**sizes, ROWS: math.ceil(sizes[BATCH] / microbatches)}
+
+
+class CostModel:
+    """Operators are timed at up to two sizes of micro-batch; other sizes lie on the line through those."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        units: Units,
+        model: nn.Module,
+        options: Options,
+        device: torch.device,
+        threads: int,
+        timed_counts: list[int],
+    ) -> None:
+        self._joint, self._units, self._options = joint, units, options
+        self._overrides = Overrides(options.costs, model)
+        floating = floating_nodes(joint)
+        self._nodes = [node for node in body(joint.graph) if node not in floating]
+        given = {node for each in self._overrides.match(joint, self._nodes, joint.sizes) for node in each.nodes}
+        self._timings: dict[int, Timings] = {}
+        if options.hardware is None:
+            for count in timed_counts:
+                sizes = microbatch_sizes(joint.sizes, count)
+                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, skip=given)
+        timed = {node for timings in self._timings.values() for node in timings.timed}
+
+        seconds = self._seconds(microbatch_sizes(joint.sizes, timed_counts[0]))
+        guessed = [node for node in self._nodes if node not in given and node not in timed and not is_free(node)]
+        total = sum(seconds[node] for node in (*given, *timed, *guessed))
+        shares = {"given": given, "timed here": timed, "from formulas": guessed}
+        self.sources = {name: sum(seconds[node] for node in nodes) / total for name, nodes in shares.items() if nodes}
+        """The share of the model, by its estimated time, whose cost comes from each source."""
+        self.uncosted = tuple(dict.fromkeys(name for name in map(op_name, guessed) if "::" in name))
+        """Operators from outside aten, which have no formula, that were neither timed nor given."""
+
+    def problem(self, microbatches: int, hardware: tuple[Hardware, ...]) -> Problem:
+        joint, units = self._joint, self._units
+        sizes = microbatch_sizes(joint.sizes, microbatches)
+        crossing = Terrain(joint, sizes).forward_bytes
+        layers, ties = layer_costs(
+            self._seconds(sizes),
+            units.of,
+            [*(crossing[start] for start in units.starts), 0],
+            sizes,
+            self._options.optimizer_bytes,
+            self._overrides.match(joint, self._nodes, sizes),
+        )
+        if not any(info(node).phase.is_backward for node in self._nodes):  # the same plan may have to train later
+            layers = tuple(
+                replace(each, backward_input=each.forward, backward_weight=each.forward, saved_bytes=each.output_bytes)
+                for each in layers
+            )
+        if len(set(hardware)) > 1:  # the layers' times are those on the first rank's device
+            totals = {each: sum(estimate_all(self._nodes, sizes, each).values()) for each in set(hardware)}
+            hardware = tuple(replace(each, speed=each.speed * totals[hardware[0]] / totals[each]) for each in hardware)
+        return Problem(layers, hardware, microbatches, ties)
+
+    def _seconds(self, sizes: Sizes) -> dict[Node, float]:
+        if self._options.hardware is not None:
+            return estimate_all(self._nodes, sizes, self._options.hardware[0])
+        rows, low, high = sizes[ROWS], min(self._timings), max(self._timings)
+        if rows in self._timings:
+            return self._timings[rows].seconds
+        seconds = {}
+        for node in self._nodes:
+            at_low, at_high = self._timings[low].seconds[node], self._timings[high].seconds[node]
+            fixed = (at_low * high - at_high * low) / (high - low) if high > low else 0.0
+            fixed = min(max(fixed, 0.0), at_low)  # noise must not make a larger micro-batch slower per row, or faster
+            seconds[node] = fixed + (at_low - fixed) * rows / low
+        return seconds

@@ -1,0 +1,63 @@
+"""Check that the real optimizer's state fits where the plan assumed `optimizer_bytes`."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pipecompile.driver.executable import Executable
+from pipecompile.driver.recipe import settings_of
+from pipecompile.errors import PlanError
+from pipecompile.quantities import format_bytes
+from pipecompile.runtime.optimizer import Recipe
+
+
+def check_state_fits(
+    optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable, planned_bytes: float
+) -> None:
+    plan = executable.plan
+    sizes = _state_bytes(optimizer, recipe)
+    needs, state, elements = list(plan.peak_memory), 0, 0
+    for name, ranks in executable.ranks_using("grad", "accumulate").items():
+        if (size := sizes.get(id(tensors.get(name)))) is not None:
+            needs[ranks[0]] += size - planned_bytes * tensors[name].numel()
+            state, elements = state + size, elements + tensors[name].numel()
+    for rank, (need, hardware) in enumerate(zip(needs, plan.hardware, strict=True)):
+        if need > max(hardware.memory, plan.peak_memory[rank]):
+            raise PlanError(
+                f"the state of {recipe.kind.__name__} would take rank {rank} to {format_bytes(need)}, over its limit "
+                f"of {format_bytes(hardware.memory)}. Compile with optimizer_bytes={math.ceil(state / elements)}."
+            )
+
+
+def _state_bytes(optimizer: Optimizer, recipe: Recipe) -> dict[int, int]:
+    """By each parameter's id. One step on the meta device shows the state without allocating it."""
+    sizes = {}
+    for group in optimizer.param_groups:
+        known: dict[tuple[torch.Size, torch.dtype], int | None] = {}
+        for parameter in group["params"]:
+            key = parameter.shape, parameter.dtype
+            if key not in known:
+                known[key] = _trial(recipe, settings_of(group), parameter)
+            if (size := known[key]) is not None:
+                sizes[id(parameter)] = size
+    return sizes
+
+
+def _trial(recipe: Recipe, settings: Mapping[str, object], like: Tensor) -> int | None:
+    parameter = nn.Parameter(torch.empty_like(like, device="meta"))
+    parameter.grad = torch.empty_like(parameter)
+    trial = copy.deepcopy(recipe).build()
+    plain = {flag: False for flag in ("fused", "foreach", "capturable") if flag in settings}
+    trial.param_groups.append({**copy.deepcopy(settings), **plain, "params": [parameter]})
+    try:
+        trial.step()
+    except Exception:  # it reads values, usually after it has made its state
+        if not trial.state:
+            return None
+    return sum(value.nbytes for value in trial.state[parameter].values() if isinstance(value, Tensor) and value.ndim)

@@ -1,0 +1,113 @@
+"""What the planner is told: the cost of each layer, and the machine. Times are in any one unit."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """What one layer, or a run of them, costs per micro-batch."""
+
+    forward: float
+    backward_input: float = 0.0
+    backward_weight: float = 0.0
+    saved_bytes: float = 0
+    """Held from F to B."""
+    kept_bytes: float = 0
+    """Held from B to W."""
+    output_bytes: float = 0
+    """What crosses a cut after this layer, each way."""
+    parameter_bytes: float = 0
+    """All that the layer holds throughout: weights, gradients and optimizer state."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            _check_number(self, field.name)
+
+    @property
+    def time(self) -> float:
+        return self.forward + self.backward_input + self.backward_weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """One rank's device and links. By default nothing costs anything and nothing is limited."""
+
+    link_latency: float = 0.0
+    """Delays a message without occupying the link. Between two ranks the worse of their figures counts."""
+    link_bandwidth: float = math.inf
+    """Bytes per unit of time, in each direction between each pair of ranks."""
+    host_bandwidth: float = math.inf
+    """Between the device and the host's memory."""
+    memory: float = math.inf
+    speed: float = 1.0
+    """Layers' times are divided by it."""
+    task_overhead: float = 0.0
+    """Added to every task."""
+    message_overhead: float = 0.0
+    """Added to a task for each message that it sends to another rank or receives from one."""
+    flops: float | None = None
+    """Per second, on 16-bit floats. This and the next two turn an operator's formulas into a time."""
+    float32_flops: float | None = None
+    memory_bandwidth: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("link_latency", "task_overhead", "message_overhead"):
+            _check_number(self, name)
+        for name in ("link_bandwidth", "host_bandwidth", "memory"):
+            _check_number(self, name, positive=True, finite=False)
+        for name in ("speed", "flops", "float32_flops", "memory_bandwidth"):
+            if name == "speed" or getattr(self, name) is not None:
+                _check_number(self, name, positive=True)
+
+    @classmethod
+    def preset(cls, name: str) -> Hardware:
+        """Round figures for a GPU in an NVLink node, in seconds and bytes."""
+        if not isinstance(name, str) or name.lower() not in _PRESETS:
+            raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(_PRESETS)}, or a Hardware")
+        gibibytes, flops, float32_flops, memory_bandwidth, link_bandwidth, host_bandwidth = _PRESETS[name.lower()]
+        return cls(
+            link_latency=1e-5,
+            link_bandwidth=link_bandwidth,
+            host_bandwidth=host_bandwidth,
+            memory=gibibytes * 2**30,
+            task_overhead=5e-5,
+            message_overhead=3e-5,
+            flops=flops,
+            float32_flops=float32_flops,
+            memory_bandwidth=memory_bandwidth,
+        )
+
+
+# Usable GiB, then sustained rates: 16-bit and 32-bit FLOP/s, and bytes/s of memory, of a link and to the host.
+_PRESETS = {
+    "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 12e9),
+    "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 15e9),
+    "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 15e9),
+    "h100": (78, 440e12, 50e12, 2.8e12, 300e9, 21e9),
+    "h200": (139, 440e12, 50e12, 4.0e12, 300e9, 21e9),
+}
+
+
+@dataclass(frozen=True)
+class Tie:
+    """A weight that several layers use. It is part of the first one's `parameter_bytes`."""
+
+    layers: tuple[int, ...]
+    size: float
+
+
+def _check_number(owner: Any, name: str, positive: bool = False, finite: bool = True) -> None:
+    value, place = getattr(owner, name), f"{type(owner).__name__}.{name}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{place} must be a number, not {value!r}")
+    number = float(value)
+    if not (number > 0 if positive else number >= 0) or (finite and math.isinf(number)):
+        raise ValueError(
+            f"{place} must be {'finite and ' * finite}{'above' if positive else 'at least'} 0, not {value}"
+        )
+    object.__setattr__(owner, name, int(value) if isinstance(value, numbers.Integral) else number)
