@@ -61,7 +61,7 @@ _ALONG_DIM = _names("""
     slice_scatter select_scatter diagonal diagonal_scatter linalg_cross _fft_r2c _fft_c2c _fft_c2r
     _softmax_backward_data _log_softmax_backward_data slice_backward select_backward""")
 _ALONG_LAST_TWO = _names("""
-    tril triu _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    tril triu _cdist_forward _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""")
 _ALONG_ALL_BUT_FIRST = _names("""
     convolution native_group_norm _native_batch_norm_legit_no_training max_pool2d_with_indices max_pool3d_with_indices

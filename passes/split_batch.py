@@ -29,7 +29,15 @@ from pipecompile.ir.graph import (
     result_types,
     tensor_type,
 )
-from pipecompile.ir.operators import arguments, is_getitem, op_name, remove_dead_nodes, set_argument, weight_free
+from pipecompile.ir.operators import (
+    arguments,
+    is_getitem,
+    is_random,
+    op_name,
+    remove_dead_nodes,
+    set_argument,
+    weight_free,
+)
 from pipecompile.ir.sizes import BATCH, ROWS, for_whole_batch, has_rows
 from pipecompile.passes.count_labels import MEAN, NONE
 from pipecompile.passes.row_rules import LOSSES, PRODUCTS, Rows, result_rows, row_axes, row_axis, same_layout
@@ -126,6 +134,8 @@ class _Splitter:
             is_split = method(node) == "input" and label(node) in self._split_inputs
             return (Rows(0) if is_split else Kind.SHARED) if axes == [0] * is_split else None
         kind = self.kinds[operands(node)[0]]
+        if kind is Kind.SHARED and method(node) != "accumulate" and any(map(is_random, ancestors([node]))):
+            return None  # each micro-batch draws its own, so there is no one value to return or to keep
         if method(node) == "output" and kind is not Kind.WHOLE:
             if isinstance(kind, Rows):
                 self.merges[label(node)] = Merge("concatenate", kind.axis, kind.outer)
@@ -210,8 +220,21 @@ class _Splitter:
             rounds = given.get("rounding_mode") or (name == "_to_copy" and not _is_inexact(tensor_type(node)))
             return len(uses) == 1 and not rounds and (name != "div" or node.args[0] in partials)
         # PyTorch's derivative formulas are linear in the gradient, if that is all the gradient that they are given.
+        # One that packs the gradient together with other values, as matrix_exp's does, is not linear in the pack.
         others = [operand for operand in kinds if operand not in partials]
-        return info(node).by_autograd and not any(map(self._is_shared_gradient, others))
+        is_packed = any(
+            map(self._packs_other_values, ancestors(partials, skip=lambda each: self.kinds[each] is not Kind.PARTIAL))
+        )
+        return info(node).by_autograd and not is_packed and not any(map(self._is_shared_gradient, others))
+
+    def _packs_other_values(self, node: Node) -> bool:
+        if op_name(node) not in _ADDITIVE or not info(node).phase.is_backward:
+            return False
+        terms = [arguments(node)[argument] for argument in _ADDITIVE[op_name(node)]]
+        terms = list(terms[0]) if isinstance(terms[0], (list, tuple)) else terms
+        shared = [term for term in terms if isinstance(term, Node) and self.kinds[term] is not Kind.PARTIAL]
+        sources = (method(each) for term in shared if not self._is_shared_gradient(term) for each in ancestors([term]))
+        return any(sources)
 
     def _is_shared_gradient(self, node: Node) -> bool:
         return info(node).phase.is_backward and any(

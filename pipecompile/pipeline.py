@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -58,6 +59,10 @@ class Pipeline:
 
         The arguments are the model's. With a `loss_fn`, pass its second argument as `target=`.
         """
+        if not torch.is_grad_enabled():
+            raise PipeCompileError(
+                "step() adds gradients, and grad mode is off; for a loss without them call pipe(...)"
+            )
         if self._subject.loss_fn is not None and "target" not in kwargs:
             raise TypeError("this pipeline has a loss_fn, so step() needs its target: pipe.step(..., target=y)")
         target = NO_TARGET if self._subject.loss_fn is None else kwargs.pop("target")
@@ -144,19 +149,17 @@ class Pipeline:
 
     def gradients(self) -> dict[str, Tensor]:
         """The gradients on the CPU, under the names of `model.named_parameters()`. One without is left out."""
-        self._session.check_open()
+        self._session.begin(insist=False)
         return self._session.gradients.read()
 
     def state_dict(self) -> dict[str, Any]:
         """What `model.state_dict()` would hold had the model itself been trained, on the CPU."""
-        self._session.check_open()
-        self._session.weights.follow_model(insist=False)
+        self._session.begin(insist=False)
         return read_state_dict(self._session)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Set the ranks' weights, as `model.load_state_dict` would the model's. The model is not changed."""
-        self._session.check_open()
-        self._session.weights.follow_model(insist=False)
+        self._session.begin(insist=False)
         result = write_state_dict(self._session, state_dict, strict)
         self._session.model_guard.arm()
         return result

@@ -1,5 +1,7 @@
 """What the model's Python code may do. Each case gives eager's gradients or a clear error."""
 
+import functools
+import itertools
 import random
 
 import numpy as np
@@ -55,6 +57,7 @@ CUSTOM_GRADIENTS = {
     "checkpoint": lambda net, h: checkpoint(net.chain, h, use_reentrant=False),
     "reentrant checkpoint": lambda net, h: checkpoint(net.chain, h, use_reentrant=True),
     "layer drop that is off": lambda net, h: -h if torch.rand([]) < 0.0 else h,
+    "distributions": lambda net, h: torch.distributions.Normal(h, 1.0).log_prob(h.sin()),
     "a literal": lambda net, h: h * torch.tensor([1.0, 2.0] * 4),
     "under torch.compile": lambda net, h: torch.compile(torch.sin)(h),
 }
@@ -99,6 +102,87 @@ def test_a_hook_that_needs_the_whole_batchs_gradient(on_parameter):
         each.b.weight.register_hook(normalize)
     with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
         assert_step_matches(pipe, reference, rows())
+
+
+@pytest.mark.parametrize(
+    "hook", [functools.partial(torch.clamp, min=-1e-3, max=1e-3), torch.sign, nn.Hardtanh(-0.01, 0.01)]
+)
+def test_hooks_without_a_python_frame_of_their_own_are_checked_too(hook):
+    pipe, reference = compile_with_reference(model := mlp(), 2)
+    for each in (model, reference):
+        each.b.weight.register_hook(hook)
+    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
+        assert_step_matches(pipe, reference, rows())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_backward_code_that_reaches_a_parameter_through_a_list_sees_it_train(reentrant):
+    def build():
+        torch.manual_seed(0)
+        model = around(lambda net, h: checkpoint(lambda z: (z @ net.listed[0]).tanh(), h, use_reentrant=reentrant))
+        model.w = nn.Parameter(torch.randn(WIDTH, WIDTH))
+        model.listed = [model.w]
+        model.b.weight.register_hook(lambda gradient, weight=model.b.weight: gradient + 0.1 * weight.data)
+        return model
+
+    model, reference = build(), build()
+    pipe = pipecompile.compile(model, 2, microbatches=3)
+    optimizers = [pipe.optimizer(torch.optim.SGD(model.parameters(), 1)), torch.optim.SGD(reference.parameters(), 1)]
+    for _ in range(2):
+        assert_step_matches(pipe, reference, rows())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert model.w.grad is None
+
+
+def test_a_derivative_that_packs_the_gradient_with_other_values():
+    model = around(lambda net, h: h @ torch.matrix_exp(net.w), w=nn.Parameter(torch.randn(WIDTH, WIDTH) / 3))
+    with pytest.warns(pipecompile.PipeCompileWarning, match="matrix_exp"):
+        assert_step_matches(*compile_with_reference(model, 2), rows())
+
+
+@pytest.mark.parametrize("function", [torch.linalg.inv, lambda w: torch.linalg.qr(w).Q, lambda w: w.flip(0).softmax(1)])
+def test_other_functions_of_a_weight_alone(function):
+    check(around(lambda net, h: h @ function(net.w), w=nn.Parameter(torch.eye(WIDTH) + rows(WIDTH) / 9)), rows())
+
+
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda model: setattr(model.c.weight, "data", model.b.weight.data),
+        lambda model: setattr(model.c, "weight", nn.Parameter(model.b.weight.t())),
+        lambda model: setattr(model, "plain", model.a.weight.detach()[0]),
+    ],
+)
+def test_tensors_that_share_memory_are_refused(share):
+    share(model := around(lambda net, h: h * net.plain, plain=2.0))
+    with pytest.raises(pipecompile.CaptureError, match="share memory"):
+        pipecompile.compile(model, 2, example_inputs=rows())
+
+
+def test_parameters_in_one_flat_buffer_are_fine():
+    model, flat = mlp(), torch.randn(2, WIDTH, WIDTH)
+    model.b.weight, model.c.weight = nn.Parameter(flat[0]), nn.Parameter(flat[1])
+    check(model, rows())
+
+
+def test_a_tensor_that_is_both_an_input_and_part_of_the_model():
+    first = rows()
+    pipe, reference = compile_with_reference(around(lambda net, h: h - net.kept.mean(0), kept=first), 2)
+    for x in (first, rows()):
+        assert_step_matches(pipe, reference, x)
+
+
+def test_a_random_value_that_is_returned_is_the_one_that_every_row_used():
+    model = Net(lambda net, x: (net.chain(x) * 0 + (noise := torch.rand(WIDTH)), noise))
+    output, noise = pipecompile.compile(model, 2, microbatches=3)(rows())
+    assert torch.equal(output, noise.expand_as(output))
+
+
+def test_a_step_without_grad_mode_raises():
+    with torch.no_grad(), pytest.raises(pipecompile.PipeCompileError, match="grad mode is off"):
+        pipecompile.compile(mlp(), 2).step(rows())
 
 
 def test_a_branch_on_the_inputs_follows_the_whole_batch():
@@ -171,6 +255,10 @@ REFUSED = {
     "a written parameter": (write_parameter, "changes the parameter c.weight"),
     "replaced data": (replace_data, "changes the parameter c.weight"),
     "a written attribute": (write_attribute, "register_buffer"),
+    "a counter in a hook": (lambda net, h: hooked(h, lambda g: count_calls(net, g)), "changes model.calls"),
+    "randomness in a hook": (lambda net, h: hooked(h, lambda g: g * np.random.rand()), "changes numpy.random"),
+    "an iterator": (lambda net, h, steps=itertools.count(): h * next(steps), "position"),  # noqa: B008
+    "a fixed seed": (lambda net, h: torch.manual_seed(0) and h * torch.randn(WIDTH), "seeds the generator"),
     "a foreign gradient": (lambda net, h: h * OUTSIDE, "not one of the model's parameters"),
     "a foreign gradient in a function": (lambda net, h: h * Reverse.apply(OUTSIDE), "not one of the model's"),
     "recomputed dropout": (lambda net, h: checkpoint(lambda x: F.dropout(x).sin(), h, use_reentrant=False), "random"),

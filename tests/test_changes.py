@@ -60,14 +60,21 @@ def scaled(h):
     return h * SCALE * ARGS.scale
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
 class Scaled(nn.Module):
     gain = 1.0
 
     def __init__(self):
         super().__init__()
         self.scale, self.config, self.plain = 1.0, {"scales": [1.0]}, torch.ones(WIDTH)
+        self.slotted = Slotted()
 
     def forward(self, h):
+        h = h * self.slotted.scale
         return scaled(h) * self.scale * self.gain * self.config["scales"][0] * self.plain * (1 + self.training)
 
 
@@ -78,6 +85,9 @@ CHANGES = {
     "an attribute": lambda model, patch: setattr(model.scaled, "scale", 2.0),
     "a nested value": lambda model, patch: model.scaled.config["scales"].insert(0, 2.0),
     "a plain tensor": lambda model, patch: model.scaled.plain.mul_(2),
+    "a plain tensor's data": lambda model, patch: setattr(model.scaled.plain, "data", torch.arange(8.0)),
+    "a slot": lambda model, patch: setattr(model.scaled.slotted, "scale", 2.0),
+    "a replaced layer": lambda model, patch: setattr(model.d, "bias", nn.Parameter(torch.ones(WIDTH))),
     "a new hook": lambda model, patch: model.b.register_forward_hook(lambda module, inputs, output: -output),
     "a replaced module": lambda model, patch: setattr(model, "scaled", nn.Tanh()),
     "a new parameter": lambda model, patch: setattr(model, "scaled", nn.PReLU()),

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 
 import pipecompile
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference, eager_step, gradients_of
@@ -99,6 +100,38 @@ def test_a_group_added_later_and_two_optimizers():
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=step != 1)
     assert_same_tensors(pipe.state_dict(), reference.state_dict())
+
+
+def swap(model):
+    model.b, model.c = model.c, model.b
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: setattr(model, "c", nn.Sequential(model.c)), swap, lambda model: prune.identity(model.c, "weight")],
+    ids=["wrapped", "swapped", "pruned"],
+)
+def test_a_renamed_parameter_keeps_its_value_its_gradient_and_its_optimizer_state(change):
+    pipe, reference = compile_with_reference(model := mlp(), 3)
+    optimizers = [pipe.optimizer(optim.Adam(model.parameters(), 0.1)), optim.Adam(reference.parameters(), 0.1)]
+    for step in range(3):
+        assert_step_matches(pipe, reference, rows())
+        if step == 1:
+            change(model)
+            change(reference)
+            assert_step_matches(pipe, reference, rows())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_tensors(pipe.state_dict(), reference.state_dict())
+    torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+
+
+def test_parameters_made_from_stale_ones_warn():
+    pipe, _ = trained(model := mlp())
+    nn.utils.parametrizations.weight_norm(model.c)
+    with pytest.warns(pipecompile.PipeCompileWarning, match=r"c\.weight has left the model"):
+        pipe.step(rows())
 
 
 def test_reading_gradients_between_steps_counts_nothing_twice():

@@ -14,6 +14,11 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from pipecompile.ir.graph import Origin
 
+_DISPATCHER = (
+    *("torch._compile", "torch._dynamo", "torch._ops", "torch._decomp", "torch._refs", "torch._prims"),
+    *("torch._subclasses", "torch.utils._", "pipecompile.capture.recorder"),
+)
+
 
 class ModuleStack:
     """The names of the submodules being called, outermost first."""
@@ -50,11 +55,12 @@ class ModuleStack:
 
 
 def in_models_backward() -> bool:
-    """Whether the running backward operator comes from a hook, a custom function or a checkpoint's recomputation."""
-    return any(
-        _package(frame) not in ("torch", "pipecompile") or frame.f_globals["__name__"].endswith("checkpoint")
-        for frame, _ in _frames_within("_engine_run_backward", "torch")
-    )
+    """Whether the running backward operator comes from a hook, a custom function or a checkpoint's recomputation.
+
+    Autograd's own formulas are C++, so the first Python that they enter is that of the dispatcher.
+    """
+    *_, (entered, _) = _frames_within("_engine_run_backward", "torch")
+    return not entered.f_globals.get("__name__", "").startswith(_DISPATCHER)
 
 
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:

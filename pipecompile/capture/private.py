@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
+from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
@@ -87,7 +88,7 @@ class SymbolicShapes:
 @contextmanager
 def tracing(shapes: SymbolicShapes) -> Iterator[None]:
     """Run on fake tensors, with in-place operators turned into functional ones before a dispatch mode sees them."""
-    was_compiling = torch.compiler._is_compiling_flag
+    was_compiling, was_validating = torch.compiler._is_compiling_flag, Distribution._validate_args
     with (
         enable_python_dispatcher(),  # many operators handle symbolic sizes only in their Python kernels
         torch.autograd._force_original_view_tracking(True),  # or the gradient of a written view uses as_strided
@@ -95,12 +96,13 @@ def tracing(shapes: SymbolicShapes) -> Iterator[None]:
         shapes.mode,
     ):
         torch.compiler._is_compiling_flag = True  # libraries then avoid branches on values, and kernels for one dtype
+        Distribution._validate_args = False  # its checks branch on values, and only ever raise
         torch._enable_functionalization(reapply_views=True)
         try:
             yield
         finally:
             torch._disable_functionalization()
-            torch.compiler._is_compiling_flag = was_compiling
+            torch.compiler._is_compiling_flag, Distribution._validate_args = was_compiling, was_validating
 
 
 @contextmanager
@@ -136,6 +138,13 @@ def unwrap(tensor: Tensor) -> Tensor:
         return tensor
     torch._sync(tensor)
     return torch._from_functional_tensor(tensor)
+
+
+def backward(loss: Tensor, gradient: Tensor) -> None:
+    """As `loss.backward(gradient)`, which would turn a torch function mode off for the hooks that it runs."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def next_autograd_number() -> int:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipecompile.capture.private import SYMBOLIC, gradient_hooks, has_accumulation_hooks, version
+from pipecompile.capture.private import SYMBOLIC, gradient_hooks, has_accumulation_hooks, is_wrapped, version
 
 MAX_DEPTH = 3
 """How many objects other than modules, functions and containers a path may pass through."""
@@ -113,10 +113,15 @@ class Snapshot:
             return [(path, value.fget if isinstance(value, property) else value.__func__, depth)]
         if isinstance(value, type):
             return self._visit_class(value, depth)
-        if isinstance(value, types.ModuleType) or not isinstance(getattr(value, "__dict__", None), dict):
-            return ()
+        if isinstance(value, Iterator):
+            return self._watch(path, lambda: {"position": (repr(value), operator.length_hint(value))}, None, depth)
         depth = 0 if isinstance(value, nn.Module) else depth + 1
-        return [(path, vars(value), depth), (path, type(value), depth)] if depth <= MAX_DEPTH else ()
+        if isinstance(value, types.ModuleType) or depth > MAX_DEPTH:
+            return ()
+        found = [(path, vars(value), depth)] if isinstance(getattr(value, "__dict__", None), dict) else []
+        if slots := _slots(type(value)):
+            found += self._watch(path, lambda: _read_slots(value, slots), functools.partial(_write_slots, value), depth)
+        return [*found, (path, type(value), depth)]
 
     def _visit_container(self, path: str, value: Any, depth: int) -> Iterable[tuple[str, Any, int]]:
         if len(value) > MAX_ITEMS:
@@ -128,7 +133,7 @@ class Snapshot:
         return self._watch(path, lambda: dict(enumerate(value)), functools.partial(_refill, value), depth)
 
     def _visit_class(self, cls: type, depth: int) -> Iterator[tuple[str, Any, int]]:
-        if _is_users(getattr(sys.modules.get(cls.__module__), "__file__", None), cls.__module__):
+        if _is_users_class(cls):
             names = [name for name in vars(cls) if name == "__call__" or not name.startswith(("__", "_abc"))]
             yield from self._watch_names(cls.__name__, vars(cls), names, functools.partial(setattr, cls), depth)
             yield from ((base.__name__, base, depth) for base in cls.__bases__)
@@ -208,7 +213,23 @@ def _state_traits(tensor: Tensor) -> Contents:
 
 
 def _constant_traits(tensor: Tensor) -> Contents:
-    return {"requires_grad": tensor.requires_grad, "values": version(tensor)}
+    is_real = not is_wrapped(tensor) and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return {"requires_grad": tensor.requires_grad, "values": (version(tensor), is_real and tensor.data_ptr())}
+
+
+def _slots(cls: type) -> list[str]:
+    """The attributes that instances of the user's classes keep outside a `__dict__`."""
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base) and _is_users_class(base))
+    return [name for base in bases for name, item in vars(base).items() if isinstance(item, types.MemberDescriptorType)]
+
+
+def _read_slots(value: Any, slots: list[str]) -> Contents:
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)}
+
+
+def _write_slots(value: Any, saved: Contents) -> None:
+    for name, item in saved.items():
+        object.__setattr__(value, name, item)
 
 
 @dataclass(frozen=True)
@@ -250,6 +271,10 @@ def _open(cells: Mapping[str, types.CellType]) -> Contents:
 def _close(cells: Mapping[str, types.CellType], saved: Contents) -> None:
     for name, item in saved.items():
         cells[name].cell_contents = item
+
+
+def _is_users_class(cls: type) -> bool:
+    return _is_users(getattr(sys.modules.get(cls.__module__), "__file__", None), cls.__module__)
 
 
 def _is_users(file: str | None, module: str | None) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from pipecompile.capture import conditions, private
 from pipecompile.capture.origins import ModuleStack, in_models_backward
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Info, Origin, Phase, TensorType, body, context, info, new_graph
+from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes
 
 aten = torch.ops.aten
@@ -41,7 +43,15 @@ class Recorder(private.TorchDispatchMode):
         self._forward: list[Info] = []
         self._autograd_numbers: list[int] = []
         self._anchor = Info(None, Origin(), Phase.F, 0)
-        self._replaced = 0
+        self._replaced = self._seed = 0
+
+    @contextmanager
+    def watching_seed(self) -> Iterator[None]:
+        """Fake tensors draw nothing, so if the generator leaves this state, the model has set it."""
+        with torch.random.fork_rng([]):
+            self._seed = torch.Generator().seed()
+            torch.default_generator.manual_seed(self._seed)
+            yield
 
     def source(self, kind: str, name: str, fake: Tensor) -> None:
         self._bind(self.call(kind, name), fake)
@@ -83,7 +93,9 @@ class Recorder(private.TorchDispatchMode):
             raise self.error("the model draws from a torch.Generator of its own", "Use the default generator")
         result = func(*args, **kwargs)
         if _returns_tensors(func) or not func._schema.returns:
-            self._bind(self._operator(func, args, kwargs), result)
+            self._bind(node := self._operator(func, args, kwargs), result)
+            if is_random(node) and torch.initial_seed() != self._seed:
+                raise self.error("the model seeds the generator that it draws from", "Keep fixed noise in a buffer")
         return result
 
     def read_value(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,9 @@ class StandIns(TorchFunctionMode):
         if isinstance(real, nn.Parameter):
             private.mark_as_parameter(tensor)
         tensor.requires_grad_(kind == "weight" and real.requires_grad)
-        stand_in = self.by_id[id(real)] = StandIn(kind, name, real, fake, tensor)
+        stand_in = StandIn(kind, name, real, fake, tensor)
+        if kind != "input":  # the model may hold this very tensor too, and will still hold it for the next batch
+            self.by_id[id(real)] = stand_in
         return stand_in
 
     def of_kind(self, *kinds: str) -> list[StandIn]:
@@ -74,6 +76,8 @@ class StandIns(TorchFunctionMode):
         if private.is_wrapped(tensor) or isinstance(tensor, private.FakeTensor):
             return tensor
         if id(tensor) not in self.by_id:
+            if tensor.is_meta:  # functionalization makes these for its own use
+                return tensor
             if tensor.requires_grad:
                 raise self._recorder.error(FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT)
             self.add("constant", "", tensor)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -11,12 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
-from torch import Tensor, nn
-from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch import Tensor
 
-from pipecompile.capture import private
+from pipecompile.capture import checks, private
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Condition, Reader
 from pipecompile.capture.origins import model_line
@@ -24,9 +20,9 @@ from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.structure import Structure
 from pipecompile.capture.tracer import Subject, Tracer
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import Joint, Origin, ancestors, body, info, method, operands
-from pipecompile.ir.operators import is_random, remove_dead_nodes
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes, concrete, for_whole_batch
+from pipecompile.ir.graph import Joint, Origin, body
+from pipecompile.ir.operators import remove_dead_nodes
+from pipecompile.ir.sizes import BATCH, ROWS, concrete, for_whole_batch
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Trace:
 
 def capture(subject: Subject, batch: Batch, training: bool, read: Reader) -> Trace:
     """Trace with as many symbolic sizes as the model can take. The model is left as it was."""
-    _check_tensors(subject.model, batch, training)
+    checks.check_tensors(subject.model, batch, training)
     symbols = {axis for shape in batch.shapes.values() for axis in shape if isinstance(axis, sympy.Symbol)}
     *attempts, last = dict.fromkeys(map(frozenset, (symbols, symbols & {ROWS}, ())))
     failure = "the model cannot be traced with a variable number of rows"
@@ -108,7 +104,7 @@ def _trace(
         with _explained(), _symbolic_len() if symbolic_len else nullcontext():
             forward = tracer.trace()
             if path := snapshot.change() or generators.change():
-                _check_repeatable(tracer, forward, batch.sizes, path, Snapshot(roots | global_random_state()))
+                checks.check_repeatable(tracer, forward, batch.sizes, path, Snapshot(roots | global_random_state()))
     finally:
         snapshot.restore()
         generators.restore()
@@ -116,7 +112,8 @@ def _trace(
     recorder, shapes = tracer.recorder, tracer.shapes
     recorder.finish()
     remove_dead_nodes(recorder.graph)
-    _check_backward(body(recorder.graph))
+    checks.check_backward(body(recorder.graph))
+    checks.check_shared_memory(subject.model, recorder.constants, body(recorder.graph))
     fixed = [sympy.Eq(symbol, size) for symbol, size in batch.sizes.items() if symbol not in (*symbols, BATCH)]
     unsplittable = None
     if ROWS not in symbols and batch.rows > 1:
@@ -170,57 +167,3 @@ def _symbolic_len() -> Iterator[None]:
         yield
     finally:
         builtins.len = plain_len
-
-
-def _check_repeatable(tracer: Tracer, first: list[Node], sizes: Sizes, path: str, after_first: Snapshot) -> None:
-    """The forward pass changed Python state. That is harmless if a second call does the same and changes no more.
-
-    So a model may fill a cache of constants or keep its last activations, but not count calls or carry values over.
-    """
-    second = tracer.repeat_forward()
-    earlier = set(first)
-    reused = [operand for node in second for operand in operands(node) if operand in earlier]
-    computed = [node for node in reused if method(node) != "weight"]
-    carries = any(method(node) in ("input", "weight") or is_random(node) for node in ancestors(computed))
-    steps, repeated = _steps(first, sizes), _steps(second, sizes)
-    remaining = iter(steps)
-    alike = all(step in remaining for step in repeated) if reused else steps == repeated
-    if (again := after_first.change(loosely=True)) or carries or not alike:
-        raise CaptureError(
-            f"each call of the model changes {again or path}, and a compiled graph would freeze that Python state. "
-            "Keep state in a buffer, draw random numbers with torch, and log outside the forward pass."
-        )
-
-
-def _steps(nodes: list[Node], sizes: Sizes) -> list[str]:
-    def plain(argument: Any) -> Any:
-        return None if isinstance(argument, Node) else concrete(argument, sizes)
-
-    # `x[:]` calls an operator or none, depending on whether the size is still symbolic.
-    work = [node for node in nodes if not method(node) and node.args[2:] != (0, sys.maxsize)]
-    return [f"{node.target}{map_aggregate((node.args, node.kwargs), plain)}" for node in work]
-
-
-def _check_backward(nodes: list[Node]) -> None:
-    for node in nodes:
-        if info(node).phase.is_backward and is_random(node):
-            raise CaptureError(
-                f"the backward pass of {info(node).origin} draws random numbers. If that is dropout under activation "
-                "checkpointing, its masks would not repeat: turn the model's checkpointing off."
-            )
-
-
-def _check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise CaptureError(f"{name} has no shape yet. Run the model once, so that its lazy modules initialize.")
-        if type(tensor) not in (Tensor, nn.Parameter, nn.Buffer) or tensor.layout != torch.strided:
-            raise CaptureError(f"{name} is a {type(tensor).__name__}, {tensor.layout}. Use plain dense tensors.")
-        if training and private.has_accumulation_hooks(tensor):
-            raise CaptureError(f"{name} has a post-accumulate-grad hook, which the ranks would not run. Remove it.")
-    for name, tensor in batch.tensors.items():
-        if training and tensor.requires_grad:
-            raise CaptureError(
-                f"input {name!r} requires a gradient, but a step gives gradients only to the model's parameters. "
-                "Detach it, or move what computes it into the model."
-            )

@@ -61,8 +61,8 @@ class Tracer:
         """Record the whole call. Returns the nodes of the model's forward pass."""
         return self._record_call(complete=True)
 
-    def repeat_forward(self) -> list[Node]:
-        """Record the forward pass once more, with nothing reading its results. Returns its nodes."""
+    def repeat(self) -> list[Node]:
+        """Record the call once more, with nothing reading its results. Returns the nodes of its forward pass."""
         return self._record_call(complete=False)
 
     def _record_call(self, complete: bool) -> list[Node]:
@@ -71,6 +71,7 @@ class Tracer:
         start = len(body(recorder.graph))
         stand_ins = StandIns(recorder, self.shapes, self._subject.device)
         with (
+            recorder.watching_seed(),
             torch.inference_mode(False),
             torch.set_grad_enabled(self._training),
             torch.autograd.set_multithreading_enabled(False),
@@ -78,7 +79,7 @@ class Tracer:
             self._modules.following(),
             recorder,
         ):
-            inputs = self._make_stand_ins(stand_ins)
+            inputs = self._make_stand_ins(stand_ins, complete)
             state = {id(s.real): s.tensor for s in stand_ins.of_kind("weight", "buffer")}
             try:
                 with private.swapped(model, state) as contents:
@@ -89,18 +90,18 @@ class Tracer:
                         self.calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self._record_outputs(result)
                         self._record_updates(stand_ins, contents())
-                        if self._training:
-                            self._run_backward(result, stand_ins)
+                    if self._training:
+                        self._run_backward(result, stand_ins)
             finally:
                 torch.clear_autocast_cache()
         return forward
 
-    def _make_stand_ins(self, stand_ins: StandIns) -> list[Tensor]:
+    def _make_stand_ins(self, stand_ins: StandIns, complete: bool) -> list[Tensor]:
         model, batch = self._subject.model, self._batch
         for name, parameter in model.named_parameters():
             stand_in = stand_ins.add("weight", name, parameter)
             if stand_in.tensor.requires_grad:
-                for hook in [*private.gradient_hooks(parameter), partial(self._record_gradient, name)]:
+                for hook in private.gradient_hooks(parameter) + [partial(self._record_gradient, name)] * complete:
                     stand_in.tensor.register_hook(hook)
         for name, buffer in model.named_buffers():
             stand_ins.add("buffer", name, buffer)
@@ -128,8 +129,8 @@ class Tracer:
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
         self.recorder.phase = Phase.B
         written = {s.name: private.unwrap(s.tensor) for s in stand_ins.of_kind("weight", "buffer")}
-        with torch.autocast(self._subject.device.type, enabled=False):
-            loss.backward(torch.ones(loss.shape, dtype=loss.dtype, device=loss.device))
+        with torch.autocast(self._subject.device.type, enabled=False), stand_ins:
+            private.backward(loss, torch.ones(loss.shape, dtype=loss.dtype, device=loss.device))
         for stand_in in stand_ins.of_kind("weight", "buffer"):
             if private.unwrap(stand_in.tensor) is not written[stand_in.name]:
                 raise CaptureError(
@@ -189,7 +190,8 @@ def _checked_loss(loss: Any, loss_fn: LossFunction | None) -> Tensor:
             raise CaptureError("loss_fn must return a floating-point tensor with one element; reduce it with .mean()")
         raise NoLossError(
             "the model returns no loss: neither a scalar nor something with a scalar `loss` field or key. Pass the "
-            "labels that it needs, or compile with loss_fn=... and call step(..., target=y)."
+            "labels that it needs, or compile with loss_fn=... and call step(..., target=y). For a loss in a tuple, "
+            "use loss_fn=lambda output, _: output[1] with target=None."
         )
     if not loss.requires_grad:
         raise NoLossError("the loss depends on no parameter that requires a gradient. Unfreeze at least one.")

@@ -8,6 +8,7 @@ from pipecompile.capture.trace import Trace
 from pipecompile.driver.layout import Layout
 from pipecompile.emit.rank_code import rank_source
 from pipecompile.emit.stage_code import stage_source
+from pipecompile.ir.graph import label, method, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Program
@@ -63,7 +64,10 @@ def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) 
 def build_programs(staged: Staged, plan: Plan) -> Executable:
     instructions = lower(plan, staged.stages, staged.channels)
     verify(instructions, staged.channels, plan.placement)
-    random = any(is_random(node) for stage in staged.stages for node in stage.nodes())
+    nodes = [node for stage in staged.stages for node in stage.nodes()]
+    random = any(map(is_random, nodes))
+    constants = (node for node in nodes if method(node) == "constant")
+    cpu_constants = frozenset(label(node) for node in constants if tensor_type(node).device.type == "cpu")
     programs = tuple(
         Program(
             rank=rank,
@@ -73,6 +77,7 @@ def build_programs(staged: Staged, plan: Plan) -> Executable:
             placement=plan.placement,
             microbatches=plan.microbatches,
             split_inputs=staged.trace.joint.split_inputs,
+            cpu_constants=cpu_constants,
             random=random,
         )
         for rank in range(plan.ranks)

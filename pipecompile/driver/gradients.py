@@ -11,6 +11,7 @@ from pipecompile.driver.executable import Executable
 from pipecompile.driver.weights import Weights
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.rank import Move, Rank
+from pipecompile.runtime.state import renamed
 
 
 class Gradients:
@@ -20,6 +21,7 @@ class Gradients:
         """For each parameter that has a gradient, the ranks that have a part of it."""
         self.applied: set[str] = set()
         """The parameters whose gradient an optimizer has used and nothing has cleared since."""
+        weights.on_restructure = self._follow_structure
 
     def added_by(self, executable: Executable) -> None:
         for name, ranks in executable.ranks_using("grad", "accumulate").items():
@@ -57,6 +59,11 @@ class Gradients:
             if set_to_none:
                 for name in names:
                     del self.holders[name]
+
+    def _follow_structure(self, gone: list[str], moved: dict[str, str]) -> None:
+        self.zero(gone, set_to_none=True)
+        self.holders = renamed(self.holders, moved)
+        self.applied = set(renamed(dict.fromkeys(self.applied), moved))
 
     def forget(self) -> None:
         self.holders.clear()

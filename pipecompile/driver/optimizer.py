@@ -31,11 +31,13 @@ class PipelineOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        try:
-            self._names()
-        except ValueError:
+        known = set(map(id, self._session.model.parameters()))
+        if strangers := [parameter for parameter in param_group["params"] if id(parameter) not in known]:
             self.param_groups.pop()
-            raise
+            raise ValueError(
+                f"the optimizer holds a tensor of shape {list(strangers[0].shape)} that is not a parameter of the "
+                "compiled model; build the optimizer from that model's parameters()"
+            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
@@ -55,18 +57,18 @@ class PipelineOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._session.check_open()
+        self._session.begin(insist=False)
         self._session.gradients.zero((name for group in self._names() for name in group), set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """As the unsplit optimizer's, on the CPU."""
         if self._sent is None:
             return super().state_dict()
-        self._session.check_open()
+        self._session.begin(insist=False)
         parameters = self._session.weights.in_model
         try:
             for part in self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,)):
-                self.state.update({parameters[name]: state for name, state in part.items()})
+                self.state.update({parameters[name]: state for name, state in part.items() if name in parameters})
             return super().state_dict()
         finally:
             self.state.clear()
@@ -112,15 +114,9 @@ class PipelineOptimizer(Optimizer):
         ]
 
     def _names(self) -> list[list[str]]:
-        names = {id(parameter): name for name, parameter in self._session.model.named_parameters()}
-        for index, group in enumerate(self.param_groups):
-            for parameter in group["params"]:
-                if id(parameter) not in names:
-                    raise ValueError(
-                        f"group {index} of the optimizer holds a tensor of shape {list(parameter.shape)} that is not "
-                        "a parameter of the compiled model; build the optimizer from that model's parameters()"
-                    )
-        return [[names[id(parameter)] for parameter in group["params"]] for group in self.param_groups]
+        """A parameter that has left the model gets no gradient, so it is left out."""
+        names = {id(tensor): name for name, tensor in self._session.weights.in_model.items()}
+        return [[names[id(p)] for p in group["params"] if id(p) in names] for group in self.param_groups]
 
 
 def _changes(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:

@@ -40,10 +40,10 @@ class Session:
         if not self._finalizer.alive:
             raise PipeCompileError("the pipeline is closed; compile a new one")
 
-    def begin(self) -> None:
+    def begin(self, insist: bool = True) -> None:
         """Before any work that uses the weights."""
         self.check_open()
-        self.weights.follow_model()
+        self.weights.follow_model(insist)
 
     def new_optimizer_key(self, optimizer: object) -> int:
         key = next(self._optimizer_keys)

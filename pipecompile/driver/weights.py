@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from pipecompile.capture import private
 from pipecompile.driver.executable import Executable
-from pipecompile.errors import PipeCompileError
+from pipecompile.errors import PipeCompileError, warn
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.rank import Move, Rank
+from pipecompile.runtime.state import renamed
 
 CHUNK_BYTES = 2**27
 """Tensors travel in groups of about this size, so that no process needs a second copy of the model."""
@@ -34,6 +35,8 @@ class Weights:
 
     def __init__(self, model: nn.Module, cluster: Cluster) -> None:
         self._model, self._cluster = model, cluster
+        self.on_restructure: Callable[[list[str], dict[str, str]], None] = lambda gone, moved: None
+        """Is told the names whose tensors have left the model, and the new names of others."""
         self.in_model = _named_tensors(model)
         """The model's own tensors, as of the last `follow_model`. While it is traced it holds stand-ins."""
         self.holders: dict[str, list[int]] = {}
@@ -47,7 +50,7 @@ class Weights:
         return self.holders[name][0]
 
     def model_is_behind(self) -> bool:
-        return any(not self._was_written(name, self._stamps[name][0]) for name in self._ahead)
+        return any(not self._was_written(name, self._stamps[name][0]) for name in self._ahead & self.in_model.keys())
 
     def place(self, executable: Executable) -> None:
         """Give the ranks what an executable needs. A tensor that it does not use goes with the one before it."""
@@ -108,10 +111,10 @@ class Weights:
 
         Then this raises; or, without `insist`, leaves those tensors as they are.
         """
-        model = self.in_model = _named_tensors(self._model)
-        for name in self._stamps.keys() - model.keys():
-            del self._stamps[name]
-            self._ahead.discard(name)
+        before, model = self.in_model, _named_tensors(self._model)
+        self.in_model = model
+        if before.keys() != model.keys() or any(before[name] is not model[name] for name in model):
+            self._follow_structure(before)
         written = [name for name, tensor in model.items() if name in self._stamps and self._was_written(name, tensor)]
         self._upload({name: model[name] for name in written if name in self.holders and name not in self._ahead})
         conflicts = [
@@ -129,6 +132,25 @@ class Weights:
                 f"{conflicts[0]} was changed in the model while the pipeline held a newer value. Keep the model's "
                 "with pipe.load_state_dict(model.state_dict()), or the pipeline's with "
                 "model.load_state_dict(pipe.state_dict())."
+            )
+
+    def _follow_structure(self, before: Mapping[str, Tensor]) -> None:
+        """A tensor keeps its value and its gradient under a new name, as when its module is wrapped."""
+        known = {id(tensor): name for name, (tensor, _) in self._stamps.items()}
+        moved = {known[id(t)]: name for name, t in self.in_model.items() if known.get(id(t), name) != name}
+        gone = [name for name, tensor in before.items() if name not in moved and self.in_model.get(name) is not tensor]
+        self.on_restructure(gone, moved)
+        if self.holders and moved:
+            self._cluster.call(Rank.rename, lambda rank: (moved,))
+        self.holders, self._stamps = renamed(self.holders, moved), renamed(self._stamps, moved)
+        self._loaded = renamed(self._loaded, moved)
+        self._ahead = set(renamed(dict.fromkeys(self._ahead), moved))
+
+        lost = [name for name in gone if name in self._ahead and name not in self.in_model]
+        if lost and (new := [name for name in self.in_model if name not in self._stamps]):
+            warn(
+                f"{lost[0]} has left the model and {new[0]} has joined it. If one was made from the other, it lacks "
+                "the training so far: call model.load_state_dict(pipe.state_dict()) before changing the model."
             )
 
     def _was_written(self, name: str, tensor: Tensor) -> bool:

@@ -74,5 +74,7 @@ class Program:
     placement: tuple[int, ...]
     microbatches: int
     split_inputs: frozenset[str]
+    cpu_constants: frozenset[str]
+    """The constants that stay on the CPU when the rank has a GPU."""
     random: bool
     """Whether any stage draws random numbers."""

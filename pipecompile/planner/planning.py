@@ -28,7 +28,7 @@ SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.5, 5.0
 MEASUREMENT_TOLERANCE = 0.005
 """Estimated times that are closer than this share count as equal."""
 AMPLE_MICROBATCHES_PER_RANK = 8
-"""More are tried only if these do not fit in memory."""
+"""More are tried only while no named schedule fits in memory."""
 PROGRESS_DELAY_SECONDS = 3
 
 
@@ -74,7 +74,10 @@ def best_plan(problems: Iterable[Problem], constraints: Constraints, in_seconds:
             searches.append(search := Search(problem, constraints, engine, advance))
             if start := search.best_start(work / 4) if is_auto else search.best_named():
                 starts[start] = search
-            if starts and problem.microbatches * 2 > AMPLE_MICROBATCHES_PER_RANK * problem.ranks * (problem.ranks > 1):
+            is_roomy = search.best_named() is not None or (start is not None and not search.named)
+            if is_roomy and (
+                problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
+            ):
                 break
         best = best_of(starts)
         if is_auto:

@@ -63,18 +63,25 @@ def serve(rank: int, device: torch.device, action: Callable[[], Any]) -> tuple[b
         function, stage, microbatch = error.task
         place = f"{function} of stage {stage}" + ("" if microbatch is None else f", micro-batch {microbatch}")
         order = (1, -stage) if function.startswith("backward") else (0, stage)
-        return b"", Failure(rank, f"failed in {place}:\n{_traceback(error.__cause__)}", False, order)
+        return b"", Failure(
+            rank, f"failed in {place}:\n{_traceback(error.__cause__)}", _is_fault(error.__cause__), order
+        )
     except OutOfStepError as error:
         peer = error.__cause__.peer if isinstance(error.__cause__, TransportError) else None
         return b"", Failure(rank, f"failed:\n{_traceback(error.__cause__)}", True, waited_for=peer)
     except Exception as error:
-        return b"", Failure(rank, f"failed:\n{_traceback(error)}", False)
+        return b"", Failure(rank, f"failed:\n{_traceback(error)}", _is_fault(error))
 
 
 def results(replies: list[tuple[bytes, Failure | None]]) -> list[Any]:
     if failures := [failure for _, failure in replies if failure is not None]:
         raise min(failures, key=lambda failure: failure.order).error()
     return [wire.loads(data) for data, _ in replies]
+
+
+def _is_fault(error: BaseException | None) -> bool:
+    """After a fault on a CUDA device, its process can use it no more."""
+    return isinstance(error, torch.AcceleratorError)
 
 
 def _traceback(error: BaseException | None) -> str:

@@ -45,9 +45,10 @@ class OptimizerShard:
             target.update(group.settings, params=[tensors[name] for name in group.names])
         self._parameters = {name: tensors[name] for group in groups for name in group.names}
 
-    def state(self) -> dict[str, Any]:
-        state = self.optimizer.state
-        return {name: state[parameter] for name, parameter in self._parameters.items() if parameter in state}
+    def state(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        return {
+            name: self.optimizer.state[tensor] for name, tensor in tensors.items() if tensor in self.optimizer.state
+        }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Through `load_state_dict`, which knows the device and the dtype of each entry."""

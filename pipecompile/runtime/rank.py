@@ -14,7 +14,7 @@ from pipecompile.runtime.context import StepData
 from pipecompile.runtime.executor import Executor, TaskError
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
-from pipecompile.runtime.state import State
+from pipecompile.runtime.state import State, renamed
 from pipecompile.runtime.transport import Transport
 
 
@@ -48,6 +48,9 @@ class Rank:
         tensors = self._state.gradients() if gradients else self._state.tensors
         return {name: tensors[name] for name in names if name in tensors}
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        self._state.tensors = renamed(self._state.tensors, names)
+
     def copy_weights(self, moves: Sequence[Move]) -> None:
         with _in_step():
             for name, source, target in moves:
@@ -61,7 +64,10 @@ class Rank:
     def load(self, key: int, program: Program, constants: Mapping[str, Tensor], drop: Sequence[int]) -> None:
         for old in drop:
             del self._programs[old]
-        on_device = {name: tensor.detach().to(self._state.device, copy=True) for name, tensor in constants.items()}
+        on_device = {
+            name: tensor.detach().to("cpu" if name in program.cpu_constants else self._state.device, copy=True)
+            for name, tensor in constants.items()
+        }
         self._programs[key] = LoadedProgram(program, on_device)
 
     def connect(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -86,6 +92,8 @@ class Rank:
             data = StepData(self._state, loaded.constants, inputs, loaded.program.split_inputs, sizes["batch"])
             with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random):
                 Executor(loaded, data, self._transport, sizes, seed).run()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
         tensors = self._state.tensors
         self._replaced = {name: tensors[name] for name in data.updates}
         tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
@@ -143,7 +151,7 @@ class Rank:
             shard.optimizer.step()
 
     def optimizer_state(self, key: int) -> dict[str, Any]:
-        return self._optimizers[key].state()
+        return self._optimizers[key].state(self._state.tensors)
 
     def keep_optimizers(self, keys: Sequence[int]) -> None:
         self._optimizers = {key: shard for key, shard in self._optimizers.items() if key in keys}

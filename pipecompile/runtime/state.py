@@ -2,8 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+def renamed(table: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
+    """Give entries their new names. An entry whose name is taken by another is dropped."""
+    taken = set(names.values())
+    return {names.get(name, name): value for name, value in table.items() if name in names or name not in taken}
 
 
 class State:
@@ -20,9 +31,10 @@ class State:
         elif old is None:
             self.tensors[name] = nn.Parameter(copy, requires_grad=copy.is_floating_point() or copy.is_complex())
         else:
-            if (old.shape, old.dtype) != (copy.shape, copy.dtype):
-                old.grad = None
+            gradient, old.grad = old.grad, None
             old.data = copy
+            if gradient is not None and gradient.shape == copy.shape:
+                old.grad = gradient.to(copy.dtype)
 
     def grad(self, name: str) -> Tensor:
         parameter = self.tensors[name]

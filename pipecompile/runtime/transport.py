@@ -44,7 +44,8 @@ class DistributedTransport:
         return _post(self._group.recv, tensor, peer)
 
     def close(self) -> None:
-        self._group.shutdown()
+        """Without waiting: after a failure, transfers may be pending for ever."""
+        self._group.abort()
         self._group = None
 
 
