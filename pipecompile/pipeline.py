@@ -43,7 +43,7 @@ class Pipeline:
     ) -> None:
         self._subject, self._options, self._check_devices = subject, options, check_devices
         self._compiler = Compiler(subject, options, cluster)
-        self._session = Session(subject.model, cluster, options.optimizer_bytes)
+        self._session = Session(subject.model, cluster)
         self._stages: tuple[Stage, ...] | None = None
         self._warned_of_old_gradients = False
         if example is not None:

@@ -93,7 +93,7 @@ def weight_first(document):
         (lambda d: d["stages"][1].update(rank=0), "F1.0 is in the order of rank 1, but its stage is on rank 0"),
         (lambda d: [stage.update(rank=0) for stage in d["stages"]], "rank 1 has no stage"),
         (lambda d: d["layers"][2].update(forward=-1), r"in layers\[2\], LayerCost.forward"),
-        (lambda d: d["layers"][2].update(forward=float("nan")), "finite"),
+        (lambda d: d["layers"][2].update(forward=float("nan")), "at least 0"),
         (lambda d: d["hardware"][1].update(memory=10), "rank 1 would need"),
         (lambda d: d["model"]["cuts"].pop(), "model.cuts must be a list of 5"),
         (in_order(0, "W0.2", ""), "lacks W0.2"),

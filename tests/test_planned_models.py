@@ -138,6 +138,7 @@ def test_costs_of_an_operator_and_of_a_module_that_spans_units_and_is_called_twi
         ({nn.Conv1d: LayerCost(1)}, ValueError, "no such module"),
         ({torch.ops.aten.sin: LayerCost(1)}, PlanError, "never calls"),
         ({"unused": LayerCost(1)}, PlanError, "not called"),
+        ({Net: LayerCost(1), "a": LayerCost(1)}, PlanError, "which calls it"),
         ({torch.tanh: LayerCost(1)}, TypeError, "torch.ops.aten.mm"),
         ({"a": 1.0}, TypeError, "must be a LayerCost"),
         ({"a": lambda shape: 1.0}, TypeError, "must return a LayerCost"),
@@ -199,6 +200,37 @@ def test_the_count_of_microbatches_follows_overheads_and_memory(short_search):
     assert tight.microbatches == 32 and max(tight.peak_memory) <= limit < max(roomy.peak_memory)
     with pytest.raises(PlanError, match=r"no plan fits 1\.00 GiB"):
         plan(1.0, memory_limit="1GiB")
+
+
+def test_auto_tries_as_many_microbatches_as_a_named_schedule_needs(short_search):
+    with torch.device("meta"):
+        model = Net(
+            lambda net, x: net.layers(x).mean(), layers=nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
+        )
+    options = {"example_inputs": torch.empty(128, 2048, 1024, device="meta"), "microbatches": None}
+    options |= {"gpus": 4, "hardware": "h100", "memory_limit": "250MB"}
+    auto, named = (planned(model, schedule=schedule, **options).plan for schedule in ("auto", "1f1b"))
+    assert named.microbatches > 32 and auto.step_time <= named.step_time
+
+
+def test_a_plan_made_by_a_forward_call_leaves_room_for_training():
+    training = planned().plan
+    pipe = planned(example_inputs=None)
+    pipe(rows(8))
+    assert [layer.parameter_bytes for layer in pipe.plan.layers] == [layer.parameter_bytes for layer in training.layers]
+
+
+def test_a_saved_plan_remembers_what_its_memory_is_for(tmp_path):
+    limit = max(planned(optimizer_bytes=0).plan.peak_memory)
+    planned(optimizer_bytes=0, memory_limit=limit).plan.save(tmp_path / "plan.json")
+    with pytest.raises(PlanError, match="optimizer_bytes=8"):
+        planned(model := mlp(), hardware=None, plan=tmp_path / "plan.json").optimizer(
+            torch.optim.Adam(model.parameters())
+        )
+    pipe = planned(model := mlp(), plan=tmp_path / "plan.json", memory_limit="1GB")
+    pipe.optimizer(torch.optim.Adam(model.parameters()))
+    with pytest.warns(pipecompile.PipeCompileWarning, match="larger micro-batches"):
+        pipe.step(rows(10))
 
 
 def test_a_small_example_does_not_cap_later_batches():

@@ -198,6 +198,19 @@ def test_the_least_memory_that_an_error_gives_is_enough():
         plan_layers(layers, 2, 8, memory_limit=60, schedule="gpipe")
 
 
+@pytest.mark.parametrize("schedule", ["zbv", "interleaved"])
+def test_a_looping_schedule_finds_cuts_around_one_large_layer(schedule, monkeypatch):
+    monkeypatch.setattr(planning, "RECUT_SECONDS", 1.0)
+    layers = [LayerCost(1, 1, 1, parameter_bytes=size) for size in (6, *[1] * 11)]
+    assert plan(layers, 2, 4, schedule=schedule, memory_limit=9).schedule == schedule
+
+
+@pytest.mark.parametrize("scale", [1e-25, 10**25])
+def test_any_unit_will_do(scale):
+    found = plan([LayerCost(scale, scale, scale, saved_bytes=scale)] * 4, 2, 2, schedule="1f1b")
+    assert found.stages == (range(2), range(2, 4)) and found.step_time / scale == pytest.approx(18)
+
+
 def test_a_long_search_shows_progress(monkeypatch, capsys):
     plan([UNIT] * 4, 2, 2, schedule="1f1b")
     assert capsys.readouterr().err == ""
@@ -240,6 +253,7 @@ def test_bad_arguments(options, error, message):
     "make",
     [
         lambda: LayerCost(-1),
+        lambda: LayerCost(1e160),
         lambda: LayerCost(1, math.nan),
         lambda: LayerCost(1, saved_bytes=math.inf),
         lambda: Hardware(link_bandwidth=0),

@@ -200,7 +200,7 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
 
 
 def _join(path: str, key: Any) -> str:
-    return path if key in ("_modules", "_parameters", "_buffers") else f"{path}.{key}".lstrip(".")
+    return path if str(key) in ("_modules", "_parameters", "_buffers") else f"{path}.{key}".lstrip(".")
 
 
 def _state_traits(tensor: Tensor) -> Contents:

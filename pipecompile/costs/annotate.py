@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from torch.fx import Node
 
 from pipecompile.costs.overrides import Override
 from pipecompile.ir.costs import LayerCost, Tie
 from pipecompile.ir.graph import SOURCES, Phase, info, label, method, operands, result_types, tensor_type
-from pipecompile.ir.operators import storage_of
+from pipecompile.ir.operators import is_getitem, is_view, storage_of
 from pipecompile.ir.sizes import Sizes
 
 _TIMES = [phase.value for phase in (Phase.F, Phase.B, Phase.W)]
@@ -23,6 +23,7 @@ def layer_costs(
     unit_of: Callable[[Node], int],
     output_bytes: Sequence[int],
     sizes: Sizes,
+    trained: Container[str],
     optimizer_bytes: float,
     overrides: Sequence[Override],
 ) -> tuple[tuple[LayerCost, ...], tuple[Tie, ...]]:
@@ -53,10 +54,16 @@ def layer_costs(
         for value, reader in _held_for(estimated(field), phases).items():
             fields[unit_of(reader)][field] += sum(result.nbytes(sizes) for result in result_types(value))
 
+    if not any(info(node).phase.is_backward for node in seconds):
+        # The same plan may have to train later. Take B and W to last as long as F, and F to save all that it makes.
+        for node in estimated("forward"):
+            own = fields[unit_of(node)]
+            own["backward_input"] += seconds[node]
+            own["backward_weight"] += seconds[node]
+            if not is_view(node) and not is_getitem(node):
+                own["saved_bytes"] += sum(result.nbytes(sizes) for result in result_types(node))
+
     ties = []
-    trained = {
-        label(each) for node in seconds for each in (node, *_sources(node)) if method(each) in ("grad", "accumulate")
-    }
     for source, users in _users(estimated("parameter_bytes"), unit_of).items():
         tensor = tensor_type(source)
         size = tensor.nbytes(sizes)

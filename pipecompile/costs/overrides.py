@@ -29,7 +29,7 @@ class Override:
 
 
 class Overrides:
-    """A module's name beats its class, an outer module an inner one, and any module an operator."""
+    """A module's cost covers all that it calls. Its name beats its class."""
 
     def __init__(self, costs: Mapping[Any, Estimate], model: nn.Module) -> None:
         names = {id(module): name for name, module in model.named_modules()}
@@ -50,6 +50,10 @@ class Overrides:
             (at_position[info(node).position] if name is None else in_module[name]).append(node)
         if idle := [name for name in self._named if name not in joint.calls]:
             raise PlanError(f"costs names {idle[0]!r}, which is not called on this batch; name the modules inside it")
+        for name, members in in_module.items():
+            inner = {module for node in members for module in info(node).origin.modules if module != name}
+            if hidden := sorted(inner & self._named):
+                raise PlanError(f"costs gives {hidden[0]!r} and also {name or 'the model'!r}, which calls it; drop one")
 
         found = [
             Override(members, [_cost(self._modules[name], shapes, sizes, name) for shapes in joint.calls[name]])

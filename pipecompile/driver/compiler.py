@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +17,7 @@ from pipecompile.driver.executable import Executable, Staged, build_programs, cu
 from pipecompile.driver.layout import Layout, choose_layout, usual_microbatches
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
-from pipecompile.ir.sizes import BATCH
+from pipecompile.ir.sizes import BATCH, Sizes
 from pipecompile.passes import prepare_graph
 from pipecompile.planner.planning import adapted
 from pipecompile.runtime.cluster import Cluster
@@ -53,8 +54,11 @@ class Compiler:
             )
             self._is_planned_unsplit = count is not None
         count = count or self._chosen_microbatches(self._layout, batch.rows)
+        sizes = microbatch_sizes(batch.sizes, count)
+        if training:
+            self._check_size(sizes, self._layout.sizes)
         if entry.staged is None:
-            entry.staged = cut_into_stages(entry.trace, training, self._layout, microbatch_sizes(joint.sizes, count))
+            entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes)
         if count not in entry.executables:
             entry.executables[count] = build_programs(entry.staged, adapted(self._layout.plan, count, training))
         return entry.executables[count]
@@ -85,6 +89,19 @@ class Compiler:
             )
         return entry
 
+    def _check_size(self, sizes: Sizes, planned: Sizes) -> None:
+        now, before = (math.prod(size for symbol, size in each.items() if symbol != BATCH) for each in (sizes, planned))
+        if now > before and self._options.memory_limit is not None:
+            self._warn_once(
+                "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
+                "Plan with your largest batch as example_inputs."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
     def _chosen_microbatches(self, layout: Layout, rows: int) -> int:
         """The plan's count; or the usual one, if the planned batch allowed no more than the plan has."""
         planned = layout.plan.microbatches
@@ -104,9 +121,8 @@ class Compiler:
                 f"microbatches={asked} would not give the whole batch's gradients: {reason}. Pass microbatches=1, or "
                 "call step() on each part of the batch if you want the rows to interact only within a part."
             )
-        if training and reason not in self._warned:
-            self._warned.add(reason)
-            warn(
+        if training:
+            self._warn_once(
                 f"{reason}, so the batch runs as one micro-batch: exact, but the ranks take turns. "
                 "Pass microbatches=1 to accept that."
             )

@@ -16,7 +16,7 @@ from pipecompile.costs.overrides import Overrides
 from pipecompile.costs.timing import Timings, time_nodes
 from pipecompile.driver.options import Options
 from pipecompile.ir.costs import Hardware
-from pipecompile.ir.graph import Joint, body, info
+from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes
 from pipecompile.passes.units import Terrain, Units, floating_nodes
@@ -43,6 +43,7 @@ class CostModel:
     ) -> None:
         self._joint, self._units, self._options = joint, units, options
         self._overrides = Overrides(options.costs, model)
+        self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         floating = floating_nodes(joint)
         self._nodes = [node for node in body(joint.graph) if node not in floating]
         given = {node for each in self._overrides.match(joint, self._nodes, joint.sizes) for node in each.nodes}
@@ -71,14 +72,10 @@ class CostModel:
             units.of,
             [*(crossing[start] for start in units.starts), 0],
             sizes,
+            self._trained,
             self._options.optimizer_bytes,
             self._overrides.match(joint, self._nodes, sizes),
         )
-        if not any(info(node).phase.is_backward for node in self._nodes):  # the same plan may have to train later
-            layers = tuple(
-                replace(each, backward_input=each.forward, backward_weight=each.forward, saved_bytes=each.output_bytes)
-                for each in layers
-            )
         if len(set(hardware)) > 1:  # the layers' times are those on the first rank's device
             totals = {each: sum(estimate_all(self._nodes, sizes, each).values()) for each in set(hardware)}
             hardware = tuple(replace(each, speed=each.speed * totals[hardware[0]] / totals[each]) for each in hardware)

@@ -16,9 +16,9 @@ from pipecompile.errors import PlanError, warn
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.plan import Binding, Cut, Plan
-from pipecompile.ir.sizes import BATCH, Sizes
+from pipecompile.ir.sizes import BATCH, Sizes, size_symbol
 from pipecompile.passes.split_backward import split_backward
-from pipecompile.passes.units import Terrain
+from pipecompile.passes.units import Terrain, Units
 from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts, unlimited
 from pipecompile.planner.starts import Constraints
 
@@ -30,17 +30,24 @@ class Layout:
     """Every later trace is cut here too, and scheduled by these costs, so no weight ever has to move."""
 
     plan: Plan
-    sizes: Sizes
-    """Of the micro-batch that the plan was made for."""
     device: str
     sources: Mapping[str, float] = field(default_factory=dict)
     """Empty for a plan that was given."""
     uncosted: tuple[str, ...] = ()
 
     @property
-    def cuts(self) -> list[Cut]:
+    def binding(self) -> Binding:
         assert self.plan.binding is not None
-        return [self.plan.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
+        return self.plan.binding
+
+    @property
+    def sizes(self) -> Sizes:
+        """Of the micro-batch that the plan was made for."""
+        return {size_symbol(name): size for name, size in self.binding.sizes}
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [self.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
 
 
 def usual_microbatches(rows: int, ranks: int) -> int:
@@ -54,8 +61,23 @@ def choose_layout(
     rows = joint.sizes[BATCH]
     usual = count or usual_microbatches(rows, options.ranks)
     terrain = Terrain(joint, microbatch_sizes(joint.sizes, usual))
-    if options.plan is not None:
-        return Layout(_bound(options.plan, terrain, model), microbatch_sizes(joint.sizes, usual), device.type)
+
+    def bound(plan: Plan, units: Units) -> Plan:
+        sizes = tuple((symbol.name, size) for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items())
+        return replace(
+            plan, binding=Binding(_parameters(model), terrain.name(units.starts), sizes, options.optimizer_bytes)
+        )
+
+    if (given := options.plan) is not None:
+        if given.binding is None:
+            given = bound(given, _units_for(given, terrain))
+        layout = Layout(given, device.type)
+        if missing := terrain.unknown(layout.cuts):
+            raise PlanError(
+                f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
+                "does not have. Compile without plan=, and save pipe.plan."
+            )
+        return layout
 
     forced = _forced_cuts(terrain, model, options.split_at)
     constraints = Constraints(options.schedule, options.stages_per_rank, tuple(forced))
@@ -78,8 +100,7 @@ def choose_layout(
             raise
         warn(f"the plan ignores this machine's memory, because by estimate {error}")
         plan = plan_for(unlimited(hardware))
-    plan = replace(plan, binding=Binding(_parameters(model), terrain.name(units.starts)))
-    return Layout(plan, microbatch_sizes(joint.sizes, plan.microbatches), device.type, costs.sources, costs.uncosted)
+    return Layout(bound(plan, units), device.type, costs.sources, costs.uncosted)
 
 
 def check_parameters(plan: Plan, model: nn.Module) -> None:
@@ -94,22 +115,15 @@ def check_parameters(plan: Plan, model: nn.Module) -> None:
                 )
 
 
-def _bound(plan: Plan, terrain: Terrain, model: nn.Module) -> Plan:
+def _units_for(plan: Plan, terrain: Terrain) -> Units:
     """A plan from a table of costs fits a model that has as many units as the table has layers."""
-    if plan.binding is not None:
-        if missing := terrain.unknown(plan.binding.cuts[stage.start - 1] for stage in plan.stages[1:]):
-            raise PlanError(
-                f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
-                "does not have. Compile without plan=, and save pipe.plan."
-            )
-        return plan
-    units = terrain.units(at_least=plan.ranks)
+    units = terrain.units(at_least=len(plan.layers))
     if len(units) != len(plan.layers):
         raise PlanError(
-            f"the plan has {len(plan.layers)} layers, but the model has {len(units)} units. Plan from a table with "
-            "one layer per unit, such as pipe.plan.layers, or compile without plan=."
+            f"the plan has {len(plan.layers)} layers, but the model has {len(terrain.units(at_least=plan.ranks))} "
+            "units. Plan from a table with one layer per unit, such as pipe.plan.layers, or compile without plan=."
         )
-    return replace(plan, binding=Binding(_parameters(model), terrain.name(units.starts)))
+    return units
 
 
 def _parameters(model: nn.Module) -> tuple[tuple[str, tuple[int, ...]], ...]:

@@ -85,7 +85,7 @@ class PipelineOptimizer(Optimizer):
     def _check_memory(self) -> None:
         session = self._session
         if session.latest is not None:
-            check_state_fits(self, self._recipe, session.weights.in_model, session.latest, session.optimizer_bytes)
+            check_state_fits(self, self._recipe, session.weights.in_model, session.latest)
 
     def _start(self) -> None:
         self._check_memory()

@@ -18,9 +18,9 @@ from pipecompile.runtime.optimizer import Recipe
 
 
 def check_state_fits(
-    optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable, planned_bytes: float
+    optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable
 ) -> None:
-    plan = executable.plan
+    plan, planned_bytes = executable.plan, executable.staged.layout.binding.optimizer_bytes
     sizes = _state_bytes(optimizer, recipe)
     needs, state, elements = list(plan.peak_memory), 0, 0
     for name, ranks in executable.ranks_using("grad", "accumulate").items():

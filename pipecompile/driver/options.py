@@ -104,7 +104,8 @@ def _following(options: Options, plan: Any) -> Options:
                 f"the plan needs {format_bytes(peak)} on rank {rank}, which has {format_bytes(each.memory)}. Raise "
                 "memory_limit, or compile without plan=."
             )
-    return replace(options, plan=plan, microbatches=plan.microbatches)
+    limited = (replace(old, memory=new.memory) for old, new in zip(plan.hardware, hardware, strict=True))
+    return replace(options, plan=replace(plan, hardware=tuple(limited)), microbatches=plan.microbatches)
 
 
 def _count(name: str, value: Any, limit: int) -> int:

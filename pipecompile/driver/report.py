@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from pipecompile.driver.executable import Executable
-from pipecompile.ir.graph import Phase, body, info, label, method, tensor_type
+from pipecompile.ir.graph import Phase, body, info, label, method, operands, tensor_type
 from pipecompile.ir.sizes import BATCH, ROWS
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.quantities import format_bytes, format_seconds
@@ -76,10 +76,10 @@ def _limit(memory: float) -> str:
 
 
 def _beginning(stage: StageGraphs) -> str:
-    """The module of the stage's first parameter."""
-    names = [label(node) for node in body(stage.graphs[Phase.F]) if method(node) == "weight"]
-    modules = [info(node).origin.module for node in body(stage.graphs[Phase.F]) if not method(node)]
-    name = (names[0].rpartition(".")[0] or names[0]) if names else next(filter(None, modules), "-")
+    """The module that reads the stage's first parameter."""
+    operators = [node for node in body(stage.graphs[Phase.F]) if not method(node)]
+    readers = [node for node in operators if any(method(operand) == "weight" for operand in operands(node))]
+    name = next(filter(None, (info(node).origin.module for node in readers[:1] or operators)), "-")
     return name if len(name) <= MAX_NAME else "..." + name[3 - MAX_NAME :]
 
 

@@ -18,8 +18,8 @@ from pipecompile.runtime.rank import Rank
 
 
 class Session:
-    def __init__(self, model: nn.Module, cluster: Cluster, optimizer_bytes: float) -> None:
-        self.model, self.cluster, self.optimizer_bytes = model, cluster, optimizer_bytes
+    def __init__(self, model: nn.Module, cluster: Cluster) -> None:
+        self.model, self.cluster = model, cluster
         self.latest: Executable | None = None
         """Of the latest step, or of the first batch before any step."""
         self.weights = Weights(model, cluster)

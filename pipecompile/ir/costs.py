@@ -7,6 +7,8 @@ import numbers
 from dataclasses import dataclass, fields
 from typing import Any
 
+MAX_NUMBER = 1e30
+
 
 @dataclass(frozen=True)
 class LayerCost:
@@ -106,8 +108,7 @@ def _check_number(owner: Any, name: str, positive: bool = False, finite: bool = 
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{place} must be a number, not {value!r}")
     number = float(value)
-    if not (number > 0 if positive else number >= 0) or (finite and math.isinf(number)):
-        raise ValueError(
-            f"{place} must be {'finite and ' * finite}{'above' if positive else 'at least'} 0, not {value}"
-        )
+    if not (number >= 1 / MAX_NUMBER if positive else number >= 0) or (finite and number > MAX_NUMBER):
+        low, high = "above 0" if positive else "at least 0", f" and at most {MAX_NUMBER:g}" if finite else ""
+        raise ValueError(f"{place} must be {low}{high}, not {value}")
     object.__setattr__(owner, name, int(value) if isinstance(value, numbers.Integral) else number)

@@ -57,6 +57,10 @@ class Binding:
     """Names and shapes."""
     cuts: tuple[Cut, ...]
     """One for each layer but the first."""
+    sizes: tuple[tuple[str, int], ...]
+    """The size symbols' values in the micro-batch that the costs are for."""
+    optimizer_bytes: float
+    """What the costs assume per trainable parameter."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _barred(size: int, forced: Collection[int]) -> Floats:
 
 
 def _squares_up_to(table: Floats, limit: float) -> Floats:
-    return np.where(table <= limit, table * table, np.inf)
+    return np.where(table <= limit, (table / (limit or 1.0)) ** 2, np.inf)
 
 
 def _cheapest_path(

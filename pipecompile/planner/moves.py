@@ -65,7 +65,7 @@ class Moves:
 
     def _busy_rank(self, outcome: Outcome) -> int:
         if not outcome.fits:
-            return self._among_first(outcome.room)
+            return self._among_first(outcome.room - outcome.activations)
         return self._among_first(-(outcome.load if self._random.random() < 0.5 else outcome.finish))
 
     def _idle_rank(self, outcome: Outcome) -> int:

@@ -22,13 +22,15 @@ from pipecompile.quantities import format_bytes
 
 SEARCH_SECONDS, LARGE_SEARCH_SECONDS = 9.0, 36.0
 """The search's work on an ordinary problem, and on the largest."""
+RECUT_SECONDS = 3.0
+"""The work on finding cuts on which a named schedule fits in memory."""
 WORTH_STEPS = 50
 """For a real model it takes no longer than this many steps would."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.5, 5.0
 MEASUREMENT_TOLERANCE = 0.005
 """Estimated times that are closer than this share count as equal."""
 AMPLE_MICROBATCHES_PER_RANK = 8
-"""More are tried only while no named schedule fits in memory."""
+"""More are tried only while memory rules out a named schedule."""
 PROGRESS_DELAY_SECONDS = 3
 
 
@@ -74,12 +76,15 @@ def best_plan(problems: Iterable[Problem], constraints: Constraints, in_seconds:
             searches.append(search := Search(problem, constraints, engine, advance))
             if start := search.best_start(work / 4) if is_auto else search.best_named():
                 starts[start] = search
-            is_roomy = search.best_named() is not None or (start is not None and not search.named)
-            if is_roomy and (
-                problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
+            if (
+                start
+                and search.is_roomy()
+                and (problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks)
             ):
                 break
         best = best_of(starts)
+        if best is None and not is_auto:
+            best = searches[-1].recut_named(RECUT_SECONDS)
         if is_auto:
             named = best_of(outcome for search in searches for outcome in search.named)
             search = searches[-1] if best is None else starts[best]

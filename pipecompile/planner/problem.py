@@ -54,7 +54,7 @@ class Problem:
             (c.forward, c.backward_input, c.backward_weight, c.saved_bytes, c.kept_bytes, c.parameter_bytes)
             for c in self.layers
         ]
-        return np.ascontiguousarray(np.cumsum([(0.0,) * 6, *rows], axis=0).T)
+        return np.ascontiguousarray(np.cumsum([(0.0,) * 6, *rows], axis=0, dtype=float).T)
 
     @cached_property
     def total_time(self) -> Floats:

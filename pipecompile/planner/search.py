@@ -51,6 +51,20 @@ class Search:
     def best_named(self) -> Outcome | None:
         return best_of(self.named)
 
+    def is_roomy(self) -> bool:
+        """Whether every schedule fits that smaller micro-batches could help. GPipe holds the whole batch anyway."""
+        return {*map(_name, self.named)} - {"gpipe"} <= {_name(outcome) for outcome in self.named if outcome.fits}
+
+    def recut_named(self, work: float) -> Outcome | None:
+        """The named schedule does not fit on its balanced cuts: move them until it does, and then for speed."""
+        self.smallest = min((outcome for outcome in self.named if not outcome.stuck), key=_overflow)
+        order, until = self.smallest.candidate.order, self._work + work
+        best = self._shrink(order, until)
+        while best.fits and self._work < until:
+            if candidate := self._neighbour(best):
+                best = best_of([best, self._simulate(Candidate(candidate.partition, order))]) or best
+        return best if best.fits else None
+
     def best_start(self, work: float) -> Outcome | None:
         """Simulate further starts until `work` is spent, and return the best of them and of the named ones."""
         self._others = self._other_starts(self._work + work)
@@ -119,17 +133,24 @@ class Search:
         return outcomes
 
     def _make_room(self, until: float) -> list[Outcome]:
-        """Nothing fits, even one micro-batch at a time: move layers for memory's sake alone."""
-        assert self.smallest is not None
-        while self._work < until and not self.smallest.fits:
-            candidate = self._neighbour(self.smallest)
-            if candidate is not None:
-                outcome = self._simulate(Candidate(candidate.partition, ONE_AT_A_TIME))
-                self.smallest = min(outcome, self.smallest, key=_overflow)
-        if not self.smallest.fits:
+        """Nothing fits, even one micro-batch at a time."""
+        smallest = self._shrink(ONE_AT_A_TIME, until)
+        if not smallest.fits:
             return []
-        faster = [self._fit(replace(self.smallest.candidate, order=priority)) for priority in PRIORITIES]
-        return [outcome for outcome in (self.smallest, *faster) if outcome.fits]
+        faster = [self._fit(replace(smallest.candidate, order=priority)) for priority in PRIORITIES]
+        return [outcome for outcome in (smallest, *faster) if outcome.fits]
+
+    def _shrink(self, order: Priority | FixedOrder, until: float) -> Outcome:
+        """Move layers for memory's sake alone. The walk may step back a little, to get past a large layer."""
+        assert self.smallest is not None
+        current = self.smallest
+        while self._work < until and not self.smallest.fits:
+            if candidate := self._neighbour(current):
+                outcome = self._simulate(Candidate(candidate.partition, order))
+                if _overflow(outcome)[1] <= _overflow(current)[1] * (1 + 0.3 * self._random.expovariate(1)):
+                    current = outcome
+                self.smallest = min(self.smallest, outcome, key=_overflow)
+        return self.smallest
 
     def _neighbour(self, outcome: Outcome) -> Candidate | None:
         self._work += TRIAL_SECONDS / 10
@@ -190,10 +211,13 @@ def best_of(outcomes: Iterable[Outcome]) -> Outcome | None:
     return min((each for each in fitting if each.time <= fastest * (1 + EQUAL)), key=_leanness, default=None)
 
 
-def _leanness(outcome: Outcome) -> tuple[float, int, bool]:
+def _name(outcome: Outcome) -> str:
     order = outcome.candidate.order
-    is_named = isinstance(order, FixedOrder) and order.name != "auto"
-    return float(f"{outcome.peak:.12g}"), len(outcome.candidate.partition.placement), not is_named
+    return order.name if isinstance(order, FixedOrder) else "auto"
+
+
+def _leanness(outcome: Outcome) -> tuple[float, int, bool]:
+    return float(f"{outcome.peak:.12g}"), len(outcome.candidate.partition.placement), _name(outcome) == "auto"
 
 
 def _score(outcome: Outcome) -> float:
@@ -205,5 +229,5 @@ def _excess(outcome: Outcome) -> Floats:
 
 
 def _overflow(outcome: Outcome) -> tuple[float, float]:
-    excess = _excess(outcome)
+    excess = _excess(outcome) + (math.inf if outcome.stuck else 0.0)
     return float(excess.max()), float(excess.sum())

@@ -73,7 +73,13 @@ def _encode(plan: Plan) -> dict[str, Any]:
         "hardware": [_without_defaults(each) for each in plan.hardware],
         "layers": [_without_defaults(each) for each in plan.layers],
         "ties": [dataclasses.asdict(tie) for tie in plan.ties],
-        "model": binding and {"parameters": binding.parameters, "cuts": [cut._asdict() for cut in binding.cuts]},
+        "model": binding
+        and {
+            "sizes": dict(binding.sizes),
+            "optimizer_bytes": binding.optimizer_bytes,
+            "parameters": binding.parameters,
+            "cuts": [cut._asdict() for cut in binding.cuts],
+        },
     }
 
 
@@ -187,7 +193,12 @@ def _tie(tie: Any, place: str, layers: int) -> Tie:
 
 
 def _binding(model: Any, layers: int) -> Binding:
-    _record(model, "model", ("parameters", "cuts"))
+    _record(model, "model", ("sizes", "optimizer_bytes", "parameters", "cuts"))
+    sizes, optimizer_bytes = model["sizes"], model["optimizer_bytes"]
+    if not isinstance(sizes, dict) or not {"b", "batch"} <= sizes.keys():
+        raise PlanError("model.sizes must be an object with b, batch and any lengths")
+    if type(optimizer_bytes) not in (int, float) or not 0 <= optimizer_bytes <= 1024:
+        raise PlanError(f"model.optimizer_bytes must be a number from 0 to 1024, not {optimizer_bytes!r:.40}")
     parameters = []
     for entry, place in _entries(model, "parameters", 0, 10**7, "model"):
         if not isinstance(entry, list) or len(entry) != 2 or not isinstance(entry[1], list):
@@ -196,10 +207,11 @@ def _binding(model: Any, layers: int) -> Binding:
     cuts = []
     for cut, place in _entries(model, "cuts", layers - 1, layers - 1, "model"):
         _record(cut, place, Cut._fields)
-        names = [cut[key] and _text(cut[key], f"{place}.{key}") for key in ("after", "before")]
+        names = [None if cut[key] is None else _text(cut[key], f"{place}.{key}") for key in ("after", "before")]
         module, operator = (_text(cut[key], f"{place}.{key}") for key in ("module", "operator"))
         cuts.append(Cut(module, operator, _integer(cut["occurrence"], f"{place}.occurrence", 0, 10**9), *names))
-    return Binding(tuple(parameters), tuple(cuts))
+    sizes = tuple((name, _integer(size, f"model.sizes.{name}", 1, 2**62)) for name, size in sizes.items())
+    return Binding(tuple(parameters), tuple(cuts), sizes, optimizer_bytes)
 
 
 def _record(value: Any, place: str, keys: Sequence[str], required: Sequence[str] | None = None) -> None:
