@@ -7,9 +7,10 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -29,8 +30,9 @@ MAX_SECONDS = 1.0
 MAX_BYTES = 2**30
 BUDGET_SECONDS = 10.0
 """An operator expected to take more time or memory than the first two, or met after the budget, is not timed."""
-REPEATS = 5
-ENOUGH_SECONDS = 0.05
+ROUNDS = 5
+ENOUGH_SECONDS = 0.25
+"""Every call is timed once in each round, until it has had this long, so a machine's drift touches them all alike."""
 
 
 @dataclass(frozen=True)
@@ -107,34 +109,30 @@ def _operand_bytes(node: Node, sizes: Sizes) -> int:
 
 
 def _time_calls(calls: dict[str, tuple[Any, Any, Any]], device: torch.device, threads: int) -> dict[str, float]:
-    timings = {}
+    samples: dict[str, list[float]] = defaultdict(list)
     deadline = time.monotonic() + BUDGET_SECONDS
     with _as_on_a_rank(device, threads):
-        for key, (target, args, kwargs) in calls.items():
+        for _, (key, (target, args, kwargs)) in product(range(ROUNDS), calls.items()):
             if time.monotonic() > deadline:
                 break
-            if not target._schema.returns:
-                continue  # an assertion, which made-up operands may fail
-            try:
-                args, kwargs = map_aggregate((args, kwargs), lambda x: x.make() if isinstance(x, _Operand) else x)
-                timings[key] = _time(partial(target, *args, **kwargs), device)
-            except (RuntimeError, IndexError, ValueError):
-                continue  # it does not take made-up operands, so its formula stands
-    return timings
+            # An operator without a result is an assertion, which made-up operands may fail.
+            if target._schema.returns and sum(samples[key]) < ENOUGH_SECONDS:
+                with suppress(RuntimeError, IndexError, ValueError):  # then its formula stands
+                    args, kwargs = map_aggregate((args, kwargs), lambda x: x.make() if isinstance(x, _Operand) else x)
+                    samples[key].append(_time(partial(target, *args, **kwargs), device))
+    return {key: statistics.median_low(times) for key, times in samples.items() if times}
 
 
 def _time(run: Callable[[], Any], device: torch.device) -> float:
     # A GPU runs while the host goes on, so several launches share each wait.
     launches, wait = (8, partial(torch.cuda.synchronize, device)) if device.type == "cuda" else (1, lambda: None)
-    samples: list[float] = []
-    while len(samples) < 2 or (len(samples) <= REPEATS and sum(samples) < ENOUGH_SECONDS):
-        wait()
-        start = time.perf_counter()
-        for _ in range(launches):
-            run()
-        wait()
-        samples.append((time.perf_counter() - start) / launches)
-    return statistics.median_low(samples[1:])
+    run()
+    wait()
+    start = time.perf_counter()
+    for _ in range(launches):
+        run()
+    wait()
+    return (time.perf_counter() - start) / launches
 
 
 @contextmanager

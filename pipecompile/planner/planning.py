@@ -65,7 +65,7 @@ def best_plan(problems: Iterable[Problem], constraints: Constraints, in_seconds:
     searches: list[Search] = []
     starts: dict[Outcome, Search] = {}
     style = "planning: {percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(total=1.25 * work, delay=PROGRESS_DELAY_SECONDS, leave=False, bar_format=style) as bar:
+    with tqdm(total=1.25 * work, delay=PROGRESS_DELAY_SECONDS, mininterval=5, leave=False, bar_format=style) as bar:
 
         def advance(done: float) -> None:
             bar.update(min(done, 1.24 * work - bar.n))
