@@ -2,19 +2,35 @@
 
 simplify ... fuse_accumulation   the same for any cuts: `prepare_graph` below
 units                            where a cut may fall; the planner then chooses among those places
-split_backward                   B and W
+split_backward                   B and W; from here to seed_random the passes follow a plan: `stage_graphs` below
 partition                        a graph per stage and phase, with send, recv, save and load
+recompute, offload               what the plan does not hold on the device
+seed_random                      the same random numbers under any plan
 lower                            a plan becomes each rank's instructions
 verify                           which cannot deadlock
 """
 
-from pipecompile.ir.graph import Joint
+from bisect import bisect_right
+
+from torch.fx import Node
+
+from pipecompile.ir.graph import Joint, Phase, info
+from pipecompile.ir.plan import KEEP, Plan
+from pipecompile.ir.program import Channel
+from pipecompile.ir.sizes import Sizes
+from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.count_labels import count_labels
 from pipecompile.passes.fuse_accumulation import fuse_accumulation
+from pipecompile.passes.offload import offload
+from pipecompile.passes.partition import partition
+from pipecompile.passes.recompute import recompute
+from pipecompile.passes.seed_random import seed_random
 from pipecompile.passes.separate_gradients import separate_gradients
 from pipecompile.passes.simplify import simplify
+from pipecompile.passes.split_backward import split_backward
 from pipecompile.passes.split_batch import split_batch
 from pipecompile.passes.split_convolutions import split_convolutions
+from pipecompile.passes.units import Terrain
 
 GRAPH_PASSES = (simplify, count_labels, separate_gradients, split_convolutions, split_batch, fuse_accumulation)
 
@@ -24,3 +40,28 @@ def prepare_graph(joint: Joint) -> Joint:
         joint = graph_pass(joint)
         joint.graph.lint()
     return joint
+
+
+def stage_graphs(joint: Joint, plan: Plan, sizes: Sizes) -> tuple[tuple[StageGraphs, ...], tuple[Channel, ...]]:
+    """The plan may have been made for another trace of the model."""
+    assert plan.binding is not None
+    levels = plan.recomputed or (KEEP,) * len(plan.layers)
+    changes = (layer for layer in range(1, len(levels)) if levels[layer] != levels[layer - 1])
+    firsts = sorted({*changes, *(span.start for span in plan.stages)})
+    terrain = Terrain(joint, sizes)
+    positions = [0, *terrain.locate([plan.binding.cuts[layer - 1] for layer in firsts[1:]])]
+    cuts = [positions[firsts.index(span.start)] for span in plan.stages[1:]]
+    stages, channels = partition(split_backward(joint, terrain.units(len(plan.stages), forced=cuts)), cuts)
+
+    def finished(stage: StageGraphs, span: range) -> StageGraphs:
+        def level_of(node: Node) -> int:  # a mask or a table may come from before the stage
+            return levels[max(span.start, firsts[bisect_right(positions, info(node).position) - 1])]
+
+        if Phase.B in stage.graphs and any(levels[span.start : span.stop]):
+            stage = recompute(stage, level_of, sizes)
+        if Phase.B in stage.graphs and stage.index in offloaded:
+            stage = offload(stage)
+        return seed_random(stage)
+
+    offloaded = plan.offloaded_stages
+    return tuple(map(finished, stages, plan.stages)), channels

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from pipecompile.ir.graph import Phase
-from pipecompile.ir.plan import Event, Plan
-from pipecompile.ir.program import Channel, Compute, Endpoint, Instruction, Transfer
+from pipecompile.ir.plan import HOST_ACTIONS, Event, Plan
+from pipecompile.ir.program import HOST_TRANSFERS, Channel, Compute, Endpoint, HostTransfer, Instruction, Transfer
 from pipecompile.ir.stage import StageGraphs
 
 
@@ -63,14 +64,22 @@ def _instructions(
             after[message.produced].append(message.transfer("post_recv"))
             before[message.consumed].append(message.transfer("wait_recv"))
 
+    positions = count(1)
+    host: dict[int, list[HostTransfer]] = defaultdict(list)
+    for _, position, (action, *parcel) in (step for step in plan.host_steps if step.rank == rank):
+        host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *parcel))
+
     for stage in stages:
         if plan.placement[stage.index] == rank and Phase.PREPARE in stage.graphs:
             yield Compute(Phase.PREPARE.value, stage.index, None)
     for index, event in enumerate(plan.timeline):
-        yield from before[index]
-        if event.rank == rank:
+        is_mine = event.rank == rank and event.kind not in HOST_ACTIONS
+        yield from before.get(index, ())
+        if is_mine:
             yield from _calls(event)
-        yield from after[index]
+        yield from after.get(index, ())
+        if is_mine and event.kind != "R":
+            yield from host[next(positions)]
 
 
 def _calls(event: Event) -> Iterator[Compute]:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from pipecompile.errors import PlanError
 from pipecompile.ir.graph import Phase
-from pipecompile.ir.program import Channel, Compute, Endpoint, Instruction, Transfer
+from pipecompile.ir.program import HOST_TRANSFERS, Channel, Compute, Endpoint, HostTransfer, Instruction, Transfer
 
 _OPPOSITE = {"post_send": "post_recv", "post_recv": "post_send"}
+_FOLLOWS = {Phase.R: (Phase.F,), Phase.B: (Phase.F, Phase.R), Phase.W: (Phase.B,)}
 
 
 def verify(programs: Sequence[Sequence[Instruction]], channels: Sequence[Channel], placement: Sequence[int]) -> None:
@@ -32,14 +33,23 @@ def _check_data_flow(
         is_local = placement[channel.source.stage] == placement[channel.target.stage]
         incoming[channel.target].append(("hand_over" if is_local else "wait_recv", channel.name))
 
+    listed = set(program)
+
     def prerequisites(step: Instruction) -> list[Instruction]:
+        if isinstance(step, HostTransfer):
+            turn = HOST_TRANSFERS.index(step.action)
+            return [step._replace(action=HOST_TRANSFERS[turn - 1]) if turn else Compute(Phase.F.value, *step[1:])]
         if isinstance(step, Compute):
             if step.microbatch is None:
                 return []
             phase = Phase(step.function)
             waits = [Transfer(*arrival, step.microbatch) for arrival in incoming[Endpoint(phase.name, step.stage)]]
-            earlier = {Phase.B: [Phase.F], Phase.W: [Phase.B]}.get(phase, [])
-            return [*waits, *(step._replace(function=each.value) for each in earlier)]
+            earlier = [step._replace(function=each.value) for each in _FOLLOWS.get(phase, ())]
+            needed: list[Instruction] = [*waits, *earlier[:1], *(each for each in earlier[1:] if each in listed)]
+            parcel = step.stage, step.microbatch
+            if phase is not Phase.F and HostTransfer(HOST_TRANSFERS[0], *parcel) in listed:
+                return [*needed, HostTransfer(HOST_TRANSFERS[-1], *parcel)]
+            return needed
         if step.action in ("post_send", "hand_over"):
             source = channels[step.channel].source
             return [Compute(Phase[source.kind].value, source.stage, step.microbatch)]

@@ -20,7 +20,7 @@ from pipecompile.ir.plan import Plan
 from pipecompile.pipeline import Pipeline
 from pipecompile.planner.planning import best_plan
 from pipecompile.planner.problem import Problem
-from pipecompile.planner.starts import Constraints
+from pipecompile.planner.schedules import SCHEDULES
 
 Size = float | str
 
@@ -39,6 +39,8 @@ def compile(
     memory_limit: Size | Sequence[Size] | None = None,
     optimizer_bytes: float = 8,
     costs: Mapping[Any, LayerCost | Callable[..., LayerCost]] | None = None,
+    recompute: bool | str = "auto",
+    offload: bool | str = "auto",
     hardware: Hardware | str | Sequence[Hardware | str] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     device: str | None = None,
@@ -55,13 +57,16 @@ def compile(
         example_target: The target that goes with `example_inputs`.
         microbatches: How many parts a batch is split into, unless it has fewer rows. By default it is chosen.
         schedule: "auto" searches cuts, placement and order. The named schedules are "gpipe", "1f1b", "interleaved",
-            "zero_bubble", "zbv" and "v_half".
-        stages_per_gpu: For "interleaved" and "auto". By default it is chosen.
+            "zero_bubble", "zbv", "v_half", "gis", "gis_half", "po_half" and "po_full".
+        stages_per_gpu: For "auto" and the schedules that loop. By default it is chosen.
         split_at: Names of modules; a stage begins at each. The remaining cuts are chosen.
         memory_limit: Per rank, in bytes or as text such as "40GiB"; one for all or one each. By default the device's.
         optimizer_bytes: The optimizer's state per trainable parameter.
         costs: From a module's name, a module class or an operator to its cost per call and micro-batch, or to a
             function of its tensor arguments' shapes that returns the cost.
+        recompute: Whether activations are computed again for the backward pass, instead of being held. "auto" does
+            so only as far as the limit needs.
+        offload: Likewise, whether they wait in the host's memory; on CPU ranks, in a temporary file.
         hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
         plan: A Plan or the path of a saved one, to run instead of searching.
         device: "cuda" or "cpu". By default CUDA, if it is available.
@@ -73,7 +78,7 @@ def compile(
         raise TypeError(f"loss_fn must be a function or a module, such as nn.MSELoss(), not {loss_fn!r}")
     if example_target is not None and (loss_fn is None or example_inputs is None):
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
-    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware)
+    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
     if options.plan is not None:
         check_parameters(options.plan, model)
@@ -92,26 +97,27 @@ def plan_layers(
     schedule: str = "auto",
     stages_per_gpu: int | None = None,
     memory_limit: Size | Sequence[Size] | None = None,
-    recompute: bool = False,
-    offload: bool = False,
+    recompute: bool | str = False,
+    offload: bool | str | None = None,
     hardware: Hardware | str | Sequence[Hardware | str] | None = None,
 ) -> Plan:
     """Plan from a table of costs, with no model and no tracing. Times may be in any one unit.
 
-    Only what is given costs anything. The options are those of `compile`; `recompute` and `offload` must be False.
+    Only what is given costs anything. The options are those of `compile`, but by default nothing is recomputed, and
+    only "po_half" and "po_full" offload.
     """
     table = tuple(layers)
     if not table:
         raise ValueError("layers is empty; pass one LayerCost for each layer")
     if wrong := [layer for layer in table if not isinstance(layer, LayerCost)]:
         raise TypeError(f"layers must hold LayerCosts, not {wrong[0]!r}")
-    if recompute is not False or offload is not False:
-        raise ValueError("this version plans neither recomputation nor offload; leave recompute and offload False")
-    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware)
+    if offload is None:
+        offload = any(name == schedule and each.offloads for name, each in SCHEDULES.items())
+    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     if options.microbatches is None:
         raise TypeError("microbatches must be a whole number, not None")
     problem = Problem(table, options.limited(options.hardware or (Hardware(),) * options.ranks), options.microbatches)
-    return best_plan([problem], Constraints(options.schedule, options.stages_per_rank))
+    return best_plan([problem], options.constraints)
 
 
 def _example_batch(model: nn.Module, inputs: Any, target: Any) -> Batch:

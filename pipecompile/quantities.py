@@ -26,11 +26,15 @@ def parse_bytes(value: Any, name: str) -> float:
     return size
 
 
-def format_bytes(size: float) -> str:
-    if size < 1024 or math.isinf(size):
+def format_bytes(size: float, round_up: bool = False) -> str:
+    if math.isinf(size):
         return f"{size:g} B"
-    power = min(4, int(math.log(size, 1024)))
-    return f"{size / 1024**power:.{1 if size >= 10 * 1024**power else 2}f} {'KMGT'[power - 1]}iB"
+    power = min(4, int(math.log(max(size, 1), 1024)))
+    digits = 3 if power == 0 else 1 if size >= 10 * 1024**power else 2
+    number = size / 1024**power
+    if round_up:
+        number = math.ceil(number * 10**digits - 1e-9) / 10**digits
+    return f"{number:.{digits}f} {'KMGT'[power - 1]}iB" if power else f"{number:.7g} B"
 
 
 def format_seconds(seconds: float) -> str:

@@ -2,8 +2,8 @@
 
 from pipecompile import Hardware, LayerCost
 from pipecompile.ir.plan import Task
-from pipecompile.planner.evaluation import replay
 from pipecompile.planner.problem import Partition, Problem
+from pipecompile.planner.replay import replay
 
 
 def random_plan(generator, layers, ranks, microbatches):

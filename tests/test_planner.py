@@ -13,7 +13,7 @@ from benchmarks.published import ZERO_BUBBLE, equal_layers
 from benchmarks.validator import validate
 from pipecompile import Hardware, LayerCost, PlanError, plan_layers
 from pipecompile.ir.costs import Tie
-from pipecompile.planner import planning, simulator
+from pipecompile.planner import engine, planning
 from pipecompile.planner.cuts import balanced_cuts
 from pipecompile.planner.evaluation import Candidate, Outcome
 from pipecompile.planner.problem import Partition, Problem
@@ -142,7 +142,7 @@ def test_both_engines_agree():
     problem = Problem(tuple(random_layers(generator, 9)), hardware, 7)
     for priority in PRIORITIES:
         candidate = Candidate(Partition((0, 2, 3, 5, 8, 9), (0, 1, 2, 0, 1)), priority)
-        slow, fast = (Outcome(problem, candidate, engine) for engine in (simulator.INTERPRETED, simulator.compiled()))
+        slow, fast = (Outcome(problem, candidate, each) for each in (engine.INTERPRETED, engine.compiled()))
         assert not slow.stuck and np.array_equal(slow.ends, fast.ends) and slow.peak == fast.peak
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from torch.fx import Node
 
+from pipecompile.costs.footprint import allocated
 from pipecompile.costs.overrides import Override
 from pipecompile.ir.costs import LayerCost, Tie
-from pipecompile.ir.graph import SOURCES, Phase, info, label, method, operands, result_types, tensor_type
-from pipecompile.ir.operators import is_getitem, is_view, storage_of
+from pipecompile.ir.graph import SOURCES, Phase, TensorType, info, label, method, operands, tensor_type
+from pipecompile.ir.operators import is_getitem, storage_of
 from pipecompile.ir.sizes import Sizes
 
 _TIMES = [phase.value for phase in (Phase.F, Phase.B, Phase.W)]
@@ -26,20 +27,22 @@ def layer_costs(
     trained: Container[str],
     optimizer_bytes: float,
     overrides: Sequence[Override],
+    remade: Mapping[Node, Sequence[Node]],
 ) -> tuple[tuple[LayerCost, ...], tuple[Tie, ...]]:
     """`seconds` holds the nodes that belong to a unit, and `output_bytes` what crosses the end of each unit.
 
-    An override replaces its nodes' times, and those of their sizes that it gives as more than 0.
+    An override replaces its nodes' times, and those of their sizes that it gives as more than 0. `remade` has the
+    saved values that are cheap to make again, each with the nodes that do so.
     """
     fields: list[dict[str, float]] = [defaultdict(float, forward=0.0, output_bytes=size) for size in output_bytes]
     replaced: dict[str, set[Node]] = defaultdict(set)
     for override in overrides:
         whole = sum(seconds[node] for node in override.nodes)
-        for field in (*_TIMES, *_HELD, "parameter_bytes"):
+        for field in (*_TIMES, *_HELD, "parameter_bytes", "working_bytes", "cheap_bytes", "cheap_time"):
             given = [getattr(cost, field) for cost in override.costs]
             if field in _TIMES or any(given):
                 replaced[field].update(override.nodes)
-                total = max(given) if field == "parameter_bytes" else sum(given)
+                total = max(given) if field in ("parameter_bytes", "working_bytes") else sum(given)
                 for node in override.nodes:
                     fields[unit_of(node)][field] += total * seconds[node] / whole
         if override.costs[-1].output_bytes:
@@ -50,9 +53,21 @@ def layer_costs(
 
     for node in estimated("forward"):
         fields[unit_of(node)][info(node).phase.value] += seconds[node]
+    held: set[Node] = set()
     for field, phases in _HELD.items():
-        for value, reader in _held_for(estimated(field), phases).items():
-            fields[unit_of(reader)][field] += sum(result.nbytes(sizes) for result in result_types(value))
+        for value, reader in held_for(estimated(field), phases).items():
+            # Recomputing a unit drops what it makes, whichever unit's backward pass reads that.
+            is_made_here = field == "saved_bytes" and value in seconds and value not in replaced[field]
+            own = fields[unit_of(value if is_made_here else reader)]
+            own[field] += allocated(value, sizes)
+            held.add(value)
+            if field == "saved_bytes" and value in remade and reader not in replaced["cheap_bytes"]:
+                own["cheap_bytes"] += allocated(value, sizes)
+                own["cheap_time"] += sum(seconds.get(node, 0.0) for node in remade[value])
+    for node, size in _temporaries(estimated("working_bytes"), held, sizes):
+        fields[unit_of(node)]["working_bytes"] = max(fields[unit_of(node)]["working_bytes"], size)
+    for own in fields:
+        own["cheap_bytes"] = min(own["cheap_bytes"], own["saved_bytes"])
 
     if not any(info(node).phase.is_backward for node in seconds):
         # The same plan may have to train later. Take B and W to last as long as F, and F to save all that it makes.
@@ -60,8 +75,7 @@ def layer_costs(
             own = fields[unit_of(node)]
             own["backward_input"] += seconds[node]
             own["backward_weight"] += seconds[node]
-            if not is_view(node) and not is_getitem(node):
-                own["saved_bytes"] += sum(result.nbytes(sizes) for result in result_types(node))
+            own["saved_bytes"] += 0 if is_getitem(node) else allocated(node, sizes)
 
     ties = []
     for source, users in _users(estimated("parameter_bytes"), unit_of).items():
@@ -80,7 +94,7 @@ def _sources(node: Node) -> list[Node]:
     return [source for source in map(storage_of, operands(node)) if method(source) in SOURCES]
 
 
-def _held_for(nodes: Iterable[Node], phases: tuple[Phase, ...]) -> dict[Node, Node]:
+def held_for(nodes: Iterable[Node], phases: tuple[Phase, ...]) -> dict[Node, Node]:
     """The memory that these phases read and an earlier one wrote, each with its last reader."""
     return {
         value: node
@@ -89,6 +103,21 @@ def _held_for(nodes: Iterable[Node], phases: tuple[Phase, ...]) -> dict[Node, No
         for value in map(storage_of, operands(node))
         if info(value).phase not in phases and method(value) not in SOURCES
     }
+
+
+def _temporaries(nodes: Sequence[Node], held: Container[Node], sizes: Sizes) -> Iterator[tuple[Node, int]]:
+    """Each node with the bytes that are live after it and that no later phase reads."""
+    for phase in (Phase.F, Phase.B, Phase.W):
+        run = [node for node in nodes if info(node).phase is phase]
+        last_reader = {storage_of(operand): node for node in run for operand in operands(node)}
+        live: dict[Node, int] = {}
+        for node in run:
+            if node not in held and isinstance(info(node).type, TensorType):
+                live[node] = allocated(node, sizes)
+            yield node, sum(live.values())
+            for value in (node, *map(storage_of, operands(node))):
+                if last_reader.get(value, node) is node:
+                    live.pop(value, None)
 
 
 def _users(nodes: Iterable[Node], unit_of: Callable[[Node], int]) -> dict[Node, list[int]]:

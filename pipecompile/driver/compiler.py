@@ -19,7 +19,7 @@ from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
 from pipecompile.ir.sizes import BATCH, Sizes
 from pipecompile.passes import prepare_graph
-from pipecompile.planner.planning import adapted
+from pipecompile.planner.replay import adapted
 from pipecompile.runtime.cluster import Cluster
 
 MAX_TRACES = 16

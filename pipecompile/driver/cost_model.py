@@ -9,16 +9,17 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from pipecompile.costs.annotate import layer_costs
+from pipecompile.costs.annotate import held_for, layer_costs
 from pipecompile.costs.estimates import estimate_all
 from pipecompile.costs.formulas import is_free
 from pipecompile.costs.overrides import Overrides
 from pipecompile.costs.timing import Timings, time_nodes
 from pipecompile.driver.options import Options
 from pipecompile.ir.costs import Hardware
-from pipecompile.ir.graph import Joint, body
+from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes
+from pipecompile.passes.recompute import cheap_to_remake, remaking
 from pipecompile.passes.units import Terrain, Units, floating_nodes
 from pipecompile.planner.problem import Problem
 
@@ -46,6 +47,14 @@ class CostModel:
         self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         floating = floating_nodes(joint)
         self._nodes = [node for node in body(joint.graph) if node not in floating]
+        saved = held_for(self._nodes, (Phase.B, Phase.W))
+        forward = [node for node in body(joint.graph) if not info(node).phase.is_backward]
+        cheap = cheap_to_remake(forward, saved, microbatch_sizes(joint.sizes, timed_counts[0]))
+        self._remade: dict[Node, list[Node]] = {}
+        counted: set[Node] = set()
+        for value in cheap:
+            self._remade[value] = [node for node in remaking([value], saved) if node not in counted]
+            counted.update(self._remade[value])
         given = {node for each in self._overrides.match(joint, self._nodes, joint.sizes) for node in each.nodes}
         self._timings: dict[int, Timings] = {}
         if options.hardware is None:
@@ -75,6 +84,7 @@ class CostModel:
             self._trained,
             self._options.optimizer_bytes,
             self._overrides.match(joint, self._nodes, sizes),
+            self._remade,
         )
         if len(set(hardware)) > 1:  # the layers' times are those on the first rank's device
             totals = {each: sum(estimate_all(self._nodes, sizes, each).values()) for each in set(hardware)}

@@ -13,11 +13,9 @@ from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Program
 from pipecompile.ir.sizes import Sizes
-from pipecompile.ir.stage import StageGraphs
+from pipecompile.ir.stage import StageGraphs, ranks_using
+from pipecompile.passes import stage_graphs
 from pipecompile.passes.lower import lower
-from pipecompile.passes.partition import partition
-from pipecompile.passes.split_backward import split_backward
-from pipecompile.passes.units import Terrain
 from pipecompile.passes.verify import verify
 
 
@@ -41,23 +39,14 @@ class Executable:
     _labels: dict[tuple[str, ...], dict[str, list[int]]] = field(default_factory=dict)
 
     def ranks_using(self, *methods: str) -> dict[str, list[int]]:
-        """For each name that is passed to these `ctx` methods, the ranks that do so, in the order of their stages."""
         if methods not in self._labels:
-            found: dict[str, dict[int, None]] = {}
-            for stage, rank in zip(self.staged.stages, self.plan.placement, strict=True):
-                for name in stage.labels(*methods):
-                    found.setdefault(name, {})[rank] = None
-            self._labels[methods] = {name: list(ranks) for name, ranks in found.items()}
+            self._labels[methods] = ranks_using(self.staged.stages, self.plan.placement, *methods)
         return self._labels[methods]
 
 
 def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) -> Staged:
-    joint = trace.joint
-    terrain = Terrain(joint, sizes)
-    cuts = terrain.locate(layout.cuts)
-    joint = split_backward(joint, terrain.units(at_least=len(layout.plan.stages), forced=cuts))
-    stages, channels = partition(joint, cuts)
-    code = tuple(stage_source(stage, list(joint.sizes)) for stage in stages)
+    stages, channels = stage_graphs(trace.joint, layout.plan, sizes)
+    code = tuple(stage_source(stage, list(trace.joint.sizes)) for stage in stages)
     return Staged(trace, training, layout, stages, channels, code)
 
 

@@ -11,16 +11,18 @@ from torch import nn
 
 from pipecompile.costs.devices import this_machine
 from pipecompile.driver.cost_model import CostModel, microbatch_sizes
+from pipecompile.driver.memory import peak_memory
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
 from pipecompile.ir.costs import Hardware
-from pipecompile.ir.graph import Joint
+from pipecompile.ir.graph import Joint, body, info
+from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.sizes import BATCH, Sizes, size_symbol
 from pipecompile.passes.split_backward import split_backward
 from pipecompile.passes.units import Terrain, Units
-from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts, unlimited
-from pipecompile.planner.starts import Constraints
+from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
+from pipecompile.planner.replay import unlimited
 
 USUAL_MICROBATCHES_PER_RANK = 4
 
@@ -80,17 +82,25 @@ def choose_layout(
         return layout
 
     forced = _forced_cuts(terrain, model, options.split_at)
-    constraints = Constraints(options.schedule, options.stages_per_rank, tuple(forced))
+    constraints = replace(options.constraints, forced=tuple(forced))
     units = terrain.units(at_least=constraints.least_stages(options.ranks), forced=forced)
     constraints = replace(constraints, forced=tuple(units.starts.index(cut) + 1 for cut in forced))
     split_backward(joint, units)
 
     counts = [count] if count else list(microbatch_counts(rows, options.ranks))
+    # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
+    if is_count_kept := any(map(is_random, body(joint.graph))):
+        counts = [usual, *(each for each in counts if each > usual)]
     timed = sorted(counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
     costs = CostModel(joint, units, model, options, device, threads, timed)
 
+    def measure(plan: Plan) -> list[float]:
+        return peak_memory(joint, bound(plan, units), model)
+
     def plan_for(hardware: tuple[Hardware, ...]) -> Plan:
-        return best_plan((costs.problem(each, hardware) for each in counts), constraints, in_seconds=True)
+        trains = any(info(node).phase.is_backward for node in body(joint.graph))
+        problems = (costs.problem(each, hardware) for each in counts)
+        return best_plan(problems, constraints, True, measure if trains else None, is_count_kept)
 
     hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)
     try:

@@ -17,6 +17,7 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.planner.starts import Constraints
 from pipecompile.planner.storage import checked
 from pipecompile.quantities import format_bytes, parse_bytes
 
@@ -31,11 +32,17 @@ class Options:
     stages_per_rank: int | None
     memory_limit: tuple[float, ...] | None
     hardware: tuple[Hardware, ...] | None
+    recompute: bool | str
+    offload: bool | str
     split_at: tuple[str, ...] = ()
     costs: Mapping[Any, Any] = field(default_factory=dict)
     optimizer_bytes: float = 8
     plan: Plan | None = None
     timeout: float = 600
+
+    @property
+    def constraints(self) -> Constraints:
+        return Constraints(self.schedule, self.stages_per_rank, (), self.recompute, self.offload)
 
     def limited(self, hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
         """The hardware with `memory_limit`, if there is one, as its memory."""
@@ -45,7 +52,14 @@ class Options:
 
 
 def planning_options(
-    gpus: Any, microbatches: Any, schedule: Any, stages_per_gpu: Any, memory_limit: Any, hardware: Any
+    gpus: Any,
+    microbatches: Any,
+    schedule: Any,
+    stages_per_gpu: Any,
+    memory_limit: Any,
+    hardware: Any,
+    recompute: Any,
+    offload: Any,
 ) -> Options:
     ranks = _count("gpus", gpus, MAX_RANKS)
     if microbatches is not None:
@@ -65,7 +79,10 @@ def planning_options(
         )
     if hardware is not None:
         hardware = tuple(map(_hardware, _per_rank("hardware", hardware, ranks)))
-    return Options(ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware)
+    for name, value in (("recompute", recompute), ("offload", offload)):
+        if not isinstance(value, (bool, str)) or value not in (True, False, "auto"):
+            raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
+    return Options(ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
 
 
 def with_model_options(
@@ -94,6 +111,8 @@ def _following(options: Options, plan: Any) -> Options:
         "stages_per_gpu": options.stages_per_rank not in (None, len(plan.stages) / plan.ranks),
         "split_at": bool(options.split_at),
         "costs": bool(options.costs),
+        "recompute": options.recompute not in ("auto", bool(plan.recomputed)),
+        "offload": options.offload not in ("auto", bool(plan.host_steps)),
     }
     if name := next(filter(conflicts.get, conflicts), None):
         raise PlanError(f"{name}= does not agree with plan=, which has settled that. Leave one of them out.")

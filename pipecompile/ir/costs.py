@@ -25,10 +25,18 @@ class LayerCost:
     """What crosses a cut after this layer, each way."""
     parameter_bytes: float = 0
     """All that the layer holds throughout: weights, gradients and optimizer state."""
+    working_bytes: float = 0
+    """Temporaries, held only while the layer runs."""
+    cheap_bytes: float = 0
+    """The part of `saved_bytes` that cheap operators can make again from the rest, such as a norm's result."""
+    cheap_time: float = 0.0
+    """What that takes."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             _check_number(self, field.name)
+        if self.cheap_bytes > self.saved_bytes:
+            raise ValueError("LayerCost.cheap_bytes is a part of saved_bytes, so it cannot be more")
 
     @property
     def time(self) -> float:
@@ -44,7 +52,11 @@ class Hardware:
     link_bandwidth: float = math.inf
     """Bytes per unit of time, in each direction between each pair of ranks."""
     host_bandwidth: float = math.inf
-    """Between the device and the host's memory."""
+    """Between the device and the host's memory, one transfer at a time."""
+    host_load: float = 0.0
+    """The share of such a transfer's time for which the rank cannot compute."""
+    ranks_per_switch: int = 1
+    """This many neighbours share a path to the host, which carries one transfer each way."""
     memory: float = math.inf
     speed: float = 1.0
     """Layers' times are divided by it."""
@@ -58,8 +70,11 @@ class Hardware:
     memory_bandwidth: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("link_latency", "task_overhead", "message_overhead"):
+        for name in ("link_latency", "task_overhead", "message_overhead", "host_load"):
             _check_number(self, name)
+        _check_number(self, "ranks_per_switch", positive=True)
+        if not isinstance(self.ranks_per_switch, int):
+            raise TypeError(f"Hardware.ranks_per_switch must be a whole number, not {self.ranks_per_switch!r}")
         for name in ("link_bandwidth", "host_bandwidth", "memory"):
             _check_number(self, name, positive=True, finite=False)
         for name in ("speed", "flops", "float32_flops", "memory_bandwidth"):
@@ -71,11 +86,12 @@ class Hardware:
         """Round figures for a GPU in an NVLink node, in seconds and bytes."""
         if not isinstance(name, str) or name.lower() not in _PRESETS:
             raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(_PRESETS)}, or a Hardware")
-        gibibytes, flops, float32_flops, memory_bandwidth, link_bandwidth, host_bandwidth = _PRESETS[name.lower()]
+        gibibytes, flops, float32_flops, memory_bandwidth, link, host, ranks_per_switch = _PRESETS[name.lower()]
         return cls(
             link_latency=1e-5,
-            link_bandwidth=link_bandwidth,
-            host_bandwidth=host_bandwidth,
+            link_bandwidth=link,
+            host_bandwidth=host,
+            ranks_per_switch=ranks_per_switch,
             memory=gibibytes * 2**30,
             task_overhead=5e-5,
             message_overhead=3e-5,
@@ -85,13 +101,13 @@ class Hardware:
         )
 
 
-# Usable GiB, then sustained rates: 16-bit and 32-bit FLOP/s, and bytes/s of memory, of a link and to the host.
+# Usable GiB; sustained 16-bit and 32-bit FLOP/s; bytes/s of memory, of a link and to the host; GPUs per PCIe switch.
 _PRESETS = {
-    "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 12e9),
-    "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 15e9),
-    "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 15e9),
-    "h100": (78, 440e12, 50e12, 2.8e12, 300e9, 21e9),
-    "h200": (139, 440e12, 50e12, 4.0e12, 300e9, 21e9),
+    "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 12e9, 2),
+    "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 15e9, 2),
+    "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 15e9, 2),
+    "h100": (78, 440e12, 50e12, 2.8e12, 300e9, 21e9, 1),
+    "h200": (139, 440e12, 50e12, 4.0e12, 300e9, 21e9, 1),
 }
 
 

@@ -31,6 +31,7 @@ class Phase(enum.Enum):
     PREPARE = "prepare"
     """Once per step, on the whole batch."""
     F = "forward"
+    R = "recompute"
     B = "backward_input"
     W = "backward_weight"
 

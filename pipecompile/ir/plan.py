@@ -13,9 +13,14 @@ MAX_MICROBATCHES = 4096
 MAX_LAYERS = 10_000
 MAX_TASKS = 10_000_000
 
+KEEP, REDO_CHEAP, REDO_ALL = 0, 1, 2
+"""What a layer recomputes: nothing, its `cheap_bytes`, or all that it saves."""
+HOST_ACTIONS = ("offload", "release", "reload")
+"""Start the copy to the host; wait for it and free the device's memory; start the copy back."""
+
 
 class Task(NamedTuple):
-    """One stage's work on one micro-batch. `kind` is "F", "B", "W", or "BW" for B and W as one task."""
+    """One stage's work on one micro-batch: "F", "B", "W", "BW" for B and W as one task, or one of HOST_ACTIONS."""
 
     kind: str
     stage: int
@@ -25,8 +30,16 @@ class Task(NamedTuple):
         return f"{self.kind}{self.stage}.{self.microbatch}"
 
 
+class HostStep(NamedTuple):
+    """One of HOST_ACTIONS, which its rank takes when it has run `position` tasks."""
+
+    rank: int
+    position: int
+    task: Task
+
+
 class Event(NamedTuple):
-    """A task with its rank and its simulated times."""
+    """A task with its rank and its simulated times; or "R", the recomputation before a B; or "offload" or "reload"."""
 
     rank: int
     kind: str
@@ -84,6 +97,11 @@ class Plan:
     hardware: tuple[Hardware, ...] = field(repr=False)
     ties: tuple[Tie, ...] = field(repr=False, default=())
     binding: Binding | None = field(repr=False, default=None)
+    recomputed: tuple[int, ...] = field(repr=False, default=())
+    """KEEP, REDO_CHEAP or REDO_ALL for each layer. Empty if nothing is recomputed."""
+    host_steps: tuple[HostStep, ...] = field(repr=False, default=())
+    correction: tuple[float, ...] = field(repr=False, default=())
+    """Per rank, by how much the generated programs' peak exceeds what the layers' costs add up to."""
 
     @property
     def ranks(self) -> int:
@@ -94,11 +112,18 @@ class Plan:
         """From the first start, which is at 0, to the last end on any rank."""
         return self.timeline[-1].end
 
+    @property
+    def offloaded_stages(self) -> frozenset[int]:
+        return frozenset(step.task.stage for step in self.host_steps)
+
     def orders(self) -> list[list[Task]]:
-        """Each rank's tasks in the order in which it runs them."""
+        """Each rank's tasks and host steps, in the order in which it takes them."""
         orders: list[list[Task]] = [[] for _ in self.hardware]
         for event in self.timeline:
-            orders[event.rank].append(Task(event.kind, event.stage, event.microbatch))
+            if event.kind not in ("R", *HOST_ACTIONS):
+                orders[event.rank].append(Task(event.kind, event.stage, event.microbatch))
+        for step in reversed(self.host_steps):
+            orders[step.rank].insert(step.position, step.task)
         return orders
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -61,7 +61,17 @@ class Transfer(NamedTuple):
     microbatch: int
 
 
-Instruction = Compute | Transfer
+class HostTransfer(NamedTuple):
+    """`action` is one of HOST_TRANSFERS."""
+
+    action: str
+    stage: int
+    microbatch: int
+
+
+HOST_TRANSFERS = ("post_offload", "wait_offload", "post_reload")
+"""They carry out a plan's HOST_ACTIONS. The stage's own code waits for the reload."""
+Instruction = Compute | Transfer | HostTransfer
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
@@ -17,6 +17,9 @@ class StageGraphs:
     ctx.send(name, value, to_stage), ctx.recv(name, from_stage)  between stages
     ctx.save(name, value), ctx.load(name)                        from one phase of a micro-batch to a later one
     ctx.publish(name, value, axis), ctx.prepared(name)           from `prepare` to every micro-batch
+    ctx.checkpoint(name, value)                                  a `save` for `recompute` to load
+    ctx.offload(names), ctx.reload()                             saved values may wait on the host in between
+    ctx.seed(position)                                           before each random operator
     """
 
     index: int
@@ -34,3 +37,12 @@ class StageGraphs:
         """In the model's order, which is that in which capture made their nodes."""
         read = sorted((info(node).position, label(node)) for node in self.nodes() if method(node) == "weight")
         return tuple(dict.fromkeys([*(name for _, name in read), *self.labels("grad", "accumulate")]))
+
+
+def ranks_using(stages: Sequence[StageGraphs], placement: Sequence[int], *methods: str) -> dict[str, list[int]]:
+    """For each name that is passed to these `ctx` methods, the ranks that do so, in the order of their stages."""
+    found: dict[str, dict[int, None]] = {}
+    for stage, rank in zip(stages, placement, strict=True):
+        for name in stage.labels(*methods):
+            found.setdefault(name, {})[rank] = None
+    return {name: list(ranks) for name, ranks in found.items()}

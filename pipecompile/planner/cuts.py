@@ -21,7 +21,7 @@ def balanced_cuts(
     A stage's time is that of its layers on its rank, plus one transfer each way at each of its ends. A stage begins
     at each layer in `forced`. With `in_flight`, each stage must hold that many micro-batches in its share of memory.
     """
-    transfers = np.array([0.0, *(2 * problem.transfer_time(size, 0, -1) for size in problem.output_bytes[:-1]), 0.0])
+    transfers = np.array([0.0, *(2 * problem.transfer_time(size, 0, -1) for size in problem.input_bytes[1:]), 0.0])
     barred = _barred(len(transfers), forced)
     spans, ends = _spans(problem.total_time), barred + transfers[:, None] + transfers[None, :]
     by_speed = {speed: spans / speed + ends for speed in set(problem.per_rank("speed"))}
@@ -49,6 +49,21 @@ def smallest_cuts(problem: Problem, placement: Sequence[int], forced: Collection
     return Partition(bounds, tuple(placement))
 
 
+def in_pieces(problem: Problem, partition: Partition, count: int) -> Partition:
+    """Cut each stage into up to `count` that save about equally much, at the narrowest places nearby."""
+    saved = problem.totals[SAVED]
+    bounds, placement = [0], []
+    for span, rank in zip(partition.ranges, partition.placement, strict=True):
+        places, cuts = np.arange(span.start + 1, span.stop), {span.stop}
+        share = (saved[span.stop] - saved[span.start]) / count
+        for piece in range(1, count if len(places) else 0):
+            distance = np.abs(saved[places] - saved[span.start] - piece * share)
+            cuts.add(int(places[(problem.input_bytes[places] + distance / 4).argmin()]))
+        bounds += sorted(cuts)
+        placement += [rank] * len(cuts)
+    return Partition(tuple(bounds), tuple(placement))
+
+
 def _spans(totals: Floats) -> Floats:
     return totals[None, :] - totals[:, None]
 
@@ -56,7 +71,7 @@ def _spans(totals: Floats) -> Floats:
 def _memory(problem: Problem, in_flight: int) -> Floats:
     totals = problem.totals
     at_b = totals[PARAMETERS] + (in_flight - 1) * totals[SAVED] + totals[KEPT]
-    buffers = np.array([0.0, *problem.output_bytes[:-1], 0.0])
+    buffers = np.append(problem.input_bytes, 0.0)
     activations = np.maximum(_spans(totals[PARAMETERS] + in_flight * totals[SAVED]), _spans(at_b))
     return activations + in_flight * (buffers[:, None] + buffers[None, :])
 

@@ -8,7 +8,7 @@ from random import Random
 
 import numpy as np
 
-from pipecompile.planner.evaluation import Candidate, FixedOrder, Outcome, Priority
+from pipecompile.planner.evaluation import Candidate, FixedOrder, Outcome, Priority, Saving
 from pipecompile.planner.problem import FUSED, SPLIT, Partition
 from pipecompile.planner.simulator import Floats
 from pipecompile.planner.starts import Constraints
@@ -25,6 +25,8 @@ class Moves:
     def neighbour(self, outcome: Outcome) -> Candidate | None:
         """None if the move that was drawn is not allowed."""
         candidate, random = outcome.candidate, self._random
+        if candidate.saving is not None and random.random() < 0.2:
+            return self._other_saving(outcome, candidate.saving)
         if random.random() < self._share_of_order_moves(outcome):
             return self._reorder(outcome)
         moves = [self._shift, self._shift, self._swap]
@@ -151,6 +153,17 @@ class Moves:
                 policy = policy._replace(window=random.choice((0.0, math.inf, random.expovariate(0.2))))
             return replace(candidate, order=FixedOrder("auto", order.keys, policy))
         return replace(candidate, order=self._other_priority(order, w_gap))
+
+    def _other_saving(self, outcome: Outcome, saving: Saving) -> Candidate | None:
+        """Recompute more and offload less, or the reverse; or let the order hold more or less to begin with."""
+        candidate, random = outcome.candidate, self._random
+        if len(self._constraints.savings) > 1 and random.random() < 0.5:
+            share = min(1.0, max(0.0, saving.recompute + random.gauss(0, 0.25)))
+            return replace(candidate, saving=saving._replace(recompute=share)) if share != saving.recompute else None
+        if candidate.budget is None:
+            return None
+        ranks = np.arange(self._ranks) == self._busy_rank(outcome) if random.random() < 0.5 else True
+        return replace(candidate, budget=candidate.budget * np.exp(ranks * random.gauss(0, 0.2)))
 
     def _nudged(self, keys: Floats) -> Floats:
         """Move one kind of task earlier or later, on a run of stages, for the first, the last or all micro-batches."""

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, tee
 
+import numpy as np
 from tqdm import tqdm
 
 from pipecompile.errors import PlanError
-from pipecompile.ir.costs import Hardware
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_TASKS, Plan
-from pipecompile.planner import simulator
-from pipecompile.planner.evaluation import Candidate, FixedOrder, Outcome, Priority, engine_for, replay
-from pipecompile.planner.problem import FORWARD_ONLY, SPLIT, Partition, Problem
-from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.planner.search import ONE_AT_A_TIME, PRIORITIES, Search, best_of
+from pipecompile.planner.engine import Engine, compiled, engine_for
+from pipecompile.planner.evaluation import Outcome
+from pipecompile.planner.problem import SPLIT, Problem
+from pipecompile.planner.search import Search, best_of
 from pipecompile.planner.starts import Constraints, Starts
 from pipecompile.quantities import format_bytes
 
+Measure = Callable[[Plan], Sequence[float]]
+"""From a plan to the memory that each rank's generated program would need."""
+
 SEARCH_SECONDS, LARGE_SEARCH_SECONDS = 9.0, 36.0
 """The search's work on an ordinary problem, and on the largest."""
-RECUT_SECONDS = 3.0
-"""The work on finding cuts on which a named schedule fits in memory."""
+RECUT_SECONDS, RETUNE_SECONDS = 3.0, 0.3
+"""The work on finding cuts on which a named schedule fits in memory; and on better ones, if saving makes it fit."""
+CORRECTIONS = 4
+"""How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
 WORTH_STEPS = 50
 """For a real model it takes no longer than this many steps would."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.5, 5.0
@@ -52,85 +56,115 @@ def even_count(rows: int, at_most: int) -> int:
     return math.ceil(rows / math.ceil(rows / at_most))
 
 
-def best_plan(problems: Iterable[Problem], constraints: Constraints, in_seconds: bool = False) -> Plan:
+def best_plan(
+    problems: Iterable[Problem],
+    constraints: Constraints,
+    in_seconds: bool = False,
+    measure: Measure | None = None,
+    prefer_first: bool = False,
+) -> Plan:
     """The fastest plan found for any of the problems, which differ in their rising number of micro-batches.
 
-    With `in_seconds` the costs are estimates for a real model, so the effort follows what a step takes.
+    With `in_seconds` the costs are estimates for a real model, so the effort follows what a step takes. With
+    `prefer_first` the other problems count only if the limit makes the first one recompute or offload.
     """
     problems = iter(problems)
     first = next(problems)
     _check_possible(first, constraints)
     work, engine = _effort(first, constraints, in_seconds)
-    is_auto = constraints.schedule == "auto"
-    searches: list[Search] = []
-    starts: dict[Outcome, Search] = {}
-    style = "planning: {percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(total=1.25 * work, delay=PROGRESS_DELAY_SECONDS, mininterval=5, leave=False, bar_format=style) as bar:
+    total, style = 1.6 * max(work, RECUT_SECONDS), "planning: {percentage:3.0f}%|{bar}| {elapsed}"
+    with tqdm(total=total, delay=PROGRESS_DELAY_SECONDS, mininterval=2, leave=False, bar_format=style) as bar:
 
         def advance(done: float) -> None:
-            bar.update(min(done, 1.24 * work - bar.n))
+            bar.update(min(done, 0.99 * total - bar.n))
 
-        for problem in chain([first], problems):
+        planner = _Planner(
+            chain([first], problems), constraints, engine, MEASUREMENT_TOLERANCE * in_seconds, prefer_first, advance
+        )
+        best = planner.search(work)
+        if measure is not None:
+            best = planner.corrected(best, measure, work)
+    if not best.fits:
+        raise _does_not_fit(best, constraints, margin=0.0 if measure is None else 0.01)
+    return best.plan()
+
+
+class _Planner:
+    def __init__(
+        self,
+        problems: Iterator[Problem],
+        constraints: Constraints,
+        engine: Engine,
+        tolerance: float,
+        prefer_first: bool,
+        on_work: Callable[[float], object],
+    ) -> None:
+        self._problems, self._constraints, self._engine = problems, constraints, engine
+        self._tolerance, self._prefer_first, self._on_work = tolerance, prefer_first, on_work
+        self._named: list[Outcome] = []
+
+    def search(self, work: float, correction: tuple[float, ...] = ()) -> Outcome:
+        """The best plan that fits, or else the one that comes nearest."""
+        constraints = self._constraints
+        searches: list[Search] = []
+        starts: dict[Outcome, Search] = {}
+        self._problems, problems = tee(self._problems)
+        for problem in problems:
             if not Starts(problem, constraints).is_possible(constraints.least_stages(problem.ranks)):
                 break
-            searches.append(search := Search(problem, constraints, engine, advance))
-            if start := search.best_start(work / 4) if is_auto else search.best_named():
+            searches.append(search := self._search_of(replace(problem, correction=correction)))
+            if start := search.best_start(work / 4 / len(searches)):
                 starts[start] = search
-            if (
-                start
-                and search.is_roomy()
-                and (problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks)
-            ):
+            is_ample = problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
+            if start and (start.candidate.saving is None if self._prefer_first else search.is_roomy() and is_ample):
                 break
+        self._named = [outcome for search in searches for outcome in search.named]
         best = best_of(starts)
-        if best is None and not is_auto:
-            best = searches[-1].recut_named(RECUT_SECONDS)
-        if is_auto:
-            named = best_of(outcome for search in searches for outcome in search.named)
-            search = searches[-1] if best is None else starts[best]
-            best = search.improve(work, MEASUREMENT_TOLERANCE * in_seconds, math.inf if named is None else named.time)
-    if best is None:
-        raise _does_not_fit(searches[-1])
-    return best.replayed().plan()
+        search = searches[-1] if best is None else starts[best]
+        if constraints.schedule == "auto":
+            rival = best_of(self._named)
+            best = search.improve(work, self._tolerance, math.inf if rival is None else rival.time)
+        elif best is None or best.candidate.saving is not None:
+            best = search.recut(best, RECUT_SECONDS if best is None else RETUNE_SECONDS)
+        assert search.smallest is not None
+        return best or search.smallest
+
+    def corrected(self, outcome: Outcome, measure: Measure, work: float) -> Outcome:
+        """Hold the plan's real programs to the limit, since layers' costs only roughly add up to their memory."""
+        tried = [_measured(outcome, measure)]
+        if outcome.fits and tried[0].fits and all(each.fits for each in self._named):
+            return tried[0]
+        nearly = [each for each in self._named if (each.excess <= 0.2 * each.problem.per_rank("memory")).all()]
+        if (fastest := min(nearly, key=lambda each: each.time, default=outcome)) is not outcome:
+            spare = [_measured(fastest, measure)] if not outcome.fits or fastest.time <= outcome.time else []
+        else:
+            spare = []
+        for attempt in range(CORRECTIONS):
+            problem = tried[-1].problem
+            if attempt > 1:  # the corrections do not settle, so take the worst of them
+                worst = np.max([each.problem.correction for each in tried], axis=0)
+                problem = replace(problem, correction=tuple(worst.tolist()))
+            resumed = self._search_of(problem).resume(tried[-1].candidate, work / 8)
+            if resumed is None and not outcome.fits and not tried[-1].fits:
+                break
+            outcome = resumed or self.search(work / 4, problem.correction)
+            tried.append(_measured(outcome, measure))
+            if any(each.fits for each in tried):
+                break
+        return best_of([*tried, *spare]) or min(tried, key=lambda each: each.excess.max())
+
+    def _search_of(self, problem: Problem) -> Search:
+        return Search(problem, self._constraints, self._engine, self._on_work)
 
 
-def adapted(plan: Plan, microbatches: int, training: bool) -> Plan:
-    """A plan with the same stages on the same ranks, for another count of micro-batches or for forward only."""
-    has_backward = plan.timeline[-1].kind != "F"
-    if microbatches == plan.microbatches and training == has_backward:
-        return plan
-    problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties)
-    partition = Partition.of(plan.stages, plan.placement)
-    if training and has_backward and microbatches < plan.microbatches:
-        return replace(replay(problem, partition, plan.orders(), plan.schedule), binding=plan.binding)
-
-    orders: Sequence[Priority | FixedOrder] = [*PRIORITIES, ONE_AT_A_TIME]
-    if not training:
-        orders = [Priority(pace=1.0, lag=0.0, window=math.inf, w_gap=0.0, kinds=FORWARD_ONLY)]
-    elif (schedule := SCHEDULES.get(plan.schedule)) and _is_placed_as(plan, plan.schedule):
-        orders = [FixedOrder(plan.schedule, schedule.keys(plan.ranks, len(plan.stages) // plan.ranks, microbatches))]
-    engine = engine_for(len(orders) * SPLIT * len(plan.stages) * microbatches)
-    outcomes = [Outcome(problem, Candidate(partition, order), engine) for order in orders]
-    best = best_of(outcomes) or outcomes[-1]
-    if best.stuck:  # the costs are for another size of micro-batch, so the limit cannot be held against this one
-        return adapted(replace(plan, hardware=unlimited(plan.hardware)), microbatches, training)
-    return replace(best.replayed().plan(), binding=plan.binding)
+def _measured(outcome: Outcome, measure: Measure) -> Outcome:
+    plan = outcome.plan()
+    correction = np.subtract(measure(plan), plan.peak_memory) + (plan.correction or 0.0)
+    problem = replace(outcome.problem, correction=tuple(correction.tolist()))
+    return Outcome(problem, outcome.candidate, outcome.engine, outcome.script._replace(keys=outcome.turns))
 
 
-def unlimited(hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
-    return tuple(replace(each, memory=math.inf) for each in hardware)
-
-
-def _is_placed_as(plan: Plan, name: str) -> bool:
-    schedule, (chunks, rest) = SCHEDULES[name], divmod(len(plan.stages), plan.ranks)
-    return (
-        not rest
-        and schedule.chunks in (None, chunks)
-        and plan.placement == schedule.place(plan.ranks, len(plan.stages))
-    )
-
-
-def _effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tuple[float, simulator.Engine]:
+def _effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tuple[float, Engine]:
     tasks = SPLIT * len(problem.layers) * problem.microbatches
     work = min(0.15 * len(problem.layers) * (problem.ranks > 1), SEARCH_SECONDS)
     work = max(work, min(LARGE_SEARCH_SECONDS, 2e-4 * tasks)) if constraints.schedule == "auto" else 0.0
@@ -138,7 +172,7 @@ def _effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tup
         work = min(work, WORTH_STEPS * problem.microbatches * float(problem.total_time[-1]) / problem.ranks)
     starts = 20 * SPLIT * 2 * problem.ranks * problem.microbatches
     if work >= WORTH_COMPILING_SECONDS or (work and not in_seconds):
-        return work, simulator.compiled()
+        return work, compiled()
     return min(work, SHORT_SEARCH_SECONDS), engine_for(starts // 3)
 
 
@@ -162,14 +196,15 @@ def _check_possible(problem: Problem, constraints: Constraints) -> None:
         raise PlanError(f"the plan would have over {MAX_TASKS:,} tasks; use fewer micro-batches or stages")
 
 
-def _does_not_fit(search: Search) -> DoesNotFitError:
-    options = [outcome for outcome in (*search.named, search.smallest) if outcome is not None and not outcome.stuck]
-    least = min(options, key=lambda outcome: (outcome.activations - outcome.room).max())
-    rank = int((least.activations - least.room).argmax())
-    name = search.constraints.schedule
+def _does_not_fit(least: Outcome, constraints: Constraints, margin: float) -> DoesNotFitError:
+    rank, name = int(least.excess.argmax()), constraints.schedule
+    needed = least.fixed[rank] + least.activations[rank]
+    weights = least.fixed[rank] - (least.problem.correction or [0.0] * least.problem.ranks)[rank]
+    ways = ["Raise gpus or memory_limit", "use smaller micro-batches" if name == "auto" else "use schedule='auto'"]
+    ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
     return DoesNotFitError(
-        f"no {'' if name == 'auto' else f'{name} '}plan fits {format_bytes(search.problem.hardware[rank].memory)} per "
-        f"rank; the least found is {format_bytes(least.fixed[rank] + least.activations[rank])} on rank {rank}, of "
-        f"which weights, gradients and optimizer state take {format_bytes(least.fixed[rank])}. Raise gpus or "
-        f"memory_limit{', or use smaller micro-batches' if name == 'auto' else ', or use schedule=' + repr('auto')}."
+        f"no {'' if name == 'auto' else f'{name} '}plan fits {format_bytes(least.problem.hardware[rank].memory)} per "
+        f"rank; the least found is {format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
+        f"weights, gradients and optimizer state take {format_bytes(weights)} and activations "
+        f"{format_bytes(max(0.0, needed - weights))}. {', or '.join(ways)}."
     )

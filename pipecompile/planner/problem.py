@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pipecompile.ir.costs import Hardware, LayerCost, Tie
-from pipecompile.planner.simulator import B, F, Floats, Stages, W, sum_by_rank
+from pipecompile.ir.plan import KEEP, REDO_ALL, REDO_CHEAP
+from pipecompile.planner.simulator import B, F, Floats, Ints, Stages, W, sum_by_rank
 
 FORWARD_ONLY, FUSED, SPLIT = 1, 2, 3
 """How many kinds of task a plan has: F; F and BW; or F, B and W."""
@@ -42,6 +43,7 @@ class Problem:
     """Per rank. Its `memory` is the rank's limit."""
     microbatches: int
     ties: tuple[Tie, ...] = ()
+    correction: tuple[float, ...] = ()
 
     @property
     def ranks(self) -> int:
@@ -50,29 +52,37 @@ class Problem:
     @cached_property
     def totals(self) -> Floats:
         """[F, B, W, SAVED, KEPT or PARAMETERS, i]: the sum over the layers before layer i."""
-        rows = [
-            (c.forward, c.backward_input, c.backward_weight, c.saved_bytes, c.kept_bytes, c.parameter_bytes)
-            for c in self.layers
-        ]
-        return np.ascontiguousarray(np.cumsum([(0.0,) * 6, *rows], axis=0, dtype=float).T)
+        names = ("forward", "backward_input", "backward_weight", "saved_bytes", "kept_bytes", "parameter_bytes")
+        return np.cumsum([np.append(0.0, self.per_layer(name)) for name in names], axis=1)
 
     @cached_property
     def total_time(self) -> Floats:
         return self.totals[: W + 1].sum(axis=0)
 
     @cached_property
-    def output_bytes(self) -> Floats:
-        return np.array([layer.output_bytes for layer in self.layers], float)
+    def input_bytes(self) -> Floats:
+        return np.append(0.0, self.per_layer("output_bytes")[:-1])
+
+    def per_layer(self, field: str) -> Floats:
+        return self._column(self.layers, field)
 
     def per_rank(self, field: str) -> Floats:
-        return self._per_rank[field]
+        return self._column(self.hardware, field)
+
+    def _column(self, records: Sequence[LayerCost | Hardware], field: str) -> Floats:
+        if field not in self._columns:
+            self._columns[field] = np.array([getattr(each, field) for each in records], float)
+        return self._columns[field]
 
     @cached_property
-    def _per_rank(self) -> dict[str, Floats]:
-        names = ("link_latency", "link_bandwidth", "memory", "speed", "task_overhead", "message_overhead")
-        return {name: np.array([getattr(each, name) for each in self.hardware], float) for name in names}
+    def _columns(self) -> dict[str, Floats]:
+        return {}
 
-    def stages(self, partition: Partition, kinds: int) -> tuple[Stages, Floats]:
+    @cached_property
+    def _switch(self) -> Ints:
+        return np.array([rank - rank % each.ranks_per_switch for rank, each in enumerate(self.hardware)])
+
+    def stages(self, partition: Partition, kinds: int, recomputed: Ints | None = None) -> tuple[Stages, Floats]:
         """The simulator's view of a partition, and what each rank holds throughout."""
         bounds, rank = np.array(partition.bounds), np.array(partition.placement)
         at_bounds = self.totals[:, bounds]
@@ -80,7 +90,7 @@ class Problem:
         here, there = rank[:-1], rank[1:]
         remote = here != there
         latency, bandwidth = self.per_rank("link_latency"), self.per_rank("link_bandwidth")
-        message = self.output_bytes[bounds[1:-1] - 1] * remote
+        message = self.input_bytes[bounds[1:-1]] * remote
 
         if kinds == FUSED:
             sums[B] += sums[W]
@@ -92,6 +102,13 @@ class Problem:
         duration = sums[:kinds] / self.per_rank("speed")[rank] + self.per_rank("task_overhead")[rank]
         duration[F : B + 1] += messages * self.per_rank("message_overhead")[rank]
 
+        stored, redo = sums[SAVED].copy(), np.full(len(rank), -1.0)
+        if recomputed is not None:
+            stored, time = self._recomputing(bounds[:-1], recomputed)
+            time = time / self.per_rank("speed")[rank] + self.per_rank("task_overhead")[rank]
+            redo = np.where(np.maximum.reduceat(recomputed, bounds[:-1]) > KEEP, time, redo)
+        copy = stored / self.per_rank("host_bandwidth")[rank]
+
         first = np.zeros(self.ranks + 1, np.int64)
         np.cumsum(np.bincount(rank, minlength=self.ranks), out=first[1:])
         stages = Stages(
@@ -99,16 +116,32 @@ class Problem:
             duration=np.ascontiguousarray(duration),
             saved=sums[SAVED].copy(),
             kept=sums[KEPT].copy(),
+            working=np.maximum.reduceat(self.per_layer("working_bytes"), bounds[:-1]),
+            stored=stored,
+            redo=redo,
+            copy=copy,
+            copy_load=copy * self.per_rank("host_load")[rank] + self.per_rank("message_overhead")[rank],
             message=message,
             wire=message / np.minimum(bandwidth[here], bandwidth[there]),
             latency=np.maximum(latency[here], latency[there]) * remote,
             by_rank=rank.argsort(kind="stable"),
             first=first,
+            switch=self._switch,
         )
-        fixed = sum_by_rank(stages, sums[PARAMETERS])
+        fixed = sum_by_rank(stages, sums[PARAMETERS]) + (self.correction or 0.0)
         for size, _, holder in self._copies(partition):
             fixed[holder] += 2 * size  # a weight and its gradient, but no optimizer state
         return stages, fixed
+
+    def _recomputing(self, firsts: Ints, recomputed: Ints) -> tuple[Floats, Floats]:
+        """What each stage stores, and the work of its R. A run of wholly recomputed layers stores only its input."""
+        whole, cheap = recomputed == REDO_ALL, recomputed == REDO_CHEAP
+        begins_run = whole & ~np.append(False, whole[:-1])
+        begins_run[firsts] = whole[firsts]
+        stored = self.per_layer("saved_bytes") - cheap * self.per_layer("cheap_bytes")
+        stored = np.where(whole, begins_run * self.input_bytes, stored)
+        time = whole * self.per_layer("forward") + cheap * self.per_layer("cheap_time")
+        return np.add.reduceat(stored, firsts), np.add.reduceat(time, firsts)
 
     def reduction_time(self, partition: Partition) -> float:
         """Each copy of a tied weight sends its gradient to the owner, and gets the new weight back."""

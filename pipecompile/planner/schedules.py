@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import count, product
 
 from pipecompile.ir.plan import Task
 from pipecompile.planner import v_half
@@ -56,12 +57,28 @@ def zero_bubble(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterat
 
 def interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
     """1F1B over several stages per rank. Micro-batches go in groups of `ranks`, through one chunk after another."""
-    turns = math.ceil(microbatches / ranks) * ranks * chunks
     warm_up = 2 * (ranks - 1 - rank) + (chunks - 1) * ranks
-    for kind, _, turn in _staggered(rank, turns, {"F": 0, "BW": warm_up}):
-        group, chunk = divmod(turn // ranks, chunks)
-        chunk = chunk if kind == "F" else chunks - 1 - chunk
-        yield Task(kind, chunk * ranks + rank, group * ranks + turn % ranks)
+    return _in_groups(rank, ranks, chunks, microbatches, ranks, {"F": 0, "BW": warm_up})
+
+
+def gis(rank: int, ranks: int, chunks: int, microbatches: int, share: float = 1.0) -> Iterator[Task]:
+    """Interleaved with the shortest warm-up and W split off. Smaller groups, down to half the ranks, hold less."""
+    group = math.ceil(share * ranks)
+    warm_up = ranks - 1 - rank + (chunks - 1) * group
+    return _in_groups(rank, ranks, chunks, microbatches, group, {"F": 0, "B": warm_up, "W": warm_up})
+
+
+def pipe_offload(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+    """One pattern, repeated for every micro-batch, in which a rank's first chunks hold their activations longest."""
+    half = math.ceil(ranks / 2)
+    offsets = [3 * half * chunk + 3 * (chunk // (chunks // math.gcd(chunks, half))) for chunk in range(chunks)]
+    turn = offsets[-1] + 3 * (ranks - 1 - rank) + 1
+    slots = []
+    for chunk, microbatch in product(range(chunks), range(microbatches)):
+        backward = turn + offsets[chunks - 1 - chunk]
+        for kind, slot in (("F", offsets[chunk]), ("B", backward), ("W", backward + 1)):
+            slots.append((3 * chunks * microbatch + slot, Task(kind, chunk * ranks + rank, microbatch)))
+    return (task for _, task in sorted(slots))
 
 
 def zbv(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
@@ -76,6 +93,16 @@ def zbv(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]
 
 def half_memory_v(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
     return iter(v_half.orders(ranks, microbatches)[rank])
+
+
+def _in_groups(
+    rank: int, ranks: int, chunks: int, microbatches: int, size: int, lags: dict[str, int]
+) -> Iterator[Task]:
+    """Each group of micro-batches goes through the chunks in turn, and back in reverse."""
+    for kind, _, turn in _staggered(rank, math.ceil(microbatches / size) * size * chunks, lags):
+        group, chunk = divmod(turn // size, chunks)
+        chunk = chunk if kind == "F" else chunks - 1 - chunk
+        yield Task(kind, chunk * ranks + rank, group * size + turn % size)
 
 
 def _staggered(stage: int, microbatches: int, lags: dict[str, int]) -> Iterator[Task]:
@@ -95,6 +122,8 @@ class Schedule:
     place: Callable[[int, int], tuple[int, ...]] = looped
     in_flight: Callable[[int], int] | None = None
     """If given, tasks may move into idle time while a rank holds at most this many micro-batches, by the ranks."""
+    offloads: float = 0.0
+    """The share of each rank's stages, from its first, that are offloaded whatever the memory limit."""
 
     def keys(self, ranks: int, chunks: int, microbatches: int) -> Floats:
         orders = (self.order(rank, ranks, chunks, microbatches) for rank in range(ranks))
@@ -108,4 +137,8 @@ SCHEDULES = {
     "interleaved": Schedule(interleaved, FUSED, chunks=None),
     "v_half": Schedule(half_memory_v, SPLIT, 2, zigzag, in_flight=v_half.in_flight),
     "zbv": Schedule(zbv, SPLIT, 2, zigzag, in_flight=lambda ranks: ranks),
+    "gis": Schedule(gis, SPLIT, chunks=None),
+    "gis_half": Schedule(partial(gis, share=0.5), SPLIT, chunks=None),
+    "po_half": Schedule(pipe_offload, SPLIT, chunks=None, offloads=0.5),
+    "po_full": Schedule(pipe_offload, SPLIT, chunks=None, offloads=1.0),
 }

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from random import Random
 
 import numpy as np
 
 from pipecompile.planner.cuts import smallest_cuts
-from pipecompile.planner.evaluation import Candidate, FixedOrder, Outcome, Priority
+from pipecompile.planner.engine import Engine
+from pipecompile.planner.evaluation import Candidate, Outcome, Priority
 from pipecompile.planner.moves import Moves
 from pipecompile.planner.problem import FUSED, Partition, Problem
+from pipecompile.planner.saving import Saver
 from pipecompile.planner.schedules import looped
-from pipecompile.planner.simulator import Engine, Floats
-from pipecompile.planner.starts import Constraints, Starts
+from pipecompile.planner.simulator import sum_by_rank
+from pipecompile.planner.starts import OFFLOAD_LOOPS, Constraints, Starts
 
 EQUAL = 1e-9
 """Times that differ by less than this share are equal."""
@@ -42,33 +45,43 @@ class Search:
         self._random = Random(0)
         self._moves = Moves(constraints, problem.ranks, self._random)
         self._starts = Starts(problem, constraints)
+        self._saver = Saver.of(problem, constraints, self._charge)
         self._work = 0.0
         self.named = [self._simulate(candidate) for candidate in self._starts.named()]
         self._others: list[Outcome] = []
-        self.smallest: Outcome | None = None
-        """The plan of least memory that was seen, if the search had to look for one that fits."""
-
-    def best_named(self) -> Outcome | None:
-        return best_of(self.named)
+        self.smallest = min(self.named, key=_overflow, default=None)
+        """Until a plan fits, the one that came nearest."""
 
     def is_roomy(self) -> bool:
         """Whether every schedule fits that smaller micro-batches could help. GPipe holds the whole batch anyway."""
-        return {*map(_name, self.named)} - {"gpipe"} <= {_name(outcome) for outcome in self.named if outcome.fits}
-
-    def recut_named(self, work: float) -> Outcome | None:
-        """The named schedule does not fit on its balanced cuts: move them until it does, and then for speed."""
-        self.smallest = min((outcome for outcome in self.named if not outcome.stuck), key=_overflow)
-        order, until = self.smallest.candidate.order, self._work + work
-        best = self._shrink(order, until)
-        while best.fits and self._work < until:
-            if candidate := self._neighbour(best):
-                best = best_of([best, self._simulate(Candidate(candidate.partition, order))]) or best
-        return best if best.fits else None
+        return {each.name for each in self.named} - {"gpipe"} <= {each.name for each in self.named if each.fits}
 
     def best_start(self, work: float) -> Outcome | None:
-        """Simulate further starts until `work` is spent, and return the best of them and of the named ones."""
-        self._others = self._other_starts(self._work + work)
+        """Simulate further starts, as far as `work` allows, and return the best of them and of the named ones."""
+        if self.constraints.schedule == "auto":
+            self._others = self._other_starts(self._work + work)
+        if self.constraints.savings:
+            self._others += self._saving_starts(self._work + work)
         return best_of([*self.named, *self._others])
+
+    def recut(self, start: Outcome | None, work: float) -> Outcome | None:
+        """A named schedule does not fit on its balanced cuts: move them until it does, and then for speed."""
+        until = self._work + work
+        best = start or self._shrink(until)
+        while best.fits and self._work < until:
+            if candidate := self._neighbour(best):
+                candidate = replace(best.candidate, partition=candidate.partition, saving=candidate.saving)
+                best = best_of([best, self._simulate(candidate)]) or best
+        return best if best.fits else None
+
+    def resume(self, candidate: Candidate, work: float) -> Outcome | None:
+        """Go on from the best candidate of a problem with slightly different limits."""
+        outcome = self._fit(candidate)
+        start = best_of([outcome, *self.named])
+        if start is not outcome and candidate.saving is None:
+            saved = (replace(candidate, saving=each, budget=outcome.budget) for each in self.constraints.savings)
+            start = best_of([*filter(None, [start]), *map(self._simulate, saved)])
+        return self._climb(start, self._work + work) if start and self.constraints.schedule == "auto" else start
 
     def improve(self, work: float, tolerance: float = 0.0, rival: float = math.inf) -> Outcome | None:
         """After `best_start`. Prefers less memory, and then fewer stages, among plans that are as good as the fastest.
@@ -80,7 +93,7 @@ class Search:
         if not starts:
             return None
         starts.sort(key=lambda outcome: outcome.time)
-        pool = list({(each.candidate.partition, type(each.candidate.order)): each for each in starts[::-1]}.values())
+        pool = list({_family(each.candidate): each for each in starts[::-1]}.values())
         for survivors in _SURVIVORS:
             pool = sorted(pool, key=lambda outcome: outcome.time)[:survivors]
             share = 0.9 * work / len(_SURVIVORS) / len(pool)
@@ -94,25 +107,28 @@ class Search:
         trimmed = [self._trim(outcome, allowed, self._work + share) for outcome in dict.fromkeys((leanest, fastest))]
         return min([leanest, *trimmed], key=_leanness)
 
-    def _simulate(self, candidate: Candidate) -> Outcome:
-        outcome = Outcome(self.problem, candidate, self.engine)
-        stages, ranks = len(candidate.partition.placement), self.problem.ranks
-        work = TRIAL_SECONDS + self.engine.seconds_per_task * outcome.ends.size * (
-            0.5 + stages / ranks / 8 + ranks / 64
-        )
+    def _simulate(self, candidate: Candidate, worst: float = math.inf) -> Outcome:
+        """Saving only costs time, so it is skipped where the result is already worse than `worst`."""
+        outcome = self._saver.simulate(candidate, self.engine)
+        return outcome if outcome.time > worst else self._saver.apply(outcome)
+
+    def _charge(self, outcome: Outcome, simulations: float) -> None:
+        stages, ranks = len(outcome.stages.rank), self.problem.ranks
+        tasks = outcome.times.ends.size * (0.5 + stages / ranks / 8 + ranks / 64)
+        work = simulations * (TRIAL_SECONDS + self.engine.seconds_per_task * tasks)
         self._work += work
         self._on_work(work)
-        return outcome
 
     def _fit(self, candidate: Candidate, worst: float = math.inf) -> Outcome:
         """Messages in flight take memory that the scheduler cannot refuse, so leave them room and try again."""
-        outcome = self._simulate(candidate)
+        outcome = self._simulate(candidate, worst)
         for _ in range(3):
-            if outcome.stuck or outcome.time > worst or outcome.fits:
+            if outcome.stuck or outcome.time > worst or outcome.fits or candidate.saving is not None:
                 break
-            budget = outcome.room if candidate.budget is None else np.minimum(candidate.budget, outcome.room)
-            candidate = replace(candidate, budget=budget - _excess(outcome))
-            outcome = self._simulate(candidate)
+            budget = outcome.room - outcome.over_stages(outcome.stages.working)
+            budget = budget if candidate.budget is None else np.minimum(candidate.budget, budget)
+            candidate = replace(candidate, budget=budget - outcome.excess)
+            outcome = self._simulate(candidate, worst)
         return outcome
 
     def _other_starts(self, until: float) -> list[Outcome]:
@@ -125,31 +141,65 @@ class Search:
                 dict.fromkeys([smallest, *partitions, *(each.candidate.partition for each in self.named)])
             )
             outcomes += [self._simulate(Candidate(partition, ONE_AT_A_TIME)) for partition in partitions]
-            self.smallest = min(outcomes, key=_overflow)
+            self._note(outcomes)
         for candidate in (Candidate(partition, priority) for priority in PRIORITIES for partition in partitions):
             if self._work >= until and outcomes:
                 break
             outcomes.append(self._fit(candidate))
         return outcomes
 
+    def _saving_starts(self, until: float) -> list[Outcome]:
+        """Recompute and offload on the orders that would be faster than any that fits, the fastest first."""
+        plain = [outcome for outcome in (*self.named, *self._others) if not outcome.stuck]
+        bar = min((outcome.time for outcome in plain if outcome.fits), default=math.inf)
+        if self.constraints.offload and any(outcome.time < bar for outcome in plain):
+            plain += map(self._simulate, self._starts.named(OFFLOAD_LOOPS))
+        plain.sort(key=lambda outcome: outcome.time)
+        unfit = list({(each.name, each.candidate.partition): each for each in plain[::-1] if each.time < bar}.values())
+
+        outcomes: list[Outcome] = []
+        for candidate, least_time in self._to_save(sorted(unfit, key=lambda outcome: outcome.time), outcomes):
+            for saving in self.constraints.savings:
+                if least_time < bar and (bar == math.inf or self._work < until or candidate.budget is None):
+                    outcomes.append(outcome := self._simulate(replace(candidate, saving=saving), bar))
+                    bar = min(bar, outcome.time) if outcome.fits else bar
+        self._note(outcomes)
+        return outcomes
+
+    def _to_save(self, unfit: list[Outcome], tried: list[Outcome]) -> Iterator[tuple[Candidate, float]]:
+        """Candidates, each with a time that it cannot beat. `tried` grows while this is read."""
+        yield from ((outcome.candidate, outcome.time) for outcome in unfit)
+        if unfit and self.constraints.schedule == "auto":
+            for partition in self._starts.even():
+                stages, _ = self.problem.stages(partition, FUSED)
+                budget = self.problem.ranks * sum_by_rank(stages, stages.saved)
+                yield from ((Candidate(partition, priority, budget), 0.0) for priority in PRIORITIES[:2])
+        if unfit and not any(outcome.fits for outcome in tried):
+            simplest = [each for each in unfit if each.name in (self.constraints.schedule, "1f1b")]
+            bases = dict.fromkeys([*simplest[:1], min(unfit, key=_overflow)])
+            yield from ((each, 0.0) for each in chain.from_iterable(map(self._starts.subdivided, bases)))
+
+    def _note(self, outcomes: Iterable[Outcome]) -> None:
+        self.smallest = min(filter(None, (self.smallest, *outcomes)), key=_overflow, default=None)
+
     def _make_room(self, until: float) -> list[Outcome]:
-        """Nothing fits, even one micro-batch at a time."""
-        smallest = self._shrink(ONE_AT_A_TIME, until)
+        """No start fits, even one micro-batch at a time."""
+        smallest = self._shrink(until)
         if not smallest.fits:
             return []
         faster = [self._fit(replace(smallest.candidate, order=priority)) for priority in PRIORITIES]
         return [outcome for outcome in (smallest, *faster) if outcome.fits]
 
-    def _shrink(self, order: Priority | FixedOrder, until: float) -> Outcome:
+    def _shrink(self, until: float) -> Outcome:
         """Move layers for memory's sake alone. The walk may step back a little, to get past a large layer."""
         assert self.smallest is not None
         current = self.smallest
         while self._work < until and not self.smallest.fits:
             if candidate := self._neighbour(current):
-                outcome = self._simulate(Candidate(candidate.partition, order))
+                outcome = self._simulate(replace(current.candidate, partition=candidate.partition))
                 if _overflow(outcome)[1] <= _overflow(current)[1] * (1 + 0.3 * self._random.expovariate(1)):
                     current = outcome
-                self.smallest = min(self.smallest, outcome, key=_overflow)
+                self._note([outcome])
         return self.smallest
 
     def _neighbour(self, outcome: Outcome) -> Candidate | None:
@@ -179,7 +229,7 @@ class Search:
 
         def attempt(candidate: Candidate) -> bool:
             nonlocal outcome
-            other = self._simulate(candidate)
+            other = self._simulate(candidate, allowed)
             is_fast = other.time <= allowed and other.fits
             if is_fast and _leanness(other) < _leanness(outcome):
                 outcome = other
@@ -205,29 +255,23 @@ class Search:
 
 
 def best_of(outcomes: Iterable[Outcome]) -> Outcome | None:
-    """The fastest that fits; among equals, the one with less memory, and then with fewer stages."""
+    """The fastest that fits; among equals, one that saves nothing, then less memory, then fewer stages."""
     fitting = [outcome for outcome in outcomes if outcome.fits]
     fastest = min((outcome.time for outcome in fitting), default=0.0)
     return min((each for each in fitting if each.time <= fastest * (1 + EQUAL)), key=_leanness, default=None)
 
 
-def _name(outcome: Outcome) -> str:
-    order = outcome.candidate.order
-    return order.name if isinstance(order, FixedOrder) else "auto"
+def _family(candidate: Candidate) -> tuple[Partition, type, bool]:
+    return candidate.partition, type(candidate.order), candidate.saving is None
 
 
-def _leanness(outcome: Outcome) -> tuple[float, int, bool]:
-    return float(f"{outcome.peak:.12g}"), len(outcome.candidate.partition.placement), _name(outcome) == "auto"
+def _leanness(outcome: Outcome) -> tuple[bool, float, int, bool]:
+    return outcome.saves, float(f"{outcome.peak:.12g}"), len(outcome.stages.rank), outcome.name == "auto"
 
 
 def _score(outcome: Outcome) -> float:
     return outcome.time + 0.15 * (float(outcome.finish.mean()) - outcome.time + outcome.reduction_time)
 
 
-def _excess(outcome: Outcome) -> Floats:
-    return np.maximum(outcome.activations - outcome.room, 0.0)
-
-
 def _overflow(outcome: Outcome) -> tuple[float, float]:
-    excess = _excess(outcome) + (math.inf if outcome.stuck else 0.0)
-    return float(excess.max()), float(excess.sum())
+    return (math.inf, math.inf) if outcome.stuck else (float(outcome.excess.max()), float(outcome.excess.sum()))

@@ -1,16 +1,14 @@
 """The one simulator. It runs each rank's tasks in the order of their keys, with as much freedom as a policy allows.
 
 With no freedom it replays a fixed order; with some it is the list scheduler that the search steers. The functions
-here use only numbers and arrays, so that numba can compile them for a long search. A short one runs them as they are.
+here use only numbers and arrays, so that `engine` can compile them.
 Arrays of tasks are indexed [kind, stage, micro-batch]. Micro-batches pass through each stage in order.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +16,12 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 F, B, W = 0, 1, 2
+OFFLOAD, RELEASE, RELOAD = 0, 1, 2
+"""As in HOST_ACTIONS. An array of host steps has a row for each, rank by rank, with these columns:"""
+RANK, POSITION, ACTION, STAGE, MICROBATCH = range(5)
+NO_STEPS = np.zeros((0, 5), np.int64)
+LANE = RELEASE
+"""A copy needs its switch's way out or back, and its rank's lane. Tables of these have rows OFFLOAD, LANE, RELOAD."""
 
 
 class Stages(NamedTuple):
@@ -28,6 +32,14 @@ class Stages(NamedTuple):
     """[kind, stage]. Without a row for W, B includes it; without a row for B either, there is no backward pass."""
     saved: Floats
     kept: Floats
+    working: Floats
+    stored: Floats
+    """What F leaves behind: all that is saved, or what recomputing it needs."""
+    redo: Floats
+    """The time of R, or -1 for a stage that recomputes nothing."""
+    copy: Floats
+    """The time to move what is stored to the host or back, and below how long that keeps the rank from computing."""
+    copy_load: Floats
     message: Floats
     """The bytes, and below the times, of a message between a stage and the next. All are 0 within a rank."""
     wire: Floats
@@ -35,6 +47,19 @@ class Stages(NamedTuple):
     by_rank: Ints
     """The stages of rank r are by_rank[first[r] : first[r + 1]], in model order."""
     first: Ints
+    switch: Ints
+    """For each rank, the first of those that share its path to the host."""
+
+
+class Times(NamedTuple):
+    starts: Floats
+    ends: Floats
+    started: Ints
+    """The tasks' flat indices in the order in which they started. If they are fewer than all, the ranks are stuck."""
+    redo_starts: Floats
+    """[stage, micro-batch]"""
+    copy_starts: Floats
+    """For each host step."""
 
 
 def sum_by_rank(stages: Stages, values: Floats) -> Floats:
@@ -50,10 +75,10 @@ class Policy(NamedTuple):
     """The same share, once the rank has taken in its last micro-batch."""
 
 
-def run(stages: Stages, keys: Floats, policy: Policy, budget: Floats) -> tuple[Floats, Floats, Ints]:
-    """Return each task's start and end, and the tasks' flat indices in the order in which they started.
+def run(stages: Stages, keys: Floats, policy: Policy, budget: Floats, steps: Ints) -> Times:
+    """No rank starts a task that would take its activations above `budget`, were none recomputed or offloaded.
 
-    If those are fewer than all, the ranks are stuck. No rank starts a task that takes its activations above `budget`.
+    R runs just before its B, as soon as the rank is free, and so may not have to wait for the gradient.
     """
     kinds, count, microbatches = keys.shape
     ranks = len(budget)
@@ -65,12 +90,21 @@ def run(stages: Stages, keys: Floats, policy: Policy, budget: Floats) -> tuple[F
     room = budget * (1 + 1e-12)
     free_at, wake = np.zeros(ranks), np.zeros(ranks)
     link_free_at = np.zeros((ranks, ranks))
+    redo_starts, copy_starts = np.zeros((count, microbatches)), np.zeros(len(steps))
+    copied_at, path_free_at = np.zeros((count, microbatches)), np.zeros((3, ranks))
+    position, next_step = np.zeros(ranks, np.int64), np.searchsorted(steps[:, RANK], np.arange(ranks))
     done = 0
     while True:
         rank = int(wake.argmin())
         now = wake[rank]
         if now == math.inf:
-            return starts, ends, started[:done]
+            return Times(starts, ends, started[:done], redo_starts, copy_starts)
+        if is_due(steps, next_step[rank], rank, position[rank]):
+            step = next_step[rank]
+            next_step[rank] += 1
+            copy_starts[step], free_at[rank] = _host_step(stages, steps[step], now, copied_at, path_free_at)
+            wake[rank] = free_at[rank]
+            continue
         kind, stage, wake[rank] = _choose(stages, keys, policy, ready, following, rank, now, room[rank])
         if kind < 0:
             continue
@@ -78,18 +112,38 @@ def run(stages: Stages, keys: Floats, policy: Policy, budget: Floats) -> tuple[F
         following[kind, stage] += 1
         started[done] = (kind * count + stage) * microbatches + microbatch
         done += 1
+        position[rank] += 1
+        if kind == B:
+            redo_starts[stage, microbatch] = max(free_at[rank], copied_at[stage, microbatch])
+            now = max(now, redo_starts[stage, microbatch] + max(stages.redo[stage], 0.0))
         starts[kind, stage, microbatch] = now
         end = ends[kind, stage, microbatch] = free_at[rank] = wake[rank] = now + stages.duration[kind, stage]
         room[rank] -= _growth(stages, kind, stage)
 
         if kind + 1 < kinds and (kind == B or stage == count - 1):
             ready[kind + 1, stage, microbatch] = end
-        target = _target(kind, stage, count)
+        target = target_of(kind, stage, count)
         if target >= 0:
             peer, link = stages.rank[target], min(stage, target)
             link_free_at[rank, peer] = max(link_free_at[rank, peer], end) + stages.wire[link]
             arrival = ready[kind, target, microbatch] = link_free_at[rank, peer] + stages.latency[link]
             wake[peer] = max(free_at[peer], min(wake[peer], arrival))
+
+
+def is_due(steps: Ints, step: int, rank: int, position: int) -> bool:
+    return step < len(steps) and steps[step, RANK] == rank and steps[step, POSITION] == position
+
+
+def _host_step(stages: Stages, step: Ints, now: float, copied_at: Floats, path_free_at: Floats) -> tuple[float, float]:
+    """When the copy starts, and when the rank can go on."""
+    rank, action, stage, microbatch = step[RANK], step[ACTION], step[STAGE], step[MICROBATCH]
+    if action == RELEASE:
+        return now, max(now, copied_at[stage, microbatch])
+    switch = stages.switch[rank]
+    start = max(now, path_free_at[LANE, rank], path_free_at[action, switch])
+    end = start + stages.copy[stage]
+    copied_at[stage, microbatch] = path_free_at[LANE, rank] = path_free_at[action, switch] = end
+    return start, now + stages.copy_load[stage]
 
 
 def _choose(
@@ -146,57 +200,8 @@ def _growth(stages: Stages, kind: int, stage: int) -> float:
     return -stages.kept[stage]
 
 
-def _target(kind: int, stage: int, count: int) -> int:
+def target_of(kind: int, stage: int, count: int) -> int:
     """The stage that a task sends to, or -1."""
     if kind == F:
         return stage + 1 if stage + 1 < count else -1
     return stage - 1 if kind == B else -1
-
-
-def peaks(stages: Stages, order: Ints, microbatches: int) -> Floats:
-    """The most that each rank holds beyond its weights, given the tasks' flat indices by end time.
-
-    As in the generated programs, both ends hold a message from when its producer ends until its consumer does.
-    """
-    count, ranks = len(stages.rank), len(stages.first) - 1
-    held, peak = np.zeros(ranks), np.zeros(ranks)
-    for index in order:
-        kind, stage = divmod(index // microbatches, count)
-        rank = stages.rank[stage]
-        growth = _growth(stages, kind, stage)
-        within = stages.kept[stage] - stages.saved[stage] if kind == B else growth
-        peak[rank] = max(peak[rank], held[rank] + within)
-        held[rank] += growth
-        if kind != W:
-            for neighbour, sign in ((_target(1 - kind, stage, count), -1.0), (_target(kind, stage, count), 1.0)):
-                if neighbour >= 0:
-                    for end in (rank, stages.rank[neighbour]):
-                        held[end] += sign * stages.message[min(stage, neighbour)]
-                        peak[end] = max(peak[end], held[end])
-    return peak
-
-
-class Engine(NamedTuple):
-    """Both engines give the same results, bit for bit."""
-
-    run: Callable[..., Any]
-    peaks: Callable[..., Any]
-    seconds_per_task: float
-    """Roughly. The search counts its effort by this, never by a clock."""
-
-
-INTERPRETED = Engine(run, peaks, 1.2e-5)
-
-
-@cache
-def compiled() -> Engine:
-    """Some sixty times as fast. The first use after an install compiles for a few seconds."""
-    import numba
-    from numba.extending import register_jitable
-
-    for helper in (_choose, _growth, _target):
-        register_jitable(helper)
-    try:
-        return Engine(numba.njit(cache=True)(run), numba.njit(cache=True)(peaks), 2e-7)
-    except RuntimeError:  # there is no folder that its cache could be written to
-        return Engine(numba.njit(run), numba.njit(peaks), 2e-7)

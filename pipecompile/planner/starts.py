@@ -10,15 +10,17 @@ from itertools import accumulate, groupby, product
 import numpy as np
 
 from pipecompile.ir.plan import MAX_TASKS
-from pipecompile.planner.cuts import balanced_cuts
-from pipecompile.planner.evaluation import Candidate, FixedOrder
-from pipecompile.planner.problem import SPLIT, Partition, Problem
+from pipecompile.planner.cuts import balanced_cuts, in_pieces
+from pipecompile.planner.evaluation import Candidate, FixedOrder, Outcome, Saving
+from pipecompile.planner.problem import FUSED, SPLIT, Partition, Problem
 from pipecompile.planner.schedules import SCHEDULES, Schedule, looped, zigzag
 from pipecompile.planner.simulator import B, F, Floats, Policy, sum_by_rank
 
-LOOPS = (2, 3, 4)
-"""The stages per rank that a looping schedule tries."""
+LOOPS, OFFLOAD_LOOPS = (2, 3, 4), (8, 16)
+"""The stages per rank that a looping schedule tries; and also these when memory is short and it may offload."""
 _SQUEEZES = [Policy(0.0, *gaps) for gaps in product((0.0, 0.5, 1.0), repeat=2)] + [Policy(math.inf, 0.0)]
+_ORDERS = {"auto" if schedule.offloads else name: schedule for name, schedule in SCHEDULES.items()}
+"""The search takes only the order from the schedules that offload, and so does not give it their name."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,15 @@ class Constraints:
     stages_per_rank: int | None = None
     forced: tuple[int, ...] = ()
     """The layers at which a stage must begin."""
+    recompute: bool | str = False
+    offload: bool | str = False
+    """Each is True, False, or "auto" for as much as the limit needs."""
+
+    @property
+    def savings(self) -> list[Saving]:
+        """The ways of getting within the limit that are worth starting from."""
+        shares = [0.0] if self.recompute != "auto" else [0.0, 0.5, 1.0] if self.offload else [1.0]
+        return [Saving(share, bool(self.offload)) for share in shares if self.recompute or self.offload]
 
     def stage_count(self, ranks: int) -> int | None:
         """The number of stages, if the search may not choose it. Forced cuts add as few as they can."""
@@ -45,11 +56,12 @@ class Starts:
         self._problem, self._constraints = problem, constraints
         self._cuts: dict[tuple[float, ...], Partition | None] = {}
 
-    def named(self) -> Iterator[Candidate]:
+    def named(self, loops: Sequence[int] = LOOPS) -> Iterator[Candidate]:
         """Every allowed schedule on balanced cuts; and again on cuts that heed the memory limit, if those differ."""
         problem, wanted = self._problem, self._constraints.schedule
-        for name, schedule in SCHEDULES.items():
-            for chunks in self.chunks(schedule) if wanted in ("auto", name) else ():
+        allowed = {wanted: SCHEDULES[wanted]} if wanted != "auto" else _ORDERS
+        for name, schedule in allowed.items():
+            for chunks in self.chunks(schedule, loops):
                 placement = schedule.place(problem.ranks, chunks * problem.ranks)
                 keys = schedule.keys(problem.ranks, chunks, problem.microbatches)
                 for partition in self._partitions(placement, keys):
@@ -59,7 +71,7 @@ class Starts:
                         budget = schedule.in_flight(problem.ranks) * sum_by_rank(stages, stages.saved)
                         yield from (Candidate(partition, FixedOrder(name, keys, each), budget) for each in _SQUEEZES)
 
-    def chunks(self, schedule: Schedule) -> list[int]:
+    def chunks(self, schedule: Schedule, loops: Sequence[int]) -> list[int]:
         """The numbers of stages per rank that both the schedule and the constraints allow."""
         problem, constraints = self._problem, self._constraints
         least = math.ceil((len(constraints.forced) + 1) / problem.ranks)
@@ -67,9 +79,11 @@ class Starts:
         if schedule.chunks is not None:
             options = [schedule.chunks]
         else:
-            options = list(LOOPS) if count is None else [constraints.stages_per_rank or max(2, least)]
+            options = list(loops) if count is None else [constraints.stages_per_rank or max(2, least)]
         if count is not None and (constraints.stages_per_rank is not None or constraints.schedule == "auto"):
             options = [chunks for chunks in options if chunks * problem.ranks == count]
+        if loops != LOOPS:
+            options = [chunks for chunks in options if chunks in loops and count is None]
         return [chunks for chunks in options if least <= chunks and self.is_possible(chunks * problem.ranks)]
 
     def even(self) -> Iterator[Partition]:
@@ -93,6 +107,20 @@ class Starts:
                 and self.is_possible(len(partition.placement))
             ):
                 yield partition
+
+    def subdivided(self, outcome: Outcome) -> Iterator[Candidate]:
+        """The same order with each stage in ever more pieces on its rank, so that less is needed at once."""
+        partition, count = outcome.candidate.partition, 2
+        while self._constraints.stages_per_rank is None and count < 2 * max(map(len, partition.ranges)):
+            finer = in_pieces(self._problem, partition, count)
+            if not self.is_possible(len(finer.placement)):
+                break
+            whole = np.searchsorted(partition.bounds, finer.bounds[:-1], side="right") - 1
+            shift = np.linspace(0, 0.4, len(whole))[:, None]
+            keys = np.array([outcome.turns[F, whole] + shift, outcome.turns[B, whole] - shift])
+            assert len(keys) == FUSED  # a W that waits would hold what the pieces are meant to free
+            yield Candidate(finer, FixedOrder(outcome.name, keys))
+            count *= 2
 
     def is_possible(self, stages: int) -> bool:
         return stages <= len(self._problem.layers) and SPLIT * stages * self._problem.microbatches <= MAX_TASKS

@@ -13,18 +13,32 @@ from pathlib import Path
 from typing import Any
 
 from pipecompile.errors import PlanError
-from pipecompile.ir.costs import Hardware, LayerCost, Tie
-from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, MAX_TASKS, Binding, Cut, Plan, Task
-from pipecompile.planner.evaluation import replay
-from pipecompile.planner.problem import KIND_NAMES, Partition, Problem
+from pipecompile.ir.costs import MAX_NUMBER, Hardware, LayerCost, Tie
+from pipecompile.ir.plan import (
+    HOST_ACTIONS,
+    KEEP,
+    MAX_LAYERS,
+    MAX_MICROBATCHES,
+    MAX_RANKS,
+    REDO_ALL,
+    REDO_CHEAP,
+    Binding,
+    Cut,
+    Plan,
+    Task,
+)
+from pipecompile.planner.problem import Partition, Problem
+from pipecompile.planner.replay import replay
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.quantities import format_bytes
 
 FORMAT, VERSION = "pipecompile plan", 1
 MAX_FILE_BYTES = 2**28
 
-_TASK = re.compile(r"(F|BW|B|W)([0-9]{1,9})\.([0-9]{1,9})")
+_TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{{1,9}})")
 _KEYS = ("format", "version", "schedule", "microbatches", "stages", "orders", "hardware", "layers", "ties", "model")
+_OPTIONAL_KEYS = ("recomputed", "correction")
+_RECOMPUTED = {"all": REDO_ALL, "cheap": REDO_CHEAP}
 
 
 def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -63,6 +77,7 @@ def checked(plan: Plan) -> Plan:
 def _encode(plan: Plan) -> dict[str, Any]:
     binding = plan.binding
     stages = zip(plan.stages, plan.placement, strict=True)
+    recomputed = {key: [at for at, each in enumerate(plan.recomputed) if each == n] for key, n in _RECOMPUTED.items()}
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -70,6 +85,8 @@ def _encode(plan: Plan) -> dict[str, Any]:
         "microbatches": plan.microbatches,
         "stages": [{"start": stage.start, "stop": stage.stop, "rank": rank} for stage, rank in stages],
         "orders": [" ".join(map(str, order)) for order in plan.orders()],
+        **({"recomputed": recomputed} if plan.recomputed else {}),
+        **({"correction": plan.correction} if plan.correction else {}),
         "hardware": [_without_defaults(each) for each in plan.hardware],
         "layers": [_without_defaults(each) for each in plan.layers],
         "ties": [dataclasses.asdict(tie) for tie in plan.ties],
@@ -90,11 +107,11 @@ def _without_defaults(record: Any) -> dict[str, Any]:
 
 
 def _dump(value: Any, indent: str = " ") -> str:
-    """One list item to a line."""
+    """One list item to a line, but for numbers."""
     if isinstance(value, dict):
         items = [f'{indent} "{key}": {_dump(item, indent + " ")}' for key, item in value.items()]
         return "{\n" + ",\n".join(items) + f"\n{indent}}}"
-    if isinstance(value, (list, tuple)) and value:
+    if isinstance(value, (list, tuple)) and not all(isinstance(item, (int, float)) for item in value):
         return "[\n" + ",\n".join(f"{indent} {json.dumps(item)}" for item in value) + f"\n{indent}]"
     return json.dumps(value)
 
@@ -116,7 +133,7 @@ def _decode(document: Any) -> Plan:
         raise PlanError(f'it does not say "format": "{FORMAT}"')
     if _integer(document.get("version"), "version", 1, 10**9) > VERSION:
         raise PlanError(f"it has version {document['version']}, and needs a newer pipecompile than this one")
-    _record(document, "the file", _KEYS)
+    _record(document, "the file", _KEYS + _OPTIONAL_KEYS, _KEYS)
     if document["schedule"] not in ("auto", *SCHEDULES):
         raise PlanError(f"schedule is {document['schedule']!r}, not one of auto, {', '.join(SCHEDULES)}")
 
@@ -126,9 +143,8 @@ def _decode(document: Any) -> Plan:
     ties = tuple(_tie(*entry, len(layers)) for entry in _entries(document, "ties", 0, MAX_LAYERS))
     partition = _partition(document, len(layers), len(hardware))
     orders = [_order(*entry) for entry in _entries(document, "orders", len(hardware), len(hardware))]
-    _check_orders(orders, partition.placement, microbatches)
-
-    plan = replay(Problem(layers, hardware, microbatches, ties), partition, orders, document["schedule"])
+    problem = Problem(layers, hardware, microbatches, ties, _correction(document, len(hardware)))
+    plan = replay(problem, partition, orders, document["schedule"], _recomputed(document, len(layers)))
     for rank, (peak, each) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
         if peak > each.memory * (1 + 1e-12):
             raise PlanError(f"rank {rank} would need {format_bytes(peak)}, and has {format_bytes(each.memory)}")
@@ -160,30 +176,23 @@ def _order(text: Any, place: str) -> list[Task]:
     return tasks
 
 
-def _check_orders(orders: Sequence[Sequence[Task]], placement: Sequence[int], microbatches: int) -> None:
-    used = {task.kind for order in orders for task in order}
-    kinds = next((names for names in KIND_NAMES.values() if used <= set(names)), None)
-    if kinds is None:
-        raise PlanError("the orders mix BW with B or W; a plan splits every backward task or none")
-    if len(kinds) * len(placement) * microbatches > MAX_TASKS:
-        raise PlanError(f"it would have over {MAX_TASKS:,} tasks")
-    counts: Counter[tuple[str, int]] = Counter()
-    for rank, order in enumerate(orders):
-        for task in order:
-            if task.stage >= len(placement) or task.microbatch >= microbatches:
-                raise PlanError(f"there is no {task} with {len(placement)} stages and {microbatches} micro-batches")
-            if placement[task.stage] != rank:
-                raise PlanError(
-                    f"{task} is in the order of rank {rank}, but its stage is on rank {placement[task.stage]}"
-                )
-            due = task._replace(microbatch=counts[task.kind, task.stage])
-            if task != due:
-                raise PlanError(f"rank {rank} has {task} {'twice' if task < due else f'where {due} is due'}")
-            counts[task.kind, task.stage] += 1
-    for stage, rank in enumerate(placement):
-        for kind in kinds:
-            if counts[kind, stage] < microbatches:
-                raise PlanError(f"the order of rank {rank} lacks {Task(kind, stage, counts[kind, stage])}")
+def _recomputed(document: dict[str, Any], layers: int) -> list[int]:
+    levels, given = [KEEP] * layers, document.get("recomputed", {})
+    _record(given, "recomputed", list(_RECOMPUTED), required=())
+    for key in given:
+        for layer, place in _entries(given, key, 0, layers, "recomputed"):
+            if levels[_integer(layer, place, 0, layers - 1)] != KEEP:
+                raise PlanError(f"recomputed lists layer {layer} twice")
+            levels[layer] = _RECOMPUTED[key]
+    return levels
+
+
+def _correction(document: dict[str, Any], ranks: int) -> tuple[float, ...]:
+    entries = list(_entries(document, "correction", ranks, ranks)) if "correction" in document else []
+    for size, place in entries:
+        if type(size) not in (int, float) or not abs(size) <= MAX_NUMBER:
+            raise PlanError(f"{place} must be a number of bytes, not {size!r:.40}")
+    return tuple(size for size, _ in entries)
 
 
 def _tie(tie: Any, place: str, layers: int) -> Tie:

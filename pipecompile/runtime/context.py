@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from pipecompile.runtime.host_store import HostStore, Parcel
 from pipecompile.runtime.state import State
 
 
@@ -16,10 +18,12 @@ class StepData:
     """What all the micro-batches of one step share on a rank."""
 
     state: State
+    host: HostStore
     constants: Mapping[str, Tensor]
     inputs: Mapping[str, Tensor]
     split_inputs: frozenset[str]
     rows: int
+    seed: int
     prepared: dict[str, tuple[Tensor, int | None]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
@@ -31,6 +35,8 @@ class Context:
     def __init__(self, step: StepData, rows: range) -> None:
         self._step, self._rows = step, rows
         self._saved: dict[str, Any] = {}
+        self._movable: Sequence[str] = ()
+        self.parcel: Parcel | None = None
         self.device = step.state.device
         self.inbox: dict[str, Tensor] = {}
         self.outbox: dict[tuple[str, int], Tensor] = {}
@@ -69,8 +75,28 @@ class Context:
     def save(self, name: str, value: Any) -> None:
         self._saved[name] = value
 
+    checkpoint = save
+
     def load(self, name: str) -> Any:
         return self._saved.pop(name)
+
+    def offload(self, names: Sequence[str]) -> None:
+        """The rank's program may now move these saved values to the host."""
+        self._movable = names
+
+    def take_movable(self) -> dict[str, Tensor]:
+        on_device = [name for name in self._movable if self._saved[name].device.type == self.device.type]
+        return {name: self._saved.pop(name) for name in on_device if self._saved[name].numel()}
+
+    def reload(self) -> None:
+        if self.parcel is not None:
+            self._saved |= self._step.host.unpack(self.parcel)
+
+    def seed(self, position: int) -> None:
+        seed = hash((self._step.seed, position, self._rows.start)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def publish(self, name: str, value: Tensor, axis: int | None) -> None:
         """Offer a value of the whole batch to every micro-batch. `axis` holds its rows, if it has any."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +27,9 @@ class TaskError(Exception):
 class Executor:
     """After a task fails, the rest of the program only transfers, and sends zeros: no peer is left waiting."""
 
-    def __init__(
-        self, loaded: LoadedProgram, data: StepData, transport: Transport, sizes: Mapping[str, int], seed: int
-    ) -> None:
+    def __init__(self, loaded: LoadedProgram, data: StepData, transport: Transport, sizes: Mapping[str, int]) -> None:
         self._loaded, self._program = loaded, loaded.program
-        self._data, self._transport, self._seed = data, transport, seed
+        self._data, self._transport = data, transport
         self._rows: dict[int | None, range] = dict(enumerate(split_rows(data.rows, self._program.microbatches)))
         self._rows[None] = range(data.rows)
         self._sizes = {microbatch: {**sizes, "b": len(rows)} for microbatch, rows in self._rows.items()}
@@ -38,7 +38,10 @@ class Executor:
         self._failure: TaskError | None = None
 
     def run(self) -> None:
-        self._loaded.step(self)
+        try:
+            self._loaded.step(self)
+        finally:
+            self._data.host.clear()
         if self._failure is not None:
             raise self._failure
 
@@ -46,15 +49,28 @@ class Executor:
         self._compute(Compute("prepare", stage, None))
 
     def forward(self, stage: int, microbatch: int) -> None:
-        if self._program.random:  # a seed per task makes the numbers independent of the schedule
-            _seed(self._data.state.device, hash((self._seed, stage, microbatch)) % 2**63)
         self._compute(Compute("forward", stage, microbatch))
+
+    def recompute(self, stage: int, microbatch: int) -> None:
+        self._compute(Compute("recompute", stage, microbatch))
 
     def backward_input(self, stage: int, microbatch: int) -> None:
         self._compute(Compute("backward_input", stage, microbatch))
 
     def backward_weight(self, stage: int, microbatch: int) -> None:
         self._compute(Compute("backward_weight", stage, microbatch))
+
+    def post_offload(self, stage: int, microbatch: int) -> None:
+        def start(context: Context) -> None:
+            context.parcel = self._data.host.offload(context.take_movable())
+
+        self._attempt(Compute("the offload", stage, microbatch), start)
+
+    def wait_offload(self, stage: int, microbatch: int) -> None:
+        self._attempt(Compute("the offload", stage, microbatch), lambda ctx: self._data.host.release(ctx.parcel))
+
+    def post_reload(self, stage: int, microbatch: int) -> None:
+        self._attempt(Compute("the reload", stage, microbatch), lambda ctx: self._data.host.reload(ctx.parcel))
 
     def hand_over(self, name: str, microbatch: int) -> None:
         if self._failure is None:
@@ -94,11 +110,13 @@ class Executor:
                 inbox[payload.name] = value.cpu() if payload.on_cpu else value
 
     def _compute(self, task: Compute) -> None:
+        self._attempt(task, partial(self._loaded.stages[task.stage][task.function], **self._sizes[task.microbatch]))
+
+    def _attempt(self, task: Compute, action: Callable[[Any], None]) -> None:
         if self._failure is not None:
             return
-        function = self._loaded.stages[task.stage][task.function]
         try:
-            function(self._context(task.stage, task.microbatch), **self._sizes[task.microbatch])
+            action(self._context(task.stage, task.microbatch))
         except Exception as error:
             self._failure = TaskError(task)
             self._failure.__cause__ = error
@@ -125,9 +143,3 @@ def split_rows(rows: int, parts: int) -> list[range]:
     """As `torch.tensor_split` does: the first parts take what is left over."""
     sizes = [rows // parts + (index < rows % parts) for index in range(parts)]
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
-
-
-def _seed(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)

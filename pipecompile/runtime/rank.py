@@ -12,6 +12,7 @@ from torch import Tensor
 from pipecompile.ir.program import Program
 from pipecompile.runtime.context import StepData
 from pipecompile.runtime.executor import Executor, TaskError
+from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
 from pipecompile.runtime.state import State, renamed
@@ -34,6 +35,7 @@ class Rank:
     def __init__(self, index: int, device: torch.device, transport: Transport) -> None:
         self._index, self._transport = index, transport
         self._state = State(device)
+        self._host = HostStore(device)
         self._programs: dict[int, LoadedProgram] = {}
         self._optimizers: dict[int, OptimizerShard] = {}
         self._replaced: dict[str, Tensor] = {}
@@ -89,9 +91,10 @@ class Rank:
         with _in_step():
             loaded = self._programs[key]
             inputs = {name: tensor.detach().to(device).contiguous() for name, tensor in inputs.items()}
-            data = StepData(self._state, loaded.constants, inputs, loaded.program.split_inputs, sizes["batch"])
+            split_inputs = loaded.program.split_inputs
+            data = StepData(self._state, self._host, loaded.constants, inputs, split_inputs, sizes["batch"], seed)
             with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random):
-                Executor(loaded, data, self._transport, sizes, seed).run()
+                Executor(loaded, data, self._transport, sizes).run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
         tensors = self._state.tensors
