@@ -3,7 +3,8 @@
 python examples/finetune.py [TEXT_FILE] [--out FOLDER]
 torchrun --nproc-per-node 2 examples/finetune.py
 
-`--unsplit` runs the same training without pipecompile, and should print the same losses.
+`--unsplit` runs the same training without pipecompile, and should print the same losses. So should `--meta`, with
+which no process loads the whole model, until `--out` saves it.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pydoc_data.topics import topics
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 import pipecompile
 
@@ -34,7 +35,9 @@ parser.add_argument("--batch", type=positive, default=8, help="paragraphs per st
 parser.add_argument("--length", type=positive, default=96, help="the most tokens in a row")
 parser.add_argument("--lr", type=float, default=1e-4)
 parser.add_argument("--out", type=Path, help="where to save the fine-tuned model")
-parser.add_argument("--unsplit", action="store_true", help="train on one device, in eager mode")
+mode = parser.add_mutually_exclusive_group()
+mode.add_argument("--unsplit", action="store_true", help="train on one device, in eager mode")
+mode.add_argument("--meta", action="store_true", help="build on the meta device; each rank reads its own weights")
 args = parser.parse_args()
 is_first = os.environ.get("RANK", "0") == "0"  # only for printing and saving: every rank makes the same calls
 
@@ -62,14 +65,18 @@ def batches():
         yield {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+if args.meta:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
+else:
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
 if args.unsplit:
     model.to(args.device or "cpu")
 decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
 others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
 opt = torch.optim.AdamW([{"params": decayed}, {"params": others, "weight_decay": 0.0}], lr=args.lr)
 if not args.unsplit:
-    pipe = pipecompile.compile(model, gpus=args.gpus, device=args.device)
+    pipe = pipecompile.compile(model, gpus=args.gpus, device=args.device, weights=args.model if args.meta else None)
     opt = pipe.optimizer(opt)
 scheduler = get_cosine_schedule_with_warmup(opt, num_warmup_steps=args.steps // 10, num_training_steps=args.steps)
 
@@ -90,7 +97,7 @@ for step, batch in enumerate(progress):
 
 if not args.unsplit:
     if args.out:
-        model.load_state_dict(pipe.state_dict())
+        model.load_state_dict(pipe.state_dict(), assign=args.meta)
     if is_first:
         print(pipe.report())
 if args.out and is_first:

@@ -17,6 +17,7 @@ from pipecompile.driver.layout import check_parameters
 from pipecompile.driver.options import planning_options, with_model_options
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
+from pipecompile.loading.blueprints import draft_blueprints
 from pipecompile.pipeline import Pipeline
 from pipecompile.planner.planning import best_plan
 from pipecompile.planner.problem import Problem
@@ -43,6 +44,7 @@ def compile(
     offload: bool | str = "auto",
     hardware: Hardware | str | Sequence[Hardware | str] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | None = None,
     device: str | None = None,
     timeout: float = 600,
 ) -> Pipeline:
@@ -69,6 +71,8 @@ def compile(
         offload: Likewise, whether they wait in the host's memory; on CPU ranks, in a temporary file.
         hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
         plan: A Plan or the path of a saved one, to run instead of searching.
+        weights: A safetensors file, a folder or a hub name, from which each rank reads its own tensors. Without it
+            the ranks initialize the tensors that are on the meta device.
         device: "cuda" or "cpu". By default CUDA, if it is available.
         timeout: Seconds that a rank may wait for another.
     """
@@ -86,7 +90,8 @@ def compile(
     kind = launch.device_type(device, options.ranks)
     cluster = launch.open_cluster(options, kind)
     subject = Subject(model, loss_fn, cluster.device)
-    return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example)
+    blueprints = draft_blueprints(model, weights, cluster)
+    return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example, blueprints)
 
 
 def plan_layers(

@@ -19,10 +19,11 @@ from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.options import Options
 from pipecompile.driver.report import report
 from pipecompile.driver.session import Session
-from pipecompile.driver.state_dict import read_state_dict, write_state_dict
+from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.inspection import RankProgram, Stage
 from pipecompile.ir.plan import Plan
+from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.transport import as_bytes
 
@@ -40,10 +41,11 @@ class Pipeline:
         cluster: Cluster,
         check_devices: Callable[[], None],
         example: Batch | None,
+        blueprints: Mapping[str, Blueprint | str],
     ) -> None:
         self._subject, self._options, self._check_devices = subject, options, check_devices
         self._compiler = Compiler(subject, options, cluster)
-        self._session = Session(subject.model, cluster)
+        self._session = Session(subject.model, cluster, blueprints)
         self._stages: tuple[Stage, ...] | None = None
         self._warned_of_old_gradients = False
         if example is not None:
@@ -51,6 +53,7 @@ class Pipeline:
                 self._compile(example, training=subject.loss_fn is None or example.has_target)
             except NoLossError:
                 self._compile(example, training=False)
+        self._session.model_guard.arm()
 
     # Running
 
@@ -163,6 +166,14 @@ class Pipeline:
         result = write_state_dict(self._session, state_dict, strict)
         self._session.model_guard.arm()
         return result
+
+    def copy_to_model(self) -> None:
+        """Give the model's own tensors the pipeline's values. Those on the meta device move to the CPU.
+
+        Unlike a state dict, this includes the buffers that are not saved, so a meta model can be called afterwards.
+        """
+        self._session.begin(insist=False)
+        copy_to_model(self._session)
 
     # Inspection: of the latest step, or of the example before any
 

@@ -2,10 +2,12 @@
 
 import copy
 import os
+import tempfile
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_model
 
 import pipecompile
 from tests.eager import assert_same_tensors, assert_step_matches
@@ -48,6 +50,21 @@ with pipecompile.compile(model, ranks, schedule="zbv", device="cpu") as pipe:
         pipe.state_dict() if rank == 0 else pipe.step(**batch)
     assert_step_matches(pipe, reference, **batch)
 assert not dist.is_initialized()
+
+# On the meta device rank 0's seed wins, and each rank reads a file for itself.
+with torch.device("meta"):
+    hollow = TiedLM()
+torch.manual_seed(rank)
+with pipecompile.compile(hollow, ranks, device="cpu") as pipe:
+    torch.manual_seed(1)
+    initialized = TiedLM()
+    initialized.load_state_dict(pipe.state_dict())
+    assert_step_matches(pipe, initialized, **batch)
+initialized.zero_grad()
+with tempfile.TemporaryDirectory() as folder:
+    save_model(initialized, f"{folder}/model.safetensors")
+    with pipecompile.compile(hollow, ranks, weights=folder, device="cpu") as pipe:
+        assert_step_matches(pipe, initialized, **batch)
 
 # Beside a group that the script has started. Then one rank leaves, and the others must not wait for it.
 dist.init_process_group("gloo")

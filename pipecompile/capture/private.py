@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["FakeTensor", "IntTrueDiv", "TorchDispatchMode", "tree_map_only"]
+__all__ = ["FakeTensor", "FakeTensorMode", "IntTrueDiv", "TorchDispatchMode", "tree_map_only"]
 
 T = TypeVar("T")
 
@@ -88,21 +88,31 @@ class SymbolicShapes:
 @contextmanager
 def tracing(shapes: SymbolicShapes) -> Iterator[None]:
     """Run on fake tensors, with in-place operators turned into functional ones before a dispatch mode sees them."""
-    was_compiling, was_validating = torch.compiler._is_compiling_flag, Distribution._validate_args
+    was_validating = Distribution._validate_args
     with (
         enable_python_dispatcher(),  # many operators handle symbolic sizes only in their Python kernels
         torch.autograd._force_original_view_tracking(True),  # or the gradient of a written view uses as_strided
         torch.compiler.set_stance("force_eager"),  # parts under torch.compile are traced like the rest
         shapes.mode,
+        compiling(),  # libraries then avoid branches on values, and kernels for one dtype
     ):
-        torch.compiler._is_compiling_flag = True  # libraries then avoid branches on values, and kernels for one dtype
         Distribution._validate_args = False  # its checks branch on values, and only ever raise
         torch._enable_functionalization(reapply_views=True)
         try:
             yield
         finally:
             torch._disable_functionalization()
-            torch.compiler._is_compiling_flag, Distribution._validate_args = was_compiling, was_validating
+            Distribution._validate_args = was_validating
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` true."""
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling
 
 
 @contextmanager
@@ -192,6 +202,44 @@ def swapped(model: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[Ca
     finally:
         for table, key, old in places:
             table[key] = old
+
+
+def become(tensor: Tensor, value: Tensor) -> None:
+    """Give a meta tensor values. It stays the same object, so ties, hooks and optimizers keep hold of it."""
+    hooks, requires_grad = tensor._backward_hooks, tensor.requires_grad
+    torch._C._swap_tensor_impl(tensor, value)
+    tensor.requires_grad_(requires_grad)
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+
+
+def has_own_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs code for this module that is not PyTorch's."""
+    is_overridden = not type(module)._load_from_state_dict.__module__.startswith("torch.")
+    return is_overridden or bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def unsaved_buffers(model: nn.Module) -> list[Tensor]:
+    """The buffers that a state dict leaves out."""
+    found = (module._buffers.get(name) for module in model.modules() for name in module._non_persistent_buffers_set)
+    return [buffer for buffer in found if buffer is not None]
+
+
+def written_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    formal = func._schema.arguments
+    given = {**{each.name: value for each, value in zip(formal, args, strict=False)}, **kwargs}
+    return [given.get(each.name) for each in formal if each.alias_info is not None and each.alias_info.is_write]
+
+
+@contextmanager
+def replacing_trunc_normal(replacement: Callable[..., Tensor]) -> Iterator[None]:
+    """`nn.init.trunc_normal_` is no operator and asks no mode, so this is the only way to see it called."""
+    original, nn.init._no_grad_trunc_normal_ = nn.init._no_grad_trunc_normal_, replacement
+    try:
+        yield
+    finally:
+        nn.init._no_grad_trunc_normal_ = original
 
 
 def python_source(expression: sympy.Basic) -> str:

@@ -57,6 +57,8 @@ class Snapshot:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._holders: list[_Holder] = []
         self._seen: dict[int, Any] = {}
+        self.meta_constants: dict[int, str] = {}
+        """The paths, by id, of the tensors on the meta device that are neither parameters nor buffers."""
         model = roots.get("model")
         # The values of these live on the ranks, so a graph does not depend on them.
         self._state = {id(t) for t in (*model.parameters(), *model.buffers())} if model is not None else set()
@@ -94,6 +96,8 @@ class Snapshot:
     def _visit(self, path: str, value: Any, depth: int) -> Iterable[tuple[str, Any, int]]:
         """Start watching one object, and return what it leads to."""
         if isinstance(value, Tensor):
+            if value.is_meta and id(value) not in self._state:
+                self.meta_constants[id(value)] = path
             traits = _state_traits if id(value) in self._state else _constant_traits
             return self._watch(path, functools.partial(traits, value), None, depth)
         if isinstance(value, _RANDOM):

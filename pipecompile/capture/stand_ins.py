@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +34,16 @@ class StandIn:
 class StandIns(TorchFunctionMode):
     """Also a mode that swaps real tensors which the model reaches by another way than its parameters and buffers."""
 
-    def __init__(self, recorder: Recorder, shapes: private.SymbolicShapes, device: torch.device) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        shapes: private.SymbolicShapes,
+        device: torch.device,
+        meta_constants: Mapping[int, str],
+    ) -> None:
         super().__init__()
         self._recorder, self._shapes, self._device = recorder, shapes, device
+        self._meta_constants = meta_constants
         self.by_id: dict[int, StandIn] = {}
 
     def add(self, kind: str, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> StandIn:
@@ -76,6 +83,12 @@ class StandIns(TorchFunctionMode):
         if private.is_wrapped(tensor) or isinstance(tensor, private.FakeTensor):
             return tensor
         if id(tensor) not in self.by_id:
+            if id(tensor) in self._meta_constants:
+                raise self._recorder.error(
+                    f"{self._meta_constants[id(tensor)]} is on the meta device and is neither a parameter nor a "
+                    "buffer, so nothing can give it a value",
+                    'Create it with device="cpu", or make it a buffer that its module\'s reset_parameters() sets',
+                )
             if tensor.is_meta:  # functionalization makes these for its own use
                 return tensor
             if tensor.requires_grad:

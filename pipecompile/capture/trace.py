@@ -99,7 +99,7 @@ def _trace(
 ) -> Trace:
     roots = {"model": subject.model, "loss_fn": subject.loss_fn, "batch": batch.structure.references}
     snapshot, generators = Snapshot(roots), Snapshot(global_random_state())
-    tracer = Tracer(subject, batch, training, symbols, read)
+    tracer = Tracer(subject, batch, training, symbols, read, snapshot.meta_constants)
     try:
         with _explained(), _symbolic_len() if symbolic_len else nullcontext():
             forward = tracer.trace()

@@ -40,10 +40,17 @@ class Subject:
 
 class Tracer:
     def __init__(
-        self, subject: Subject, batch: Batch, training: bool, symbols: Collection[sympy.Symbol], read: Reader
+        self,
+        subject: Subject,
+        batch: Batch,
+        training: bool,
+        symbols: Collection[sympy.Symbol],
+        read: Reader,
+        meta_constants: Mapping[int, str],
     ) -> None:
         """Of the batch's symbols only those in `symbols` stay symbolic."""
         self._subject, self._batch, self._training = subject, batch, training
+        self._meta_constants = meta_constants
         self.shapes = private.SymbolicShapes()
         self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
         self._modules = ModuleStack(subject.model)
@@ -69,7 +76,7 @@ class Tracer:
         model, recorder = self._subject.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        stand_ins = StandIns(recorder, self.shapes, self._subject.device)
+        stand_ins = StandIns(recorder, self.shapes, self._subject.device, self._meta_constants)
         with (
             recorder.watching_seed(),
             torch.inference_mode(False),

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from pipecompile.capture import private
 from pipecompile.capture.python_state import Unwatched
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.weights import Weights
@@ -55,7 +56,7 @@ class StaleModelGuard(Unwatched):
             self._quiet = True
             warn(
                 "the model's weights are behind the pipeline's. Copy them back with "
-                f"model.load_state_dict(pipe.state_dict()){', before closing the pipeline' * self._closed}."
+                f"{_way_back(self._model)}{', before closing the pipeline' * self._closed}."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,6 +90,15 @@ class OptimizerGuard:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         ours = [parameter for parameter in self._model.parameters() if id(parameter) in held]
         return bool(ours) and all(parameter.grad is None for parameter in ours) and not _is_wrapper(optimizer)
+
+
+def _way_back(model: nn.Module) -> str:
+    if not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        return "model.load_state_dict(pipe.state_dict())"
+    assign = "model.load_state_dict(pipe.state_dict(), assign=True)"
+    if any(buffer.is_meta for buffer in private.unsaved_buffers(model)):
+        return f"pipe.copy_to_model(), since {assign} would leave some buffers on the meta device"
+    return assign
 
 
 def _ignore(optimizer: Optimizer) -> None:

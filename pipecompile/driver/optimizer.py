@@ -65,6 +65,7 @@ class PipelineOptimizer(Optimizer):
         if self._sent is None:
             return super().state_dict()
         self._session.begin(insist=False)
+        self._follow_assignments()
         parameters = self._session.weights.in_model
         try:
             for part in self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,)):
@@ -113,8 +114,18 @@ class PipelineOptimizer(Optimizer):
             for group, changed in zip(names, news, strict=True)
         ]
 
+    def _follow_assignments(self) -> None:
+        """A meta parameter can get values only by being replaced, as `load_state_dict(assign=True)` does."""
+        successor = self._session.weights.successor
+        for parameters in (group["params"] for group in self.param_groups):
+            for index, old in enumerate(parameters):
+                parameters[index] = new = successor(old)
+                if new is not old and old in self.state:
+                    self.state[new] = self.state.pop(old)
+
     def _names(self) -> list[list[str]]:
         """A parameter that has left the model gets no gradient, so it is left out."""
+        self._follow_assignments()
         names = {id(tensor): name for name, tensor in self._session.weights.in_model.items()}
         return [[names[id(p)] for p in group["params"] if id(p) in names] for group in self.param_groups]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Mapping
 
 from torch import nn
 
@@ -13,16 +14,17 @@ from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
 from pipecompile.driver.runner import Runner
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError
+from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Arguments, Cluster
 from pipecompile.runtime.rank import Rank
 
 
 class Session:
-    def __init__(self, model: nn.Module, cluster: Cluster) -> None:
+    def __init__(self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str]) -> None:
         self.model, self.cluster = model, cluster
         self.latest: Executable | None = None
         """Of the latest step, or of the first batch before any step."""
-        self.weights = Weights(model, cluster)
+        self.weights = Weights(model, cluster, blueprints)
         self.gradients = Gradients(self.weights, cluster)
         self.runner = Runner(self.weights, self.gradients, cluster)
         self.model_guard = StaleModelGuard(model, self.weights)

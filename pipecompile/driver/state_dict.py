@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,35 +13,56 @@ from pipecompile.driver.session import Session
 
 
 def read_state_dict(session: Session) -> dict[str, Any]:
-    with session.model_guard.paused(), private.swapped(session.model, _by_identity(session, _copies(session))):
-        return session.model.state_dict()
+    """A meta model's parameters stay Parameters, so that `load_state_dict(assign=True)` keeps tied ones tied."""
+    tensors = session.weights.in_model
+    is_meta = any(tensor.is_meta for tensor in tensors.values())
+    unsaved = set(map(id, private.unsaved_buffers(session.model)))
+    unread = [name for name in tensors if id(tensors[name]) in unsaved and not session.weights.has_value(name)]
+    with session.model_guard.paused(), private.swapped(session.model, _by_identity(session, _copies(session, unread))):
+        return session.model.state_dict(keep_vars=is_meta)
 
 
 def write_state_dict(session: Session, state_dict: Mapping[str, Any], strict: bool) -> Any:
     """Nothing reaches the ranks unless the whole dictionary fits."""
-    values = _copies(session)
+    weights = session.weights
+    # Unless a hook may look at the old values, a meta model's need not be gathered. Unwritten memory costs nothing.
+    has_hooks = any(map(private.has_own_loading, session.model.modules()))
+    meta = (name for name, tensor in weights.in_model.items() if tensor.is_meta)
+    values = _copies(session, [name for name in meta if not (has_hooks and weights.has_value(name))])
     versions = {name: private.version(value) for name, value in values.items()}
     with private.swapped(session.model, _by_identity(session, values)):
         try:
             result = session.model.load_state_dict(state_dict, strict=strict)
         except RuntimeError as error:
             raise ValueError(f"the state dict does not fit the model, and nothing was loaded. {error}") from None
-    session.weights.load({name: value for name, value in values.items() if private.version(value) != versions[name]})
+    weights.load({name: value for name, value in values.items() if private.version(value) != versions[name]})
     return result
 
 
-def _copies(session: Session) -> dict[str, Tensor]:
+def copy_to_model(session: Session) -> None:
+    weights = session.weights
+    with torch.inference_mode(False), torch.no_grad():
+        for name, value in _copies(session).items():
+            if (tensor := weights.in_model[name]).is_meta:
+                private.become(tensor, value)
+            else:
+                tensor.copy_(value)
+    weights.model_caught_up()
+
+
+def _copies(session: Session, unread: Collection[str] = ()) -> dict[str, Tensor]:
+    """The present values on the CPU; for those that are `unread`, uninitialized memory."""
     weights = session.weights
     originals = weights.in_model
-    copies = {}
     with torch.inference_mode(False):
-        for name, value in weights.read(originals).items():
-            if value.is_meta:
-                value = torch.empty_like(value)
-            elif name not in weights.holders:
-                value = value.to("cpu", copy=True)
-            copies[name] = nn.Parameter(value, False) if isinstance(originals[name], nn.Parameter) else value
-    return copies
+        copies = {name: torch.empty_like(originals[name], device="cpu") for name in unread}
+        for name, value in weights.read([name for name in originals if name not in copies]).items():
+            is_fresh = name in weights.holders or weights.has_blueprint(name)
+            copies[name] = value if is_fresh else value.to("cpu", copy=True)
+        return {
+            name: nn.Parameter(copies[name], False) if isinstance(original, nn.Parameter) else copies[name]
+            for name, original in originals.items()
+        }
 
 
 def _by_identity(session: Session, values: Mapping[str, Tensor]) -> dict[int, Tensor]:

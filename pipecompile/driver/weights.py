@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from pipecompile.capture import private
 from pipecompile.driver.executable import Executable
 from pipecompile.errors import PipeCompileError, warn
+from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.rank import Move, Rank
 from pipecompile.runtime.state import renamed
 
+T = TypeVar("T")
 CHUNK_BYTES = 2**27
 """Tensors travel in groups of about this size, so that no process needs a second copy of the model."""
 
@@ -24,16 +26,17 @@ class _Stamp(NamedTuple):
     identity: int
     address: int
     version: int
+    dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> _Stamp:
-        return cls(id(tensor), tensor.data_ptr(), private.version(tensor))
+        return cls(id(tensor), tensor.data_ptr(), private.version(tensor), tensor.dtype)
 
 
 class Weights:
     """A tensor's first holder is its owner. Only the owner's gradient counts, and only it takes optimizer steps."""
 
-    def __init__(self, model: nn.Module, cluster: Cluster) -> None:
+    def __init__(self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str]) -> None:
         self._model, self._cluster = model, cluster
         self.on_restructure: Callable[[list[str], dict[str, str]], None] = lambda gone, moved: None
         """Is told the names whose tensors have left the model, and the new names of others."""
@@ -43,44 +46,61 @@ class Weights:
         self._stamps: dict[str, tuple[Tensor, _Stamp]] = {}
         self._loaded: dict[str, Tensor] = {}
         """Values given to `load` that no rank holds yet."""
-        self._ahead: set[str] = set()
+        self._blueprints = dict(blueprints)
+        """For tensors that no rank holds yet and whose values are not the model's: how to make them, or an error."""
+        self._ahead = {name for name in blueprints if not self.in_model[name].is_meta}
         """The names whose values here are newer than the model's."""
+        self._successors: dict[int, tuple[Tensor, Tensor]] = {}
+        self._stamp(blueprints)
 
     def owner(self, name: str) -> int:
         return self.holders[name][0]
 
+    def successor(self, tensor: Tensor) -> Tensor:
+        """The tensor with values that has taken this meta tensor's place in the model; or else itself."""
+        return self._successors.get(id(tensor), (tensor, tensor))[1]
+
     def model_is_behind(self) -> bool:
-        return any(not self._was_written(name, self._stamps[name][0]) for name in self._ahead & self.in_model.keys())
+        present = _named_tensors(self._model)
+        stamped = ((name, self._stamps[name][0]) for name in self._ahead & self.in_model.keys())
+        return any(
+            present.get(name, old).is_meta if old.is_meta else not self._was_written(name, old) for name, old in stamped
+        )
 
     def place(self, executable: Executable) -> None:
         """Give the ranks what an executable needs. A tensor that it does not use goes with the one before it."""
         used = executable.ranks_using("weight", "grad", "accumulate", "buffer", "update")
         missing: dict[str, list[int]] = {}
         neighbour = 0
-        for name, tensor in self.in_model.items():
-            if tensor.is_meta and name not in self._loaded and name not in self.holders:
-                raise PipeCompileError(
-                    f"{name} is on the meta device, so there is nothing to run with. Build the model on the CPU."
-                )
+        for name in self.in_model:
             held = self.holders.get(name, [])
             if ranks := [rank for rank in used.get(name, held or [neighbour]) if rank not in held]:
                 missing[name] = ranks
             neighbour = (held or ranks)[0]
-        for names in self._chunks(missing):
-            self._store(self.read(names), missing)
-            for name in names:
-                self.holders.setdefault(name, []).extend(missing[name])
-                self._loaded.pop(name, None)
-        self._stamp(missing.keys() - self._stamps.keys())
+        if blueprints := self._blueprints_of(missing):
+            self._give(Rank.build, blueprints, missing)
+            self._now_held(blueprints, missing)
+        for names in self._chunks(name for name in missing if name not in blueprints):
+            self._give(Rank.store, self.read(names), missing)
+            self._now_held(names, missing)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """The present values. Those that no rank holds yet are not copies."""
         names = list(names)
         values = self.fetch([name for name in names if name in self.holders])
+        values |= {name: blueprint.build(name) for name, blueprint in self._blueprints_of(names).items()}
         local = self.in_model | self._loaded
-        for chunk in self._chunks(name for name in names if name not in self.holders):
+        for chunk in self._chunks([name for name in names if name not in values]):
             values |= self._from_first({name: local[name].detach() for name in chunk})
         return {name: values[name] for name in names}
+
+    def has_blueprint(self, name: str) -> bool:
+        return name in self._blueprints
+
+    def has_value(self, name: str) -> bool:
+        if name in self._blueprints:
+            return isinstance(self._blueprints[name], Blueprint)
+        return name in self.holders or name in self._loaded or not self.in_model[name].is_meta
 
     def fetch(self, names: Sequence[str], gradients: bool = False) -> dict[str, Tensor]:
         def request(chunk: list[str], rank: int) -> tuple[list[str], bool]:
@@ -96,8 +116,13 @@ class Weights:
         self._loaded |= {name: value for name, value in values.items() if name not in self.holders}
         self._upload({name: value for name, value in values.items() if name in self.holders})
         self._stamp(values)
+        self._blueprints = _without(self._blueprints, values)
         self._ahead -= values.keys()
         self._ahead |= {name for name, value in values.items() if not _equal(value, self.in_model[name])}
+
+    def model_caught_up(self) -> None:
+        self._loaded, self._blueprints, self._ahead = {}, {}, set()
+        self._stamp(self.in_model)
 
     def changed_on(self, sources: Mapping[str, int]) -> None:
         """These ranks have changed these tensors. Bring the other holders' copies up to date."""
@@ -116,6 +141,8 @@ class Weights:
         if before.keys() != model.keys() or any(before[name] is not model[name] for name in model):
             self._follow_structure(before)
         written = [name for name, tensor in model.items() if name in self._stamps and self._was_written(name, tensor)]
+        self._check_meta_writes([name for name in written if model[name].is_meta], insist)
+        written = [name for name in written if not model[name].is_meta]
         self._upload({name: model[name] for name in written if name in self.holders and name not in self._ahead})
         conflicts = [
             name
@@ -125,7 +152,8 @@ class Weights:
         ]
         settled = set(written).difference(conflicts)
         self._ahead -= settled
-        self._loaded = {name: value for name, value in self._loaded.items() if name not in settled}
+        self._loaded = _without(self._loaded, settled)
+        self._blueprints = _without(self._blueprints, settled)
         self._stamp(settled)
         if conflicts and insist:
             raise PipeCompileError(
@@ -134,16 +162,59 @@ class Weights:
                 "model.load_state_dict(pipe.state_dict())."
             )
 
+    def _check_meta_writes(self, names: Iterable[str], insist: bool) -> None:
+        """These have no values to take over."""
+        in_place = []
+        for name in names:
+            tensor, (old, stamp) = self.in_model[name], self._stamps[name]
+            if tensor is old and tensor.dtype == stamp.dtype:
+                in_place.append(name)
+            elif insist:
+                raise PipeCompileError(
+                    f"{name} was replaced or cast on the meta device after compile(), so it has no value. Change the "
+                    "model before compiling it, or give the value with pipe.load_state_dict()."
+                )
+        self._stamp(in_place)
+        if in_place:
+            warn(
+                f"{in_place[0]} is on the meta device, so writing to it had no effect. Set the pipeline's weights with "
+                "pipe.load_state_dict(), or the model's with pipe.copy_to_model()."
+            )
+
+    def _blueprints_of(self, names: Iterable[str]) -> dict[str, Blueprint]:
+        """For those whose values are nowhere yet."""
+        found = {}
+        for name in names:
+            if name in self._blueprints:
+                if isinstance(blueprint := self._blueprints[name], str):
+                    raise PipeCompileError(blueprint)
+                found[name] = blueprint
+            elif self.in_model[name].is_meta and name not in self._loaded and name not in self.holders:
+                raise PipeCompileError(
+                    f"{name} joined the model on the meta device after compile(), so it has no value. Add it before "
+                    "compiling, or build it on the CPU."
+                )
+        return found
+
+    def _now_held(self, names: Collection[str], ranks: Mapping[str, list[int]]) -> None:
+        for name in names:
+            self.holders.setdefault(name, []).extend(ranks[name])
+        self._loaded, self._blueprints = _without(self._loaded, names), _without(self._blueprints, names)
+        self._stamp(name for name in names if name not in self._stamps)
+
     def _follow_structure(self, before: Mapping[str, Tensor]) -> None:
         """A tensor keeps its value and its gradient under a new name, as when its module is wrapped."""
         known = {id(tensor): name for name, (tensor, _) in self._stamps.items()}
         moved = {known[id(t)]: name for name, t in self.in_model.items() if known.get(id(t), name) != name}
         gone = [name for name, tensor in before.items() if name not in moved and self.in_model.get(name) is not tensor]
+        filled = {name for name in gone if before[name].is_meta and not self.in_model.get(name, before[name]).is_meta}
+        self._successors |= {id(before[name]): (before[name], self.in_model[name]) for name in filled}
+        gone = [name for name in gone if name not in filled]
         self.on_restructure(gone, moved)
         if self.holders and moved:
             self._cluster.call(Rank.rename, lambda rank: (moved,))
         self.holders, self._stamps = renamed(self.holders, moved), renamed(self._stamps, moved)
-        self._loaded = renamed(self._loaded, moved)
+        self._loaded, self._blueprints = renamed(self._loaded, moved), renamed(self._blueprints, moved)
         self._ahead = set(renamed(dict.fromkeys(self._ahead), moved))
 
         lost = [name for name in gone if name in self._ahead and name not in self.in_model]
@@ -161,15 +232,15 @@ class Weights:
 
     def _upload(self, values: Mapping[str, Tensor]) -> None:
         for names in self._chunks(values):
-            self._store(self._from_first({name: values[name] for name in names}), self.holders)
+            self._give(Rank.store, self._from_first({name: values[name] for name in names}), self.holders)
 
     def _from_first(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._cluster.from_first(lambda: values)
 
-    def _store(self, values: Mapping[str, Tensor], ranks: Mapping[str, list[int]]) -> None:
+    def _give(self, command: Callable[..., None], values: Mapping[str, object], ranks: Mapping[str, list[int]]) -> None:
         parameters = frozenset(name for name in values if isinstance(self.in_model[name], nn.Parameter))
         self._cluster.call(
-            Rank.store, lambda rank: ({name: values[name] for name in values if rank in ranks[name]}, parameters)
+            command, lambda rank: ({name: values[name] for name in values if rank in ranks[name]}, parameters)
         )
 
     def _chunks(self, names: Iterable[str]) -> Iterator[list[str]]:
@@ -187,6 +258,10 @@ class Weights:
 
 def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _without(table: Mapping[str, T], names: Container[str]) -> dict[str, T]:
+    return {name: value for name, value in table.items() if name not in names}
 
 
 def _equal(value: Tensor, in_model: Tensor) -> bool:

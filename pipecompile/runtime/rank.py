@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.ir.program import Program
+from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.context import StepData
 from pipecompile.runtime.executor import Executor, TaskError
 from pipecompile.runtime.host_store import HostStore
@@ -45,6 +46,10 @@ class Rank:
     def store(self, tensors: Mapping[str, Tensor], parameters: frozenset[str]) -> None:
         for name, tensor in tensors.items():
             self._state.store(name, tensor, name in parameters)
+
+    def build(self, blueprints: Mapping[str, Blueprint], parameters: frozenset[str]) -> None:
+        for name, blueprint in blueprints.items():
+            self._state.store(name, blueprint.build(name), name in parameters, is_shared=False)
 
     def fetch(self, names: Sequence[str], gradients: bool) -> dict[str, Tensor]:
         tensors = self._state.gradients() if gradients else self._state.tensors

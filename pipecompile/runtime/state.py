@@ -22,9 +22,9 @@ class State:
         self.device = device
         self.tensors: dict[str, Tensor] = {}
 
-    def store(self, name: str, value: Tensor, is_parameter: bool) -> None:
-        """Keep a copy. A parameter stays the same object, since an optimizer may know it."""
-        copy = value.detach().to(self.device, copy=True)
+    def store(self, name: str, value: Tensor, is_parameter: bool, is_shared: bool = True) -> None:
+        """A parameter stays the same object, since an optimizer may know it."""
+        copy = value.detach().to(self.device, copy=is_shared)
         old = self.tensors.get(name)
         if not is_parameter:
             self.tensors[name] = copy

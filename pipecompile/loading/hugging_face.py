@@ -1,0 +1,117 @@
+"""The conventions of transformers and PEFT. Neither is imported unless the model has come from it."""
+
+from __future__ import annotations
+
+import copy
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+Conversion = Callable[[Callable[[str], Tensor]], Mapping[str, Tensor]]
+"""From a function that reads a key of the files, to tensors under the model's keys."""
+
+_WRAPPERS = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod)\.")
+_PLAIN_LORA = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def core_of(model: nn.Module) -> tuple[str, nn.Module]:
+    """The module that published weights would belong to, and the prefix of its keys: what the model wraps."""
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        prefix = f"{name}." if name else ""
+        if is_pretrained(module) and not prefix.startswith(tuple(found)):
+            found[prefix] = module
+    if not found and hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        base = model.get_base_model()  # type: ignore[operator]
+        found = {f"{name}.": module for name, module in model.named_modules() if module is base}
+    return found.popitem() if len(found) == 1 else ("", model)
+
+
+def unwrapped(key: str) -> str:
+    """The key that a tensor had before PEFT or torch.compile wrapped its module."""
+    return _WRAPPERS.sub("", key)
+
+
+def conversions(core: Any, keys: Collection[str], wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Conversion]]:
+    """What `from_pretrained` would do with these keys, as conversions, each with the first key that it makes."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    transforms = get_model_conversion_mapping(core)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    rename = partial(rename_source_key, base_model_prefix=core.base_model_prefix, meta_state_dict=dict(wanted))
+
+    def convert(target: str, sources: list[tuple[str, str]], read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter: Any = copy.deepcopy(by_pattern[sources[0][1]])
+        for key, pattern in sources:
+            converter.add_tensor(target, key, pattern, partial(read, key))
+        made = converter.convert(target, model=core, config=core.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(keys, key=dot_natural_key):
+        target, pattern = rename(key, renamings, converters)
+        if target not in wanted and key in wanted:
+            target, pattern = key, None
+        if target in wanted and pattern is None:
+            yield target, renaming(key, target)
+        elif target in wanted and pattern is not None:
+            groups.setdefault(target, []).append((key, pattern))
+    yield from ((target, partial(convert, target, sources)) for target, sources in groups.items())
+
+
+def renaming(key: str, target: str) -> Conversion:
+    return lambda read: {target: read(key)}
+
+
+def is_never_saved(core: nn.Module, key: str) -> bool:
+    return _is_listed(core, "_keys_to_ignore_on_load_missing", key) or _is_listed(core, "_keys_to_ignore_on_save", key)
+
+
+def is_obsolete(core: nn.Module, key: str) -> bool:
+    return _is_listed(core, "_keys_to_ignore_on_load_unexpected", key)
+
+
+def should_be_tied(core: nn.Module, key: str) -> bool:
+    ties = getattr(core, "all_tied_weights_keys", {})
+    return key in (*ties, *ties.values())
+
+
+def _is_listed(core: nn.Module, attribute: str, key: str) -> bool:
+    return any(re.search(pattern, key) for pattern in getattr(core, attribute, None) or ())
+
+
+def adapter_tensors(model: nn.Module) -> dict[int, bool]:
+    """The ids of the tensors that PEFT has added, and for each whether `adapter_initializers` covers it."""
+    is_plain = all(init in (True, "gaussian") for init in _lora_inits(model).values())
+    found = {}
+    for layer in model.modules():
+        if "base_layer" in dict(layer.named_children()):
+            for name in getattr(layer, "adapter_layer_names", ()):
+                part = getattr(layer, name)
+                found |= {id(t): is_plain and name in _PLAIN_LORA for t in (*part.parameters(), *part.buffers())}
+    return found
+
+
+def adapter_initializers(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+    """PEFT moves new adapters to their base layer's device, so on a meta model they lose their values."""
+    inits = {adapter: init for adapter, init in _lora_inits(model).items() if init in (True, "gaussian")}
+    for layer in model.modules():
+        if reset := getattr(type(layer), "reset_lora_parameters", None):
+            yield from ((layer, partial(reset, layer, adapter, init)) for adapter, init in inits.items())
+
+
+def _lora_inits(model: nn.Module) -> dict[str, object]:
+    configs = (item for module in model.modules() for item in vars(module).get("peft_config", {}).items())
+    return {adapter: getattr(config, "init_lora_weights", None) for adapter, config in configs}

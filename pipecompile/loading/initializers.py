@@ -1,0 +1,124 @@
+"""Draft the values that a model would have got, had it been built on the CPU, by running its initializers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from pipecompile.capture import private
+from pipecompile.capture.python_state import Snapshot
+from pipecompile.loading import hugging_face
+from pipecompile.loading.draft import Draft
+from pipecompile.runtime.blueprint import Blueprint
+
+OWN_INITIALIZERS = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")
+"""The methods, without arguments, by which a module sets its own tensors."""
+
+Initializer = tuple[nn.Module, Callable[[], object]]
+"""A module, and a call that may write its tensors and those of its submodules."""
+
+
+def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dict[str, Blueprint | str]:
+    """For each wanted tensor its blueprint, or the reason why it has none. The model is left as it was."""
+    ids = set(map(id, wanted.values()))
+    below = {module: ids.intersection(map(id, _tensors(module))) for module in model.modules()}
+    initializers = [*_own(model), *_applied(model, None), *hugging_face.adapter_initializers(model)]
+    adapters = hugging_face.adapter_tensors(model)
+    reasons = {key: "PEFT computes its first value" for key, is_covered in adapters.items() if not is_covered}
+    snapshot, draft, originals = Snapshot({"model": model}), Draft(seed), list(_tensors(model))
+    try:
+        with draft.recording():
+            blanks = {id(tensor): _blank(draft, tensor) for tensor in originals}
+            with private.swapped(model, blanks) as contents:
+                for module, initializer in initializers:
+                    if below[module] and (failure := _failure_of(initializer)):
+                        reasons |= dict.fromkeys(below[module], f"initializing {type(module).__name__} {failure}")
+                final = contents()
+            return {
+                name: reasons.get(id(tensor)) or _outcome(draft, tensor, blanks[id(tensor)], final[id(tensor)][0])
+                for name, tensor in wanted.items()
+            }
+    finally:
+        snapshot.restore()
+
+
+def _outcome(draft: Draft, original: Tensor, blank: Tensor, final: Any) -> Blueprint | str:
+    """`final` is what has the tensor's place in the end: an initializer may assign a new one."""
+    if not isinstance(final, Tensor) or final.shape != original.shape:
+        return "its initializer gives it another shape"
+    if draft.blueprint(final) is None:
+        return "no reset_parameters() or _init_weights() sets it"
+    # A meta tensor has no values, but it counts the writes that it has taken.
+    if final is blank and private.version(original) > private.version(blank) > 0:
+        return "code other than reset_parameters() or _init_weights() has written to it, which cannot be repeated"
+    if (final.dtype, final.stride()) != (original.dtype, original.stride()):
+        final = draft.blank(original).copy_(final)
+    return draft.blueprint(final) or "it has no value"
+
+
+def _own(model: nn.Module) -> Iterator[Initializer]:
+    for module in _inside_out(model):
+        for name in () if hugging_face.is_pretrained(module) else OWN_INITIALIZERS:
+            if _takes(module, name):
+                # Each class that defines the method has a constructor that calls it.
+                for _ in range(sum(name in vars(base) for base in type(module).__mro__)):
+                    yield module, partial(_with_parametrizations, module, getattr(module, name))
+
+
+def _applied(module: nn.Module, init_weights: Callable[[nn.Module], object] | None) -> Iterator[Initializer]:
+    """`_init_weights(module)` runs for each module, taken from the nearest one around it that has that method."""
+    if _takes(module, "_init_weights", module):
+        init_weights = module._init_weights
+    for child in reversed(list(module.children())):
+        yield from _applied(child, init_weights)
+    if init_weights is not None:
+        yield module, partial(init_weights, module)
+
+
+def _inside_out(module: nn.Module) -> Iterator[nn.Module]:
+    """Later siblings come first, so that of the modules which share a tensor the first has the last word."""
+    for child in reversed(list(module.children())):
+        yield from _inside_out(child)
+    yield module
+
+
+def _with_parametrizations(module: Any, initializer: Callable[[], object]) -> None:
+    """Under weight norm the initializer writes a computed tensor. Assigning that sets the parameters behind it."""
+    with parametrize.cached():
+        initializer()
+        computed = {name: getattr(module, name) for name in getattr(module, "parametrizations", ())}
+    for name, value in computed.items():
+        setattr(module, name, value)
+
+
+def _failure_of(initializer: Callable[[], object]) -> str | None:
+    try:
+        initializer()
+    except Exception as error:
+        return f"without values failed with {type(error).__name__}: {error}".partition("\n")[0].rstrip(".")
+    return None
+
+
+def _takes(module: nn.Module, method: str, *arguments: object) -> bool:
+    """Whether the module's class has the method, and these are the arguments that it needs."""
+    if not callable(getattr(type(module), method, None)):
+        return False
+    parameters = inspect.signature(getattr(module, method)).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return sum(each.default is each.empty for each in named) == len(arguments)
+
+
+def _blank(draft: Draft, like: Tensor) -> Tensor:
+    blank = draft.blank(like)
+    if isinstance(like, nn.Parameter):
+        private.mark_as_parameter(blank)
+    return blank
+
+
+def _tensors(module: nn.Module) -> Iterator[Tensor]:
+    return (tensor for tensor in (*module.parameters(), *module.buffers()) if not nn.parameter.is_lazy(tensor))
