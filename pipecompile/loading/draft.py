@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.node import map_aggregate
 
 from pipecompile.capture import private
 from pipecompile.runtime.blueprint import Blueprint, Call, Operator, Stored, View, leaves
@@ -131,8 +130,8 @@ class Draft(private.TorchDispatchMode):
         read += [tensor for tensor in written if not _fills_its_storage(tensor)]
         needs = frozenset(self._last_write.get(self._view(tensor).storage) for tensor in read if tensor.numel())
         index = len(self._entries)
-        described = map_aggregate((args, kwargs), lambda x: self._view(x) if isinstance(x, Tensor) else x)
-        call = Call(function, described[0], dict(described[1]), results, self._seed + index if is_random else None)
+        args, kwargs = private.tree_map_only(Tensor, self._view, (args, kwargs))
+        call = Call(function, args, kwargs, results, self._seed + index if is_random else None)
         self._entries.append(_Entry(call, needs))
         self._last_write |= {view.storage: index for view in changed}
 

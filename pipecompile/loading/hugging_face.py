@@ -95,7 +95,7 @@ def _is_listed(core: nn.Module, attribute: str, key: str) -> bool:
 def adapter_tensors(model: nn.Module) -> dict[int, bool]:
     """The ids of the tensors that PEFT has added, and for each whether `adapter_initializers` covers it."""
     is_plain = all(init in (True, "gaussian") for init in _lora_inits(model).values())
-    found = {}
+    found: dict[int, bool] = {}
     for layer in model.modules():
         if "base_layer" in dict(layer.named_children()):
             for name in getattr(layer, "adapter_layer_names", ()):

@@ -70,7 +70,7 @@ def _own(model: nn.Module) -> Iterator[Initializer]:
                     yield module, partial(_with_parametrizations, module, getattr(module, name))
 
 
-def _applied(module: nn.Module, init_weights: Callable[[nn.Module], object] | None) -> Iterator[Initializer]:
+def _applied(module: Any, init_weights: Callable[[nn.Module], object] | None) -> Iterator[Initializer]:
     """`_init_weights(module)` runs for each module, taken from the nearest one around it that has that method."""
     if _takes(module, "_init_weights", module):
         init_weights = module._init_weights

@@ -114,9 +114,8 @@ class Blueprint:
             if not isinstance(view, View):
                 return view
             if view.storage not in storages:
-                storages[view.storage] = torch.UntypedStorage(view.storage_bytes)
-                if self.reads_blanks:
-                    storages[view.storage].fill_(blank)
+                data = torch.empty(view.storage_bytes, dtype=torch.uint8)
+                storages[view.storage] = (data.fill_(blank) if self.reads_blanks else data).untyped_storage()
             return torch.empty(0, dtype=view.dtype).set_(storages[view.storage], view.offset, view.shape, view.strides)
 
         def run(call: Call) -> None:
