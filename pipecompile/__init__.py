@@ -7,13 +7,14 @@ Only the names that this file exports are public.
 """
 
 from pipecompile.api import compile, plan_layers
-from pipecompile.errors import CaptureError, PipeCompileError, PipeCompileWarning, PlanError, RankError
+from pipecompile.errors import CaptureError, CheckpointError, PipeCompileError, PipeCompileWarning, PlanError, RankError
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.pipeline import Pipeline
 
 __all__ = [
     "CaptureError",
+    "CheckpointError",
     "Hardware",
     "LayerCost",
     "PipeCompileError",

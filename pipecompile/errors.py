@@ -17,6 +17,10 @@ class PlanError(PipeCompileError):
     """The graph cannot be cut or scheduled as asked."""
 
 
+class CheckpointError(PipeCompileError):
+    """Saved tensors cannot be found or read, or do not fit the model."""
+
+
 class RankError(PipeCompileError):
     """A rank failed. The message holds its traceback."""
 

@@ -12,23 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
-from pipecompile.capture.tracer import NoLossError, Subject
-from pipecompile.driver.compiler import Compiler
+from pipecompile.capture.tracer import Subject
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.options import Options
-from pipecompile.driver.report import report
-from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
-from pipecompile.inspection import RankProgram, Stage
-from pipecompile.ir.plan import Plan
+from pipecompile.inspectable import Inspectable
+from pipecompile.ir.profile import Profile
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.transport import as_bytes
 
 
-class Pipeline:
+class Pipeline(Inspectable):
     """A model cut into stages, with the ranks that run them. Make one with `pipecompile.compile`.
 
     The weights that train live on the ranks; the model keeps its own until you copy `state_dict()` back.
@@ -43,16 +40,9 @@ class Pipeline:
         example: Batch | None,
         blueprints: Mapping[str, Blueprint | str],
     ) -> None:
-        self._subject, self._options, self._check_devices = subject, options, check_devices
-        self._compiler = Compiler(subject, options, cluster)
-        self._session = Session(subject.model, cluster, blueprints)
-        self._stages: tuple[Stage, ...] | None = None
+        super().__init__(subject, options, cluster, example, blueprints)
+        self._check_devices = check_devices
         self._warned_of_old_gradients = False
-        if example is not None:
-            try:
-                self._compile(example, training=subject.loss_fn is None or example.has_target)
-            except NoLossError:
-                self._compile(example, training=False)
         self._session.model_guard.arm()
 
     # Running
@@ -66,20 +56,25 @@ class Pipeline:
             raise PipeCompileError(
                 "step() adds gradients, and grad mode is off; for a loss without them call pipe(...)"
             )
-        if self._subject.loss_fn is not None and "target" not in kwargs:
-            raise TypeError("this pipeline has a loss_fn, so step() needs its target: pipe.step(..., target=y)")
-        target = NO_TARGET if self._subject.loss_fn is None else kwargs.pop("target")
+        batch = self._training_batch(args, kwargs)
         if self._session.gradients.applied and not self._warned_of_old_gradients:
             self._warned_of_old_gradients = True
             warn(
                 "this step adds to gradients that the optimizer has already applied. Clear them with "
                 "opt.zero_grad() or pipe.zero_grad(); model.zero_grad() does not reach the ranks."
             )
-        return self._run(read_batch(self._subject.model, args, kwargs, target), training=True).reshape(())
+        return self._run(batch, training=True).reshape(())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run forward only, and return what the model would, on the CPU and without autograd history."""
         return self._run(read_batch(self._subject.model, args, kwargs), training=False)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Measure a step on this batch. Gradients, buffers and random generators stay as they were."""
+        batch = self._training_batch(args, kwargs)
+        executable = self._executable(batch, training=True)
+        self._measured = executable, self._session.runner.profile(executable, batch)
+        return self._measured[1]
 
     def train(self, mode: bool = True) -> Self:
         """Set the model's mode, which the next call follows."""
@@ -93,7 +88,18 @@ class Pipeline:
     def training(self) -> bool:
         return self._subject.model.training
 
+    def _training_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        if self._subject.loss_fn is not None and "target" not in kwargs:
+            raise TypeError("this pipeline has a loss_fn, so step() needs its target: pipe.step(..., target=y)")
+        target = NO_TARGET if self._subject.loss_fn is None else kwargs.pop("target")
+        return read_batch(self._subject.model, args, kwargs, target)
+
     def _run(self, batch: Batch, training: bool) -> Any:
+        result = self._session.runner.run(self._executable(batch, training), batch)
+        self._session.model_guard.arm()
+        return result
+
+    def _executable(self, batch: Batch, training: bool) -> Executable:
         session = self._session
         session.check_open()
         self._check_devices()
@@ -101,25 +107,7 @@ class Pipeline:
             raise ValueError(f"input {hollow[0]!r} is on the meta device and has no values; pass a real batch")
         session.cluster.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
         session.begin()
-        if (
-            training
-            and session.latest is not None
-            and not session.latest.staged.training
-            and not session.weights.holders
-        ):
-            self._compiler.start_over()  # the example had no loss, so its cuts ignored the backward pass
-        result = session.runner.run(self._compile(batch, training), batch)
-        session.model_guard.arm()
-        return result
-
-    def _compile(self, batch: Batch, training: bool) -> Executable:
-        def read(kind: str, name: str) -> Tensor:
-            return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
-
-        executable = self._compiler.executable(batch, training, read)
-        if executable is not self._session.latest and (training or self._session.latest is None):
-            self._session.latest, self._stages = executable, None
-        return executable
+        return self._compile_for_run(batch, training)
 
     # Gradients and weights
 
@@ -174,36 +162,6 @@ class Pipeline:
         """
         self._session.begin(insist=False)
         copy_to_model(self._session)
-
-    # Inspection: of the latest step, or of the example before any
-
-    @property
-    def plan(self) -> Plan:
-        """The cuts, the placement and the simulated timeline, in seconds."""
-        return self._inspected().plan
-
-    @property
-    def stages(self) -> tuple[Stage, ...]:
-        executable = self._inspected()
-        if self._stages is None:
-            self._stages = tuple(Stage(executable, stage.index) for stage in executable.staged.stages)
-        return self._stages
-
-    @property
-    def ranks(self) -> tuple[RankProgram, ...]:
-        return tuple(RankProgram(program.rank, program.code) for program in self._inspected().programs)
-
-    def report(self) -> str:
-        """The plan in words and tables."""
-        return report(self._inspected(), type(self._subject.model).__name__)
-
-    def _inspected(self) -> Executable:
-        if self._session.latest is None:
-            raise PipeCompileError(
-                "there is nothing to inspect before the model has seen a batch. Run a step first, or compile with "
-                f"one: pipecompile.compile(model, gpus={self._options.ranks}, example_inputs=batch)"
-            )
-        return self._session.latest
 
     # Ending
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import pipecompile
-from pipecompile.loading.files import CheckpointError
+from pipecompile import CheckpointError
 from pipecompile.runtime.blueprint import Stored
 from tests.eager import assert_step_matches
 from tests.models import WIDTH, TiedLM, around, mlp, rows, text

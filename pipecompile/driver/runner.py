@@ -14,11 +14,13 @@ from torch import Tensor
 from pipecompile.capture.batch import Batch
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
+from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.ir.graph import Merge
+from pipecompile.ir.profile import Profile
 from pipecompile.ir.sizes import Sizes, concrete
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.runtime.cluster import Arguments, Cluster
 from pipecompile.runtime.rank import Rank
 
 MAX_LOADED = 32
@@ -33,21 +35,10 @@ class Runner:
         self._connected: set[tuple[int, int]] = set()
 
     def run(self, executable: Executable, batch: Batch) -> Any:
-        key = self._loaded[executable] if executable in self._loaded else self._load(executable)
-        readers = executable.ranks_using("input")
-        sizes = {symbol.name: size for symbol, size in batch.sizes.items()}
         seed = int(torch.randint(2**62, (), device="cpu")) if executable.programs[0].random else 0
-        training = executable.staged.training
+        training, arguments = executable.staged.training, self._arguments(executable, batch)
         try:
-            replies = self._cluster.call(
-                Rank.run,
-                lambda rank: (
-                    key,
-                    {name: batch.tensors[name] for name in readers if rank in readers[name]},
-                    sizes,
-                    seed,
-                ),
-            )
+            replies = self._cluster.call(Rank.run, lambda rank: (*arguments(rank), seed))
         except RankError:
             with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
                 self._cluster.call(Rank.undo, lambda rank: (training,))
@@ -63,6 +54,20 @@ class Runner:
             for index, parts in reply.items():
                 leaves[index] = parts[0] if len(parts) == 1 else _merge(parts, trace.joint.merges[index], batch.sizes)
         return trace.outputs.fill([leaves[index] for index in range(len(leaves))])
+
+    def profile(self, executable: Executable, batch: Batch) -> Profile:
+        arguments, trainers = self._arguments(executable, batch), executable.ranks_using("grad", "accumulate")
+        measured = self._cluster.call(
+            Rank.profile, lambda rank: (*arguments(rank), [name for name in trainers if rank in trainers[name]])
+        )
+        return profile_of(executable.plan, measured)
+
+    def _arguments(self, executable: Executable, batch: Batch) -> Arguments:
+        """The program's key, the inputs that a rank reads, and the sizes."""
+        key = self._loaded[executable] if executable in self._loaded else self._load(executable)
+        readers = executable.ranks_using("input")
+        sizes = {symbol.name: size for symbol, size in batch.sizes.items()}
+        return lambda rank: (key, {name: batch.tensors[name] for name in readers if rank in readers[name]}, sizes)
 
     def _load(self, executable: Executable) -> int:
         programs = executable.programs

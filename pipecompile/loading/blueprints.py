@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipecompile.errors import CheckpointError
 from pipecompile.loading import hugging_face
-from pipecompile.loading.files import CheckpointError, read_headers
+from pipecompile.loading.files import read_headers
 from pipecompile.loading.initializers import initialize
 from pipecompile.loading.matching import Matching
 from pipecompile.runtime.blueprint import Blueprint

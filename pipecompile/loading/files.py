@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from pipecompile.errors import PipeCompileError
+from pipecompile.errors import CheckpointError
 from pipecompile.runtime.blueprint import Stored, file_stamp
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -26,10 +26,6 @@ _DTYPES = {
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
 }
 # fmt: on
-
-
-class CheckpointError(PipeCompileError):
-    """Saved tensors cannot be found or read, or do not fit the model."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture import private
+from pipecompile.errors import CheckpointError
 from pipecompile.loading import hugging_face
 from pipecompile.loading.draft import Draft
-from pipecompile.loading.files import CheckpointError, Header
+from pipecompile.loading.files import Header
 from pipecompile.runtime.blueprint import Blueprint
 
 logger = logging.getLogger("pipecompile")

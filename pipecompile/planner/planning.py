@@ -118,7 +118,7 @@ class _Planner:
             is_ample = problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
             if start and (start.candidate.saving is None if self._prefer_first else search.is_roomy() and is_ample):
                 break
-        self._named = [outcome for search in searches for outcome in search.named]
+        self._named = [outcome for search in searches for outcome in search.named if not outcome.stuck]
         best = best_of(starts)
         search = searches[-1] if best is None else starts[best]
         if constraints.schedule == "auto":
@@ -135,10 +135,9 @@ class _Planner:
         if outcome.fits and tried[0].fits and all(each.fits for each in self._named):
             return tried[0]
         nearly = [each for each in self._named if (each.excess <= 0.2 * each.problem.per_rank("memory")).all()]
-        if (fastest := min(nearly, key=lambda each: each.time, default=outcome)) is not outcome:
-            spare = [_measured(fastest, measure)] if not outcome.fits or fastest.time <= outcome.time else []
-        else:
-            spare = []
+        rival = min(nearly, key=lambda each: each.time, default=outcome)  # its programs may fit after all
+        is_worth_measuring = rival is not outcome and (not outcome.fits or rival.time <= outcome.time)
+        spare = [_measured(rival, measure)] if is_worth_measuring else []
         for attempt in range(CORRECTIONS):
             problem = tried[-1].problem
             if attempt > 1:  # the corrections do not settle, so take the worst of them

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from pipecompile.ir.program import Compute, Payload
 from pipecompile.runtime.context import Context, StepData
 from pipecompile.runtime.loader import LoadedProgram
+from pipecompile.runtime.probe import Stopwatch
 from pipecompile.runtime.transport import Transport, Wait
 
 
@@ -27,7 +29,15 @@ class TaskError(Exception):
 class Executor:
     """After a task fails, the rest of the program only transfers, and sends zeros: no peer is left waiting."""
 
-    def __init__(self, loaded: LoadedProgram, data: StepData, transport: Transport, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        loaded: LoadedProgram,
+        data: StepData,
+        transport: Transport,
+        sizes: Mapping[str, int],
+        stopwatch: Stopwatch | None,
+    ) -> None:
+        self._stopwatch = stopwatch
         self._loaded, self._program = loaded, loaded.program
         self._data, self._transport = data, transport
         self._rows: dict[int | None, range] = dict(enumerate(split_rows(data.rows, self._program.microbatches)))
@@ -110,7 +120,9 @@ class Executor:
                 inbox[payload.name] = value.cpu() if payload.on_cpu else value
 
     def _compute(self, task: Compute) -> None:
-        self._attempt(task, partial(self._loaded.stages[task.stage][task.function], **self._sizes[task.microbatch]))
+        function = self._loaded.stages[task.stage][task.function]
+        with nullcontext() if self._stopwatch is None else self._stopwatch.timing(task):
+            self._attempt(task, partial(function, **self._sizes[task.microbatch]))
 
     def _attempt(self, task: Compute, action: Callable[[Any], None]) -> None:
         if self._failure is not None:

@@ -16,6 +16,7 @@ from pipecompile.runtime.executor import Executor, TaskError
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
+from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import State, renamed
 from pipecompile.runtime.transport import Transport
 
@@ -92,6 +93,41 @@ class Rank:
     ) -> dict[int, list[Tensor]]:
         """Run one step. Returns, for each output that this rank computes, its value in each micro-batch."""
         self._replaced = {}
+        data = self._execute(key, inputs, sizes, seed)
+        tensors = self._state.tensors
+        self._replaced = {name: tensors[name] for name in data.updates}
+        tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
+        return data.outputs
+
+    def profile(
+        self, key: int, inputs: Mapping[str, Tensor], sizes: Mapping[str, int], trained: Sequence[str]
+    ) -> tuple[list[Span], int]:
+        """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each."""
+        state = self._state
+        with state.other_gradients(trained):
+            shards = self._optimizers.values()
+            moments = [each for shard in shards for entry in shard.optimizer.state.values() for each in entry.values()]
+            held = [*state.tensors.values(), *state.gradients().values(), *moments, *inputs.values()]
+            failure: TaskError | None = None
+            try:
+                with MemoryGauge(state.device, [*held, *self._programs[key].constants.values()]) as gauge:
+                    self._execute(key, inputs, sizes, 0)
+            except TaskError as error:  # the other ranks go on to the second run
+                failure = error
+            peak, stopwatch = gauge.peak, Stopwatch(state.device)
+            self._execute(key, inputs, sizes, 0, stopwatch)
+        if failure is not None:
+            raise failure
+        return stopwatch.spans(), peak
+
+    def _execute(
+        self,
+        key: int,
+        inputs: Mapping[str, Tensor],
+        sizes: Mapping[str, int],
+        seed: int,
+        stopwatch: Stopwatch | None = None,
+    ) -> StepData:
         device = self._state.device
         with _in_step():
             loaded = self._programs[key]
@@ -99,13 +135,10 @@ class Rank:
             split_inputs = loaded.program.split_inputs
             data = StepData(self._state, self._host, loaded.constants, inputs, split_inputs, sizes["batch"], seed)
             with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random):
-                Executor(loaded, data, self._transport, sizes).run()
+                Executor(loaded, data, self._transport, sizes, stopwatch).run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
-        tensors = self._state.tensors
-        self._replaced = {name: tensors[name] for name in data.updates}
-        tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
-        return data.outputs
+        return data
 
     def undo(self, gradients: bool) -> None:
         """After a step that failed on some rank: put the buffers back, and drop gradients that are incomplete."""

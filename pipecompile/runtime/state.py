@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -48,6 +49,20 @@ class State:
             parameter.grad = torch.empty_like(parameter).copy_(gradient)
         else:
             parameter.grad.add_(gradient)
+
+    @contextmanager
+    def other_gradients(self, names: Iterable[str]) -> Iterator[None]:
+        """Give these parameters zero gradients for a while. The real ones wait on the host."""
+        real = {name: gradient.cpu() for name, gradient in self.gradients().items()}
+        try:
+            for name in real:
+                self.tensors[name].grad = None
+            for name in names:
+                self.grad(name)
+            yield
+        finally:
+            for name, tensor in self.tensors.items():
+                tensor.grad = real[name].to(self.device) if name in real else None
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: tensor.grad for name, tensor in self.tensors.items() if tensor.grad is not None}
