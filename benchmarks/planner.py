@@ -5,7 +5,6 @@
 Every plan is checked by validator.py. The exit status is 1 if a target is missed. All parts take about 15 minutes.
 """
 
-import argparse
 import math
 import random
 import statistics
@@ -15,11 +14,11 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.optimum import optimum
+from benchmarks.parts import run_parts
 from benchmarks.published import ADAPTIS, ZERO_BUBBLE, equal_layers, lower_bound, nine_models, worked_case
 from benchmarks.validator import validate
 from pipecompile import Hardware, LayerCost, plan_layers
 
-SECONDS_PER_PLAN = 30
 seconds = []
 
 
@@ -114,23 +113,10 @@ def large():
     return max(times) < 100
 
 
-PARTS = {part.__name__: part for part in (one_f_one_b, v_schedules, worked, adaptis_models, tiny, large)}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    names = parser.parse_args().parts or list(PARTS)
-    if unknown := set(names) - PARTS.keys():
-        parser.error(f"{unknown.pop()} is not one of {', '.join(PARTS)}")
-    missed = []
-    for name in names:
-        print(f"\n== {name} (simulated)", flush=True)
-        missed += [] if PARTS[name]() else [name]
-    print(f"\nThe slowest of the other plans took {max(seconds):.1f} s (target: {SECONDS_PER_PLAN} s).")
-    missed += ["planning time"] * (max(seconds) >= SECONDS_PER_PLAN)
-    raise SystemExit(f"Missed: {', '.join(missed)}" if missed else 0)
+def planning_time():
+    print(f"The slowest plan of the parts above, but for `large`, took {max(seconds, default=0):.1f} s (target: 30 s).")
+    return max(seconds, default=0) < 30
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [one_f_one_b, v_schedules, worked, adaptis_models, tiny, large, planning_time], "(simulated)")

@@ -8,6 +8,7 @@ from pipecompile import Hardware, LayerCost
 FOLDER = Path(__file__).parent / "reference"
 ZERO_BUBBLE = json.loads((FOLDER / "zero_bubble.json").read_text())["settings"]
 ADAPTIS = json.loads((FOLDER / "adaptis.json").read_text())
+PIPEOFFLOAD = json.loads((FOLDER / "pipeoffload.json").read_text())["cases"]
 
 # Layers and ranks of each family's three sizes, and for Nemotron-H how often a layer is attention.
 SIZES = {
@@ -61,3 +62,10 @@ def lower_bound(layers, gpus, microbatches):
         there + back + microbatches * (head.forward + head.backward_input),
         there + microbatches * head.time,
     )
+
+
+def offload_case(case, k=None):
+    """The arguments of `plan_layers` for a PipeOffload case. A stage holds 1 from F to W, and a copy takes 3k/2."""
+    arguments = {"layers": [LayerCost(1, 1, 1, saved_bytes=1, kept_bytes=1)] * (case["d"] * case["v"])}
+    arguments |= {"gpus": case["d"], "microbatches": case["m"]}
+    return arguments if k is None else arguments | {"hardware": Hardware(host_bandwidth=2 / (3 * k))}

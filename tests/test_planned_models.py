@@ -195,8 +195,8 @@ def test_the_count_of_microbatches_follows_overheads_and_memory(short_search):
 
     roomy = plan(1.0)
     assert roomy.microbatches == 2 and plan(0.0).microbatches >= 8
-    limit = 6 * 4096**2 * 12 + 60 * 2**20
-    tight = plan(1.0, memory_limit=limit)
+    limit = 6 * 4096**2 * 12 + x.nbytes + 60 * 2**20
+    tight = plan(1.0, memory_limit=limit, recompute=False, offload=False)
     assert tight.microbatches == 32 and max(tight.peak_memory) <= limit < max(roomy.peak_memory)
     with pytest.raises(PlanError, match=r"no plan fits 1\.00 GiB"):
         plan(1.0, memory_limit="1GiB")
@@ -208,7 +208,8 @@ def test_auto_tries_as_many_microbatches_as_a_named_schedule_needs(short_search)
             lambda net, x: net.layers(x).mean(), layers=nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
         )
     options = {"example_inputs": torch.empty(128, 2048, 1024, device="meta"), "microbatches": None}
-    options |= {"gpus": 4, "hardware": "h100", "memory_limit": "250MB"}
+    options |= {"gpus": 4, "hardware": "h100", "memory_limit": [250e6 + options["example_inputs"].nbytes] + [250e6] * 3}
+    options |= {"recompute": False, "offload": False}
     auto, named = (planned(model, schedule=schedule, **options).plan for schedule in ("auto", "1f1b"))
     assert named.microbatches > 32 and auto.step_time <= named.step_time
 

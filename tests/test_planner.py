@@ -125,8 +125,9 @@ def test_auto_is_never_worse_than_a_named_schedule_at_its_memory(seed):
     named = [plan(*problem, schedule=name, hardware=hardware) for name in SCHEDULES]
     assert plan(*problem, hardware=hardware).step_time <= min(each.step_time for each in named) * (1 + 1e-8)
     rival = generator.choice(named)
-    limits = [peak + 1e-6 for peak in rival.peak_memory]
-    assert plan(*problem, hardware=hardware, memory_limit=limits).step_time <= rival.step_time * (1 + 1e-8)
+    options = {"memory_limit": [peak + 1e-6 for peak in rival.peak_memory]}
+    options["offload"] = "auto" if rival.host_steps else False
+    assert plan(*problem, hardware=hardware, **options).step_time <= rival.step_time * (1 + 1e-8)
 
 
 def test_the_same_inputs_give_the_same_plan():
@@ -143,7 +144,7 @@ def test_both_engines_agree():
     for priority in PRIORITIES:
         candidate = Candidate(Partition((0, 2, 3, 5, 8, 9), (0, 1, 2, 0, 1)), priority)
         slow, fast = (Outcome(problem, candidate, each) for each in (engine.INTERPRETED, engine.compiled()))
-        assert not slow.stuck and np.array_equal(slow.ends, fast.ends) and slow.peak == fast.peak
+        assert not slow.stuck and np.array_equal(slow.times.ends, fast.times.ends) and slow.peak == fast.peak
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -241,7 +242,8 @@ def test_memory_limit_as_people_write_it(text, size):
         ({"memory_limit": math.nan}, ValueError, "above 0"),
         ({"hardware": "h1000"}, ValueError, "h100"),
         ({"hardware": ["h100"] * 3}, ValueError, "3 entries for 2 ranks"),
-        ({"offload": True}, ValueError, "offload"),
+        ({"offload": "yes"}, ValueError, "offload must be True, False or 'auto'"),
+        ({"recompute": 1}, ValueError, "recompute must be"),
     ],
 )
 def test_bad_arguments(options, error, message):

@@ -55,7 +55,10 @@ class CostModel:
         for value in cheap:
             self._remade[value] = [node for node in remaking([value], saved) if node not in counted]
             counted.update(self._remade[value])
-        given = {node for each in self._overrides.match(joint, self._nodes, joint.sizes) for node in each.nodes}
+        overrides = self._overrides.match(joint, self._nodes, joint.sizes)
+        given = {node for each in overrides for node in each.nodes}
+        self.has_given_sizes = any(cost.has_sizes for each in overrides for cost in each.costs)
+        """Whether the user's estimates of memory take the place of some of the graph's."""
         self._timings: dict[int, Timings] = {}
         if options.hardware is None:
             for count in timed_counts:

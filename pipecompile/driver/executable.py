@@ -57,6 +57,7 @@ def build_programs(staged: Staged, plan: Plan) -> Executable:
     random = any(map(is_random, nodes))
     constants = (node for node in nodes if method(node) == "constant")
     cpu_constants = frozenset(label(node) for node in constants if tensor_type(node).device.type == "cpu")
+    saves = bool(plan.recomputed or plan.host_steps)
     programs = tuple(
         Program(
             rank=rank,
@@ -68,6 +69,7 @@ def build_programs(staged: Staged, plan: Plan) -> Executable:
             split_inputs=staged.trace.joint.split_inputs,
             cpu_constants=cpu_constants,
             random=random,
+            is_frugal=saves or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
         )
         for rank in range(plan.ranks)
     )

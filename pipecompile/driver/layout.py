@@ -100,7 +100,9 @@ def choose_layout(
     def plan_for(hardware: tuple[Hardware, ...]) -> Plan:
         trains = any(info(node).phase.is_backward for node in body(joint.graph))
         problems = (costs.problem(each, hardware) for each in counts)
-        return best_plan(problems, constraints, True, measure if trains else None, is_count_kept)
+        return best_plan(
+            problems, constraints, True, measure if trains and not costs.has_given_sizes else None, is_count_kept
+        )
 
     hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)
     try:

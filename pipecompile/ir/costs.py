@@ -42,6 +42,10 @@ class LayerCost:
     def time(self) -> float:
         return self.forward + self.backward_input + self.backward_weight
 
+    @property
+    def has_sizes(self) -> bool:
+        return any(getattr(self, field.name) for field in fields(self) if field.name.endswith("_bytes"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:

@@ -88,3 +88,5 @@ class Program:
     """The constants that stay on the CPU when the rank has a GPU."""
     random: bool
     """Whether any stage draws random numbers."""
+    is_frugal: bool
+    """Whether memory is short, so that giving it back to the system is worth the page faults."""

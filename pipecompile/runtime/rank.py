@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from pipecompile.ir.program import Program
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.context import StepData
 from pipecompile.runtime.executor import Executor, TaskError
+from pipecompile.runtime.heap import returning_freed_memory
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
@@ -134,7 +135,10 @@ class Rank:
             inputs = {name: tensor.detach().to(device).contiguous() for name, tensor in inputs.items()}
             split_inputs = loaded.program.split_inputs
             data = StepData(self._state, self._host, loaded.constants, inputs, split_inputs, sizes["batch"], seed)
-            with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random):
+            with (
+                torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random),
+                returning_freed_memory() if loaded.program.is_frugal and device.type == "cpu" else nullcontext(),
+            ):
                 Executor(loaded, data, self._transport, sizes, stopwatch).run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
