@@ -21,7 +21,8 @@ def estimate(node: Node, sizes: Sizes, hardware: Hardware) -> float:
     if is_free(node):
         return CALL_SECONDS / 2
     typical = NOMINAL["cuda"]
-    is_narrow = any(result.dtype.itemsize <= 2 for operand in operands(node)[-1:] for result in result_types(operand))
+    dtypes = (result.dtype for operand in operands(node) for result in result_types(operand))
+    is_narrow = any(dtype.is_floating_point and dtype.itemsize <= 2 for dtype in dtypes)
     rates = (hardware.flops, hardware.float32_flops) if is_narrow else (hardware.float32_flops, hardware.flops)
     flop_rate = next(filter(None, (*rates, typical.flops if is_narrow else typical.float32_flops)))
     byte_rate = next(filter(None, (hardware.memory_bandwidth, typical.memory_bandwidth)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -49,9 +51,11 @@ class Compiler:
         joint, cluster = entry.trace.joint, self._cluster
         count = self._fixed_microbatches(entry.trace, batch.rows, training)
         if self._layout is None:
-            self._layout = cluster.from_first(  # timings differ between processes, so one of them decides
-                lambda: choose_layout(joint, count, self._subject.model, self._options, cluster.device, cluster.threads)
-            )
+            model, options = self._subject.model, self._options
+            with _without_collector():
+                self._layout = cluster.from_first(  # timings differ between processes, so one of them decides
+                    lambda: choose_layout(joint, count, model, options, cluster.device, cluster.threads)
+                )
             self._is_planned_unsplit = count is not None
         count = count or self._chosen_microbatches(self._layout, batch.rows)
         sizes = microbatch_sizes(batch.sizes, count)
@@ -77,8 +81,9 @@ class Compiler:
                     self._entries.sort(key=lambda other: other is not entry)
                     return entry
                 reasons.append(reason)
-        trace = capture(self._subject, batch, training, read)
-        entry = _Entry(key, replace(trace, joint=prepare_graph(trace.joint)))
+        with _without_collector():
+            trace = capture(self._subject, batch, training, read)
+            entry = _Entry(key, replace(trace, joint=prepare_graph(trace.joint)))
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
         self.traces += 1
         if self.traces == TRACES_BEFORE_WARNING:
@@ -127,6 +132,18 @@ class Compiler:
                 "Pass microbatches=1 to accept that."
             )
         return 1
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Graphs are millions of objects, and walking them again and again would take a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _ambient_modes(device: torch.device) -> Hashable:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,7 +12,26 @@ from pipecompile.planner.problem import KEPT, PARAMETERS, SAVED, Partition, Prob
 from pipecompile.planner.simulator import Floats
 
 Table = Callable[[int], Floats]
-"""For a stage's index, its cost if it holds layers i to j - 1, at [i, j]."""
+"""For a stage's index, its cost for each span of a band."""
+
+
+class _Band:
+    """The spans of up to `width` layers. At [j, k] is the one that ends before layer j and has `width - k` layers."""
+
+    def __init__(self, layers: int, width: int, forced: Collection[int]) -> None:
+        stops = np.arange(layers + 1)[:, None]
+        starts = stops - np.arange(width, 0, -1)
+        cuts = np.array(sorted({0, *forced}))
+        earliest = cuts[np.maximum(np.searchsorted(cuts, stops) - 1, 0)]
+        self.starts = np.maximum(starts, 0)
+        self.barred = np.where(starts < earliest, np.inf, 0.0)
+        """Infinite for a span that begins before the first layer, or that crosses a forced cut."""
+
+    def sums(self, totals: Floats) -> Floats:
+        return totals[:, None] - totals[self.starts]
+
+    def at_ends(self, values: Floats) -> Floats:
+        return values[:, None] + values[self.starts]
 
 
 def balanced_cuts(
@@ -22,30 +43,39 @@ def balanced_cuts(
     at each layer in `forced`. With `in_flight`, each stage must hold that many micro-batches in its share of memory.
     """
     transfers = np.array([0.0, *(2 * problem.transfer_time(size, 0, -1) for size in problem.input_bytes[1:]), 0.0])
-    barred = _barred(len(transfers), forced)
-    spans, ends = _spans(problem.total_time), barred + transfers[:, None] + transfers[None, :]
-    by_speed = {speed: spans / speed + ends for speed in set(problem.per_rank("speed"))}
+    speeds, limits = problem.per_rank("speed"), problem.per_rank("memory")
+    shares = limits / np.maximum(np.bincount(placement, minlength=problem.ranks), 1)
 
-    def times(stage: int) -> Floats:
-        table = by_speed[problem.hardware[placement[stage]].speed]
-        if in_flight is None:
-            return table
-        share = problem.hardware[placement[stage]].memory / placement.count(placement[stage])
-        return np.where(_memory(problem, in_flight[stage]) <= share, table, np.inf)
+    def times(band: _Band) -> Table:
+        spans, ends = band.sums(problem.total_time), band.barred + band.at_ends(transfers)
 
-    slowest, _ = _cheapest_path(times, len(placement), np.maximum)
+        @lru_cache(maxsize=4)
+        def table(speed: float, held: int | None, share: float) -> Floats:
+            fits = held is None or _memory(problem, band, held) <= share
+            return np.where(fits, spans / speed + ends, np.inf)
+
+        return lambda at: table(speeds[placement[at]], in_flight and in_flight[at], shares[placement[at]])
+
+    floor = problem.total_time / speeds.max()
+    band, slowest, _ = _lowest_maximum(times, len(placement), floor, forced, _longest(problem, in_flight, shares))
     if np.isinf(slowest):
         return None
-    _, bounds = _cheapest_path(lambda stage: _squares_up_to(times(stage), slowest), len(placement), np.add)
+    table = times(band)
+    _, bounds = _cheapest_path(band, lambda stage: _squares_up_to(table(stage), slowest), len(placement), np.add)
     return Partition(bounds, tuple(placement))
 
 
 def smallest_cuts(problem: Problem, placement: Sequence[int], forced: Collection[int] = ()) -> Partition:
     """The cuts that need the least share of any rank's memory, with one micro-batch in flight."""
-    needs = _memory(problem, 1) + _barred(len(problem.layers) + 1, forced)
     limits = problem.per_rank("memory")
     limits = np.minimum(limits, 1e6 * limits.min()) if np.isfinite(limits.min()) else np.ones(problem.ranks)
-    _, bounds = _cheapest_path(lambda stage: needs / limits[placement[stage]], len(placement), np.maximum)
+
+    def shares(band: _Band) -> Table:
+        needs = _memory(problem, band, 1) + band.barred
+        return lambda stage: needs / limits[placement[stage]]
+
+    floor = (problem.totals[PARAMETERS] + problem.totals[SAVED]) / limits.max()
+    *_, bounds = _lowest_maximum(shares, len(placement), floor, forced, len(problem.layers))
     return Partition(bounds, tuple(placement))
 
 
@@ -64,41 +94,51 @@ def in_pieces(problem: Problem, partition: Partition, count: int) -> Partition:
     return Partition(tuple(bounds), tuple(placement))
 
 
-def _spans(totals: Floats) -> Floats:
-    return totals[None, :] - totals[:, None]
-
-
-def _memory(problem: Problem, in_flight: int) -> Floats:
+def _memory(problem: Problem, band: _Band, in_flight: int) -> Floats:
     totals = problem.totals
     at_b = totals[PARAMETERS] + (in_flight - 1) * totals[SAVED] + totals[KEPT]
-    buffers = np.append(problem.input_bytes, 0.0)
-    activations = np.maximum(_spans(totals[PARAMETERS] + in_flight * totals[SAVED]), _spans(at_b))
-    return activations + in_flight * (buffers[:, None] + buffers[None, :])
+    activations = np.maximum(band.sums(totals[PARAMETERS] + in_flight * totals[SAVED]), band.sums(at_b))
+    return activations + in_flight * band.at_ends(np.append(problem.input_bytes, 0.0))
 
 
-def _barred(size: int, forced: Collection[int]) -> Floats:
-    """Infinite for an empty stage, and for one that spans a forced cut."""
-    table = np.where(np.tri(size, dtype=bool), np.inf, 0.0)
-    for cut in forced:
-        table[:cut, cut + 1 :] = np.inf
-    return table
+def _longest(problem: Problem, in_flight: Sequence[int] | None, shares: Floats) -> int:
+    """No stage that fits has more layers."""
+    if in_flight is None:
+        return len(problem.layers)
+    held = problem.totals[PARAMETERS] + min(in_flight) * problem.totals[SAVED]
+    return int((np.searchsorted(held, held + shares.max(), side="right") - np.arange(len(held))).max())
 
 
 def _squares_up_to(table: Floats, limit: float) -> Floats:
     return np.where(table <= limit, (table / (limit or 1.0)) ** 2, np.inf)
 
 
+def _lowest_maximum(
+    costs: Callable[[_Band], Table], steps: int, floor: Floats, forced: Collection[int], longest: int
+) -> tuple[_Band, float, tuple[int, ...]]:
+    """Widen the band until every longer span would cost more. No span costs less than its part of `floor`."""
+    layers = len(floor) - 1
+    width = 2 * math.ceil(layers / steps)
+    while True:
+        band = _Band(layers, width := min(width, longest, layers), forced)
+        worst, bounds = _cheapest_path(band, costs(band), steps, np.maximum)
+        if width == min(longest, layers) or worst < (floor[width + 1 :] - floor[: -width - 1]).min():
+            return band, worst, bounds
+        width *= 2
+
+
 def _cheapest_path(
-    costs: Table, steps: int, combine: Callable[[Floats, Floats], Floats]
+    band: _Band, costs: Table, steps: int, combine: Callable[[Floats, Floats], Floats]
 ) -> tuple[float, tuple[int, ...]]:
     """The cheapest way from the first index to the last in exactly `steps` steps, by dynamic programming."""
-    best = costs(0)[0]
-    choices = []
-    for step in range(1, steps):
-        options = combine(best[:, None], costs(step))
-        choices.append(options.argmin(axis=0))
-        best = options[choices[-1], np.arange(len(best))]
+    stops = np.arange(len(band.starts))
+    best, choices = np.where(stops == 0, 0.0, np.inf), []
+    for step in range(steps):
+        options = combine(best[band.starts], costs(step))
+        chosen = options.argmin(axis=1)
+        choices.append(band.starts[stops, chosen])
+        best = options[stops, chosen]
     path = [len(best) - 1]
     for choice in reversed(choices):
         path.append(int(choice[path[-1]]))
-    return float(best[-1]), (0, *reversed(path))
+    return float(best[-1]), tuple(reversed(path))

@@ -28,8 +28,8 @@ RECUT_SECONDS, RETUNE_SECONDS = 3.0, 0.3
 """The work on finding cuts on which a named schedule fits in memory; and on better ones, if saving makes it fit."""
 CORRECTIONS = 4
 """How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
-WORTH_STEPS = 50
-"""For a real model it takes no longer than this many steps would."""
+WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 16.0
+"""For a real model, whose costs are only estimates, it takes no longer than this many steps would, nor than this."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.5, 5.0
 MEASUREMENT_TOLERANCE = 0.005
 """Estimated times that are closer than this share count as equal."""
@@ -140,7 +140,7 @@ class _Planner:
         spare = [_measured(rival, measure)] if is_worth_measuring else []
         for attempt in range(CORRECTIONS):
             problem = tried[-1].problem
-            if attempt > 1:  # the corrections do not settle, so take the worst of them
+            if attempt:  # the corrections may not settle, so take the worst of them
                 worst = np.max([each.problem.correction for each in tried], axis=0)
                 problem = replace(problem, correction=tuple(worst.tolist()))
             resumed = self._search_of(problem).resume(tried[-1].candidate, work / 8)
@@ -168,7 +168,8 @@ def _effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tup
     work = min(0.15 * len(problem.layers) * (problem.ranks > 1), SEARCH_SECONDS)
     work = max(work, min(LARGE_SEARCH_SECONDS, 2e-4 * tasks)) if constraints.schedule == "auto" else 0.0
     if in_seconds:
-        work = min(work, WORTH_STEPS * problem.microbatches * float(problem.total_time[-1]) / problem.ranks)
+        step = problem.microbatches * float(problem.total_time[-1]) / problem.ranks
+        work = min(work, WORTH_STEPS * step, MODEL_SEARCH_SECONDS)
     starts = 20 * SPLIT * 2 * problem.ranks * problem.microbatches
     if work >= WORTH_COMPILING_SECONDS or (work and not in_seconds):
         return work, compiled()
