@@ -113,7 +113,8 @@ class _Splitter:
 
     def visit(self, node: Node) -> None:
         kind = self._context_kind(node) if method(node) else self._operator_kind(node)
-        if node in self._weight_free and not method(node) and kind in (None, Kind.PARTIAL):
+        is_gradient = kind is Kind.PARTIAL and info(node).by_autograd and op_name(node) != "mean"  # large, and linear
+        if node in self._weight_free and not method(node) and kind in (None, Kind.PARTIAL) and not is_gradient:
             kind = self._prepared_kind(node)
         elif kind is None:
             what = f"the update of {label(node)}" if method(node) == "update" else op_name(node)

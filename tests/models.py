@@ -60,3 +60,24 @@ def text(count=6, length=5, vocab=11):
     """Row i has about i fewer counted labels."""
     tokens, labels = torch.randint(vocab, (2, count, length))
     return {"tokens": tokens, "labels": labels.masked_fill(torch.arange(length) < torch.arange(count)[:, None], -100)}
+
+
+class Tangle(nn.Module):
+    """Ten units, with skips, a tied head, a reused layer, a frozen one and an input that is read late."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(11, WIDTH)
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(7))
+        self.layers[2].requires_grad_(False)
+
+    def forward(self, tokens, labels):
+        seen = [self.embed(tokens)]
+        for index, layer in enumerate([*self.layers, self.layers[1]]):
+            seen.append(layer(seen[-1]).tanh() + seen[index // 2] * (tokens > index)[..., None])
+        return nn.functional.cross_entropy((seen[-1] @ self.embed.weight.T).flatten(0, 1), labels.flatten())
+
+
+def tangled_batch(count):
+    tokens, labels = torch.randint(11, (2, count, 3))
+    return tokens, labels.masked_fill(labels < 3, -100).index_fill(1, torch.tensor([0]), 5)

@@ -1,12 +1,12 @@
 """Plans with random cuts, placements and orders, which no planner would choose."""
 
 from pipecompile import Hardware, LayerCost
-from pipecompile.ir.plan import Task
+from pipecompile.ir.plan import HOST_ACTIONS, Task
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.replay import replay
 
 
-def random_plan(generator, layers, ranks, microbatches):
+def random_plan(generator, layers, ranks, microbatches, saving=False):
     count = generator.randint(ranks, layers)
     bounds = (0, *sorted(generator.sample(range(1, layers), count - 1)), layers)
     placement = [*range(ranks), *(generator.randrange(ranks) for _ in range(count - ranks))]
@@ -24,6 +24,16 @@ def random_plan(generator, layers, ranks, microbatches):
         done[step] += 1
 
     costs = tuple(LayerCost(*(generator.choice([0, 1, 2.5]) for _ in range(3))) for _ in range(layers))
-    return replay(
-        Problem(costs, (Hardware(),) * ranks, microbatches), Partition(bounds, tuple(placement)), orders, "auto"
-    )
+    problem, recomputed = Problem(costs, (Hardware(),) * ranks, microbatches), ()
+    if saving:
+        recomputed = [generator.randrange(3) for _ in range(layers)]
+        for order in orders:
+            offload_some(generator, order, backward)
+    return replay(problem, Partition(bounds, tuple(placement)), orders, "auto", recomputed)
+
+
+def offload_some(generator, order, backward):
+    for task in [task for task in order if task.kind == "F" and generator.random() < 0.6]:
+        places = range(order.index(task) + 1, order.index(task._replace(kind=backward)) + 1)
+        for place, action in zip(sorted(generator.choices(places, k=3), reverse=True), HOST_ACTIONS[::-1], strict=True):
+            order.insert(place, task._replace(kind=action))

@@ -21,19 +21,21 @@ class StrictTransport:
         self.open = 0
 
     def send(self, tensor, peer):
-        data = tensor.detach().clone()
+        data = (tensor.shape, tensor.dtype, as_bytes(tensor).cpu().numpy().tobytes())  # no tensor: ranks count those
         self._meet("send", peer, data)
 
         def check():
-            assert torch.equal(as_bytes(tensor), as_bytes(data)), "a send buffer changed before its wait"
+            assert as_bytes(tensor).cpu().numpy().tobytes() == data[-1], "a send buffer changed before its wait"
 
         return self._once(tensor, check)
 
     def recv(self, tensor, peer):
         as_bytes(tensor).fill_(255)  # NaN, or -1
-        data = self._meet("recv", peer, None)
-        assert (data.shape, data.dtype) == (tensor.shape, tensor.dtype), "a message does not fit its buffer"
-        return self._once(tensor, lambda: tensor.copy_(data))
+        *header, data = self._meet("recv", peer, None)
+        assert header == [tensor.shape, tensor.dtype], "a message does not fit its buffer"
+        return self._once(
+            tensor, lambda: data and as_bytes(tensor).copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        )
 
     def _once(self, tensor, finish):
         assert tensor.is_contiguous()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pipecompile
+from benchmarks.transformer import Transformer
 from tests.eager import assert_same_tensors, assert_step_matches
 from tests.launching import run, torchrun
 from tests.models import TiedLM, text
@@ -21,6 +22,20 @@ def test_stock_models_on_one_gpu(name):
     pipe = pipecompile.compile(model, 3, microbatches=3, device="cuda")
     assert_step_matches(pipe, copy.deepcopy(model), **inputs)
     assert "CUDA" in pipe.report()
+
+
+@pytest.mark.parametrize("saving", [{"recompute": True}, {"offload": True}])
+def test_saving_memory_on_one_gpu_changes_no_gradient_and_lowers_the_peak(saving):
+    model, batch = Transformer(4, 256, 4, 64, dropout=0.1), torch.randint(64, (2, 32, 512))
+    gradients, peaks = [], []
+    for options in ({}, saving):
+        with pipecompile.compile(model, 1, microbatches=8, schedule="gpipe", device="cuda", **options) as pipe:
+            torch.manual_seed(0)
+            pipe.step(*batch)
+            gradients.append(pipe.gradients())
+            peaks.append(pipe.profile(*batch).peak_memory[0])
+    assert_same_tensors(*gradients)
+    assert peaks[1] < 0.6 * peaks[0]
 
 
 def test_attention_dropout_repeats_under_a_seed():

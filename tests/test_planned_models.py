@@ -11,29 +11,8 @@ from pipecompile import Hardware, LayerCost, PlanError
 from pipecompile.costs import timing
 from pipecompile.planner.schedules import SCHEDULES
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
-from tests.models import WIDTH, Net, around, mlp, rows
+from tests.models import WIDTH, Net, Tangle, around, mlp, rows, tangled_batch
 from tests.random_plans import random_plan
-
-
-class Tangle(nn.Module):
-    """Ten units, with skips, a tied head, a reused layer, a frozen one and an input that is read late."""
-
-    def __init__(self):
-        super().__init__()
-        self.embed = nn.Embedding(11, WIDTH)
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(7))
-        self.layers[2].requires_grad_(False)
-
-    def forward(self, tokens, labels):
-        seen = [self.embed(tokens)]
-        for index, layer in enumerate([*self.layers, self.layers[1]]):
-            seen.append(layer(seen[-1]).tanh() + seen[index // 2] * (tokens > index)[..., None])
-        return nn.functional.cross_entropy((seen[-1] @ self.embed.weight.T).flatten(0, 1), labels.flatten())
-
-
-def batch(count):
-    tokens, labels = torch.randint(11, (2, count, 3))
-    return tokens, labels.masked_fill(labels < 3, -100).index_fill(1, torch.tensor([0]), 5)
 
 
 def train(pipe, model, reference):
@@ -42,12 +21,12 @@ def train(pipe, model, reference):
         torch.optim.SGD(reference.parameters(), 0.1),
     ]
     for count in (7, 2):
-        assert_step_matches(pipe, reference, *batch(count))
+        assert_step_matches(pipe, reference, *tangled_batch(count))
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
     assert_same_tensors(pipe.state_dict(), reference.state_dict())
-    inputs = batch(6)
+    inputs = tangled_batch(6)
     torch.testing.assert_close(pipe(*inputs), reference(*inputs))
 
 
@@ -55,7 +34,7 @@ def train(pipe, model, reference):
 def test_random_cuts_placements_and_orders(seed):
     generator = random.Random(seed)
     plan = random_plan(generator, layers=10, ranks=generator.randint(1, 4), microbatches=generator.randint(1, 6))
-    pipe, reference = compile_with_reference(model := Tangle(), plan.ranks, plan=plan, example_inputs=batch(7))
+    pipe, reference = compile_with_reference(model := Tangle(), plan.ranks, plan=plan, example_inputs=tangled_batch(7))
     assert (pipe.plan.stages, pipe.plan.placement, pipe.plan.timeline) == (plan.stages, plan.placement, plan.timeline)
     train(pipe, model, reference)
 
@@ -74,11 +53,11 @@ def test_more_names_in_split_at_than_ranks_give_exactly_those_stages():
 
 
 def test_a_saved_plan_skips_the_search_and_the_timing(tmp_path, monkeypatch):
-    first = pipecompile.compile(Tangle(), 2, example_inputs=batch(8), schedule="zbv", microbatches=4)
+    first = pipecompile.compile(Tangle(), 2, example_inputs=tangled_batch(8), schedule="zbv", microbatches=4)
     first.plan.save(tmp_path / "plan.json")
     monkeypatch.setattr("pipecompile.driver.layout.CostModel", None)
     pipe, reference = compile_with_reference(Tangle(), 2, plan=tmp_path / "plan.json")
-    assert_step_matches(pipe, reference, *batch(12))
+    assert_step_matches(pipe, reference, *tangled_batch(12))
     assert pipe.plan == first.plan and "the plan was made with" in pipe.report()
     assert [stage.code for stage in pipe.stages] == [stage.code for stage in first.stages]
 

@@ -28,7 +28,7 @@ RECUT_SECONDS, RETUNE_SECONDS = 3.0, 0.3
 """The work on finding cuts on which a named schedule fits in memory; and on better ones, if saving makes it fit."""
 CORRECTIONS = 4
 """How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
-WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 16.0
+WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 10.0
 """For a real model, whose costs are only estimates, it takes no longer than this many steps would, nor than this."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.5, 5.0
 MEASUREMENT_TOLERANCE = 0.005
@@ -143,7 +143,7 @@ class _Planner:
             if attempt:  # the corrections may not settle, so take the worst of them
                 worst = np.max([each.problem.correction for each in tried], axis=0)
                 problem = replace(problem, correction=tuple(worst.tolist()))
-            resumed = self._search_of(problem).resume(tried[-1].candidate, work / 8)
+            resumed = self._search_of(problem).resume(tried[-1], work / 12)
             if resumed is None and not outcome.fits and not tried[-1].fits:
                 break
             outcome = resumed or self.search(work / 4, problem.correction)

@@ -77,7 +77,7 @@ class Saver:
             best = outcome if has_gained or not attempt else best
             if outcome.fits or not has_gained or saving is None or not outcome.stages.message.any():
                 break
-            room = room - outcome.excess
+            room = room - outcome.excess - (attempt + 1) * outcome.stages.message.max()
         return best
 
     @cached_property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 from random import Random
 
 import numpy as np
@@ -22,6 +21,7 @@ from pipecompile.planner.starts import OFFLOAD_LOOPS, Constraints, Starts
 
 EQUAL = 1e-9
 """Times that differ by less than this share are equal."""
+MUCH_SLOWER = 1.05
 TRIAL_SECONDS = 2.5e-4
 """What a simulation costs before its first task."""
 ONE_AT_A_TIME = Priority(pace=1e6, lag=0.0, window=0.0, w_gap=-1.0, kinds=FUSED)
@@ -74,13 +74,16 @@ class Search:
                 best = best_of([best, self._simulate(candidate)]) or best
         return best if best.fits else None
 
-    def resume(self, candidate: Candidate, work: float) -> Outcome | None:
-        """Go on from the best candidate of a problem with slightly different limits."""
-        outcome = self._fit(candidate)
-        start = best_of([outcome, *self.named])
-        if start is not outcome and candidate.saving is None:
-            saved = (replace(candidate, saving=each, budget=outcome.budget) for each in self.constraints.savings)
-            start = best_of([*filter(None, [start]), *map(self._simulate, saved)])
+    def resume(self, before: Outcome, work: float) -> Outcome | None:
+        """Go on from the best plan of a problem with slightly different limits, unless that is now much slower."""
+        outcome = self._fit(before.candidate)
+        starts = [outcome, *self.named]
+        if not outcome.fits:
+            saved = (replace(before.candidate, saving=each, budget=before.budget) for each in self.constraints.savings)
+            starts += map(self._simulate, saved)
+        start = best_of(starts)
+        if start is None or start.time > MUCH_SLOWER * before.time:
+            start = best_of(filter(None, (start, self.best_start(work))))
         return self._climb(start, self._work + work) if start and self.constraints.schedule == "auto" else start
 
     def improve(self, work: float, tolerance: float = 0.0, rival: float = math.inf) -> Outcome | None:
@@ -122,12 +125,14 @@ class Search:
     def _fit(self, candidate: Candidate, worst: float = math.inf) -> Outcome:
         """Messages in flight take memory that the scheduler cannot refuse, so leave them room and try again."""
         outcome = self._simulate(candidate, worst)
-        for _ in range(3):
+        for attempt in range(3):
             if outcome.stuck or outcome.time > worst or outcome.fits or candidate.saving is not None:
                 break
             budget = outcome.room - outcome.over_stages(outcome.stages.working)
             budget = budget if candidate.budget is None else np.minimum(candidate.budget, budget)
-            candidate = replace(candidate, budget=budget - outcome.excess)
+            candidate = replace(
+                candidate, budget=budget - outcome.excess - attempt * outcome.stages.message.max(initial=0)
+            )
             outcome = self._simulate(candidate, worst)
         return outcome
 
@@ -168,16 +173,24 @@ class Search:
 
     def _to_save(self, unfit: list[Outcome], tried: list[Outcome]) -> Iterator[tuple[Candidate, float]]:
         """Candidates, each with a time that it cannot beat. `tried` grows while this is read."""
-        yield from ((outcome.candidate, outcome.time) for outcome in unfit)
+        yield from ((each.candidate, each.time) for each in unfit if self._could_fit(each.candidate.partition))
         if unfit and self.constraints.schedule == "auto":
-            for partition in self._starts.even():
+            for partition in filter(self._could_fit, self._starts.even()):
                 stages, _ = self.problem.stages(partition, FUSED)
                 budget = self.problem.ranks * sum_by_rank(stages, stages.saved)
                 yield from ((Candidate(partition, priority, budget), 0.0) for priority in PRIORITIES[:2])
         if unfit and not any(outcome.fits for outcome in tried):
             simplest = [each for each in unfit if each.name in (self.constraints.schedule, "1f1b")]
-            bases = dict.fromkeys([*simplest[:1], min(unfit, key=_overflow)])
-            yield from ((each, 0.0) for each in chain.from_iterable(map(self._starts.subdivided, bases)))
+            for base in dict.fromkeys([*simplest[:1], min(unfit, key=_overflow)]):
+                *coarser, finest = [base.candidate, *self._starts.subdivided(base)]
+                yield from ((each, 0.0) for each in coarser if self._could_fit(each.partition))
+                yield finest, 0.0  # if it does not fit either, it shows how much would
+
+    def _could_fit(self, partition: Partition) -> bool:
+        """Whatever is saved, a stage's backward pass needs all of one micro-batch's activations."""
+        stages, fixed = self.problem.stages(partition, FUSED)
+        room = (self.problem.per_rank("memory") * (1 + 1e-12) - fixed)[stages.rank]
+        return bool((stages.saved + stages.working <= room).all())
 
     def _note(self, outcomes: Iterable[Outcome]) -> None:
         self.smallest = min(filter(None, (self.smallest, *outcomes)), key=_overflow, default=None)
