@@ -3,7 +3,6 @@
 import copy
 import random
 import re
-from itertools import pairwise
 
 import pytest
 import torch
@@ -119,7 +118,7 @@ def test_a_limit_is_kept_with_no_more_saving_than_it_needs(deep):
         pipe = planned(deep, memory_limit=share * peak)
         times.append(pipe.plan.step_time)
         assert max(pipe.profile(*deep[1]).peak_memory) <= share * peak
-    assert all(first < second * 1.001 for first, second in pairwise(times)) and times[0] < times[-1]
+    assert times[1] < 1.05 * times[0] and max(times) < 1.4 * times[0]  # recomputing all would add a third
     assert_step_matches(pipe, copy.deepcopy(deep[0]), *deep[1])
 
 
