@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import keyword
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,19 +19,16 @@ from pipecompile.ir.graph import (
     body,
     context,
     info,
-    label,
     method,
     new_graph,
-    operands,
     tensor_type,
 )
-from pipecompile.ir.operators import is_getitem, op_name, storage_of
+from pipecompile.ir.operators import storage_of
 from pipecompile.ir.program import Channel, Endpoint, Payload
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.row_rules import row_axis
 from pipecompile.passes.units import floating_nodes
-
-_RESERVED = re.compile(r"ctx|aten|torch|math|max|min|abs|round|float|int|complex|self|b|s\d*|batch")
+from pipecompile.passes.value_names import value_names
 
 
 class _Home(NamedTuple):
@@ -71,7 +66,7 @@ class _Builder:
             for node in body(joint.graph)
             if node not in self._floating
         }
-        self._names = _readable_names(body(joint.graph))
+        self._names = value_names(body(joint.graph))
         self._graphs: dict[_Home, Any] = defaultdict(new_graph)
         self._values: dict[_Home, dict[Node, Node]] = defaultdict(dict)
         self._crossing: dict[tuple[_Home, _Home], list[Node]] = defaultdict(list)
@@ -149,32 +144,3 @@ class _Builder:
         return Payload(
             self._names[node], shape, value.order(self._joint.sizes), value.dtype, value.device.type == "cpu"
         )
-
-
-def _readable_names(nodes: Sequence[Node]) -> dict[Node, str]:
-    """A distinct identifier for each node, from the model's names. A value has it in every graph."""
-    names: dict[Node, str] = {}
-    counts: dict[str, int] = defaultdict(int)
-    taken: set[str] = set()
-    for node in nodes:
-        base = name = _identifier(_description(node))
-        while name in taken or keyword.iskeyword(name) or _RESERVED.fullmatch(name):
-            counts[base] += 1
-            name = f"{base}_{counts[base]}"
-        names[node] = name
-        taken.add(name)
-    return names
-
-
-def _description(node: Node) -> str:
-    if method(node) in SOURCES:
-        return f"{label(node)}_grad" if method(node) == "grad" else label(node)
-    operator = op_name(operands(node)[0] if is_getitem(node) else node).removeprefix("ctx.").removesuffix("_backward")
-    module = info(node).origin.module.rpartition(".")[2]
-    words = ["d"] * info(node).phase.is_backward + [module] * module.isidentifier()
-    return "_".join([*words, f"{operator}_out" if is_getitem(node) else operator])
-
-
-def _identifier(text: str) -> str:
-    name = re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
-    return name if name[:1].isalpha() else f"v_{name}"

@@ -1,0 +1,79 @@
+"""Name the joint graph's values after the model's modules."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from os.path import commonprefix
+
+from torch.fx import Node
+
+from pipecompile.ir.graph import SOURCES, info, label, method, operands
+from pipecompile.ir.operators import is_getitem, op_name
+
+_RESERVED = re.compile(r"ctx|aten|torch|math|max|min|abs|round|float|int|complex|self|b|s\d*|batch")
+
+
+def value_names(nodes: Sequence[Node]) -> dict[Node, str]:
+    """A distinct identifier for each node. A value has it in every graph, and is sent and saved under it.
+
+    layers_3_out            leaves the module model.layers.3
+    layers_3_mlp_mul        is made by `mul` in model.layers.3.mlp, and stays there
+    d_layers_3_mlp_mul      is made by `mul` in that module's backward pass
+    """
+    wrapper = _wrapper({info(node).origin.module for node in nodes})
+    names: dict[Node, str] = {}
+    counts: Counter[str] = Counter()
+    taken: set[str] = set()
+    for node in nodes:
+        base = name = identifier(_description(node, wrapper))
+        while name in taken or is_reserved(name):
+            counts[base] += 1
+            name = f"{base}_{counts[base] + 1}"
+        names[node] = name
+        taken.add(name)
+    return names
+
+
+@lru_cache(maxsize=4096)
+def identifier(text: str) -> str:
+    name = re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
+    return name if name[:1].isalpha() else f"v_{name}"
+
+
+def is_reserved(name: str) -> bool:
+    """Whether generated code needs the name for something else."""
+    return keyword.iskeyword(name) or _RESERVED.fullmatch(name) is not None
+
+
+def operator_word(node: Node) -> str:
+    """ "layer_norm" for aten.native_layer_norm_backward, and for a node that takes its result apart."""
+    name = op_name(operands(node)[0] if is_getitem(node) else node).rpartition(":")[2]
+    if "scaled_dot_product" in name:
+        return "attention"
+    return name.removeprefix("ctx.").strip("_").removeprefix("native_").partition("_backward")[0]
+
+
+def _description(node: Node, wrapper: str) -> str:
+    if method(node) in SOURCES:
+        return label(node).removeprefix(wrapper) + "_grad" * (method(node) == "grad")
+    if info(node).phase.is_backward:
+        return f"d_{info(node).origin.module.removeprefix(wrapper)}_{operator_word(node)}"
+    module, word = (left, "out") if (left := _module_left(node)) else (info(node).origin.module, operator_word(node))
+    module = module.removeprefix(wrapper)
+    return f"{'layer_' * module[:1].isdigit()}{module}_{word}"
+
+
+def _module_left(node: Node) -> str | None:
+    """The outermost module in which a forward value is made and outside which it is read."""
+    readers = [info(user).origin.modules for user in node.users if not info(user).phase.is_backward]
+    return next((name for name in info(node).origin.modules if any(name not in each for each in readers)), None)
+
+
+def _wrapper(modules: Iterable[str]) -> str:
+    """The prefix, such as "model.", that all nested modules have. A list's name stays with its indices."""
+    shared = commonprefix([re.sub(r"(^|[^.]*\.)(\d+(\..*)?)$", "", name) for name in modules if "." in name])
+    return shared[: shared.rfind(".") + 1]
