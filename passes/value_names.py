@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 
 from torch.fx import Node
 
@@ -75,5 +75,7 @@ def _module_left(node: Node) -> str | None:
 
 def _wrapper(modules: Iterable[str]) -> str:
     """The prefix, such as "model.", that all nested modules have. A list's name stays with its indices."""
-    shared = commonprefix([re.sub(r"(^|[^.]*\.)(\d+(\..*)?)$", "", name) for name in modules if "." in name])
-    return shared[: shared.rfind(".") + 1]
+    nested = (name.split(".") for name in modules if "." in name)
+    parents = [list(takewhile(lambda part: not part.isdigit(), parts))[:-1] for parts in nested]
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*parents, strict=False))
+    return "".join(f"{parts[0]}." for parts in shared)
