@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Union
 
 import onnxscript
 import torch
@@ -18,7 +19,7 @@ from pipecompile.ir.operators import arguments, is_getitem, op_name
 
 DOMAIN = "pipecompile"
 
-Floats = TypeVar("Floats", FLOAT, FLOAT16, BFLOAT16, DOUBLE)
+Floats = TypeVar("Floats", bound=Union[FLOAT, FLOAT16, BFLOAT16, DOUBLE])  # noqa: UP007 - onnxscript reads it
 
 _GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 
@@ -82,7 +83,10 @@ def _attention(
     """The exporter knows the public function, but not all that the CPU's kernel for it takes."""
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (each.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (key, value))
-    return (F.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p, is_causal=is_causal, **options),)
+    result = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p, is_causal=is_causal, **options)
+    if (mask := options.get("attn_mask")) is not None:  # a query that may see no key gives 0, and in ONNX NaN
+        result = result.masked_fill(mask.amax(-1, keepdim=True) == -math.inf, 0)
+    return (result,)
 
 
 def _grouped_product(rows: Any, weights: Any, offs: Any, bias: None = None, out_dtype: int = -1) -> Any:

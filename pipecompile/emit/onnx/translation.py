@@ -145,7 +145,7 @@ class _Function(nn.Module):
         piece = self._piece
         named = dict(zip(piece.inputs, inputs, strict=True))
         values: dict[Any, Any] = {node: named[name] for node, name in piece.given.items()}
-        symbols = {
+        symbols = dict(piece.sizes) | {  # a size that is no axis is one that the model has fixed
             size: named[name].shape[axis]
             for name, tensor in reversed(piece.inputs.items())
             for axis, size in enumerate(tensor.shape)
