@@ -11,6 +11,7 @@ verify                           which cannot deadlock
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 
 from torch.fx import Node
 
@@ -34,15 +35,21 @@ from pipecompile.passes.units import Terrain
 
 GRAPH_PASSES = (simplify, count_labels, separate_gradients, split_convolutions, split_batch, fuse_accumulation)
 
+Observer = Callable[[str, Joint | StageGraphs], object]
+"""Is shown each pass's name and result, before the next pass edits it."""
 
-def prepare_graph(joint: Joint) -> Joint:
+
+def prepare_graph(joint: Joint, observe: Observer = lambda name, result: None) -> Joint:
     for graph_pass in GRAPH_PASSES:
         joint = graph_pass(joint)
         joint.graph.lint()
+        observe(graph_pass.__name__, joint)
     return joint
 
 
-def stage_graphs(joint: Joint, plan: Plan, sizes: Sizes) -> tuple[tuple[StageGraphs, ...], tuple[Channel, ...]]:
+def stage_graphs(
+    joint: Joint, plan: Plan, sizes: Sizes, observe: Observer = lambda name, result: None
+) -> tuple[tuple[StageGraphs, ...], tuple[Channel, ...]]:
     """The plan may have been made for another trace of the model."""
     assert plan.binding is not None
     levels = plan.recomputed or (KEEP,) * len(plan.layers)
@@ -52,16 +59,21 @@ def stage_graphs(joint: Joint, plan: Plan, sizes: Sizes) -> tuple[tuple[StageGra
     positions = [0, *terrain.locate([plan.binding.cuts[layer - 1] for layer in firsts[1:]])]
     cuts = [positions[firsts.index(span.start)] for span in plan.stages[1:]]
     stages, channels = partition(split_backward(joint, terrain.units(len(plan.stages), forced=cuts)), cuts)
+    observe("split_backward", joint)
 
     def finished(stage: StageGraphs, span: range) -> StageGraphs:
         def level_of(node: Node) -> int:  # a mask or a table may come from before the stage
             return levels[max(span.start, firsts[bisect_right(positions, info(node).position) - 1])]
 
+        observe("partition", stage)
         if Phase.B in stage.graphs and any(levels[span.start : span.stop]):
             stage = recompute(stage, level_of, sizes)
+        observe("recompute", stage)
         if Phase.B in stage.graphs and stage.index in offloaded:
             stage = offload(stage)
-        return seed_random(stage)
+        observe("offload", stage)
+        observe("seed_random", stage := seed_random(stage))
+        return stage
 
     offloaded = plan.offloaded_stages
     return tuple(map(finished, stages, plan.stages)), channels

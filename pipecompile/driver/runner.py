@@ -6,6 +6,7 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ MAX_LOADED = 32
 class Runner:
     def __init__(self, weights: Weights, gradients: Gradients, cluster: Cluster) -> None:
         self._weights, self._gradients, self._cluster = weights, gradients, cluster
-        self._loaded: dict[Executable, int] = {}
+        self.code_folder: str | None = None
+        self._loaded: dict[tuple[Executable, str | None], int] = {}
         self._keys = itertools.count()
         self._connected: set[tuple[int, int]] = set()
 
@@ -64,13 +66,14 @@ class Runner:
 
     def _arguments(self, executable: Executable, batch: Batch) -> Arguments:
         """The program's key, the inputs that a rank reads, and the sizes."""
-        key = self._loaded[executable] if executable in self._loaded else self._load(executable)
+        version = executable, self.code_folder
+        key = self._loaded[version] if version in self._loaded else self._load(executable)
         readers = executable.ranks_using("input")
         sizes = {symbol.name: size for symbol, size in batch.sizes.items()}
         return lambda rank: (key, {name: batch.tensors[name] for name in readers if rank in readers[name]}, sizes)
 
     def _load(self, executable: Executable) -> int:
-        programs = executable.programs
+        programs = [replace(program, folder=self.code_folder) for program in executable.programs]
         source = "".join((*executable.staged.code, *(program.code for program in programs)))
         self._cluster.agree(lambda: {"compiled programs": hashlib.sha256(source.encode()).hexdigest()[:12]})
         self._weights.place(executable)
@@ -89,7 +92,7 @@ class Runner:
         if pairs := sorted({(min(pair), max(pair)) for pair in ends if pair[0] != pair[1]} - self._connected):
             self._cluster.call(Rank.connect, lambda rank: (pairs,))
             self._connected.update(pairs)
-        self._loaded[executable] = key
+        self._loaded[executable, self.code_folder] = key
         return key
 
 

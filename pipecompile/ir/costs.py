@@ -88,9 +88,9 @@ class Hardware:
     @classmethod
     def preset(cls, name: str) -> Hardware:
         """Round figures for a GPU in an NVLink node, in seconds and bytes."""
-        if not isinstance(name, str) or name.lower() not in _PRESETS:
-            raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(_PRESETS)}, or a Hardware")
-        gibibytes, flops, float32_flops, memory_bandwidth, link, host, ranks_per_switch = _PRESETS[name.lower()]
+        if not isinstance(name, str) or name.lower() not in PRESETS:
+            raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(PRESETS)}, or a Hardware")
+        gibibytes, flops, float32_flops, memory_bandwidth, link, host, ranks_per_switch = PRESETS[name.lower()]
         return cls(
             link_latency=1e-5,
             link_bandwidth=link,
@@ -106,7 +106,7 @@ class Hardware:
 
 
 # Usable GiB; sustained 16-bit and 32-bit FLOP/s; bytes/s of memory, of a link and to the host; GPUs per PCIe switch.
-_PRESETS = {
+PRESETS = {
     "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 12e9, 2),
     "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 15e9, 2),
     "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 15e9, 2),

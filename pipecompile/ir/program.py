@@ -90,3 +90,5 @@ class Program:
     """Whether any stage draws random numbers."""
     is_frugal: bool
     """Whether memory is short, so that giving it back to the system is worth the page faults."""
+    folder: str | None = None
+    """Where its sources have been exported, so that debuggers find them."""

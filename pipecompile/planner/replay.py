@@ -25,6 +25,12 @@ def replay(
     problem: Problem, partition: Partition, orders: Sequence[Sequence[Task]], name: str, recomputed: Sequence[int] = ()
 ) -> Plan:
     """The plan that runs each rank's tasks in the given order. Raises PlanError if they could not run."""
+    return replayed(problem, partition, orders, name, recomputed).plan()
+
+
+def replayed(
+    problem: Problem, partition: Partition, orders: Sequence[Sequence[Task]], name: str, recomputed: Sequence[int]
+) -> Outcome:
     names = _check_orders(orders, partition.placement, problem.microbatches)
     if len(names) == FORWARD_ONLY and any(recomputed):
         raise PlanError("it recomputes layers, but has no backward tasks")
@@ -40,7 +46,7 @@ def replay(
         raise PlanError(
             f"the order would deadlock, with {', '.join(places[:4])}: each waits for a task that comes later"
         )
-    return outcome.plan()
+    return outcome
 
 
 def adapted(plan: Plan, microbatches: int, training: bool) -> Plan:
