@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.trace import Trace, capture
 from pipecompile.capture.tracer import NoLossError, Subject
 from pipecompile.driver.compiler import Compiler
 from pipecompile.driver.executable import Executable
+from pipecompile.driver.layout import USUAL_MICROBATCHES_PER_RANK
 from pipecompile.driver.options import Options
-from pipecompile.driver.report import report
 from pipecompile.driver.session import Session
+from pipecompile.emit import sources
+from pipecompile.emit.files import PathLike, checked_path, on_first_rank, write_text
+from pipecompile.emit.perfetto import trace_json
+from pipecompile.emit.report.page import fragment, page
+from pipecompile.emit.report.summary import Summary, summarize
+from pipecompile.emit.report.terminal import Report
 from pipecompile.errors import PipeCompileError
+from pipecompile.guessing.trials import Guess, Guesser
 from pipecompile.inspection import RankProgram, Stage
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.runtime.blueprint import Blueprint
+from pipecompile.runtime.blueprint import Blueprint, Stored
 from pipecompile.runtime.cluster import Cluster
 
 
 class Inspectable:
-    """All that it shows is of the latest step, or of the example before any."""
+    """All that it shows is of the latest step; before any, of the example; and without one, of guessed inputs."""
 
     def __init__(
         self,
@@ -35,6 +47,10 @@ class Inspectable:
         self._subject, self._options = subject, options
         self._compiler = Compiler(subject, options, cluster)
         self._session = Session(subject.model, cluster, blueprints)
+        self._has_weight_files = any(map(_reads_files, blueprints.values()))
+        self._batch: Batch | None = None
+        """That of `_session.latest`, for exports that trace again."""
+        self._guess: Guess | None = None
         self._stages: tuple[Stage, ...] | None = None
         self._measured: tuple[Executable, Profile] | None = None
         """The latest result of `profile`, with what it measured."""
@@ -43,6 +59,8 @@ class Inspectable:
                 self._compile(example, training=subject.loss_fn is None or example.has_target)
             except NoLossError:
                 self._compile(example, training=False)
+
+    # Looking
 
     @property
     def plan(self) -> Plan:
@@ -61,8 +79,111 @@ class Inspectable:
         return tuple(RankProgram(program.rank, program.code) for program in self._inspected().programs)
 
     def report(self) -> str:
-        """The plan in words and tables."""
-        return report(self._inspected(), type(self._subject.model).__name__)
+        """The plan in words and tables. A notebook shows the result as HTML, with charts."""
+        summary = self._summary()
+        return Report(summary, partial(fragment, summary, self.plan, self._profile()))
+
+    def report_data(self) -> dict[str, Any]:
+        """The report's facts as a dictionary that `json` can write, in seconds and bytes."""
+        return self._summary().as_json()
+
+    def guess_inputs(self, rows: int | None = None, length: int | None = None) -> None:
+        """Plan for guessed inputs of this size, in place of the size that inspection would choose."""
+        for name, size in (("rows", rows), ("length", length)):
+            if size is not None and (type(size) is not int or size < 1):
+                raise (ValueError if type(size) is int else TypeError)(f"{name} must be a count from 1, not {size!r}")
+        if self._session.latest is not None:
+            raise PipeCompileError("this pipeline has seen a batch, so nothing is left to guess; compile a new one")
+        options = self._options
+        compiler = Compiler(self._subject, options, self._session.cluster)  # the real batch gets a plan of its own
+        guesser = Guesser(
+            self._subject,
+            lambda batch, training: compiler.executable(batch, training, partial(self._read, batch)),
+            partial(self._capture, self._subject, False),
+            max(options.microbatches or 0, USUAL_MICROBATCHES_PER_RANK * options.ranks),
+            rows,
+            length,
+        )
+        way_out = f"Give it one: pipecompile.compile(model, gpus={options.ranks}, example_inputs=batch)"
+        self._guess, self._stages = guesser.guess(way_out), None
+
+    # Exporting. Under torchrun every rank makes the call, and the first one writes.
+
+    def export_code(self, folder: PathLike) -> None:
+        """Write each stage's and each rank's source, and plan.json. From then on the running code bears these paths."""
+        path = checked_path(folder, "folder")
+        sources.export_code(path, self._inspected(), self._once)
+        self._session.runner.code_folder = str(path.resolve())
+
+    def export_ir(self, folder: PathLike) -> None:
+        """Trace again, and write the graphs as text: as captured, and after each pass."""
+        path, executable = checked_path(folder, "folder"), self._inspected()
+        batch = self._batch if self._guess is None else self._guess.batch
+        assert batch is not None
+        sources.export_ir(path, self._capture(self._subject, executable.staged.training, batch), executable, self._once)
+
+    def export_onnx(self, folder: PathLike, *, weights: bool | None = None) -> None:
+        """Write the eval-mode forward pass as stage_0.onnx, stage_1.onnx, ... and manifest.json.
+
+        The files hold the pipeline's present weights. Without `weights` they hold the structure alone, which is the
+        default for a model on the meta device that has neither run nor been given values.
+        """
+        from pipecompile.emit.onnx.export import export
+        from pipecompile.emit.onnx.tracing import eval_trace
+
+        if not isinstance(weights, bool | None):
+            raise TypeError(f"weights must be True, False or None, not {weights!r}")
+        path, executable = checked_path(folder, "folder"), self._inspected()
+        batch = self._batch if self._guess is None else self._guess.bare
+        assert batch is not None
+        on_cpu = replace(self._subject, device=torch.device("cpu"))
+        traced = partial(eval_trace, self._subject.model, batch, partial(self._capture, on_cpu, False))
+        is_wanted = self._has_values() if weights is None else weights
+        export(path, executable, self._summary(), traced, self._values() if is_wanted else None, self._once)
+
+    def export_report(self, path: PathLike) -> None:
+        """Write the report, its charts and the code as one HTML file that needs no network."""
+        file, executable, summary = checked_path(path, "file"), self._inspected(), self._summary()
+        self._once(lambda: write_text(file, page(summary, self.plan, self._profile(), sources.by_file(executable))))
+
+    def export_trace(self, path: PathLike) -> None:
+        """Write the predicted timeline, and the measured one if `profile` has run, as JSON that Perfetto opens."""
+        file, timelines = checked_path(path, "file"), {"predicted": self.plan.timeline}
+        if (profile := self._profile()) is not None:
+            timelines["measured"] = profile.timeline
+        self._once(lambda: write_text(file, trace_json(timelines)))
+
+    def _once(self, action: Callable[[], Any]) -> Any:
+        return self._session.cluster.from_first(action) if self._is_open() else on_first_rank(action)
+
+    def _is_open(self) -> bool:
+        try:
+            self._session.check_open()
+        except PipeCompileError:
+            return False
+        return True
+
+    def _has_values(self) -> bool:
+        weights = self._session.weights
+        parameters = [name for name, _ in self._subject.model.named_parameters()]
+        is_given = (name in weights.in_model and weights.has_value(name) for name in parameters)
+        return self._has_weight_files or (all(is_given) and not any(map(weights.has_blueprint, parameters)))
+
+    def _values(self) -> Callable[[Any], Mapping[str, Tensor]]:
+        """Reads parameters and buffers by name."""
+        weights, model = self._session.weights, self._subject.model
+        if self._is_open():
+            self._session.begin(insist=False)
+            return weights.read
+        own = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        if weights.model_is_behind() or any(tensor.is_meta for tensor in own.values()):
+            raise PipeCompileError(
+                "the pipeline is closed, and the model does not have its weights. Export before close(), or pass "
+                "weights=False for the structure alone."
+            )
+        return lambda names: own
+
+    # Compiling
 
     def _compile_for_run(self, batch: Batch, training: bool) -> Executable:
         session = self._session
@@ -76,18 +197,33 @@ class Inspectable:
         return self._compile(batch, training)
 
     def _compile(self, batch: Batch, training: bool) -> Executable:
-        def read(kind: str, name: str) -> Tensor:
-            return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
-
-        executable = self._compiler.executable(batch, training, read)
+        executable = self._compiler.executable(batch, training, partial(self._read, batch))
         if executable is not self._session.latest and (training or self._session.latest is None):
-            self._session.latest, self._stages = executable, None
+            self._session.latest, self._batch, self._stages, self._guess = executable, batch, None, None
         return executable
 
+    def _capture(self, subject: Subject, training: bool, batch: Batch) -> Trace:
+        return capture(subject, batch, training, partial(self._read, batch))
+
+    def _read(self, batch: Batch, kind: str, name: str) -> Tensor:
+        return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
+
     def _inspected(self) -> Executable:
-        if self._session.latest is None:
-            raise PipeCompileError(
-                "there is nothing to inspect before the model has seen a batch. Run a step first, or compile with "
-                f"one: pipecompile.compile(model, gpus={self._options.ranks}, example_inputs=batch)"
-            )
-        return self._session.latest
+        if self._session.latest is not None:
+            return self._session.latest
+        if self._guess is None:
+            self.guess_inputs()
+        assert self._guess is not None
+        return self._guess.executable
+
+    def _profile(self) -> Profile | None:
+        """The latest, if it followed the plan that is shown."""
+        return self._measured[1] if self._measured and self._measured[0].plan == self.plan else None
+
+    def _summary(self) -> Summary:
+        executable, name = self._inspected(), type(self._subject.model).__name__
+        return summarize(executable, name, self._guess.description if self._guess else None, self._profile())
+
+
+def _reads_files(blueprint: Blueprint | str) -> bool:
+    return isinstance(blueprint, Blueprint) and any(isinstance(call.function, Stored) for call in blueprint.calls)

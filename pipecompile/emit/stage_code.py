@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import count
-from pathlib import PurePath
 from typing import Any
 
 import sympy
@@ -15,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from pipecompile.emit.text import literal, printable, shortened, type_name
+from pipecompile.emit.text import citation, literal, printable, shortened, type_name
 from pipecompile.emit.variables import source_line, variable_for
 from pipecompile.ir.graph import SOURCES, Origin, Phase, TensorType, body, info, method, operands
 from pipecompile.ir.operators import has_effect, is_getitem, is_view
@@ -165,7 +164,7 @@ class _Function:
     def _caption(self, origin: Origin, before: Origin) -> Iterator[str]:
         if origin.modules != before.modules and before != Origin():
             yield ""
-        yield f"# {printable(str(Origin(origin.modules, PurePath(origin.file).name, origin.line)))}"
+        yield f"# {citation(origin)}"
         is_new_line = (origin.file, origin.line) != (before.file, before.line)
         if is_new_line and not self._phase.is_backward and (text := source_line(origin)):
             yield f"#   {shortened(printable(text), MAX_COMMENT)}"

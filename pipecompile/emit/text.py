@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import sympy
@@ -12,7 +14,7 @@ from torch.fx import Node
 
 from pipecompile.capture.private import python_source
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import TensorType
+from pipecompile.ir.graph import Origin, TensorType
 
 
 def literal(value: Any, name_of: Callable[[Node], str]) -> str:
@@ -45,6 +47,11 @@ def quoted(text: str) -> str:
 def printable(text: str) -> str:
     """A name from the model must neither end the comment that holds it nor steer a terminal."""
     return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def citation(origin: Origin) -> str:
+    """The module and the line, without the folders of this machine."""
+    return printable(str(replace(origin, file=PurePath(origin.file).name)))
 
 
 def shortened(text: str, width: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 from pipecompile.ir.plan import Event
@@ -16,3 +17,11 @@ class Profile:
     step_time: float
     peak_memory: tuple[int, ...]
     """Per rank, the most bytes in tensors: weights, gradients, optimizer state and activations."""
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline as JSON that Perfetto opens. `Pipeline.export_trace` adds the predicted one."""
+        from pipecompile.emit.files import checked_path, on_first_rank, write_text  # ir/ comes before emit/
+        from pipecompile.emit.perfetto import trace_json
+
+        file = checked_path(path, "file")
+        on_first_rank(lambda: write_text(file, trace_json({"measured": self.timeline})))

@@ -6,6 +6,8 @@ import hashlib
 import linecache
 import math
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +19,8 @@ from pipecompile.ir.program import Payload, Program
 class LoadedProgram:
     def __init__(self, program: Program, constants: Mapping[str, Tensor]) -> None:
         self.program, self.constants = program, constants
-        self.step = _execute(program.code, f"rank_{program.rank}.py")["step"]
-        self.stages = {index: _execute(code, f"stage_{index}.py") for index, code in program.stage_code.items()}
+        self.step = _execute(program.code, rank_file(program.rank), program.folder)["step"]
+        self.stages = {at: _execute(code, stage_file(at), program.folder) for at, code in program.stage_code.items()}
         shapes = {payload.shape for channel in program.channels.values() for payload in channel.payloads}
         self._shapes = {shape: compile(shape, "<shape>", "eval") for shape in shapes}
 
@@ -26,8 +28,20 @@ class LoadedProgram:
         return eval(self._shapes[payload.shape], {"math": math, "torch": torch}, sizes)
 
 
-def _execute(source: str, name: str) -> dict[str, Any]:
+def stage_file(index: int) -> str:
+    return f"stage_{index}.py"
+
+
+def rank_file(rank: int) -> str:
+    return f"rank_{rank}.py"
+
+
+def _execute(source: str, name: str, folder: str | None) -> dict[str, Any]:
+    """Code that has been exported bears its file's path, which is how a debugger matches a breakpoint to it."""
     filename = f"<pipecompile {hashlib.sha256(source.encode()).hexdigest()[:8]}>/{name}"
+    with suppress(OSError):
+        if folder is not None and Path(folder, name).read_bytes() == source.encode():
+            filename = str(Path(folder, name))
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {}
     exec(compile(source, filename, "exec"), namespace)

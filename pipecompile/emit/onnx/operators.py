@@ -10,7 +10,6 @@ import onnxscript
 import torch
 import torch.nn.functional as F
 from onnxscript import BFLOAT16, DOUBLE, FLOAT, FLOAT16, INT64
-from onnxscript import opset18 as op
 from torch import Tensor
 from torch.fx import Node
 
@@ -19,6 +18,7 @@ from pipecompile.ir.operators import arguments, is_getitem, op_name
 
 DOMAIN = "pipecompile"
 
+op: Any = onnxscript.opset18  # its annotations are for onnxscript, and mypy cannot follow them
 Floats = TypeVar("Floats", bound=Union[FLOAT, FLOAT16, BFLOAT16, DOUBLE])  # noqa: UP007 - onnxscript reads it
 
 _GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
@@ -99,7 +99,7 @@ def _each_group(rows: Floats, weights: Floats, ends: INT64) -> Floats:
     zero = op.Constant(value_ints=[0])
     start = op.Identity(zero)
     products = op.MatMul(op.Slice(rows, zero, zero, zero), op.Gather(weights, op.Constant(value_int=0)))
-    for group in range(op.Size(ends)):  # type: ignore[call-overload]
+    for group in range(op.Size(ends)):
         end = op.Unsqueeze(op.Gather(ends, group), zero)
         products = op.Concat(products, op.MatMul(op.Slice(rows, start, end, zero), op.Gather(weights, group)), axis=0)
         start = op.Identity(end)

@@ -9,8 +9,6 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
 import onnx
@@ -25,8 +23,9 @@ from pipecompile.capture.private import FakeTensorMode, python_source, trace_exp
 from pipecompile.emit.onnx.operators import is_inexpressible, own_node, stand_in, translations
 from pipecompile.emit.onnx.pieces import Piece
 from pipecompile.emit.onnx.private import SCOPES_KEY
+from pipecompile.emit.text import citation
 from pipecompile.errors import PipeCompileError
-from pipecompile.ir.graph import Origin, TensorType, info, method, operands, result_types, tensor_type
+from pipecompile.ir.graph import Origin, TensorType, info, method, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem
 from pipecompile.ir.sizes import ROWS, concrete
 
@@ -97,7 +96,9 @@ def _export(piece: Piece, name: str, is_opaque: Callable[[Node], bool]) -> ir.Mo
     with FakeTensorMode():
         types = piece.inputs.values()
         examples = [torch.empty(_shape(each, piece), dtype=each.dtype, device="cpu") for each in types]
-    axes = [{axis: torch.export.Dim.AUTO for axis, size in enumerate(each.shape) if size.free_symbols} for each in types]
+    axes = [
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(each.shape) if size.free_symbols} for each in types
+    ]
     table = translations([step for step in piece.steps if not is_opaque(step)])
     with _quiet():
         program = torch.onnx.export(
@@ -145,7 +146,7 @@ class _Function(nn.Module):
         piece = self._piece
         named = dict(zip(piece.inputs, inputs, strict=True))
         values: dict[Any, Any] = {node: named[name] for node, name in piece.given.items()}
-        symbols = dict(piece.sizes) | {  # a size that is no axis is one that the model has fixed
+        symbols: dict[Any, Any] = dict(piece.sizes) | {  # a size that is no axis is one that the model has fixed
             size: named[name].shape[axis]
             for name, tensor in reversed(piece.inputs.items())
             for axis, size in enumerate(tensor.shape)
@@ -200,7 +201,7 @@ def _name_nodes(graph: ir.Graph, origins: Sequence[Origin]) -> None:
         seen[name] += 1
         node.name = name if seen[name] == 1 else f"{name}_{seen[name]}"
         node.metadata_props.clear()
-        node.doc_string = str(replace(origin, file=PurePath(origin.file).name)) if found else None
+        node.doc_string = citation(origin) if found else None
 
 
 def _name_axes(graph: ir.Graph, piece: Piece) -> None:

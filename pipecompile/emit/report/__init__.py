@@ -1,0 +1,1 @@
+"""What a plan does and what it costs: `summary` has the facts, and `terminal` and `page` lay them out."""

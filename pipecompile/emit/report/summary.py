@@ -1,0 +1,194 @@
+"""The facts of a report, as plain data. Times are in seconds and sizes in bytes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pipecompile.driver.executable import Executable
+from pipecompile.emit.report.analysis import Baseline, bottleneck, busy_times, equal_cuts, simulated
+from pipecompile.emit.report.modules import stage_modules
+from pipecompile.emit.text import dtype_name
+from pipecompile.ir.costs import PRESETS, Hardware
+from pipecompile.ir.graph import label, method, operands, tensor_type
+from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
+from pipecompile.ir.profile import Profile
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes
+from pipecompile.ir.stage import StageGraphs
+from pipecompile.planner.evaluation import Outcome
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """Times and sizes are per micro-batch."""
+
+    index: int
+    rank: int
+    modules: tuple[str, ...]
+    parameters: int
+    forward: float
+    backward_input: float
+    backward_weight: float
+    recompute: float
+    sent_bytes: int
+    """To other ranks, forward and backward."""
+    activation_bytes: float
+    """What the backward pass reads of the forward pass."""
+    stored_bytes: float
+    """What waits in between, on the device or the host. The rest is recomputed."""
+    units: int
+    recomputed_units: int
+    cheaply_recomputed_units: int
+    """Those that recompute only their cheap operators."""
+    offloaded_microbatches: int
+    k: float | None
+    """The time to move `stored_bytes` to the host and back, over F + B + W. Up to 1 the copies can hide."""
+
+    @property
+    def time(self) -> float:
+        return self.forward + self.backward_input + self.backward_weight + self.recompute
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    rank: int
+    stages: tuple[int, ...]
+    idle: float
+    """As a share of the step."""
+    peak_memory: float
+    memory_limit: float | None
+    measured_idle: float | None
+    measured_peak_memory: int | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: str
+    parameters: int
+    dtypes: tuple[str, ...]
+    hardware: str
+    training: bool
+    schedule: str
+    microbatches: int
+    rows: int
+    """Of the micro-batch that the costs are for."""
+    lengths: tuple[int, ...]
+    step_time: float
+    measured_step_time: float | None
+    stages: tuple[StageSummary, ...]
+    ranks: tuple[RankSummary, ...]
+    busiest_rank: int
+    bottleneck: str
+    baseline: Baseline
+    gain: float
+    """The baseline's step time over the plan's."""
+    cost_sources: dict[str, float]
+    uncosted: tuple[str, ...]
+    shared_weights: dict[str, list[int]]
+    reduction_time: float
+    eager_modules: tuple[str, ...]
+    unsplittable: str | None
+    guessed_inputs: str | None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": "pipecompile report", "version": 1, **asdict(self)}
+
+
+def cost_sizes(executable: Executable) -> Sizes:
+    """Of the micro-batch that the plan was made for. A later trace may have more symbols."""
+    return {**executable.staged.trace.joint.sizes, **executable.staged.layout.sizes}
+
+
+def summarize(executable: Executable, model: str, guess: str | None, measured: Profile | None) -> Summary:
+    plan, staged, layout = executable.plan, executable.staged, executable.staged.layout
+    outcome, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
+    baseline = equal_cuts(plan, staged.training)
+    busiest, reason = bottleneck(plan, outcome, busy)
+    nodes = [node for stage in staged.stages for node in stage.nodes()]
+    users = executable.ranks_using("weight", "grad", "accumulate")
+    return Summary(
+        model=model,
+        parameters=sum(math.prod(shape) for _, shape in layout.binding.parameters),
+        dtypes=tuple(dict.fromkeys(dtype_name(tensor_type(node).dtype) for node in nodes if method(node) == "weight")),
+        hardware=" and ".join(dict.fromkeys(_preset(each) or layout.device.upper() for each in plan.hardware)),
+        training=staged.training,
+        schedule=plan.schedule,
+        microbatches=plan.microbatches,
+        rows=layout.sizes[ROWS],
+        lengths=tuple(size for symbol, size in layout.sizes.items() if symbol not in (ROWS, BATCH)),
+        step_time=plan.step_time,
+        measured_step_time=measured.step_time if measured else None,
+        stages=_stages(executable, outcome),
+        ranks=_ranks(plan, busy, measured),
+        busiest_rank=busiest,
+        bottleneck=reason,
+        baseline=baseline,
+        gain=baseline.step_time / plan.step_time if plan.step_time else 1.0,
+        cost_sources=dict(layout.sources),
+        uncosted=layout.uncosted,
+        shared_weights={name: ranks for name, ranks in users.items() if len(ranks) > 1},
+        reduction_time=plan.reduction_time,
+        eager_modules=tuple(dict.fromkeys(label(node) for node in nodes if method(node) == "eager")),
+        unsplittable=staged.trace.joint.unsplittable,
+        guessed_inputs=guess,
+    )
+
+
+def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...]:
+    plan, staged, simulator = executable.plan, executable.staged, outcome.stages
+    sizes = cost_sizes(executable)
+    offloads = Counter(event.stage for event in plan.timeline if event.kind == "offload")
+
+    def summary(stage: StageGraphs, modules: tuple[str, ...]) -> StageSummary:
+        at, span, rank = stage.index, plan.stages[stage.index], plan.placement[stage.index]
+        layers, levels = plan.layers[span.start : span.stop], plan.recomputed[span.start : span.stop]
+        columns = zip(*((each.forward, each.backward_input, each.backward_weight) for each in layers), strict=True)
+        forward, backward_input, backward_weight = (sum(column) / plan.hardware[rank].speed for column in columns)
+        time, copy = forward + backward_input + backward_weight, float(simulator.copy[at])
+        weights = {label(node): tensor_type(node).numel for node in stage.nodes() if method(node) == "weight"}
+        sends = [node for node in stage.nodes() if method(node) == "send"]
+        remote = [node for node in sends if plan.placement[int(str(node.kwargs["to_stage"]))] != rank]
+        return StageSummary(
+            index=at,
+            rank=rank,
+            modules=modules,
+            parameters=sum(map(int, weights.values())),
+            forward=forward,
+            backward_input=backward_input * staged.training,
+            backward_weight=backward_weight * staged.training,
+            recompute=max(0.0, float(simulator.redo[at])),
+            sent_bytes=sum(tensor_type(operands(node)[0]).nbytes(sizes) for node in remote),
+            activation_bytes=float(simulator.saved[at]),
+            stored_bytes=float(simulator.stored[at]),
+            units=len(span),
+            recomputed_units=levels.count(REDO_ALL),
+            cheaply_recomputed_units=levels.count(REDO_CHEAP),
+            offloaded_microbatches=offloads[at],
+            k=2 * copy / time if time and math.isfinite(plan.hardware[rank].host_bandwidth) else None,
+        )
+
+    return tuple(map(summary, staged.stages, stage_modules(staged.stages)))
+
+
+def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[RankSummary, ...]:
+    measured_busy = busy_times(measured.timeline if measured else (), plan.ranks)
+    return tuple(
+        RankSummary(
+            rank=rank,
+            stages=tuple(stage for stage, at in enumerate(plan.placement) if at == rank),
+            idle=max(0.0, 1 - busy[rank] / (plan.step_time or 1)),
+            peak_memory=plan.peak_memory[rank],
+            memory_limit=hardware.memory if math.isfinite(hardware.memory) else None,
+            measured_idle=max(0.0, 1 - measured_busy[rank] / measured.step_time) if measured else None,
+            measured_peak_memory=measured.peak_memory[rank] if measured else None,
+        )
+        for rank, hardware in enumerate(plan.hardware)
+    )
+
+
+def _preset(hardware: Hardware) -> str | None:
+    """Its name, even if the memory has been limited or the speed made relative to another rank's."""
+    presets = {name: Hardware.preset(name) for name in PRESETS}
+    return next((name for name, it in presets.items() if it == replace(hardware, memory=it.memory, speed=1.0)), None)
