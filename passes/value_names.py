@@ -22,7 +22,8 @@ def value_names(nodes: Sequence[Node]) -> dict[Node, str]:
 
     layers_3_out            leaves the module model.layers.3
     layers_3_mlp_mul        is made by `mul` in model.layers.3.mlp, and stays there
-    d_layers_3_mlp_mul      is made by `mul` in that module's backward pass
+    d_layers_3_in           leaves the backward pass of model.layers.3, as a gradient of its input
+    d_layers_3_mlp_mul      is made by `mul` in the backward pass of model.layers.3.mlp
     """
     wrapper = _wrapper({info(node).origin.module for node in nodes})
     names: dict[Node, str] = {}
@@ -60,16 +61,16 @@ def operator_word(node: Node) -> str:
 def _description(node: Node, wrapper: str) -> str:
     if method(node) in SOURCES:
         return label(node).removeprefix(wrapper) + "_grad" * (method(node) == "grad")
-    if info(node).phase.is_backward:
-        return f"d_{info(node).origin.module.removeprefix(wrapper)}_{operator_word(node)}"
-    module, word = (left, "out") if (left := _module_left(node)) else (info(node).origin.module, operator_word(node))
-    module = module.removeprefix(wrapper)
-    return f"{'layer_' * module[:1].isdigit()}{module}_{word}"
+    is_backward, left = info(node).phase.is_backward, _module_left(node)
+    module = (left or info(node).origin.module).removeprefix(wrapper)
+    word = operator_word(node) if left is None else "in" if is_backward else "out"
+    return f"{'d_' * is_backward}{'layer_' * module[:1].isdigit()}{module}_{word}"
 
 
 def _module_left(node: Node) -> str | None:
-    """The outermost module in which a forward value is made and outside which it is read."""
-    readers = [info(user).origin.modules for user in node.users if not info(user).phase.is_backward]
+    """The outermost module in which a value is made, and outside which the same pass reads it."""
+    is_backward = info(node).phase.is_backward
+    readers = [info(user).origin.modules for user in node.users if info(user).phase.is_backward == is_backward]
     return next((name for name in info(node).origin.modules if any(name not in each for each in readers)), None)
 
 

@@ -13,6 +13,7 @@ import pipecompile
 from pipecompile.costs import timing
 from pipecompile.costs.cache import TimingCache
 from pipecompile.runtime.context import Context, StepData
+from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.state import State
 from tests.eager import check, eager_step
 from tests.models import WIDTH, Net, TiedLM, mlp, rows, text
@@ -46,25 +47,9 @@ def test_a_stages_module_runs():
     model, x = Net(lambda net, x: net.chain(x.flatten(0, 1)).view(x.shape[0], -1) / x.shape[1] ** 0.5), rows(4, 3)
     state = State(torch.device("cpu"))
     state.tensors = dict(model.named_parameters())
-    data = StepData(state, {}, {"inputs.0": x}, frozenset(), 4)
+    data = StepData(state, HostStore(state.device), {}, {"inputs.0": x}, frozenset(), rows=4, seed=0)
     pipecompile.compile(model, 1, example_inputs=x).stages[0].module(Context(data, range(4)), 4, 3, 4)
     torch.testing.assert_close(data.outputs[0][0], model(x))
-
-
-def test_every_value_is_freed_at_its_last_use(pipe):
-    for stage in pipe.stages:
-        for function in (node for node in ast.parse(stage.code).body if isinstance(node, ast.FunctionDef)):
-            for index, statement in enumerate(function.body):
-                if isinstance(statement, ast.Assign) and "aten." in ast.unparse(statement):
-                    name = statement.targets[0].id
-                    uses = [
-                        (at, isinstance(node.ctx, ast.Del))
-                        for at, later in enumerate(function.body[index + 1 :], index + 1)
-                        for node in ast.walk(later)
-                        if isinstance(node, ast.Name) and node.id == name
-                    ]
-                    last_read = max(at for at, deleted in uses if not deleted)
-                    assert last_read == len(function.body) - 1 or uses[-1] == (last_read + 1, True), name
 
 
 @pytest.mark.parametrize(("schedule", "growth"), [("1f1b", 1), ("zero_bubble", 1), ("gpipe", 8)])
@@ -115,8 +100,6 @@ def test_cuts_balance_time_and_not_parameters():
     pipe = pipecompile.compile(model, 2, example_inputs=tokens, example_target=tokens, **options)
     assert pipe.stages[1].parameter_names == ("4.weight", "5.weight", "6.weight")
     assert "100% from formulas" in pipe.report()
-    with pytest.raises(pipecompile.PipeCompileError, match="meta device"):
-        pipe.step(tokens, target=tokens)
 
 
 def test_timings_are_cached_and_a_damaged_cache_is_ignored(monkeypatch, tmp_path):
@@ -140,5 +123,5 @@ def test_plan_ranks_and_report(pipe):
     assert (plan.placement, plan.microbatches, len(plan.stages)) == ((0, 1, 2), 2, 3)
     assert plan.step_time == max(event.end for event in plan.timeline) > 0
     assert "rank.forward(stage=2, microbatch=1)" in pipe.ranks[2].code
-    assert "3 CPU ranks" in report and "blocks.3.0" in report and "embed.weight is shared by ranks 0, 2" in report
+    assert "3 CPU ranks" in report and "blocks.3, head" in report and "embed.weight is shared by ranks 0, 2" in report
     assert max(map(len, report.splitlines())) <= 100

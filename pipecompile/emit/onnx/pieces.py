@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -61,7 +62,7 @@ def pieces_of(trace: Trace, batch: Batch, stages: Sequence[StageGraphs]) -> list
     taken = set(inputs)
     sources = (node for node in body(trace.joint.graph) if method(node) in _HELD)
     held = {label(node): _claim(label(node), taken) for node in sources}
-    outputs = {index: _claim(name, taken) for index, name in _output_names(trace).items()}
+    outputs = {index: [_claim(name, taken) for name in names] for index, names in _output_names(trace).items()}
     crossing: dict[str, str] = {}
 
     pieces = []
@@ -70,7 +71,7 @@ def pieces_of(trace: Trace, batch: Batch, stages: Sequence[StageGraphs]) -> list
         nodes = body(stage.graphs[Phase.F])
         for node in nodes:
             if method(node) == "output":
-                piece.outputs[outputs[label(node)]] = operands(node)[0]
+                piece.outputs |= dict.fromkeys(outputs[label(node)], operands(node)[0])
             elif method(node) == "send":
                 if label(node) not in crossing:
                     crossing[label(node)] = _claim(label(node), taken)
@@ -113,14 +114,15 @@ def _input_types(trace: Trace, batch: Batch) -> dict[str, TensorType]:
     return types
 
 
-def _output_names(trace: Trace) -> dict[int, str]:
+def _output_names(trace: Trace) -> dict[int, list[str]]:
     """By the fields, keys and indices that lead to each tensor: `logits`, `hidden_states.0`, or `output`."""
     indices = [label(node) for node in body(trace.joint.graph) if method(node) == "output"]
     markers = {index: torch.empty(0, device="cpu") for index in indices}
     leaves = [markers.get(index, 0) for index in range(len(markers) + len(trace.output_sizes))]
-    paths = dict(reversed(list(_paths(trace.outputs.fill(leaves), (), ()))))
-    names = {index: ".".join(paths.get(id(marker), (str(index),))) for index, marker in markers.items()}
-    return {index: name if name[:1].isidentifier() else f"output.{name}".rstrip(".") for index, name in names.items()}
+    names: dict[int, list[str]] = defaultdict(list)
+    for key, path in _paths(trace.outputs.fill(leaves), (), ()):
+        names[key].append(".".join(path if path and not path[0].isdigit() else ("output", *path)))
+    return {index: names[id(marker)] or [f"output.{index}"] for index, marker in markers.items()}
 
 
 def _paths(value: Any, path: tuple[str, ...], above: Sequence[int]) -> Iterator[tuple[int, tuple[str, ...]]]:

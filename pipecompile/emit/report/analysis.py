@@ -65,7 +65,7 @@ def bottleneck(plan: Plan, outcome: Outcome, busy: Sequence[float]) -> tuple[int
             f"the link from stage {stage} to stage {stage + 1}. A message takes {format_seconds(stages.wire[stage])}, "
             f"and the busiest rank needs only {format_seconds(period)} for a micro-batch."
         )
-    load = f"rank {rank} works for {share:.0%} of the step"
+    load = f"Rank {rank} works for {share:.0%} of the step"
     if busy[rank] >= 1.02 * mean > 0:
         load += f", {busy[rank] / mean - 1:.0%} more than the average rank"
     heaviest = max(layer.time for layer in plan.layers)
@@ -75,10 +75,10 @@ def bottleneck(plan: Plan, outcome: Outcome, busy: Sequence[float]) -> tuple[int
         name = _first_parameters(plan)[unit] or f"number {unit}"
         load += f". The unit with {name} is more than a rank's share, and no cut can divide it"
     if share >= BUSY_ENOUGH:
-        return rank, f"computation: {load}."
+        return rank, f"computation. {load}."
     microbatches = counted(plan.microbatches, "micro-batch", "es")
     waits = "for messages, for copies to and from the host," if plan.host_steps else "for messages"
-    return rank, f"waiting {waits} and for the pipeline to fill and drain, with {microbatches}. The busiest, {load}."
+    return rank, f"waiting {waits} and for the pipeline to fill and drain, with {microbatches}. {load}."
 
 
 def equal_cuts(plan: Plan, training: bool) -> Baseline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,11 @@ class Series(NamedTuple):
         return self.kind in COPIES
 
     @property
+    def zoom(self) -> int:
+        """From which on the bars are wide enough for lines between them. Before, those would look like idle time."""
+        return next((zoom for zoom in ZOOMS if self.bars[0].width * zoom >= LABEL_PERCENT / 2), ZOOMS[-1])
+
+    @property
     def path(self) -> str:
         return "".join(f"M{bar.start} 0h{bar.width}v1h-{bar.width}z" for bar in self.bars)
 
@@ -62,12 +68,17 @@ def gantt(timeline: Sequence[Event], placement: Sequence[int], span: float) -> l
     return [Series(*key, bars) for key, bars in series.items()]
 
 
-def ticks(span: float) -> list[Tick]:
+def useful_zooms(series: Sequence[Series]) -> list[int]:
+    """Up to one at which most bars have ample room for their labels."""
+    usual = statistics.median_high(each.zoom for each in series if not each.is_copy)
+    return [zoom for zoom in ZOOMS if zoom <= 8 * usual]
+
+
+def ticks(span: float, finest: int) -> list[Tick]:
     """At round times. Each zoom has twice as many as the one before."""
     power = 10 ** math.floor(math.log10(span / 5))
     step = max(each * power for each in (1, 2, 4, 8) if each * power <= span / 5)
     unit, name = (1.0, "s") if span >= 1 else (1e-3, "ms")
-    finest = ZOOMS[-1]
     return [
         Tick(_percent(time, span), f"{time / unit:.5g} {name}", finest // math.gcd(count, finest))
         for count in range(int(span / step * finest))

@@ -49,17 +49,20 @@ def _render(template: str, summary: Summary, plan: Plan, measured: Profile | Non
     peak = max(*plan.peak_memory, 1)
     top = 1.08 * max([peak, *(limit for limit in limits if limit <= 2 * peak)])  # a far limit would flatten the curves
     kinds = {event.kind for event in plan.timeline}
+    gantts = {title: charts.gantt(events, plan.placement, span) for title, events in timelines.items()}
+    zooms = charts.useful_zooms([series for gantt in gantts.values() for series in gantt])
     values |= {
         "summary": summary,
         "headline": wording.headline(summary),
         "findings": list(wording.findings(summary)),
         "tables": wording.tables(summary),
         "kinds": {kind: meaning for kind, meaning in KINDS.items() if kind in kinds},
+        "phases": {kind: meaning for kind, meaning in KINDS.items() if kind in set("".join(kinds))},
         "has_copies": bool(plan.host_steps),
         "is_detailed": len(plan.timeline) <= values["max_bars"],
-        "zooms": charts.ZOOMS,
-        "ticks": charts.ticks(span),
-        "gantts": {title: charts.gantt(events, plan.placement, span) for title, events in timelines.items()},
+        "zooms": zooms,
+        "ticks": charts.ticks(span, zooms[-1]),
+        "gantts": gantts,
         "memory_top": top,
         "memory_areas": [charts.staircase(curve, span, top) for curve in memory_over_time(plan, outcome)],
         "memory_fixed": outcome.fixed.tolist(),

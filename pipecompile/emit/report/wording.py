@@ -23,11 +23,9 @@ class Table(NamedTuple):
 
 
 def headline(summary: Summary) -> str:
-    measured = f", {seconds(summary.measured_step_time)} measured" if summary.measured_step_time else ""
     return (
         f"{summary.model} on {counted(len(summary.ranks), f'{summary.hardware} rank')}: schedule {summary.schedule}, "
         f"{counted(summary.microbatches, 'micro-batch', 'es')}, {seconds(summary.step_time)} per step (simulated)"
-        f"{measured}"
     )
 
 
@@ -36,6 +34,8 @@ def tables(summary: Summary) -> list[Table]:
 
 
 def findings(summary: Summary) -> Iterator[str]:
+    if summary.measured_step_time is not None:
+        yield f"Measured: {seconds(summary.measured_step_time)} per step, in the latest profile."
     yield f"Bottleneck: {summary.bottleneck}"
     yield _gain(summary)
     yield _costs(summary)
@@ -103,9 +103,10 @@ def _activation_table(summary: Summary) -> Table:
 def _recomputed(stage: StageSummary) -> str:
     if stage.recomputed_units == stage.units:
         return "all"
-    counts = {"all of": stage.recomputed_units, "cheap operators in": stage.cheaply_recomputed_units}
-    parts = " and ".join(f"{words} {count}" for words, count in counts.items() if count)
-    return f"{parts} of {counted(stage.units, 'unit')}".removeprefix("all of ") if parts else "-"
+    whole, cheap, units = stage.recomputed_units, stage.cheaply_recomputed_units, counted(stage.units, "unit")
+    if whole:
+        return f"{whole} of {units}" + f", cheap operators in {cheap}" * bool(cheap)
+    return f"cheap operators in {cheap} of {units}" if cheap else "-"
 
 
 def _rank_table(summary: Summary) -> Table:
@@ -118,7 +119,8 @@ def _rank_table(summary: Summary) -> Table:
         if rank.measured_peak_memory is not None:
             row += [f"{rank.measured_idle:.0%}", format_bytes(rank.measured_peak_memory)]
         rows.append([*row, ", ".join(map(str, rank.stages))])
-    return Table("Ranks", [*header, "stages"], rows)
+    footnote = "Measured memory has optimizer state only once an optimizer has stepped." * ("idle (measured)" in header)
+    return Table("Ranks", [*header, "stages"], rows, footnote)
 
 
 def _gain(summary: Summary) -> str:
