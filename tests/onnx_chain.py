@@ -23,9 +23,8 @@ def run_chain(folder, inputs):
     options.intra_op_num_threads = 1
     for stage in read_manifest(folder)["stages"]:
         session = onnxruntime.InferenceSession(folder / stage["file"], options)
-        if names := [output.name for output in session.get_outputs()]:
-            results = session.run(names, {each.name: values[each.name] for each in session.get_inputs()})
-            values.update(zip(names, results, strict=True))
+        results = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
+        values.update(zip((output.name for output in session.get_outputs()), results, strict=True))
     return {name: torch.from_numpy(value) for name, value in values.items()}
 
 

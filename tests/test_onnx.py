@@ -121,6 +121,12 @@ def test_outputs_that_repeat_or_clash_and_a_length_that_no_received_value_shows(
     torch.testing.assert_close([found["x_2"], found["pairs.0.first"], found["pairs.0.second"]], [x, expected, expected])
 
 
+def test_a_stage_that_serves_training_alone_still_chains(tmp_path):
+    model = Net(lambda net, x: {"loss": net.b(net.a(x) if net.training else x).mean()})
+    exported(model, batch := {"x": rows()}, tmp_path, gpus=2, split_at=["b"])
+    assert largest_error(tmp_path, model, batch) < 1e-6
+
+
 def test_an_axis_on_which_the_model_branches_is_fixed(tmp_path):
     positions = nn.Parameter(torch.randn(20, WIDTH))
     limited = Net(lambda net, x: net.a(x + net.positions[: x.shape[1]]), positions=positions)

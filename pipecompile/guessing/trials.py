@@ -18,6 +18,7 @@ from pipecompile.guessing.candidates import Candidate, candidates
 from pipecompile.guessing.resizing import resized
 from pipecompile.ir.graph import body, method, operands, tensor_type
 from pipecompile.ir.sizes import ROWS, concrete, length_symbol
+from pipecompile.quiet import quiet_logs
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Guesser:
     rows: int | None
     length: int | None
 
+    @quiet_logs()
     def guess(self, way_out: str) -> Guess:
         """With a loss if any labels give one. An error that other inputs would not cure is raised as it is."""
         failure = "it has no example_input_array, no dummy_inputs and no first layer of a known kind"

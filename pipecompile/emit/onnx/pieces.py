@@ -15,7 +15,18 @@ from torch.fx.node import map_aggregate
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
-from pipecompile.ir.graph import Phase, TensorType, ancestors, body, label, method, operands, result_types, tensor_type
+from pipecompile.ir.graph import (
+    SOURCES,
+    Phase,
+    TensorType,
+    ancestors,
+    body,
+    label,
+    method,
+    operands,
+    result_types,
+    tensor_type,
+)
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
 
@@ -60,8 +71,8 @@ def pieces_of(trace: Trace, batch: Batch, stages: Sequence[StageGraphs]) -> list
     """The inputs and outputs of the model keep their names. Other values give way to them."""
     inputs = _input_types(trace, batch)
     taken = set(inputs)
-    sources = (node for node in body(trace.joint.graph) if method(node) in _HELD)
-    held = {label(node): _claim(label(node), taken) for node in sources}
+    sources = [node for node in body(trace.joint.graph) if method(node) in SOURCES]
+    held = {label(node): _claim(label(node), taken) for node in sources if method(node) in _HELD}
     outputs = {index: [_claim(name, taken) for name in names] for index, names in _output_names(trace).items()}
     crossing: dict[str, str] = {}
 
@@ -76,6 +87,9 @@ def pieces_of(trace: Trace, batch: Batch, stages: Sequence[StageGraphs]) -> list
                 if label(node) not in crossing:
                     crossing[label(node)] = _claim(label(node), taken)
                 piece.outputs[crossing[label(node)]] = operands(node)[0]
+        if not piece.outputs:  # the stage serves training alone, and runtimes refuse an empty graph
+            nodes = sorted(sources, key=lambda source: method(source) != "input")[:1]
+            piece.outputs[_claim(f"stage_{stage.index}_unused", taken)] = nodes[0]
         needed = set(ancestors(piece.outputs.values()))
         for node in filter(needed.__contains__, nodes):
             if method(node) in _HELD:

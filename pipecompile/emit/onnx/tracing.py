@@ -15,15 +15,13 @@ from pipecompile.capture.trace import Trace
 from pipecompile.emit.onnx.private import exporting
 from pipecompile.errors import CaptureError
 from pipecompile.guessing.resizing import resized
-from pipecompile.ir.graph import body, method, result_types
+from pipecompile.ir.graph import body, result_types
 from pipecompile.ir.sizes import BATCH, ROWS, concrete
 from pipecompile.passes.simplify import simplify
+from pipecompile.quiet import quiet_logs
 
-SHORTEST = 4
-"""Tracing treats sizes of 1 apart, since they broadcast, and a length is often shifted by one or two."""
 LARGEST = 2**16
 """Guards beyond it are about the range of integers."""
-MAX_PROBES = 3
 
 
 def eval_trace(model: nn.Module, batch: Batch, capture: Callable[[Batch], Trace]) -> tuple[Trace, Batch]:
@@ -33,7 +31,7 @@ def eval_trace(model: nn.Module, batch: Batch, capture: Callable[[Batch], Trace]
         trace = capture(each)
         return replace(trace, joint=simplify(trace.joint))
 
-    with _evaluating(model), exporting():
+    with _evaluating(model), exporting(), quiet_logs():
         trace = None
         if batch.rows == 1:
             with suppress(CaptureError):
@@ -48,29 +46,23 @@ def eval_trace(model: nn.Module, batch: Batch, capture: Callable[[Batch], Trace]
 
 def _branches_on(symbol: sympy.Symbol, trace: Trace, batch: Batch, trace_of: Callable[[Batch], Trace]) -> bool:
     """A guard is harmless if beyond it the graph is the same, or the model fails, as past its last position."""
-    inputs = (node for node in body(trace.joint.graph) if method(node) == "input")
-    if not any(symbol in result.shape for node in inputs for result in result_types(node)):
-        return False
+    shapes = (result.shape for node in body(trace.joint.graph) for result in result_types(node))
+    axes = {axis for shape in shapes for axis in shape if symbol in axis.free_symbols}
     guards = [guard for guard in trace.guards if symbol in guard.free_symbols]
     present = batch.sizes[symbol]
     numbers = {present, *(abs(int(number)) for guard in guards for number in guard.atoms(sympy.Integer))}
-    sizes = {2 * present, *(number + step for number in numbers for step in (-1, 0, 1))}
     probes: dict[frozenset[sympy.Basic], int] = {}
-    for size in sorted(size for size in sizes if (2 if symbol == ROWS else SHORTEST) <= size <= LARGEST):
-        if broken := frozenset(guard for guard in guards if not _holds(guard, batch, symbol, size)):
-            probes.setdefault(broken, size)
-    for size in list(probes.values())[:MAX_PROBES]:
+    for size in sorted({2 * present, *(number + step for number in numbers for step in (-1, 0, 1))}):
+        sizes = {**batch.sizes, symbol: size}
+        with suppress(ZeroDivisionError):
+            # An axis of 1 always traces to another graph, since it broadcasts, and the general one serves it too.
+            if axes and 1 < size <= LARGEST and all(concrete(axis, sizes) > 1 for axis in axes):
+                probes.setdefault(frozenset(guard for guard in guards if not concrete(guard, sizes)), size)
+    for size in (size for broken, size in probes.items() if broken):
         with suppress(CaptureError):
             if _steps(trace_of(resized(batch, {symbol: size}))) != _steps(trace):
                 return True
-    return len(probes) > MAX_PROBES
-
-
-def _holds(guard: sympy.Basic, batch: Batch, symbol: sympy.Symbol, size: int) -> bool:
-    try:
-        return bool(concrete(guard, {**batch.sizes, symbol: size}))
-    except ZeroDivisionError:
-        return False
+    return False
 
 
 def _steps(trace: Trace) -> list[object]:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ast
-import logging
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -28,6 +26,7 @@ from pipecompile.errors import PipeCompileError
 from pipecompile.ir.graph import Origin, TensorType, info, method, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem
 from pipecompile.ir.sizes import ROWS, concrete
+from pipecompile.quiet import quiet_logs
 
 OPSET = 20
 
@@ -52,9 +51,9 @@ class Translator:
         try:
             return _export(piece, name, self.is_opaque)
         except _FAILURES as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
             raise PipeCompileError(
-                f"torch.onnx cannot export {name}, although it exports each of its operators: {cause} Review this "
+                f"torch.onnx cannot export {name}, although it exports each of its operators: {cause}. Review this "
                 "model with export_code() instead."
             ) from error
 
@@ -100,7 +99,7 @@ def _export(piece: Piece, name: str, is_opaque: Callable[[Node], bool]) -> ir.Mo
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(each.shape) if size.free_symbols} for each in types
     ]
     table = translations([step for step in piece.steps if not is_opaque(step)])
-    with _quiet():
+    with quiet_logs(), warnings.catch_warnings(action="ignore"):  # they are about `function`, not about the model
         program = torch.onnx.export(
             function,
             (examples,),
@@ -117,6 +116,9 @@ def _export(piece: Piece, name: str, is_opaque: Callable[[Node], bool]) -> ir.Mo
     _name_values(model.graph, piece)
     _name_nodes(model.graph, function.origins)
     _name_axes(model.graph, piece)
+    for value in [each for each in model.graph.inputs if not each.uses()]:
+        if value.name in piece.held and method(piece.held[value.name]) == "constant":
+            model.graph.inputs.remove(value)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
     return model
 
@@ -234,18 +236,3 @@ def _renamed(size: int | ir.SymbolicDim, names: Mapping[str, str]) -> int | str 
 def _values(graph: ir.Graph) -> list[ir.Value]:
     made = (value for node in graph.all_nodes() for value in node.outputs)
     return [*graph.inputs, *graph.initializers.values(), *made]
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """What the exporter has to say is about our stand-in for the model, so users could not act on it."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    try:
-        for logger in loggers:
-            logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
