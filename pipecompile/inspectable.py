@@ -113,7 +113,7 @@ class Inspectable:
         """Write each stage's and each rank's source, and plan.json. From then on the running code bears these paths."""
         path = checked_path(folder, "folder")
         sources.export_code(path, self._inspected(), self._once)
-        self._session.runner.code_folder = str(path.resolve())
+        self._session.runner.code_folders.append(str(path.resolve()))
 
     def export_ir(self, folder: PathLike) -> None:
         """Trace again, and write the graphs as text: as captured, and after each pass."""

@@ -31,8 +31,9 @@ MAX_LOADED = 32
 class Runner:
     def __init__(self, weights: Weights, gradients: Gradients, cluster: Cluster) -> None:
         self._weights, self._gradients, self._cluster = weights, gradients, cluster
-        self.code_folder: str | None = None
-        self._loaded: dict[tuple[Executable, str | None], int] = {}
+        self.code_folders: list[str | None] = [None]
+        """Where code has been exported. After each export the ranks load it anew, under the latest paths."""
+        self._loaded: dict[tuple[Executable, int], int] = {}
         self._keys = itertools.count()
         self._connected: set[tuple[int, int]] = set()
 
@@ -66,14 +67,14 @@ class Runner:
 
     def _arguments(self, executable: Executable, batch: Batch) -> Arguments:
         """The program's key, the inputs that a rank reads, and the sizes."""
-        version = executable, self.code_folder
+        version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         readers = executable.ranks_using("input")
         sizes = {symbol.name: size for symbol, size in batch.sizes.items()}
         return lambda rank: (key, {name: batch.tensors[name] for name in readers if rank in readers[name]}, sizes)
 
     def _load(self, executable: Executable) -> int:
-        programs = [replace(program, folder=self.code_folder) for program in executable.programs]
+        programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
         source = "".join((*executable.staged.code, *(program.code for program in programs)))
         self._cluster.agree(lambda: {"compiled programs": hashlib.sha256(source.encode()).hexdigest()[:12]})
         self._weights.place(executable)
@@ -92,7 +93,7 @@ class Runner:
         if pairs := sorted({(min(pair), max(pair)) for pair in ends if pair[0] != pair[1]} - self._connected):
             self._cluster.call(Rank.connect, lambda rank: (pairs,))
             self._connected.update(pairs)
-        self._loaded[executable, self.code_folder] = key
+        self._loaded[executable, len(self.code_folders)] = key
         return key
 
 
