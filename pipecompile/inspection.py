@@ -29,7 +29,7 @@ class Stage:
 
     @cached_property
     def graphs(self) -> dict[str, GraphModule]:
-        """ "forward", "backward_input" and "backward_weight"; first "prepare", if some work needs the whole batch."""
+        """ "forward", "backward_input" and "backward_weight"; also "prepare" and "recompute", if it has such work."""
         return {
             phase.value: graph_module(graph, self._symbols, f"Stage{self.index}{phase.name.title()}")
             for phase, graph in self._graphs.graphs.items()

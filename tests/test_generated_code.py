@@ -2,6 +2,7 @@
 
 import ast
 import bdb
+import re
 import threading
 from pathlib import Path
 
@@ -13,13 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pipecompile
 from pipecompile.emit.rank_code import rank_source
 from pipecompile.ir.graph import Phase, body, method
-from pipecompile.ir.operators import is_getitem
+from pipecompile.ir.operators import is_getitem, is_view
 from pipecompile.ir.program import Compute, Transfer
 from pipecompile.passes.lower import lower
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.runtime.executor import Executor
 from tests.eager import assert_step_matches, compile_with_reference
-from tests.models import TiedLM, text
+from tests.models import WIDTH, TiedLM, around, rows, text
 from tests.pinned_model import Pinned
 from tests.zoo import ZOO
 
@@ -112,14 +113,14 @@ def test_exports_replace_their_own_files_only(pipe, tmp_path):
         pipe.export_code(None)
 
 
-def test_the_code_calls_the_graphs_operators_and_frees_each_value_at_its_last_use(monkeypatch):
+def test_the_code_calls_the_graphs_operators_in_order_and_frees_each_value_at_its_last_use(monkeypatch):
     model, inputs = ZOO["gpt2"](n_layer=2)
     pipe = pipecompile.compile(model, 2, microbatches=1, schedule="1f1b", hardware="h100", recompute=True)
     called, compute = {}, Executor._compute
 
     class Listener(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            called.setdefault(self.task, set()).add(func)
+            called.setdefault(self.task, []).append(func)
             return func(*args, **(kwargs or {}))
 
     def listening(self, task):
@@ -131,12 +132,19 @@ def test_the_code_calls_the_graphs_operators_and_frees_each_value_at_its_last_us
     pipe.step(**inputs)
     for stage in pipe._inspected().staged.stages:
         for phase, graph in stage.graphs.items():
-            operators = {node.target for node in body(graph) if not method(node) and not is_getitem(node)}
-            assert operators - {torch.ops.aten.reshape.default} <= called[phase.value, stage.index]
+            calls = iter(called[phase.value, stage.index])
+            work = [node for node in body(graph) if not (method(node) or is_getitem(node) or is_view(node))]
+            assert work and all(node.target in calls for node in work)
         for function in (
             node for node in ast.parse(pipe.stages[stage.index].code).body if isinstance(node, ast.FunctionDef)
         ):
             assert not late_frees(function.body), function.name
+
+
+def test_a_view_does_not_carry_a_random_draw_away_from_its_seed():
+    model = around(lambda net, h: h + (torch.rand(WIDTH).unsqueeze(0) - torch.randn(WIDTH).unsqueeze(0)))
+    code = pipecompile.compile(model, 1, example_inputs=rows(), hardware="h100").stages[0].code
+    assert re.findall(r"ctx\.seed|aten\.randn?", code) == ["ctx.seed", "aten.rand", "ctx.seed", "aten.randn"]
 
 
 def late_frees(statements):

@@ -91,25 +91,28 @@ class _Function:
         yield from fetches
 
     def _inline(self) -> None:
-        """Write a value where it is read, if it is read once and that holds no memory for longer."""
+        """Write a value where it is read, if it is read once and that moves no work and holds no memory longer."""
         last_reader = {operand: node for node in self._nodes for operand in operands(node)}
-        outlived: set[Node] = set()  # those that read a variable for the last time
-        computed: list[Node] = []
+        views: set[Node] = set()  # the expressions that only look at variables, and so may stand anywhere
+        freeing: set[Node] = set()  # those that read a variable for the last time
+        work: list[Node] = []
         for node in self._nodes:
             for operand in reversed(operands(node) if not method(node) and not is_getitem(node) else ()):
-                is_adjacent = computed[-1:] == [operand] and info(operand).origin == info(node).origin
-                if _is_read_once(operand, node) and (is_view(operand) or (is_adjacent and operand not in outlived)):
+                is_adjacent = work[-1:] == [operand] and info(operand).origin == info(node).origin
+                if _is_read_once(operand, node) and (operand in views or (is_adjacent and operand not in freeing)):
                     self._inlined.add(operand)
                     if len(self._expression(node)) > MAX_EXPRESSION:
                         self._inlined.remove(operand)
-                    elif not is_view(operand):
-                        computed.pop()
-            for operand in operands(node):
-                is_last = last_reader[operand] is node and method(operand) not in SOURCES
-                if operand in outlived if operand in self._inlined else is_last:
-                    outlived.add(node)
-            if not is_view(node) and method(node) not in SOURCES:
-                computed.append(node)
+                    elif operand not in views:
+                        work.pop()
+            inner = self._inlined.intersection(operands(node))
+            named = (each for each in operands(node) if each not in inner and method(each) not in SOURCES)
+            if inner & freeing or any(last_reader[each] is node for each in named):
+                freeing.add(node)
+            if is_view(node) and inner <= views:
+                views.add(node)
+            elif method(node) not in SOURCES:
+                work.append(node)
 
     def _statement(self, node: Node, last_reader: dict[Node, Node], live: set[str]) -> Iterator[str]:
         text = self._expression(node)

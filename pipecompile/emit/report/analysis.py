@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pipecompile.emit.report.modules import block_of
 from pipecompile.emit.text import counted
@@ -93,7 +93,7 @@ def equal_cuts(plan: Plan, training: bool) -> Baseline:
 
     def baseline(recomputes: bool) -> Baseline:
         other = replay(problem, partition, orders, "1f1b", [REDO_ALL] * len(plan.layers) * recomputes)
-        other = other if training else adapted(replace(other, binding=plan.binding), count, training)
+        other = other if training else adapted(other, count, training)
         fits = all(peak <= each.memory for peak, each in zip(other.peak_memory, plan.hardware, strict=True))
         return Baseline(other.step_time, max(other.peak_memory), recomputes, fits)
 

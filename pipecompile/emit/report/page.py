@@ -65,7 +65,7 @@ def _render(template: str, summary: Summary, plan: Plan, measured: Profile | Non
         "gantts": gantts,
         "memory_top": top,
         "memory_areas": [charts.staircase(curve, span, top) for curve in memory_over_time(plan, outcome)],
-        "memory_fixed": outcome.fixed.tolist(),
+        "memory_fixed": (outcome.fixed - (plan.correction or 0.0)).tolist(),
         "step_share": 100 * plan.step_time / span,
         "most_load": max(sum(summary.stages[at].time for at in rank.stages) for rank in summary.ranks) or 1.0,
     }

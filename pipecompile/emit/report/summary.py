@@ -69,6 +69,8 @@ class Summary:
     parameters: int
     dtypes: tuple[str, ...]
     hardware: str
+    device: str
+    """The kind that the model was traced for."""
     training: bool
     schedule: str
     microbatches: int
@@ -113,6 +115,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         parameters=sum(math.prod(shape) for _, shape in layout.binding.parameters),
         dtypes=tuple(dict.fromkeys(dtype_name(tensor_type(node).dtype) for node in nodes if method(node) == "weight")),
         hardware=" and ".join(dict.fromkeys(_preset(each) or layout.device.upper() for each in plan.hardware)),
+        device=layout.device,
         training=staged.training,
         schedule=plan.schedule,
         microbatches=plan.microbatches,

@@ -39,6 +39,8 @@ def findings(summary: Summary) -> Iterator[str]:
     yield f"Bottleneck: {summary.bottleneck}"
     yield _gain(summary)
     yield _costs(summary)
+    if summary.device == "cpu" and summary.hardware != "CPU":
+        yield "The operators are the CPU's. A GPU fuses more, such as attention with dropout, and then stores less."
     if summary.guessed_inputs:
         yield (
             f"The inputs are guessed, {summary.guessed_inputs}. The first real batch is planned anew; to plan for it "
