@@ -142,7 +142,7 @@ def test_the_code_calls_the_graphs_operators_in_order_and_frees_each_value_at_it
 
 
 def test_a_view_does_not_carry_a_random_draw_away_from_its_seed():
-    model = around(lambda net, h: h + (torch.rand(WIDTH).unsqueeze(0) - torch.randn(WIDTH).unsqueeze(0)))
+    model = around(lambda net, h: h + torch.rand(WIDTH).unsqueeze(0) * (noise := torch.randn(WIDTH)) + noise)
     code = pipecompile.compile(model, 1, example_inputs=rows(), hardware="h100").stages[0].code
     assert re.findall(r"ctx\.seed|aten\.randn?", code) == ["ctx.seed", "aten.rand", "ctx.seed", "aten.randn"]
 
