@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
+from itertools import islice
 
 from torch.fx import Node
 
@@ -12,7 +13,8 @@ from pipecompile.ir.operators import is_getitem, is_view, schema, storage_of
 from pipecompile.passes.value_names import identifier, is_reserved, operator_word
 
 _ASSIGNMENT = re.compile(r"([A-Za-z]\w*)\s*[-+*/]?=(?!=).*[^,]")
-_HOLDING = ("save", "checkpoint", "publish")
+LOOK_AHEAD = 16
+"""Operators that a function called within a line, such as an activation, is taken to have at most."""
 
 
 def source_line(origin: Origin) -> str:
@@ -50,12 +52,15 @@ def _tail(path: str, count: int) -> str:
 
 
 def _assigned_name(node: Node) -> str | None:
-    """If the value is the result of a line that assigns to a variable."""
+    """If the value is the result of a line that assigns to a variable, and not on its way back to that line."""
     origin = info(node).origin
-    readers = [user for user in node.users if method(user) not in _HOLDING]
-    places = {(info(user).origin.file, info(user).origin.line) for user in readers if not method(user)}
-    match = _ASSIGNMENT.fullmatch(source_line(origin))
-    return match[1] if match and readers and (origin.file, origin.line) not in places else None
+    if (match := _ASSIGNMENT.fullmatch(source_line(origin))) is None:
+        return None
+    later = [node]
+    for each in islice(later, LOOK_AHEAD):  # it grows
+        later += [user for user in each.users if not method(user) and user not in later]
+    places = {(info(each).origin.file, info(each).origin.line) for each in later[1:]}
+    return match[1] if places and (origin.file, origin.line) not in places else None
 
 
 def _result_name(node: Node) -> str | None:
