@@ -21,6 +21,7 @@ from pipecompile.ir.program import Channel
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.count_labels import count_labels
+from pipecompile.passes.epilogue import pool_statistics
 from pipecompile.passes.fuse_accumulation import fuse_accumulation
 from pipecompile.passes.offload import offload
 from pipecompile.passes.partition import partition
@@ -33,7 +34,15 @@ from pipecompile.passes.split_batch import split_batch
 from pipecompile.passes.split_convolutions import split_convolutions
 from pipecompile.passes.units import Terrain
 
-GRAPH_PASSES = (simplify, count_labels, separate_gradients, split_convolutions, split_batch, fuse_accumulation)
+GRAPH_PASSES = (
+    simplify,
+    count_labels,
+    separate_gradients,
+    split_convolutions,
+    pool_statistics,
+    split_batch,
+    fuse_accumulation,
+)
 
 Observer = Callable[[str, Joint | StageGraphs], object]
 """Is shown each pass's name and result, before the next pass edits it."""

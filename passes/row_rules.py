@@ -8,7 +8,7 @@ to mix rows: that costs speed, never correctness. To teach the compiler a new on
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -16,9 +16,10 @@ import sympy
 import torch
 from torch.fx import Node
 
+from pipecompile.capture.private import IntTrueDiv
 from pipecompile.ir.graph import TensorType, operands, result_types, tensor_type
 from pipecompile.ir.operators import arguments, has_tag, op_name
-from pipecompile.ir.sizes import ROWS, has_rows
+from pipecompile.ir.sizes import BATCH, ROWS, has_rows, row_symbols
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,16 @@ class Rows:
 
     axis: int
     outer: sympy.Expr = sympy.S.One
-    numbers: bool = False
-    """It holds row numbers, from `arange(b)`, which are right only as an index into rows of the same micro-batch."""
+    numbers: sympy.Expr | None = None
+    """If it holds row numbers, as from `arange(b)`: how many there are. They are right only as an index into rows of
+    the same micro-batch.
+    """
+    order: Node | None = None
+    into: Node | None = None
+    """The sort that has rearranged its rows, and the one that has rearranged the rows that its numbers stand for."""
+
+
+SHARE = IntTrueDiv(ROWS, BATCH)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -85,13 +94,26 @@ def row_axes(tensor: TensorType) -> list[int]:
 def row_axis(tensor: TensorType) -> int | None:
     """The one axis whose size is a multiple of the rows. None if the shape depends on them in any other way, or not."""
     axes = row_axes(tensor)
-    return axes[0] if len(axes) == 1 and _is_whole(tensor.shape[axes[0]] / ROWS) else None
+    if len(axes) != 1:
+        return None
+    size = tensor.shape[axes[0]]
+    return axes[0] if _is_factor(size / unit_of(size)) else None
+
+
+def unit_of(size: sympy.Expr) -> sympy.Symbol:
+    """What a size counts: rows, or the elements that a mask selects."""
+    return min(row_symbols(size), key=str)
 
 
 @cache
-def _is_whole(size: sympy.Expr) -> bool:
+def is_whole(size: sympy.Expr) -> bool:
     size = sympy.cancel(size) if size.is_Mul and size.has(sympy.Add) else size
-    return not has_rows(size) and bool(size.is_integer)
+    return bool(size.is_integer)
+
+
+def _is_factor(size: sympy.Expr) -> bool:
+    size = sympy.cancel(size) if size.is_Mul and size.has(sympy.Add) else size
+    return not has_rows(size) and is_whole(size)
 
 
 def result_rows(node: Node, rows: Mapping[Node, Rows]) -> Rows | None:
@@ -102,33 +124,48 @@ def result_rows(node: Node, rows: Mapping[Node, Rows]) -> Rows | None:
     if None in axes or (axis := axes[0]) is None:
         return None
     if not rows:
-        if name == "arange" and node.args in ((ROWS,), (0, ROWS), (0, ROWS, 1)):
-            return Rows(0, numbers=True)
+        count = results[0].shape[0]
+        if name == "arange" and node.args in ((count,), (0, count), (0, count, 1)):
+            return Rows(0, numbers=count)
         return Rows(axis) if name in FILLS else None
 
     first, layout = next(iter(rows.items()))
+    size = tensor_type(first).shape[layout.axis]
     if name == "reshape":
         outer = sympy.Mul(*tensor_type(first).shape[: layout.axis], layout.outer) / sympy.Mul(*results[0].shape[:axis])
-        fits = _is_whole(outer) and _is_whole(results[0].shape[axis] / (ROWS * outer))
-        return Rows(axis, sympy.cancel(outer), layout.numbers) if fits else None
+        fits = _is_factor(outer) and _is_factor(results[0].shape[axis] / (unit_of(size) * outer))
+        fits &= layout.order is None or (results[0].shape[axis] == size and outer == 1)
+        return replace(layout, axis=axis, outer=sympy.cancel(outer)) if fits else None
+    if name == "index" and unit_of(results[0].shape[axis]) != unit_of(size):
+        return Rows(axis) if _selects_own_rows(arguments(node), rows) else None
+    if name == "pipecompile::ctc_loss":
+        given = [rows.get(operand) for operand in node.args[:4] if isinstance(operand, Node)]
+        return Rows(0) if given == [Rows(1), Rows(0), Rows(0), Rows(0)] else None
 
-    size = tensor_type(first).shape[layout.axis]
     if any(result.shape[at] != size for result, at in zip(results, axes, strict=True) if at is not None):
         return None
     if not same_layout(rows) or not _keeps_rows_apart(node, rows):
         return None
-    return Rows(axis, layout.outer, layout.numbers and name in _KEEP_NUMBERS)
+    return replace(layout, axis=axis) if name in _KEEP_NUMBERS else Rows(axis, layout.outer, order=layout.order)
 
 
 def same_layout(rows: Mapping[Node, Rows]) -> bool:
-    return len({(tensor_type(node).shape[layout.axis], layout.outer) for node, layout in rows.items()}) == 1
+    return len({(tensor_type(node).shape[each.axis], each.outer, each.order) for node, each in rows.items()}) == 1
+
+
+def _selects_own_rows(given: dict[str, Any], rows: Mapping[Node, Rows]) -> bool:
+    """`x[mask]`, where both begin with the rows. What it selects is then in the order of the rows."""
+    masks = given["indices"]
+    if len(masks) != 1 or tensor_type(masks[0]).dtype != torch.bool:
+        return False
+    return rows.get(given["self"]) == rows.get(masks[0]) == Rows(0)
 
 
 def _keeps_rows_apart(node: Node, rows: Mapping[Node, Rows]) -> bool:
     name, given = op_name(node), arguments(node)
     if name in _LOOKUPS:
         return _looks_up_own_rows(given, rows)
-    if any(layout.numbers for layout in rows.values()):
+    if any(layout.numbers is not None for layout in rows.values()):
         return name in _KEEP_NUMBERS
     if name in _ALONG_NO_AXIS or has_tag(node, torch.Tag.pointwise):
         return True
@@ -170,19 +207,23 @@ def _looks_up_own_rows(given: dict[str, Any], rows: Mapping[Node, Rows]) -> bool
     """`table[ids]`, `x[:, positions]`, `x[arange(b), positions]`, and the same as assignments; `x[mask] = 0`."""
     table, indices, values = given["self"], list(given["indices"]), given.get("values")
     per_row = [index for index in indices if index in rows]
-    if any(layout.numbers for operand, layout in rows.items() if operand in (table, values)):
+    if any(layout.numbers is not None for operand, layout in rows.items() if operand in (table, values)):
         return False
     if any(index is not None and tensor_type(index).dtype in (torch.bool, torch.uint8) for index in indices):
-        return table in rows and values is not None and tensor_type(values).numel == 1 and len(indices) == 1
+        if table not in rows or values is None or values in rows or len(indices) != 1:
+            return False
+        return tensor_type(values).numel == 1 or _rank(values) <= _rank(table) - _rank(indices[0])
     if len({rows[index].axis - _rank(index) for index in per_row}) > 1:
         return False
-    numbered = [position for position, index in enumerate(indices) if index in rows and rows[index].numbers]
+    numbered = [position for position, index in enumerate(indices) if index in rows and rows[index].numbers is not None]
     if table not in rows:
         return values is None and not numbered
     axis = rows[table].axis
     if axis >= len(indices) or indices[axis] is None:
         return not per_row
-    return numbered == [axis] and tensor_type(table).shape[axis] == ROWS
+    if numbered != [axis] or rows[indices[axis]].into is not rows[table].order or rows[table].outer != 1:
+        return False
+    return tensor_type(table).shape[axis] == rows[indices[axis]].numbers
 
 
 def _keeps_outer_stride(given: dict[str, Any], rows: Mapping[Node, Rows]) -> bool:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from pipecompile.ir.graph import info, insert
+from pipecompile.ir.graph import info, insert, result_types
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.row_rules import row_axes
 
 
 def seed_random(stage: StageGraphs) -> StageGraphs:
-    """Seed each random operator by the step, the micro-batch and its place in the model.
+    """Seed each random operator by the step, the micro-batch and its draw.
 
-    mask = bernoulli(x, 0.9)   becomes   ctx.seed(41); mask = bernoulli(x, 0.9)
+    mask = bernoulli(x, 0.9)   becomes   ctx.seed(41, has_rows=True); mask = bernoulli(x, 0.9)
 
     So a dropout mask is the same for any cuts, and when it is recomputed.
     """
     for node in filter(is_random, stage.nodes()):
-        insert(node, "seed", (info(node).position,), None)
+        insert(node, "seed", (info(node).draw,), None, has_rows=any(map(row_axes, result_types(node))))
     return stage

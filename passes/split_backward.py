@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from pipecompile.ir.graph import Joint, Phase, amend, body, info, operands
+from pipecompile.ir.graph import Joint, Phase, amend, body, info, is_eager, method, operands
 from pipecompile.ir.operators import is_getitem
 from pipecompile.passes.units import Units, floating_nodes
 
@@ -25,5 +25,7 @@ def split_backward(joint: Joint, units: Units) -> Joint:
             needed.add(node)
     for node in backward:
         maker = operands(node)[0] if is_getitem(node) else node
+        if method(node) == "accumulate" and is_getitem(part := operands(node)[0]) and is_eager(operands(part)[0]):
+            maker = operands(part)[0]  # or the weight's whole gradient would be held until W
         amend(node, phase=Phase.B if maker in needed else Phase.W)
     return joint

@@ -14,7 +14,7 @@ from torch.fx import Node
 from pipecompile.ir.graph import SOURCES, info, label, method, operands
 from pipecompile.ir.operators import is_getitem, op_name
 
-_RESERVED = re.compile(r"ctx|aten|torch|math|max|min|abs|round|float|int|complex|self|b|s\d*|batch")
+_RESERVED = re.compile(r"ctx|aten|torch|math|max|min|abs|round|float|int|complex|self|b|s\d*|batch|(all_)?n\d*")
 
 
 def value_names(nodes: Sequence[Node]) -> dict[Node, str]:

@@ -14,7 +14,7 @@ from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import Subject
 from pipecompile.driver import launch
 from pipecompile.driver.layout import check_parameters
-from pipecompile.driver.options import planning_options, with_model_options
+from pipecompile.driver.options import Options, planning_options, with_call_options, with_model_options
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.loading.blueprints import draft_blueprints
@@ -42,9 +42,11 @@ def compile(
     costs: Mapping[Any, LayerCost | Callable[..., LayerCost]] | None = None,
     recompute: bool | str = "auto",
     offload: bool | str = "auto",
+    autocast: torch.dtype | None = None,
     hardware: Hardware | str | Sequence[Hardware | str] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
+    batch_axes: Mapping[str, int | None] | None = None,
     device: str | None = None,
     timeout: float = 600,
 ) -> Pipeline:
@@ -69,10 +71,12 @@ def compile(
         recompute: Whether activations are computed again for the backward pass, instead of being held. "auto" does
             so only as far as the limit needs.
         offload: Likewise, whether they wait in the host's memory; on CPU ranks, in a temporary file.
+        autocast: torch.bfloat16, or torch.float16, which also scales the loss. An enclosing autocast is honoured too.
         hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
         plan: A Plan or the path of a saved one, to run instead of searching.
         weights: A safetensors file, a folder or a hub name, from which each rank reads its own tensors. Without it
             the ranks initialize the tensors that are on the meta device.
+        batch_axes: From an input's name to the axis that holds its rows, or to None. By default they are inferred.
         device: "cuda" or "cpu". By default CUDA, if it is available.
         timeout: Seconds that a rank may wait for another.
     """
@@ -84,9 +88,10 @@ def compile(
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
     options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
+    options = with_call_options(options, model, autocast, batch_axes)
     if options.plan is not None:
         check_parameters(options.plan, model)
-    example = None if example_inputs is None else _example_batch(model, example_inputs, example_target)
+    example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)
     kind = launch.device_type(device, options.ranks)
     cluster = launch.open_cluster(options, kind)
     subject = Subject(model, loss_fn, cluster.device)
@@ -125,8 +130,10 @@ def plan_layers(
     return best_plan([problem], options.constraints)
 
 
-def _example_batch(model: nn.Module, inputs: Any, target: Any) -> Batch:
+def _example_batch(model: nn.Module, inputs: Any, target: Any, options: Options) -> Batch:
     target = NO_TARGET if target is None else target
     if isinstance(inputs, Mapping):
-        return read_batch(model, (), dict(inputs), target)
-    return read_batch(model, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}, target)
+        return read_batch(model, (), dict(inputs), target, options.batch_axes)
+    return read_batch(
+        model, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}, target, options.batch_axes
+    )

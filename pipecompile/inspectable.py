@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import Batch
-from pipecompile.capture.trace import Trace, capture
+from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import NoLossError, Subject
 from pipecompile.driver.compiler import Compiler
 from pipecompile.driver.executable import Executable
@@ -100,6 +101,7 @@ class Inspectable:
             self._subject,
             lambda batch, training: compiler.executable(batch, training, partial(self._read, batch)),
             partial(self._capture, self._subject, False),
+            options.batch_axes,
             max(options.microbatches or 0, USUAL_MICROBATCHES_PER_RANK * options.ranks),
             rows,
             length,
@@ -118,9 +120,10 @@ class Inspectable:
     def export_ir(self, folder: PathLike) -> None:
         """Trace again, and write the graphs as text: as captured, and after each pass."""
         path, executable = checked_path(folder, "folder"), self._inspected()
-        batch = self._batch if self._guess is None else self._guess.batch
-        assert batch is not None
-        sources.export_ir(path, self._capture(self._subject, executable.staged.training, batch), executable, self._once)
+        dtype = executable.staged.trace.autocast
+        with torch.autocast(self._subject.device.type, dtype, enabled=dtype is not None):
+            trace = self._capture(self._subject, executable.staged.training, self._traced_batch())
+        sources.export_ir(path, trace, executable, self._once)
 
     def export_onnx(self, folder: PathLike, *, weights: bool | None = None) -> None:
         """Write the eval-mode forward pass as stage_0.onnx, stage_1.onnx, ... and manifest.json.
@@ -134,8 +137,7 @@ class Inspectable:
         if not isinstance(weights, bool | None):
             raise TypeError(f"weights must be True, False or None, not {weights!r}")
         path, executable = checked_path(folder, "folder"), self._inspected()
-        batch = self._batch if self._guess is None else self._guess.bare
-        assert batch is not None
+        batch = replace(self._traced_batch(bare=True), outputs=())
         on_cpu = replace(self._subject, device=torch.device("cpu"))
         traced = partial(eval_trace, self._subject.model, batch, partial(self._capture, on_cpu, False))
         is_wanted = self._has_values() if weights is None else weights
@@ -215,6 +217,13 @@ class Inspectable:
             self.guess_inputs()
         assert self._guess is not None
         return self._guess.executable
+
+    def _traced_batch(self, bare: bool = False) -> Batch:
+        """With its rows on the axes that compiling has settled on. `bare` leaves out labels that were guessed."""
+        shapes = self._inspected().staged.trace.shapes
+        batch = self._batch if self._guess is None else self._guess.bare if bare else self._guess.batch
+        assert batch is not None
+        return batch.read_as({name: shapes[name] for name in batch.tensors}) or batch
 
     def _profile(self) -> Profile | None:
         """The latest, if it followed the plan that is shown."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -23,6 +25,13 @@ from pipecompile.ir.profile import Profile
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.transport import as_bytes
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: Tensor
+    outputs: dict[str | int, Any]
+    """On the CPU, without autograd history."""
 
 
 class Pipeline(Inspectable):
@@ -52,22 +61,49 @@ class Pipeline(Inspectable):
 
         The arguments are the model's. With a `loss_fn`, pass its second argument as `target=`.
         """
+        return self.step_with(args, kwargs).loss
+
+    def step_with(
+        self,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        scale: float = 1.0,
+        outputs: Iterable[str | int] = (),
+    ) -> StepResult:
+        """`step(*args, **kwargs)` with options.
+
+        Args:
+            scale: The gradients are those of `scale * loss`. The loss that is returned is not scaled.
+            outputs: Fields or keys of the model's output to return for the whole batch, as for metrics. Those of a
+                tuple go by their indices, and a bare tensor by "output".
+        """
+        if not isinstance(args, (tuple, list)) or not isinstance(kwargs, Mapping | None):
+            raise TypeError("step_with takes a tuple of arguments and a mapping of keywords: step_with((x,), {...})")
+        if isinstance(scale, bool) or not isinstance(scale, (numbers.Real, Tensor)) or not math.isfinite(scale):
+            raise (ValueError if isinstance(scale, float) else TypeError)(
+                f"scale must be a finite number, not {scale!r}"
+            )
+        names = (outputs,) if isinstance(outputs, (str, int)) else tuple(dict.fromkeys(outputs))
         if not torch.is_grad_enabled():
             raise PipeCompileError(
                 "step() adds gradients, and grad mode is off; for a loss without them call pipe(...)"
             )
-        batch = self._training_batch(args, kwargs)
+        batch = replace(self._training_batch(tuple(args), dict(kwargs or {})), outputs=names)
         if self._session.gradients.applied and not self._warned_of_old_gradients:
             self._warned_of_old_gradients = True
             warn(
                 "this step adds to gradients that the optimizer has already applied. Clear them with "
                 "opt.zero_grad() or pipe.zero_grad(); model.zero_grad() does not reach the ranks."
             )
-        return self._run(batch, training=True).reshape(())
+        loss, fields = self._run(batch, True, float(scale))
+        return StepResult(loss.reshape(()), fields)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run forward only, and return what the model would, on the CPU and without autograd history."""
-        return self._run(read_batch(self._subject.model, args, kwargs), training=False)
+        return self._run(
+            read_batch(self._subject.model, args, kwargs, NO_TARGET, self._options.batch_axes), training=False
+        )
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure a step on this batch. Gradients, buffers and random generators stay as they were."""
@@ -92,10 +128,10 @@ class Pipeline(Inspectable):
         if self._subject.loss_fn is not None and "target" not in kwargs:
             raise TypeError("this pipeline has a loss_fn, so step() needs its target: pipe.step(..., target=y)")
         target = NO_TARGET if self._subject.loss_fn is None else kwargs.pop("target")
-        return read_batch(self._subject.model, args, kwargs, target)
+        return read_batch(self._subject.model, args, kwargs, target, self._options.batch_axes)
 
-    def _run(self, batch: Batch, training: bool) -> Any:
-        result = self._session.runner.run(self._executable(batch, training), batch)
+    def _run(self, batch: Batch, training: bool, scale: float = 1.0) -> Any:
+        result = self._session.runner.run(self._executable(batch, training), batch, scale)
         self._session.model_guard.arm()
         return result
 
@@ -132,6 +168,11 @@ class Pipeline(Inspectable):
         if not float(max_norm) >= 0 or not float(norm_type) > 0:
             raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}")
         return self._session.gradients.clip(float(max_norm), float(norm_type))
+
+    @property
+    def loss_scale(self) -> float:
+        """What a step under float16 autocast multiplies its loss by. Gradients are unscaled before you see them."""
+        return self._session.gradients.loss_scale.value
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every parameter's gradient."""

@@ -3,13 +3,14 @@
 import copy
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pipecompile
 
 TOLERANCE = 1e-4
 
 
-def eager_step(model, *args, loss_fn=None, **kwargs):
+def eager_step(model, *args, loss_fn=None, weight=1, **kwargs):
     """Add the batch's gradients to the model, and return its loss."""
     if loss_fn is not None:
         target = kwargs.pop("target")
@@ -17,8 +18,8 @@ def eager_step(model, *args, loss_fn=None, **kwargs):
     else:
         output = model(*args, **kwargs)
         loss = output if isinstance(output, torch.Tensor) else output["loss"]
-    loss.backward()
-    return loss.detach().reshape(())
+    (weight * loss).backward()
+    return weight * loss.detach().reshape(())
 
 
 def gradients_of(model):
@@ -56,3 +57,26 @@ def check(model, *args, gpus=3, microbatches=3, split_at=None, schedule="zero_bu
     for _ in range(2):
         assert_step_matches(pipe, reference, *args, loss_fn=loss_fn, **kwargs)
     return pipe
+
+
+def eager_loop(model, count, *args, loss_fn=None, **kwargs):
+    """Add the gradients of `count` parts of the batch, each weighted by its rows, and return the loss."""
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: Parts(tensor.tensor_split(count)), (args, kwargs))
+    rows = [len(part) for part in next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Parts)).parts]
+    total = 0
+    for index in range(count):
+        part, keywords = tree_map_only(Parts, lambda each, index=index: each.parts[index], (args, kwargs))
+        total += eager_step(model, *part, loss_fn=loss_fn, weight=rows[index] / sum(rows), **keywords)
+    return total
+
+
+class Parts:
+    def __init__(self, parts):
+        self.parts = parts
+
+
+def assert_loop_matches(pipe, reference, *args, loss_fn=None, tolerance=TOLERANCE, **kwargs):
+    loss = pipe.step(*args, **kwargs)
+    expected = eager_loop(reference, pipe.plan.microbatches, *args, loss_fn=loss_fn, **kwargs)
+    torch.testing.assert_close(loss, expected, rtol=tolerance, atol=0)
+    assert_same_tensors(pipe.gradients(), gradients_of(reference), tolerance)

@@ -81,3 +81,12 @@ class Tangle(nn.Module):
 def tangled_batch(count):
     tokens, labels = torch.randint(11, (2, count, 3))
     return tokens, labels.masked_fill(labels < 3, -100).index_fill(1, torch.tensor([0]), 5)
+
+
+@torch.library.custom_op("tests::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+halve.register_autograd(lambda ctx, gradient: gradient / 2)

@@ -47,7 +47,7 @@ def test_bad_options(options, error, message):
         (text(0), ValueError, "empty"),
         ({"tokens": [1, 2], "labels": None}, ValueError, "no tensor"),
         ({"labels": threading.Lock()}, TypeError, "cannot be copied"),
-        ({"labels": text(5)["labels"]}, pipecompile.CaptureError, r"models\.py:\d+"),
+        ({"labels": text(5)["labels"]}, ValueError, r"disagree in their rows.*models\.py:\d+"),
         ({"tokens": text()["tokens"].to("meta")}, ValueError, "meta"),
         ({"tokens": text()["tokens"].to_sparse()}, pipecompile.CaptureError, "sparse"),
     ],
@@ -70,7 +70,7 @@ def test_a_loss_fn_needs_a_target_and_must_give_a_scalar():
 
 def test_inspection_before_any_batch_shows_the_line_to_add():
     with pytest.raises(pipecompile.PipeCompileError, match="example_inputs=batch"):
-        pipecompile.compile(mlp(), 2).report()
+        pipecompile.compile(torch.nn.Tanh(), 1).report()
 
 
 def test_clipping_takes_no_parameters():
@@ -93,5 +93,5 @@ def test_a_closed_pipeline_says_so():
 
 def test_every_package_is_in_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = [folder.name for folder in (ROOT / "pipecompile").iterdir() if (folder / "__init__.py").exists()]
-    assert sorted(listed) == sorted(["pipecompile", *(f"pipecompile.{name}" for name in folders)])
+    folders = (file.parent.relative_to(ROOT) for file in (ROOT / "pipecompile").rglob("__init__.py"))
+    assert set(listed) == {"pipecompile.passes", *(".".join(folder.parts) for folder in folders)}

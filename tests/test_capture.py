@@ -243,7 +243,7 @@ REFUSED = {
     "item": (lambda net, h: h / h.max().item(), "Python code reads a value"),
     "numpy": (lambda net, h: h * h.detach().numpy().max(), "Python code reads a value"),
     "layer drop": (lambda net, h: h if torch.rand([]) < 0.1 else -h, "depends on a random number"),
-    "selection": (lambda net, h: h * h[h > 0].mean(), r"depends on a tensor's values, at .*test_capture.py"),
+    "selection": (lambda net, h: h * h[h > 0].mean(), r"shape .* depends on the parameter .*, at .*test_capture.py"),
     "python randomness": (lambda net, h: h * random.random(), "changes random"),
     "numpy randomness": (lambda net, h: h * np.random.rand(), "changes numpy.random"),
     "own randomness": (lambda net, h: h * net.generator.random(), "changes model.generator"),
@@ -261,7 +261,6 @@ REFUSED = {
     "a fixed seed": (lambda net, h: torch.manual_seed(0) and h * torch.randn(WIDTH), "seeds the generator"),
     "a foreign gradient": (lambda net, h: h * OUTSIDE, "not one of the model's parameters"),
     "a foreign gradient in a function": (lambda net, h: h * Reverse.apply(OUTSIDE), "not one of the model's"),
-    "recomputed dropout": (lambda net, h: checkpoint(lambda x: F.dropout(x).sin(), h, use_reentrant=False), "random"),
     "a sparse gradient": (lambda net, h: h + F.embedding(h.argmax(1), net.a.weight, sparse=True), "sparse"),
     "a mistake in the model": (lambda net, h: h @ h, r"RuntimeError at .*test_capture.py:\d+"),
 }

@@ -93,7 +93,7 @@ def test_exact_in_microbatches(name):
 @pytest.mark.parametrize("name", NOT_A_SUM_OVER_ROWS)
 def test_exact_in_one_piece_with_a_warning(name):
     loss_fn = NOT_A_SUM_OVER_ROWS[name]
-    pipe, reference = compile_with_reference(Net(Net.chain), 3, loss_fn=loss_fn)
+    pipe, reference = compile_with_reference(Net(Net.chain), 3, loss_fn=loss_fn, batch_axes={"inputs": 0})
     with pytest.warns(pipecompile.PipeCompileWarning, match=r"test_losses.py:\d+ may mix") as caught:
         for _ in range(2):
             assert_step_matches(pipe, reference, rows(7, 3), target=labels(), loss_fn=loss_fn)
@@ -101,9 +101,9 @@ def test_exact_in_one_piece_with_a_warning(name):
     assert pipe.plan.microbatches == 1
 
 
-def test_a_count_of_microbatches_that_cannot_be_exact_is_refused():
-    pipe = pipecompile.compile(Net(lambda net, x: net.chain(x).var()), 2, microbatches=2)
-    with pytest.raises(pipecompile.PlanError, match=r"var at .*test_losses.py.*microbatches=1"):
+def test_a_count_of_microbatches_is_refused_where_the_code_fixes_the_rows():
+    pipe = pipecompile.compile(Net(lambda net, x: sum(row.square().sum() for row in net.chain(x))), 2, microbatches=2)
+    with pytest.raises(pipecompile.PlanError, match=r"fixes the number of rows.*test_losses.py.*microbatches=1"):
         pipe.step(rows())
 
 

@@ -110,6 +110,31 @@ def test_an_operator_that_onnx_lacks_becomes_our_own_node(tmp_path):
     assert {each.name: each.s for each in node.attribute}["arguments"] == b"input 0, 0.25"
 
 
+class Branching(nn.Linear):
+    def forward(self, x):
+        return torch.stack([row if row.sum() > 0 else super(Branching, self).forward(row) for row in x])
+
+
+def test_a_module_that_runs_eagerly_is_one_node_and_is_reported(tmp_path):
+    model = Net(lambda net, x: net.b(net.gate(net.a(x))), gate=Branching(WIDTH, WIDTH))
+    with pytest.warns(pipecompile.PipeCompileWarning, match="cannot express the module gate, so"):
+        pipe = exported(model, rows(), tmp_path, microbatches=1)
+    (stage,) = read_manifest(tmp_path)["stages"]
+    assert stage["own_nodes"] == ["gate/eager"] and "gate.weight" in names(stage["weights"])
+    assert "runs eagerly: gate." in pipe.report() and 'ctx.eager("gate", [' in pipe.stages[0].code
+
+
+def test_a_mask_may_select_another_number_of_elements(tmp_path):
+    def body(net, x, keep):
+        n = net.a(x[keep])  # generated code has a size of this name
+        return {"y": net.b(n).view(n.shape[0], 2, -1) / n.shape[0]}
+
+    model, batches = Net(body), [{"x": rows(count), "keep": torch.arange(count) % 3 > 0} for count in (6, 11)]
+    pipe = exported(model, batches[0], tmp_path, gpus=2, split_at=["b"], microbatches=1)
+    assert largest_error(tmp_path, model, batches[1]) < 1e-6
+    torch.testing.assert_close(pipe(**batches[1]), model(**batches[1]))
+
+
 def test_outputs_that_repeat_or_clash_and_a_length_that_no_received_value_shows(tmp_path):
     def body(net, x):
         flat = net.b(net.a(x.flatten(0, 1))).view(x.shape) / x.shape[1]

@@ -11,7 +11,7 @@ from pipecompile import Hardware, LayerCost, PlanError
 from pipecompile.costs import timing
 from pipecompile.planner.schedules import SCHEDULES
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
-from tests.models import WIDTH, Net, Tangle, around, mlp, rows, tangled_batch
+from tests.models import WIDTH, Net, Tangle, around, halve, mlp, rows, tangled_batch
 from tests.random_plans import random_plan
 
 
@@ -126,15 +126,6 @@ def test_costs_of_an_operator_and_of_a_module_that_spans_units_and_is_called_twi
 def test_bad_costs(costs, error, message):
     with pytest.raises(error, match=message):
         planned(mlp(unused=nn.Tanh()), costs=costs)
-
-
-@torch.library.custom_op("tests::halve", mutates_args=())
-def halve(x: torch.Tensor) -> torch.Tensor:
-    return x / 2
-
-
-halve.register_fake(torch.empty_like)
-halve.register_autograd(lambda ctx, gradient: gradient / 2)
 
 
 def test_the_report_lists_what_has_no_cost():

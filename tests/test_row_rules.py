@@ -3,8 +3,6 @@
 The batch has as many rows as each of its other axes has elements, so that no shape can hide a wrong axis.
 """
 
-import warnings
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -109,7 +107,7 @@ def test_rows_apart(name):
 
 @pytest.mark.parametrize("name", MIXED)
 def test_rows_mixed(name):
-    pipe, reference = compile_with_reference(around(lambda net, h: MIXED[name](h)), 3)
+    pipe, reference = compile_with_reference(around(lambda net, h: MIXED[name](h)), 3, batch_axes={"inputs": 0})
     with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
         assert_step_matches(pipe, reference, rows(8, 8))
 
@@ -120,18 +118,9 @@ def test_a_learned_table_per_row_is_not_split():
         assert_step_matches(*compile_with_reference(model, 2), rows())
 
 
-@pytest.mark.parametrize(
-    ("body", "extra"),
-    [
-        (lambda net, x, mask: net.chain(x).mul(mask @ x).square().mean(), lambda: torch.ones(5, 5).tril()),
-        (lambda net, x, places: (net.chain(x) * places.sum(0)[..., None]).mean(), lambda: torch.randn(3, 5, 5)),
-        (lambda net, x, scale: (net.chain(x) * scale[:, None]).square().mean(), lambda: torch.randn(5)),
-    ],
-    ids=["a mask as long as the batch", "rows on the second axis", "a vector as long as the batch"],
-)
-def test_inputs_whose_first_axis_is_not_the_batch(body, extra):
-    with warnings.catch_warnings(action="ignore", category=pipecompile.PipeCompileWarning):
-        assert_step_matches(*compile_with_reference(Net(body), 3), rows(5, 5), extra())
+def test_a_vector_that_happens_to_be_as_long_as_the_batch():
+    model = Net(lambda net, x, scale: (net.chain(x) * scale[:, None]).square().mean())
+    check(model, rows(5, 5), torch.randn(5))
 
 
 def test_inputs_without_rows_reach_every_microbatch():

@@ -21,6 +21,11 @@ SAVINGS = [{"recompute": True}, {"offload": True}, {"recompute": True, "offload"
 FIXED = {"hardware": Hardware(flops=1e9, memory_bandwidth=1e9, host_bandwidth=1e9), "optimizer_bytes": 0}
 
 
+@pytest.fixture(autouse=True)
+def brief_recuts(monkeypatch):
+    monkeypatch.setattr("pipecompile.planner.planning.RECUT_SECONDS", 0.3)
+
+
 def kinds(pipe):
     return {event.kind for event in pipe.plan.timeline}
 
@@ -129,9 +134,8 @@ def test_the_cheapest_values_are_recomputed_first(deep):
     assert "aten.gelu.default" in again and "aten.addmm.default" not in again
 
 
-@pytest.mark.parametrize("options", [{"recompute": False, "offload": False}, {"schedule": "auto"}])
-def test_the_least_memory_that_an_error_gives_is_enough(deep, options, monkeypatch):
-    monkeypatch.setattr("pipecompile.planner.planning.RECUT_SECONDS", 0.3)
+@pytest.mark.parametrize("options", [{"recompute": False, "offload": False}, {"schedule": "auto", "microbatches": 4}])
+def test_the_least_memory_that_an_error_gives_is_enough(deep, options):
     with pytest.raises(PlanError, match=r"weights, gradients and optimizer state take .* and activations") as caught:
         planned(deep, memory_limit="100KiB", **options)
     least = re.search(r"least found is (\S+ \S+)", str(caught.value))[1]

@@ -1,45 +1,80 @@
 """Stock transformers models, unmodified, on unevenly padded batches."""
 
+import random
+
+import peft
 import pytest
 import torch
 import transformers
 
 import pipecompile
-from tests.eager import assert_step_matches, compile_with_reference
-from tests.zoo import ZOO
+from tests.architectures import DenseNet, Recurrent, Translator, UNet
+from tests.eager import assert_loop_matches, assert_step_matches, compile_with_reference
+from tests.zoo import ZOO, causal_inputs
 
-DENSE = ["gpt2", "llama", "qwen2", "gemma", "gemma2", "mistral", "opt", "gpt_neox", "bert", "distilbert", "t5", "vit"]
+LOOPED = ["resnet", "clip"]
+SMALLER = [("gpt2", 1), ("bert", 2)]
+SHALLOW = {
+    "mamba2": {"num_hidden_layers": 1},
+    "nemotron_h": {"layers_block_type": ["moe", "attention", "mamba"]},
+    "t5": {"num_layers": 2},
+    "whisper": {},
+    "convnext": {},
+}
+"""To save time. `python -m benchmarks.zoo` checks all of them at their full depth."""
 
 
-@pytest.mark.parametrize("gpus", [1, 2, 4])
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize(("name", "gpus"), [*((name, 4) for name in ZOO if name not in LOOPED), *SMALLER])
 def test_loss_and_gradients_are_eagers(name, gpus):
-    model, inputs = ZOO[name]()
+    model, inputs = ZOO[name](**SHALLOW.get(name, {"num_hidden_layers": 2}))
     pipe, reference = compile_with_reference(model, gpus, microbatches=3)
     assert_step_matches(pipe, reference, **inputs)
     assert all(stage.parameter_names for stage in pipe.stages)
     assert_step_matches(pipe, reference, **ZOO[name](batch=5, seq=12)[1])
 
 
-@pytest.mark.parametrize("name", ["whisper", "convnext"])
-def test_other_models_whose_rows_stay_apart(name):
-    model, inputs = ZOO[name]()
-    assert_step_matches(*compile_with_reference(model, 4, microbatches=4), **inputs)
+@pytest.mark.parametrize("name", LOOPED)
+def test_models_whose_rows_interact_follow_an_eager_loop(name):
+    model, inputs = ZOO[name](batch=8)
+    pipe, reference = compile_with_reference(model, 4, microbatches=2)
+    with pytest.warns(pipecompile.PipeCompileWarning, match=r"\.py:\d+\)? (may mix|mixes) the rows") as caught:
+        for batch in (inputs, ZOO[name](batch=11, seq=12)[1]):
+            assert_loop_matches(pipe, reference, **batch)
+    assert len(caught) == 1
 
 
-@pytest.mark.parametrize("name", ["resnet", "clip", "mixtral"])
-def test_models_whose_rows_may_interact_run_whole(name):
-    model, inputs = ZOO[name]()
-    pipe, reference = compile_with_reference(model, 4)
-    with pytest.warns(pipecompile.PipeCompileWarning, match=r"\.py:\d+\)? may mix the rows"):
-        assert_step_matches(pipe, reference, **inputs)
-    torch.testing.assert_close(pipe.state_dict(), reference.state_dict())
+def test_experts_in_a_python_loop():
+    model, inputs = ZOO["mixtral"](experts_implementation="eager", num_hidden_layers=2)
+    pipe, reference = compile_with_reference(model, 4, microbatches=3)
+    for batch in (inputs, ZOO["mixtral"](batch=5, seq=12)[1]):
+        assert_step_matches(pipe, reference, **batch)
+    assert "model.layers.1.mlp.experts" in pipe.report() and pipe._compiler.traces == 1
 
 
-def test_shapes_that_depend_on_values_are_refused_with_their_line():
-    model, inputs = ZOO["wav2vec2"]()
-    with pytest.raises(pipecompile.CaptureError, match=r"depends on a tensor's values, at .*\.py:\d+"):
-        pipecompile.compile(model, 2, example_inputs=inputs)
+@pytest.mark.parametrize("kind", [DenseNet, UNet, Translator, Recurrent])
+@pytest.mark.filterwarnings("ignore:batch_norm", "ignore:enable_nested_tensor")
+def test_architectures_in_plain_pytorch(kind):
+    pipe, reference = compile_with_reference(kind(), 4, microbatches=3)
+    for size in ((7, 8), (6, 4)):
+        (assert_loop_matches if kind is DenseNet else assert_step_matches)(pipe, reference, *kind.batch(*size))
+    assert pipe.plan.microbatches == 3
+
+
+def test_fifty_batches_of_random_sizes_share_a_trace():
+    pipe, generator = pipecompile.compile(ZOO["llama"](num_hidden_layers=1)[0], 2, microbatches=2), random.Random(0)
+    for _ in range(50):
+        pipe.step(**causal_inputs(generator.randint(2, 6), generator.randint(2, 64)))
+    assert pipe._compiler.traces == 1
+
+
+def test_lora_with_the_cache_left_on_and_a_count_of_items():
+    model, inputs = ZOO["llama"](num_hidden_layers=2)
+    model.config.use_cache = True
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+    pipe, reference = compile_with_reference(model, 3, microbatches=3)
+    for count in (50, 70):
+        assert_step_matches(pipe, reference, **inputs, num_items_in_batch=torch.tensor(count))
+    assert pipe._compiler.traces == 1
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])

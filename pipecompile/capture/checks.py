@@ -14,10 +14,11 @@ from torch.fx.node import map_aggregate
 
 from pipecompile.capture import private
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.lessons import UntraceableError
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.tracer import Tracer
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import ancestors, info, label, method, operands
+from pipecompile.ir.graph import ancestors, is_eager, label, method, operands
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -31,14 +32,17 @@ def check_repeatable(tracer: Tracer, first: list[Node], sizes: Sizes, path: str,
     earlier = set(first)
     reused = [operand for node in second for operand in operands(node) if operand in earlier]
     computed = [node for node in reused if method(node) != "weight"]
-    carries = any(method(node) in ("input", "weight") or is_random(node) for node in ancestors(computed))
+    carries = any(
+        method(node) in ("input", "weight") or is_random(node) or is_eager(node) for node in ancestors(computed)
+    )
     steps, repeated = _steps(first, sizes), _steps(second, sizes)
     remaining = iter(steps)
     alike = all(step in remaining for step in repeated) if reused else steps == repeated
     if (again := after_first.change(loosely=True)) or carries or not alike:
-        raise CaptureError(
-            f"each call of the model changes {again or path}, and a compiled graph would freeze that Python state. "
-            "Keep state in a buffer, draw random numbers with torch, and log outside the forward pass."
+        raise UntraceableError(
+            f"each call of the model changes {again or path}, and a compiled graph would freeze that Python state",
+            "Keep state in a buffer, draw random numbers with torch, and log outside the forward pass",
+            tracer.modules_changing(again or path) if again else (),
         )
 
 
@@ -48,16 +52,7 @@ def _steps(nodes: list[Node], sizes: Sizes) -> list[str]:
 
     # `x[:]` calls an operator or none, depending on whether the size is still symbolic.
     work = [node for node in nodes if not method(node) and node.args[2:] != (0, sys.maxsize)]
-    return [f"{node.target}{map_aggregate((node.args, node.kwargs), plain)}" for node in work]
-
-
-def check_backward(nodes: list[Node]) -> None:
-    for node in nodes:
-        if info(node).phase.is_backward and is_random(node):
-            raise CaptureError(
-                f"the backward pass of {info(node).origin} draws random numbers. If that is dropout under activation "
-                "checkpointing, its masks would not repeat: turn the model's checkpointing off."
-            )
+    return [f"{node.target}{map_aggregate((node.args[2 * is_eager(node) :], node.kwargs), plain)}" for node in work]
 
 
 def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
 
-from pipecompile.ir.graph import ancestors, body, context, label, method, new_graph, operands
+from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, is_eager, label, method, operands
+from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
-from pipecompile.ir.sizes import Sizes, concrete
+from pipecompile.ir.sizes import ROWS, Sizes
 
 Reader = Callable[[str, str], Tensor]
 """From a source's `ctx` method and name to its real value."""
@@ -47,6 +47,10 @@ def depends_on(node: Node) -> str | None:
             return f"the parameter {label(ancestor)}"
         if is_random(ancestor):
             return "a random number"
+        if is_eager(ancestor):
+            return f"the result of {label(ancestor)}"
+        if method(ancestor) == "input" and label(ancestor) == LOSS_GRADIENT:
+            return "a gradient"
     return None
 
 
@@ -61,28 +65,14 @@ def foregone(node: Node) -> bool | None:
 
 def extract(node: Node) -> Graph:
     """Copy a node and all that it reads into a graph of their own."""
-    graph = new_graph()
-    copies = {context(node.graph): context(graph)}
-    for old in ancestors([node]):
-        copies[old] = graph.node_copy(old, copies.__getitem__)
-    return graph
+    return copied(ancestors([node]))
 
 
 def evaluate(graph: Graph, read: Reader, sizes: Sizes) -> Any:
-    """Run a graph on the CPU and return its last value."""
-    values: dict[Node, Any] = {}
+    """A graph's last value."""
+    nodes = body(graph)
+    return interpret(nodes, read, sizes, nodes[-1:])[0]
 
-    def real(argument: Any) -> Any:
-        if isinstance(argument, Node):
-            return values[argument]
-        return torch.device("cpu") if isinstance(argument, torch.device) else concrete(argument, sizes)
 
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for node in body(graph):
-            if source := method(node):
-                values[node] = read(source, label(node)).cpu()
-            else:
-                args, kwargs = map_aggregate((node.args, node.kwargs), real)
-                assert callable(node.target)
-                values[node] = node.target(*args, **kwargs)
-    return values[node]
+def count_by_row(mask: Graph, read: Reader, sizes: Sizes) -> list[int]:
+    return evaluate(mask, read, sizes).reshape(sizes[ROWS], -1).count_nonzero(1).tolist()

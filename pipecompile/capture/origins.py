@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import Size, Tensor, nn
@@ -16,7 +16,7 @@ from pipecompile.ir.graph import Origin
 
 _DISPATCHER = (
     *("torch._compile", "torch._dynamo", "torch._ops", "torch._decomp", "torch._refs", "torch._prims"),
-    *("torch._subclasses", "torch.utils._", "pipecompile.capture.recorder"),
+    *("torch._subclasses", "torch.utils._", "pipecompile.capture.recorder", "pipecompile.capture.values"),
 )
 
 
@@ -27,6 +27,10 @@ class ModuleStack:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._thread = threading.get_ident()
         self.current: tuple[str, ...] = ()
+        self.failed: tuple[str, ...] | None = None
+        """Those that were being called when the latest exception was raised."""
+        self.on_turn: Callable[[], object] = lambda: None
+        """Is called just before `current` changes."""
         self.calls: dict[str, list[list[Size]]] = {}
 
     @contextmanager
@@ -39,12 +43,19 @@ class ModuleStack:
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if self._names.get(id(module)) and threading.get_ident() == self._thread:
+            self.on_turn()
+            self.failed = None
             self.current = (*self.current, self._names[id(module)])
 
     def _leave(self, module: nn.Module, args: Any, *keywords_and_output: Any) -> None:
         """After an exception PyTorch passes no keywords."""
         name = self._names.get(id(module))
         if name is not None and threading.get_ident() == self._thread:
+            if len(keywords_and_output) > 1:
+                self.on_turn()
+                self.failed = None
+            elif self.failed is None:
+                self.failed = self.current
             self.current = self.current[:-1]
             given = (*args, *(keywords_and_output[0].values() if len(keywords_and_output) > 1 else ()))
             self.calls.setdefault(name, []).append([each.shape for each in given if isinstance(each, Tensor)])
@@ -52,6 +63,14 @@ class ModuleStack:
     def origin(self) -> Origin:
         """The present module, and the innermost line that is neither PyTorch's nor ours."""
         return Origin(self.current, *model_line(_frames_within("_record_call", "pipecompile")))
+
+
+def model_site() -> tuple[CodeType, int] | None:
+    """The running instruction of the innermost code that is neither PyTorch's nor ours."""
+    frames = (frame for frame, _ in _frames_within("_record_call", "pipecompile"))
+    return next(
+        ((each.f_code, each.f_lasti) for each in frames if _package(each) not in ("torch", "pipecompile")), None
+    )
 
 
 def in_models_backward() -> bool:

@@ -30,7 +30,12 @@ __all__ = ["FakeTensor", "FakeTensorMode", "IntTrueDiv", "TorchDispatchMode", "t
 T = TypeVar("T")
 
 DEPENDS_ON_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Fixed(sympy.Function):  # type: ignore[misc]
+    """Its first argument, which is right only while the symbols that its arguments do not share keep their values."""
 
 
 class SymbolicShapes:
@@ -40,6 +45,7 @@ class SymbolicShapes:
         self._env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._variables: dict[sympy.Symbol, Any] = {}
         self._renamed: dict[sympy.Basic, sympy.Basic] = {}
 
     def variable(self, symbol: sympy.Symbol, value: int) -> Any:
@@ -48,7 +54,17 @@ class SymbolicShapes:
         source = ConstantSource(symbol.name)
         theirs = self._env.create_symbol(value, source, DimDynamic.DYNAMIC)
         self._ours[theirs] = symbol
-        return self._env.create_symintnode(theirs, hint=value, source=source)
+        self._variables[symbol] = self._env.create_symintnode(theirs, hint=value, source=source)
+        return self._variables[symbol]
+
+    def size(self, expression: sympy.Basic) -> Any:
+        """The reverse of `expression`."""
+        if isinstance(expression, Fixed):
+            symbols = [each.free_symbols for each in expression.args]
+            for symbol in (set.union(*symbols) - symbols[0]) & self._variables.keys():
+                int(self._variables[symbol])
+            expression = expression.args[0]
+        return sympy_interp(PythonReferenceAnalysis, self._variables, expression)
 
     def empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A fake tensor that no mode sees being made. Without strides it is contiguous."""
@@ -79,10 +95,8 @@ class SymbolicShapes:
                 found.append(symbol <= bounds.upper)
         return tuple(dict.fromkeys(map(self._rename, found)))
 
-    @property
-    def replaced(self) -> int:
-        """How many symbols tracing has had to fix."""
-        return len(self._env.replacements)
+    def is_fixed(self, symbol: sympy.Symbol) -> bool:
+        return any(self._ours.get(theirs) == symbol for theirs in self._env.replacements)
 
 
 @contextmanager
@@ -106,9 +120,9 @@ def tracing(shapes: SymbolicShapes) -> Iterator[None]:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true."""
-    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+def compiling(answer: bool = True) -> Iterator[None]:
+    """Set what `torch.compiler.is_compiling()` says."""
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, answer
     try:
         yield
     finally:

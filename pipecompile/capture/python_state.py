@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import logging
 import operator
@@ -29,6 +30,7 @@ MAX_ITEMS = 10_000
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
+_CODE: tuple[type, ...] = (nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, *_RANDOM)
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 Contents = dict[Any, Any]
@@ -54,7 +56,11 @@ class Snapshot:
     Checking it costs no second walk: if a path leads somewhere new, a holder along the old path has changed.
     """
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], follows_code: bool = True) -> None:
+        """Without `follows_code` it stops at modules, classes, functions and generators."""
+        self._names: list[tuple[Any, Mapping[str, Any], list[str]]] = []
+        self._tensors: list[tuple[str, Tensor]] = []
+        ignored: tuple[type, ...] = (*_PLAIN, *SYMBOLIC, Unwatched, logging.Logger, *(() if follows_code else _CODE))
         self._holders: list[_Holder] = []
         self._seen: dict[int, Any] = {}
         self.meta_constants: dict[int, str] = {}
@@ -65,13 +71,31 @@ class Snapshot:
         pending = deque((path, value, 0) for path, value in roots.items())
         while pending:
             path, value, depth = pending.popleft()
-            if not isinstance(value, (*_PLAIN, *SYMBOLIC, Unwatched, logging.Logger)) and id(value) not in self._seen:
+            if not isinstance(value, ignored) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 pending.extend(self._visit(path, value, depth))
 
-    def change(self, loosely: bool = False) -> str | None:
-        """The path of something that is no longer as it was. `loosely` lets one tensor replace another."""
-        for holder in self._holders:
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        return self._tensors
+
+    def globals(self) -> tuple[tuple[Any, str, Any], ...]:
+        """The data that the user's code finds in classes, and in modules that a worker would import afresh."""
+        return tuple(
+            (owner, name, scope[name])
+            for owner, scope, names in self._names
+            for name in names
+            if owner is not None and not callable(scope[name]) and not hasattr(scope[name], "__get__")
+            if not isinstance(scope[name], (types.ModuleType, logging.Logger)) and not isinstance(owner, enum.EnumType)
+        )
+
+    def change(self, loosely: bool = False, within: str | None = None) -> str | None:
+        """The path of something that is no longer as it was. `loosely` lets one tensor replace another.
+
+        `within` is a path that an earlier snapshot gave; only what leads there is looked at.
+        """
+        for holder in (
+            self._holders if within is None else [each for each in self._holders if within.startswith(each.path)]
+        ):
             now, saved = holder.read(), holder.saved
             if len(now) == len(saved) and (not now or _identical(now, saved)):
                 continue
@@ -96,6 +120,7 @@ class Snapshot:
     def _visit(self, path: str, value: Any, depth: int) -> Iterable[tuple[str, Any, int]]:
         """Start watching one object, and return what it leads to."""
         if isinstance(value, Tensor):
+            self._tensors.append((path, value))
             if value.is_meta and id(value) not in self._state:
                 self.meta_constants[id(value)] = path
             traits = _state_traits if id(value) in self._state else _constant_traits
@@ -139,7 +164,7 @@ class Snapshot:
     def _visit_class(self, cls: type, depth: int) -> Iterator[tuple[str, Any, int]]:
         if _is_users_class(cls):
             names = [name for name in vars(cls) if name == "__call__" or not name.startswith(("__", "_abc"))]
-            yield from self._watch_names(cls.__name__, vars(cls), names, functools.partial(setattr, cls), depth)
+            yield from self._watch_names(cls.__name__, vars(cls), names, functools.partial(setattr, cls), depth, cls)
             yield from ((base.__name__, base, depth) for base in cls.__bases__)
 
     def _visit_function(self, path: str, function: types.FunctionType, depth: int) -> Iterator[tuple[str, Any, int]]:
@@ -153,16 +178,26 @@ class Snapshot:
             yield from self._watch("", functools.partial(_open, cells), functools.partial(_close, cells), depth)
         yield path, function.__defaults__, depth
         loaded, attributes = _names_used(code)
-        yield from self._watch_names("", scope, loaded, scope.__setitem__, depth)
+        home = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
+        yield from self._watch_names(
+            "", scope, loaded, scope.__setitem__, depth, home if home and vars(home) is scope else None
+        )
         for name in loaded:
             module = scope.get(name)
             if isinstance(module, types.ModuleType) and _is_users(vars(module).get("__file__", ""), module.__name__):
-                yield from self._watch_names(name, vars(module), attributes, vars(module).__setitem__, depth)
+                yield from self._watch_names(name, vars(module), attributes, vars(module).__setitem__, depth, module)
 
     def _watch_names(
-        self, path: str, scope: Mapping[str, Any], names: Iterable[str], assign: Callable[[str, Any], None], depth: int
+        self,
+        path: str,
+        scope: Mapping[str, Any],
+        names: Iterable[str],
+        assign: Callable[[str, Any], None],
+        depth: int,
+        owner: Any,
     ) -> Iterator[tuple[str, Any, int]]:
         present = [name for name in names if name in scope]
+        self._names.append((owner, scope, present))
 
         def write(saved: Contents) -> None:
             for name, item in saved.items():

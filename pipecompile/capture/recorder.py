@@ -14,40 +14,44 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from pipecompile.capture import conditions, private
+from pipecompile.capture import private
+from pipecompile.capture.batch import Batch
+from pipecompile.capture.conditions import Reader
+from pipecompile.capture.lessons import Lessons, UntraceableError
 from pipecompile.capture.origins import ModuleStack, in_models_backward
+from pipecompile.capture.values import SELECTING, Values
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import Info, Origin, Phase, TensorType, body, context, info, new_graph
+from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, context, info, new_graph
 from pipecompile.ir.operators import is_random
-from pipecompile.ir.sizes import Sizes
-
-aten = torch.ops.aten
+from pipecompile.ir.sizes import ROWS
 
 
 class Recorder(private.TorchDispatchMode):
     """Sits below autograd and functionalization, so it sees functional aten operators, forward and backward."""
 
     def __init__(
-        self, shapes: private.SymbolicShapes, modules: ModuleStack, read: conditions.Reader, sizes: Sizes
+        self, shapes: private.SymbolicShapes, modules: ModuleStack, read: Reader, batch: Batch, lessons: Lessons
     ) -> None:
         super().__init__()
         self.graph = new_graph()
         self.phase = Phase.F
-        self.conditions: list[conditions.Condition] = []
+        self.shapes = shapes
+        self.values = Values(self, batch, lessons)
         self.constants: dict[str, Tensor] = {}
         self.fixed_at: Origin | None = None
-        """Where the model last turned a symbolic size into a number."""
-        self._shapes, self._modules, self._read, self._sizes = shapes, modules, read, sizes
+        """Where the model turned the symbol for its rows into a number."""
+        self._modules, self._read = modules, read
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
-        self._values: dict[Node, Any] = {}
+        self._fakes: dict[Node, Any] = {}
         self._forward: list[Info] = []
         self._autograd_numbers: list[int] = []
         self._anchor = Info(None, Origin(), Phase.F, 0)
-        self._replaced = self._seed = 0
+        self._draws: dict[int, int] = {}
+        self._seed = 0
 
     @contextmanager
     def watching_seed(self) -> Iterator[None]:
-        """Fake tensors draw nothing, so if the generator leaves this state, the model has set it."""
+        """If the generator has another seed later, the model has set it."""
         with torch.random.fork_rng([]):
             self._seed = torch.Generator().seed()
             torch.default_generator.manual_seed(self._seed)
@@ -71,48 +75,64 @@ class Recorder(private.TorchDispatchMode):
         tensor = private.unwrap(tensor)
         if id(tensor) not in self._nodes:
             if isinstance(tensor, private.FakeTensor):
-                raise self.error("a tensor appears that no operator made", "Compute it with PyTorch operators")
+                raise self.untraceable("a tensor appears that no operator made", "Compute it with PyTorch operators")
             self.constant(tensor, tensor)
         return self._nodes[id(tensor)][1]
 
     def error(self, cause: str, way_out: str) -> CaptureError:
         return CaptureError(f"{cause}, at {self._modules.origin()}. {way_out}.")
 
+    def untraceable(self, cause: str, way_out: str) -> UntraceableError:
+        return UntraceableError(f"{cause}, at {self._modules.origin()}", way_out, self.modules)
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """Those being called, or being differentiated."""
+        return self._modules.current or (self._anchor.origin.modules if self.phase is Phase.B else ())
+
+    def fake_of(self, node: Node, *dtypes: torch.dtype) -> Tensor | None:
+        """A node's value, if it is a tensor, and of one of these dtypes if any are given."""
+        fake = self._fakes.get(node)
+        return fake if isinstance(fake, Tensor) and (not dtypes or fake.dtype in dtypes) else None
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self.run(func, *args, **(kwargs or {}))
+
+    def run(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags and not _returns_tensors(func):
-            return self.read_value(func, *args, **kwargs)
+            return self.values.read(func, *args, **kwargs)
         if func._schema.is_mutable:
-            raise self.error(
+            raise self.untraceable(
                 f"{func} writes to a tensor in a way that cannot be captured",
                 "Use an operator that returns a new tensor, or register the tensor as a buffer",
             )
         if kwargs.get("generator") is not None:
-            raise self.error("the model draws from a torch.Generator of its own", "Use the default generator")
-        result = func(*args, **kwargs)
+            raise self.untraceable("the model draws from a torch.Generator of its own", "Use the default generator")
+        self.values.end_trial()
+        try:
+            result = func(*args, **kwargs)
+        except private.DEPENDS_ON_VALUES:
+            if func not in SELECTING:
+                raise
+            result = self.values.select(func, args)
         if _returns_tensors(func) or not func._schema.returns:
-            self._bind(node := self._operator(func, args, kwargs), result)
-            if is_random(node) and torch.initial_seed() != self._seed:
-                raise self.error("the model seeds the generator that it draws from", "Keep fixed noise in a buffer")
+            self._bind(node := self.operator(func, args, kwargs), result)
+            if is_random(node):
+                amend(node, draw=self.draw())
         return result
 
-    def read_value(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Answer `.item()` and its like from the real batch, and note that the graph depends on the answer."""
-        node = self._operator(func, args, kwargs)
-        outcome = conditions.foregone(node.all_input_nodes[0])
-        if outcome is None:
-            if cause := conditions.depends_on(node):
-                raise self.error(
-                    f"Python code reads a value that depends on {cause}",
-                    "Keep the decision in tensors (torch.where, a mask), or move it out of the forward pass",
-                )
-            graph = conditions.extract(node)
-            outcome = private.for_real(lambda: conditions.evaluate(graph, self.read, self._sizes))
-            self.conditions.append(conditions.Condition(graph, outcome, str(info(node).origin)))
-        self.graph.erase_node(node)
-        return outcome
+    def draw(self) -> int:
+        """A real number is drawn for each random operator, so code that rewinds the generator gets the same again."""
+        if torch.initial_seed() != self._seed:
+            raise self.error("the model seeds the generator that it draws from", "Keep fixed noise in a buffer")
+        token = private.for_real(lambda: int(torch.randint(2**62, (), device="cpu")))
+        return self._draws.setdefault(token, len(self._draws))
+
+    def eager(self, name: str, arguments: tuple[Any, ...], results: Sequence[Tensor]) -> Node:
+        self._bind(node := self._describe(self.graph.call_method(name, (context(self.graph), *arguments))), results)
+        return node
 
     def read(self, kind: str, name: str) -> Tensor:
         return self.constants[name] if kind == "constant" else self._read(kind, name)
@@ -120,18 +140,21 @@ class Recorder(private.TorchDispatchMode):
     def finish(self) -> None:
         """Give the nodes their types, now that it is known which sizes the model has fixed."""
         for node in body(self.graph):
-            value = self._values.get(node)
+            value = self._fakes.get(node)
             if isinstance(value, (tuple, list)):
                 node.meta["info"] = replace(info(node), type=tuple(map(self._type, value)))
             else:
                 node.meta["info"] = replace(info(node), type=self._type(value))
 
-    def _operator(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
-        args, kwargs = map_aggregate((tuple(args), kwargs), self._argument)
-        return self._describe(self.graph.call_function(func, args, kwargs))
+    def operator(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
+        return self._describe(self.graph.call_function(func, *self.arguments((tuple(args), kwargs))))
+
+    def arguments(self, values: Any) -> Any:
+        """With nodes for tensors, and expressions for symbolic sizes."""
+        return map_aggregate(values, self._argument)
 
     def _bind(self, node: Node, result: Any) -> None:
-        self._values[node] = result
+        self._fakes[node] = result
         if isinstance(result, Tensor):
             if result.layout != torch.strided:
                 raise self.error(f"{node.target} gives a sparse tensor", "Use dense tensors (sparse=False)")
@@ -148,8 +171,7 @@ class Recorder(private.TorchDispatchMode):
             self._anchor = node.meta["info"] = Info(None, self._modules.origin(), Phase.F, len(self._forward))
             self._forward.append(self._anchor)
             self._autograd_numbers.append(private.next_autograd_number())
-            if self._shapes.replaced > self._replaced:
-                self._replaced, self.fixed_at = self._shapes.replaced, self._anchor.origin
+            self._note_fixed_rows()
             return node
         # Autograd numbers its node before the operator is dispatched, so the first operator that saw a higher
         # number is the one being differentiated. Nodes made during the backward pass stay where it has got to.
@@ -157,14 +179,19 @@ class Recorder(private.TorchDispatchMode):
         if number is not None and (index := bisect_right(self._autograd_numbers, number)) < len(self._forward):
             self._anchor = self._forward[index]
         node.meta["info"] = replace(self._anchor, phase=Phase.B, by_autograd=not in_models_backward())
+        self._note_fixed_rows()
         return node
+
+    def _note_fixed_rows(self) -> None:
+        if self.fixed_at is None and self.shapes.is_fixed(ROWS):
+            self.fixed_at = self._anchor.origin
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
             return self.node_of(argument)
         if not isinstance(argument, private.SYMBOLIC):
             return argument
-        expression = self._shapes.expression(argument)
+        expression = self.shapes.expression(argument)
         if expression.free_symbols:
             return expression
         return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(argument)](expression)
@@ -172,7 +199,7 @@ class Recorder(private.TorchDispatchMode):
     def _type(self, value: Any) -> TensorType | None:
         if not isinstance(value, Tensor):
             return None
-        shape, strides = (tuple(map(self._shapes.expression, sizes)) for sizes in (value.shape, value.stride()))
+        shape, strides = (tuple(map(self.shapes.expression, sizes)) for sizes in (value.shape, value.stride()))
         return TensorType(shape, strides, value.dtype, value.device)
 
 

@@ -15,12 +15,15 @@ from torch.fx import Node
 from pipecompile.capture import private
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
+from pipecompile.capture.eager import EagerModules
+from pipecompile.capture.lessons import Lessons
 from pipecompile.capture.origins import ModuleStack
+from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.stand_ins import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, StandIn, StandIns
-from pipecompile.capture.structure import Structure, take_apart
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import Phase, body
+from pipecompile.ir.graph import LOSS_GRADIENT, Phase, body
+from pipecompile.ir.structure import Structure, take_apart
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -47,6 +50,7 @@ class Tracer:
         symbols: Collection[sympy.Symbol],
         read: Reader,
         meta_constants: Mapping[int, str],
+        lessons: Lessons,
     ) -> None:
         """Of the batch's symbols only those in `symbols` stay symbolic."""
         self._subject, self._batch, self._training = subject, batch, training
@@ -54,7 +58,8 @@ class Tracer:
         self.shapes = private.SymbolicShapes()
         self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
         self._modules = ModuleStack(subject.model)
-        self.recorder = Recorder(self.shapes, self._modules, read, batch.sizes)
+        self.recorder = Recorder(self.shapes, self._modules, read, batch, lessons)
+        self.eager = EagerModules(subject.model, lessons, self.recorder, self._modules)
         self.calls: dict[str, list[list[torch.Size]]] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
@@ -71,6 +76,23 @@ class Tracer:
     def repeat(self) -> list[Node]:
         """Record the call once more, with nothing reading its results. Returns the nodes of its forward pass."""
         return self._record_call(complete=False)
+
+    def modules_changing(self, path: str) -> tuple[str, ...]:
+        """Run the call once more, and return the modules that are being called when that Python state first changes."""
+        snapshot = Snapshot({"model": self._subject.model} | global_random_state())
+        found: list[tuple[str, ...]] = []
+
+        def look() -> None:
+            if not found and snapshot.change(loosely=True, within=path):
+                found.append(self.recorder.modules)
+
+        self._modules.on_turn = look
+        self.repeat()
+        return found[0] if found else ()
+
+    @property
+    def failed_in(self) -> tuple[str, ...]:
+        return self._modules.failed or self.recorder.modules
 
     def _record_call(self, complete: bool) -> list[Node]:
         model, recorder = self._subject.model, self.recorder
@@ -89,16 +111,17 @@ class Tracer:
             inputs = self._make_stand_ins(stand_ins, complete)
             state = {id(s.real): s.tensor for s in stand_ins.of_kind("weight", "buffer")}
             try:
-                with private.swapped(model, state) as contents:
+                with private.swapped(model, state) as contents, self.eager.intercepted(stand_ins):
                     with stand_ins:
                         result = self._run_model(inputs)
+                    recorder.values.end_trial(now=True)
                     forward = body(recorder.graph)[start:]
                     if complete:
                         self.calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self._record_outputs(result)
                         self._record_updates(stand_ins, contents())
                     if self._training:
-                        self._run_backward(result, stand_ins)
+                        self._run_backward(result[0], stand_ins)
             finally:
                 torch.clear_autocast_cache()
         return forward
@@ -118,12 +141,13 @@ class Tracer:
         ]
 
     def _run_model(self, inputs: list[Tensor]) -> Any:
-        """Return the loss when training, and otherwise the output."""
+        """Return the output; or when training, the loss and the fields that were asked for."""
         model, loss_fn = self._subject.model, self._subject.loss_fn
         args, kwargs, target = arguments = self._batch.structure.fill(inputs)
         output = model(*args, **kwargs)
         if self._training:
-            return _checked_loss(_loss_of(output) if loss_fn is None else loss_fn(output, target), loss_fn)
+            loss = _checked_loss(_loss_of(output) if loss_fn is None else loss_fn(output, target), loss_fn)
+            return loss, {name: _field_of(output, name) for name in self._batch.outputs}
         if not {id(leaf) for leaf in take_apart(arguments)[1]} <= set(map(id, inputs)):
             raise CaptureError(
                 "the model stores new tensors in an argument, such as a key-value cache, and the caller's copy would "
@@ -137,7 +161,9 @@ class Tracer:
         self.recorder.phase = Phase.B
         written = {s.name: private.unwrap(s.tensor) for s in stand_ins.of_kind("weight", "buffer")}
         with torch.autocast(self._subject.device.type, enabled=False), stand_ins:
-            private.backward(loss, torch.ones(loss.shape, dtype=loss.dtype, device=loss.device))
+            seed = self.shapes.empty((), None, torch.float64, loss.device)
+            self.recorder.source("input", LOSS_GRADIENT, seed)
+            private.backward(loss, private.wrap(seed).to(loss.dtype).reshape(loss.shape))
         for stand_in in stand_ins.of_kind("weight", "buffer"):
             if private.unwrap(stand_in.tensor) is not written[stand_in.name]:
                 raise CaptureError(
@@ -189,6 +215,25 @@ def _loss_of(output: Any) -> Any:
     if isinstance(output, Tensor):
         return output
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+
+
+class UnknownFieldError(ValueError):
+    pass
+
+
+def _field_of(output: Any, name: str | int) -> Any:
+    """As for ONNX, a bare tensor is called "output"."""
+    if isinstance(output, Tensor):
+        fields: Mapping[Any, Any] = {"output": output}
+    elif isinstance(output, (tuple, list)):
+        fields = dict(enumerate(output)) | dict(zip(getattr(output, "_fields", ()), output, strict=False))
+    else:
+        fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+    if name not in fields:
+        raise UnknownFieldError(
+            f"outputs names {name!r}, but the model's output has only {', '.join(map(repr, fields))}"
+        )
+    return fields[name]
 
 
 def _checked_loss(loss: Any, loss_fn: LossFunction | None) -> Tensor:

@@ -117,7 +117,9 @@ def _example(given: Mapping[str, Any], rows: int | None, length: int | None, dty
 
     inputs, target = given["example_inputs"], given.get("example_target")
     args = () if isinstance(inputs, Mapping) else tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
-    batch = read_batch(given["model"], args, {} if args else inputs, NO_TARGET if target is None else target)
+    batch = read_batch(
+        given["model"], args, {} if args else inputs, NO_TARGET if target is None else target, given.get("batch_axes")
+    )
     if length is not None and length_symbol(0) not in batch.sizes:
         raise ValueError("the inputs have no length to set; leave --length out")
     sizes = {symbol: size for symbol, size in {ROWS: rows, length_symbol(0): length}.items() if size}

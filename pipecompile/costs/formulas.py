@@ -5,7 +5,7 @@ from __future__ import annotations
 import sympy
 from torch.fx import Node
 
-from pipecompile.ir.graph import method, operands, result_types, tensor_type
+from pipecompile.ir.graph import info, is_eager, method, operands, result_types, tensor_type
 from pipecompile.ir.operators import arguments, is_getitem, is_view, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -25,6 +25,8 @@ def flops(node: Node) -> sympy.Expr:
     name, given = op_name(node), arguments(node)
     if is_free(node):
         return sympy.S.Zero
+    if is_eager(node):
+        return info(node).flops
     if name in _LEFT_FACTOR:
         left, right = (
             tensor_type(factor) for factor in node.args[_LEFT_FACTOR[name] :][:2] if isinstance(factor, Node)
@@ -60,4 +62,4 @@ def traffic(node: Node) -> sympy.Expr:
 
 def is_cheap(node: Node, sizes: Sizes) -> bool:
     """Whether computing a value again takes about as long as moving it would."""
-    return concrete(flops(node), sizes) <= CHEAP_FLOPS_PER_BYTE * concrete(traffic(node), sizes)
+    return not is_eager(node) and concrete(flops(node), sizes) <= CHEAP_FLOPS_PER_BYTE * concrete(traffic(node), sizes)

@@ -22,7 +22,7 @@ from pipecompile.costs.cache import TimingCache
 from pipecompile.costs.devices import NOMINAL
 from pipecompile.costs.estimates import estimate_all
 from pipecompile.costs.formulas import is_free, traffic
-from pipecompile.ir.graph import method, operands, tensor_type
+from pipecompile.ir.graph import is_eager, method, operands, tensor_type
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -62,7 +62,7 @@ def time_nodes(
 ) -> Timings:
     """An operator that cannot be timed gets its formula, scaled by how far the formula was off for its kind."""
     seconds = estimate_all(nodes, sizes, NOMINAL[device.type])
-    calls = {node: _call(node, sizes) for node in nodes if not is_free(node) and node not in skip}
+    calls = {node: _call(node, sizes) for node in nodes if not (is_free(node) or is_eager(node) or node in skip)}
     keys = {node: repr(call) for node, call in calls.items()}
     distinct = {key: node for node, key in keys.items()}
     estimates = {key: seconds[node] for key, node in distinct.items()}

@@ -5,22 +5,23 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.trace import Trace, capture
+from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import Subject
 from pipecompile.driver.cost_model import microbatch_sizes
 from pipecompile.driver.executable import Executable, Staged, build_programs, cut_into_stages
 from pipecompile.driver.layout import Layout, choose_layout, usual_microbatches
 from pipecompile.driver.options import Options
-from pipecompile.errors import PlanError, warn
-from pipecompile.ir.sizes import BATCH, Sizes
-from pipecompile.passes import prepare_graph
+from pipecompile.driver.splitting import fixed_microbatches
+from pipecompile.driver.tracing import best_trace
+from pipecompile.errors import warn
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, lengths
 from pipecompile.planner.replay import adapted
 from pipecompile.runtime.cluster import Cluster
 
@@ -47,9 +48,11 @@ class Compiler:
         self.traces = 0
 
     def executable(self, batch: Batch, training: bool, read: Reader) -> Executable:
-        entry = self._entry(batch, training, read)
-        joint, cluster = entry.trace.joint, self._cluster
-        count = self._fixed_microbatches(entry.trace, batch.rows, training)
+        dtype = self._options.autocast
+        with nullcontext() if dtype is None else torch.autocast(self._subject.device.type, dtype):
+            entry = self._entry(batch, training, read)
+        joint, cluster, batch = entry.trace.joint, self._cluster, entry.trace.bind(batch)
+        count = fixed_microbatches(entry.trace, batch, self._options, read, self._warn_once)
         if self._layout is None:
             model, options = self._subject.model, self._options
             with _without_collector():
@@ -82,8 +85,7 @@ class Compiler:
                     return entry
                 reasons.append(reason)
         with _without_collector():
-            trace = capture(self._subject, batch, training, read)
-            entry = _Entry(key, replace(trace, joint=prepare_graph(trace.joint)))
+            entry = _Entry(key, best_trace(self._subject, self._options, batch, training, read))
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
         self.traces += 1
         if self.traces == TRACES_BEFORE_WARNING:
@@ -95,7 +97,7 @@ class Compiler:
         return entry
 
     def _check_size(self, sizes: Sizes, planned: Sizes) -> None:
-        now, before = (math.prod(size for symbol, size in each.items() if symbol != BATCH) for each in (sizes, planned))
+        now, before = (each[ROWS] * math.prod(lengths(each).values()) for each in (sizes, planned))
         if now > before and self._options.memory_limit is not None:
             self._warn_once(
                 "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
@@ -113,25 +115,6 @@ class Compiler:
         if self._is_planned_unsplit or (planned == layout.sizes[BATCH] and rows > planned):
             planned = max(planned, usual_microbatches(rows, self._options.ranks))
         return min(planned, rows)
-
-    def _fixed_microbatches(self, trace: Trace, rows: int, training: bool) -> int | None:
-        """The count that the user or the model dictates, if either does."""
-        asked, reason = self._options.microbatches, trace.joint.unsplittable
-        if reason is None:
-            return asked and min(asked, rows)
-        if min(asked or usual_microbatches(rows, self._options.ranks), rows) == 1:
-            return 1
-        if training and asked:
-            raise PlanError(
-                f"microbatches={asked} would not give the whole batch's gradients: {reason}. Pass microbatches=1, or "
-                "call step() on each part of the batch if you want the rows to interact only within a part."
-            )
-        if training:
-            self._warn_once(
-                f"{reason}, so the batch runs as one micro-batch: exact, but the ranks take turns. "
-                "Pass microbatches=1 to accept that."
-            )
-        return 1
 
 
 @contextmanager

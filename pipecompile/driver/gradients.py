@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from pipecompile.driver.executable import Executable
+from pipecompile.driver.loss_scale import LossScale
 from pipecompile.driver.weights import Weights
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.rank import Move, Rank
@@ -21,13 +24,39 @@ class Gradients:
         """For each parameter that has a gradient, the ranks that have a part of it."""
         self.applied: set[str] = set()
         """The parameters whose gradient an optimizer has used and nothing has cleared since."""
+        self.loss_scale = LossScale()
+        self._factor = 1.0
+        """By how much the gradients on the ranks are scaled. That is undone when they are first read."""
+        self._is_finite: bool | Literal["unchecked"] = True
+        """Whether none of them has overflowed under loss scaling."""
         weights.on_restructure = self._follow_structure
+
+    def before_step(self, is_scaled: bool) -> float:
+        """Returns what the step must multiply its loss by."""
+        self._rescale(self.loss_scale.value if is_scaled else 1.0)
+        self._is_finite = "unchecked" if is_scaled or (self.holders and self._is_finite is not True) else True
+        return self._factor
+
+    def may_apply(self) -> bool:
+        """After an overflow on any rank no optimizer steps, and the scale falls."""
+        self.collect()
+        if self._is_finite == "unchecked":
+            norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (math.inf,)))
+            self._is_finite = bool(norms.isfinite().all())
+            self.loss_scale.update(self._is_finite)
+        return self._is_finite
+
+    def _rescale(self, factor: float) -> None:
+        if self.holders and factor != self._factor:
+            self._cluster.call(Rank.scale_gradients, lambda rank: (factor / self._factor,))
+        self._factor = factor
 
     def added_by(self, executable: Executable) -> None:
         for name, ranks in executable.ranks_using("grad", "accumulate").items():
             self.holders.setdefault(name, set()).update(ranks)
 
     def collect(self) -> None:
+        self._rescale(1.0)
         owner = self._weights.owner
         moves = [
             Move(name, at, owner(name)) for name in self.holders for at in sorted(self.holders[name] - {owner(name)})

@@ -15,7 +15,7 @@ from pipecompile.driver.memory import peak_memory
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
 from pipecompile.ir.costs import Hardware
-from pipecompile.ir.graph import Joint, body, info
+from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.sizes import BATCH, Sizes, size_symbol
@@ -89,7 +89,7 @@ def choose_layout(
 
     counts = [count] if count else list(microbatch_counts(rows, options.ranks))
     # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
-    if is_count_kept := any(map(is_random, body(joint.graph))):
+    if is_count_kept := any(map(is_random, body(joint.graph))) or bool(joint.eager):
         counts = [usual, *(each for each in counts if each > usual)]
     timed = sorted(counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
     costs = CostModel(joint, units, model, options, device, threads, timed)
@@ -98,10 +98,9 @@ def choose_layout(
         return peak_memory(joint, bound(plan, units), model)
 
     def plan_for(hardware: tuple[Hardware, ...]) -> Plan:
-        trains = any(info(node).phase.is_backward for node in body(joint.graph))
         problems = (costs.problem(each, hardware) for each in counts)
         return best_plan(
-            problems, constraints, True, measure if trains and not costs.has_given_sizes else None, is_count_kept
+            problems, constraints, True, measure if joint.trains and not costs.has_given_sizes else None, is_count_kept
         )
 
     hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)

@@ -44,9 +44,8 @@ class PipelineOptimizer(Optimizer):
         session = self._session
         session.begin()
         names = [name for group in self._names() for name in group if name in session.gradients.holders]
-        if not names:
+        if not names or not session.gradients.may_apply():
             return loss
-        session.gradients.collect()
         if self._sent is None:
             self._start()
         groups = self._groups()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import math
 import numbers
 import os
@@ -39,6 +40,8 @@ class Options:
     optimizer_bytes: float = 8
     plan: Plan | None = None
     timeout: float = 600
+    autocast: torch.dtype | None = None
+    batch_axes: Mapping[str, int | None] = field(default_factory=dict)
 
     @property
     def constraints(self) -> Constraints:
@@ -96,6 +99,21 @@ def with_model_options(
         timeout=_number("timeout", timeout, 0.001, MAX_TIMEOUT),
     )
     return options if plan is None else _following(options, plan)
+
+
+def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_axes: Any) -> Options:
+    if autocast is not None and autocast is not torch.bfloat16 and autocast is not torch.float16:
+        raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}")
+    if not isinstance(batch_axes, Mapping | None):
+        raise TypeError(f"batch_axes must be a dictionary from an input's name to an axis or None, not {batch_axes!r}")
+    known = inspect.signature(model.forward).parameters
+    takes_any = any(each.kind is inspect.Parameter.VAR_KEYWORD for each in known.values())
+    for name, axis in (batch_axes or {}).items():
+        if not isinstance(name, str) or isinstance(axis, bool) or not isinstance(axis, int | None):
+            raise TypeError(f"batch_axes maps an input's name to an axis or None, not {name!r} to {axis!r}")
+        if not takes_any and name.partition(".")[0] not in (*known, "target"):
+            raise ValueError(f"batch_axes names {name!r}, but the model's forward takes {', '.join(known)}")
+    return replace(options, autocast=autocast, batch_axes=dict(batch_axes or {}))
 
 
 def _following(options: Options, plan: Any) -> Options:

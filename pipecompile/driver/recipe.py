@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipecompile.capture.structure import take_apart
+from pipecompile.ir.structure import take_apart
 from pipecompile.runtime.optimizer import Recipe
 
 _SCHEDULER_MARKS = ("step", "_opt_called")

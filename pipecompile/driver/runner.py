@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+import random
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from pipecompile.capture.batch import Batch
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
+from pipecompile.driver.outputs import merged_outputs
 from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError, RankError
-from pipecompile.ir.graph import Merge
+from pipecompile.ir.eager import Seeds
+from pipecompile.ir.graph import LOSS_GRADIENT
 from pipecompile.ir.profile import Profile
-from pipecompile.ir.sizes import Sizes, concrete
 from pipecompile.runtime.cluster import Arguments, Cluster
+from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.rank import Rank
 
 MAX_LOADED = 32
@@ -34,14 +36,17 @@ class Runner:
         self.code_folders: list[str | None] = [None]
         """Where code has been exported. After each export the ranks load it anew, under the latest paths."""
         self._loaded: dict[tuple[Executable, int], int] = {}
-        self._keys = itertools.count()
+        self._keys, self._steps = itertools.count(), itertools.count()
         self._connected: set[tuple[int, int]] = set()
 
-    def run(self, executable: Executable, batch: Batch) -> Any:
-        seed = int(torch.randint(2**62, (), device="cpu")) if executable.programs[0].random else 0
-        training, arguments = executable.staged.training, self._arguments(executable, batch)
+    def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
+        trace, training = executable.staged.trace, executable.staged.training
+        batch, seeds = trace.bind(batch), self._seeds(executable.programs[0].draws)
+        if training:
+            scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
+        arguments = self._arguments(executable, batch, scale)
         try:
-            replies = self._cluster.call(Rank.run, lambda rank: (*arguments(rank), seed))
+            replies = self._cluster.call(Rank.run, lambda rank: (*arguments(rank), seeds))
         except RankError:
             with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
                 self._cluster.call(Rank.undo, lambda rank: (training,))
@@ -51,32 +56,43 @@ class Runner:
         self._gradients.added_by(executable)
         self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using("update").items()})
 
-        trace = executable.staged.trace
-        leaves = {index: concrete(size, batch.sizes) for index, size in trace.output_sizes.items()}
-        for reply in replies:
-            for index, parts in reply.items():
-                leaves[index] = parts[0] if len(parts) == 1 else _merge(parts, trace.joint.merges[index], batch.sizes)
-        return trace.outputs.fill([leaves[index] for index in range(len(leaves))])
+        leaves, updates = merged_outputs(trace, batch, replies)
+        self._weights.assign(updates)
+        return trace.outputs.fill(leaves)
 
     def profile(self, executable: Executable, batch: Batch) -> Profile:
-        arguments, trainers = self._arguments(executable, batch), executable.ranks_using("grad", "accumulate")
+        arguments = self._arguments(executable, executable.staged.trace.bind(batch), 1.0)
+        trainers = executable.ranks_using("grad", "accumulate")
         measured = self._cluster.call(
             Rank.profile, lambda rank: (*arguments(rank), [name for name in trainers if rank in trainers[name]])
         )
         return profile_of(executable.plan, measured)
 
-    def _arguments(self, executable: Executable, batch: Batch) -> Arguments:
+    def _seeds(self, draws: frozenset[str]) -> Seeds:
+        """A generator that the model has not been seen to use is left alone, but its seed still changes."""
+        spare = hash((torch.initial_seed(), next(self._steps)))
+        return Seeds(
+            int(torch.randint(2**62, (), device="cpu")) if "torch" in draws else spare,
+            random.getrandbits(62) if "python" in draws else spare,
+            int(np.random.randint(2**31)) if "numpy" in draws else spare,
+        )
+
+    def _arguments(self, executable: Executable, batch: Batch, scale: float) -> Arguments:
         """The program's key, the inputs that a rank reads, and the sizes."""
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         readers = executable.ranks_using("input")
-        sizes = {symbol.name: size for symbol, size in batch.sizes.items()}
-        return lambda rank: (key, {name: batch.tensors[name] for name in readers if rank in readers[name]}, sizes)
+        sizes = {symbol.name: size for symbol, size in (*batch.sizes.items(), *batch.counts.items())}
+        inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
+        return lambda rank: (key, {name: inputs[name] for name in readers if rank in readers[name]}, sizes)
 
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
         source = "".join((*executable.staged.code, *(program.code for program in programs)))
         self._cluster.agree(lambda: {"compiled programs": hashlib.sha256(source.encode()).hexdigest()[:12]})
+        targets = {node.target: None for stage in executable.staged.stages for node in stage.nodes()}
+        if foreign := [ForeignOperator.of(each) for each in targets if getattr(each, "namespace", "aten") != "aten"]:
+            self._cluster.call(Rank.register, lambda rank: (foreign,))
         self._weights.place(executable)
 
         readers, all_constants = executable.ranks_using("constant"), executable.staged.trace.constants
@@ -95,13 +111,3 @@ class Runner:
             self._connected.update(pairs)
         self._loaded[executable, len(self.code_folders)] = key
         return key
-
-
-def _merge(parts: Sequence[Tensor], merge: Merge, sizes: Sizes) -> Tensor:
-    if merge.how == "first":
-        return parts[0]
-    if merge.how == "sum":
-        return torch.stack(list(parts)).sum(0, dtype=parts[0].dtype)
-    groups = concrete(merge.groups, sizes)
-    grouped = [part.unflatten(merge.axis, (groups, part.shape[merge.axis] // groups)) for part in parts]
-    return torch.cat(grouped, merge.axis + 1).flatten(merge.axis, merge.axis + 1)

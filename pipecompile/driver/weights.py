@@ -120,6 +120,12 @@ class Weights:
         self._ahead -= values.keys()
         self._ahead |= {name for name, value in values.items() if not _equal(value, self.in_model[name])}
 
+    def assign(self, values: Mapping[str, Tensor]) -> None:
+        """New values of buffers that the ranks hold, from a step's epilogue."""
+        laid_out = {name: torch.empty_like(self.in_model[name], device="cpu") for name in values}
+        self._upload({name: laid_out[name].copy_(value) for name, value in values.items()})
+        self._ahead |= values.keys()
+
     def model_caught_up(self) -> None:
         self._loaded, self._blueprints, self._ahead = {}, {}, set()
         self._stamp(self.in_model)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch.fx import Graph
 
-from pipecompile.emit.text import citation, literal, type_name
-from pipecompile.ir.graph import Joint, body, info, method, result_types
-from pipecompile.ir.operators import is_getitem
+from pipecompile.emit.text import call_arguments, citation, literal, type_name
+from pipecompile.ir.graph import Joint, body, info, result_types
+from pipecompile.ir.operators import is_getitem, op_name
 from pipecompile.ir.stage import StageGraphs
 
 
@@ -21,9 +21,9 @@ def _graph_text(title: str, graph: Graph) -> str:
     lines = [f"{title}:"]
     for node in body(graph):
         facts = info(node)
-        arguments = [literal(each, lambda operand: operand.name) for each in node.args[1 if method(node) else 0 :]]
+        arguments = [literal(each, lambda operand: operand.name) for each in call_arguments(node)]
         arguments += [f"{name}={literal(each, lambda operand: operand.name)}" for name, each in node.kwargs.items()]
-        callee = f"ctx.{node.target}" if method(node) else "getitem" if is_getitem(node) else node.target
+        callee = op_name(node) if node.op == "call_method" or is_getitem(node) else node.target
         notes = "  ".join(filter(None, (", ".join(map(type_name, result_types(node))), citation(facts.origin))))
         target = f"{node.name} = " * bool(node.users)
         lines.append(f"  {facts.phase.name:7} {facts.position:5}  {target}{callee}({', '.join(arguments)})  # {notes}")

@@ -40,6 +40,11 @@ def literal(value: Any, name_of: Callable[[Node], str]) -> str:
     raise CaptureError(f"an operator takes a {type(value).__name__}, which cannot be written as code; use plain values")
 
 
+def call_arguments(node: Node) -> tuple[Any, ...]:
+    """Without the `ctx` whose method it calls."""
+    return node.args[1:] if node.op == "call_method" else node.args
+
+
 def quoted(text: str) -> str:
     return repr(text) if '"' in text else f'"{repr(text)[1:-1]}"'
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
+from pipecompile.capture.batch import NO_TARGET, Axes, Batch, read_batch
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import NoLossError, Subject
 from pipecompile.driver.executable import Executable
@@ -35,13 +35,14 @@ class Guesser:
     subject: Subject
     compile: Callable[[Batch, bool], Executable]
     trace_forward: Callable[[Batch], Trace]
+    batch_axes: Axes | None
     usual_rows: int
     rows: int | None
     length: int | None
 
     @quiet_logs()
     def guess(self, way_out: str) -> Guess:
-        """With a loss if any labels give one. An error that other inputs would not cure is raised as it is."""
+        """With a loss if any labels give one. If nothing compiles, the error has the first failure."""
         failure = "it has no example_input_array, no dummy_inputs and no first layer of a known kind"
         has_failed = False
         for candidate in candidates(self.subject.model, self.rows or self.usual_rows, self.length):
@@ -49,11 +50,7 @@ class Guesser:
             for batch, training in self._trials(candidate, bare):
                 try:
                     executable = self.compile(batch, training)
-                except CaptureError as error:
-                    if type(error) is CaptureError:
-                        raise CaptureError(
-                            f"{error} (The inputs were guessed, {_describe(candidate, batch)}.)"
-                        ) from error
+                except (CaptureError, ValueError) as error:
                     if not has_failed and not isinstance(error, NoLossError):
                         cause = str(error).partition("\n")[0].rstrip(".")
                         has_failed, failure = True, f"with a guess {_describe(candidate, batch)}, {cause}"
@@ -85,7 +82,9 @@ class Guesser:
     def _batch(self, candidate: Candidate, labels: Mapping[str, object], target: object = NO_TARGET) -> Batch | None:
         """None if the model's `forward` does not take it."""
         try:
-            batch = read_batch(self.subject.model, candidate.args, {**candidate.kwargs, **labels}, target)
+            batch = read_batch(
+                self.subject.model, candidate.args, {**candidate.kwargs, **labels}, target, self.batch_axes
+            )
         except (TypeError, ValueError):
             return None
         asked = {ROWS: self.rows, length_symbol(0): self.length}

@@ -5,6 +5,9 @@ Operators are `call_function` nodes. All contact with the outside is a `call_met
     sources  ctx.input(name), ctx.weight(name), ctx.buffer(name), ctx.constant(name), ctx.grad(name)
     sinks    ctx.output(index, value), ctx.update(name, value), ctx.accumulate(name, value)
 
+A module that cannot be traced is `ctx.eager(name, operands, shapes)`, with `ctx.eager_backward(name, operands,
+gradients)` as its derivative. These two count as operators.
+
 The graph is functional. The only operators that write in place are those that add into a `ctx.grad`.
 """
 
@@ -14,15 +17,19 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import sympy
 import torch
 from torch.fx import Graph, Node
 
+from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.sizes import Sizes, concrete
 
 SOURCES = frozenset({"input", "weight", "buffer", "constant", "grad"})
+EAGER = ("eager", "eager_backward")
+LOSS_GRADIENT = "loss.grad"
+"""The input with which the backward pass begins: 1, unless the step or its loss is scaled."""
 
 
 class Phase(enum.Enum):
@@ -98,6 +105,10 @@ class Info:
     """The place along the forward pass. A backward node has that of the forward node that it differentiates."""
     by_autograd: bool = False
     """Made by one of PyTorch's own derivative formulas, rather than by the model's code."""
+    draw: int | None = None
+    """Random operators with the same one get the same numbers, as under the model's own checkpointing."""
+    flops: sympy.Expr = sympy.S.Zero
+    """Of a module that runs eagerly."""
 
 
 @dataclass(frozen=True)
@@ -107,19 +118,39 @@ class Joint:
     graph: Graph
     sizes: Sizes
     """The value of each symbol in the batch that was traced."""
-    split_inputs: frozenset[str]
-    """The inputs whose first axis holds the batch's rows."""
+    split_inputs: Mapping[str, int]
+    """The inputs that hold the batch's rows, each with the axis that does."""
     unsplittable: str | None = None
     """Why the batch cannot be split into micro-batches, if it cannot."""
     calls: Mapping[str, Sequence[Sequence[tuple[sympy.Expr, ...]]]] = field(default_factory=dict)
     """For each module that is called, for each call, the shapes of its tensor arguments."""
     merges: Mapping[int, Merge] = field(default_factory=dict)
     """How each output's values from the micro-batches combine."""
+    eager: Mapping[str, EagerCall] = field(default_factory=dict)
+    mixing: Mixing | None = None
+    epilogue: Graph | None = None
+    """What the driver computes after a step, from the outputs with negative indices."""
+
+    @property
+    def trains(self) -> bool:
+        return any(method(node) == "accumulate" or info(node).phase.is_backward for node in body(self.graph))
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """Rows interact, so that micro-batches give other gradients than the whole batch."""
+
+    reason: str
+    scope: Literal["statistics", "module", "step"]
+    """What sees a micro-batch as if it were the batch: batch norm, a module that runs eagerly, or everything."""
+    least_rows: int = 1
 
 
 @dataclass(frozen=True)
 class Merge:
-    """`how` is "first", "sum", or "concatenate": along `axis`, within each of its `groups` equal parts."""
+    """`how` is "first", "sum", "mean" (by rows), "list", "spread" (each row gets its micro-batch's value, on a new
+    first axis) or "concatenate": along `axis`, within each of its `groups` equal parts.
+    """
 
     how: str
     axis: int = 0
@@ -164,8 +195,12 @@ def operands(node: Node) -> list[Node]:
 
 
 def method(node: Node) -> str | None:
-    """The name of the `ctx` method that a node calls, if it calls one."""
-    return str(node.target) if node.op == "call_method" else None
+    """The name of the `ctx` method that a node calls, if it calls one that is not an operator."""
+    return str(node.target) if node.op == "call_method" and node.target not in EAGER else None
+
+
+def is_eager(node: Node) -> bool:
+    return node.op == "call_method" and node.target in EAGER
 
 
 def label(node: Node) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from pipecompile.ir.graph import SOURCES, body, method, operands
+from pipecompile.ir.graph import SOURCES, body, is_eager, method, operands
 
 
 def schema(target: Any) -> Any:
@@ -23,7 +23,7 @@ def _name(target: Any) -> str:
 
 def op_name(node: Node) -> str:
     """ "mm" for aten.mm.default, "ctx.input" for that method. Operators from outside aten keep their namespace."""
-    return f"ctx.{node.target}" if method(node) else _name(node.target)
+    return f"ctx.{node.target}" if node.op == "call_method" else _name(node.target)
 
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:
@@ -93,7 +93,7 @@ def weight_free(graph: Graph) -> set[Node]:
     """The nodes that depend on no parameter and on no random number: any rank can compute them at any time."""
     found: set[Node] = set()
     for node in body(graph):
-        if method(node) in ("weight", "grad") or has_effect(node) or is_random(node):
+        if method(node) in ("weight", "grad") or has_effect(node) or is_random(node) or is_eager(node):
             continue
         if all(operand in found for operand in operands(node)):
             found.add(node)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from pipecompile.ir.eager import EagerCall
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -83,11 +85,12 @@ class Program:
     channels: Mapping[str, Channel]
     placement: tuple[int, ...]
     microbatches: int
-    split_inputs: frozenset[str]
+    split_inputs: Mapping[str, int]
+    eager: Mapping[str, EagerCall]
     cpu_constants: frozenset[str]
     """The constants that stay on the CPU when the rank has a GPU."""
-    random: bool
-    """Whether any stage draws random numbers."""
+    draws: frozenset[str]
+    """The fields of `Seeds` whose generators any stage uses."""
     is_frugal: bool
     """Whether memory is short, so that giving it back to the system is worth the page faults."""
     folder: str | None = None

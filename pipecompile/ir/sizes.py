@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -27,6 +28,11 @@ def length_symbol(index: int) -> sympy.Symbol:
     return size_symbol("s" if index == 0 else f"s{index + 1}")
 
 
+def selection_symbol(index: int) -> sympy.Symbol:
+    """n, n2, ...: how many elements a mask selects in a micro-batch. In the whole batch they are all_n, all_n2, ..."""
+    return size_symbol("n" if index == 0 else f"n{index + 1}")
+
+
 def concrete(value: Any, sizes: Sizes) -> Any:
     """Return the Python number or truth value of an expression. Anything else is returned as it is."""
     return _evaluate(value, tuple(sizes.items())) if isinstance(value, sympy.Basic) else value
@@ -41,13 +47,23 @@ def _evaluate(expression: sympy.Basic, sizes: tuple[tuple[sympy.Symbol, int], ..
 
 
 def has_rows(value: Any) -> bool:
-    return isinstance(value, sympy.Basic) and ROWS in _symbols(value)
+    return bool(row_symbols(value))
+
+
+def row_symbols(value: Any) -> frozenset[sympy.Symbol]:
+    """Those of its symbols that count something of which each micro-batch has a part."""
+    return _row_symbols(value) if isinstance(value, sympy.Basic) else frozenset()
 
 
 @lru_cache(maxsize=8192)
-def _symbols(expression: sympy.Basic) -> frozenset[sympy.Symbol]:
-    return frozenset(expression.free_symbols)
+def _row_symbols(expression: sympy.Basic) -> frozenset[sympy.Symbol]:
+    return frozenset(symbol for symbol in expression.free_symbols if re.fullmatch(r"b|n\d*", symbol.name))
 
 
 def for_whole_batch(value: Any) -> Any:
-    return value.xreplace({ROWS: BATCH}) if has_rows(value) else value
+    whole = {symbol: BATCH if symbol == ROWS else size_symbol(f"all_{symbol}") for symbol in row_symbols(value)}
+    return value.xreplace(whole) if whole else value
+
+
+def lengths(sizes: Sizes) -> Sizes:
+    return {symbol: size for symbol, size in sizes.items() if re.fullmatch(r"s\d*", symbol.name)}

@@ -19,7 +19,7 @@ class StageGraphs:
     ctx.publish(name, value, axis), ctx.prepared(name)           from `prepare` to every micro-batch
     ctx.checkpoint(name, value)                                  a `save` for `recompute` to load
     ctx.offload(names), ctx.reload()                             saved values may wait on the host in between
-    ctx.seed(position)                                           before each random operator
+    ctx.seed(draw, has_rows)                                     before each random operator
     """
 
     index: int

@@ -22,7 +22,7 @@ from pipecompile.quantities import format_bytes
 Measure = Callable[[Plan], Sequence[float]]
 """From a plan to the memory that each rank's generated program would need."""
 
-SEARCH_SECONDS, LARGE_SEARCH_SECONDS = 9.0, 36.0
+SEARCH_SECONDS, LARGE_SEARCH_SECONDS = 9.0, 24.0
 """The search's work on an ordinary problem, and on the largest."""
 RECUT_SECONDS, RETUNE_SECONDS = 3.0, 0.3
 """The work on finding cuts on which a named schedule fits in memory; and on better ones, if saving makes it fit."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from pipecompile.ir.eager import EagerCall, Seeds
+from pipecompile.runtime import eager
 from pipecompile.runtime.host_store import HostStore, Parcel
 from pipecompile.runtime.state import State
 
@@ -21,9 +23,10 @@ class StepData:
     host: HostStore
     constants: Mapping[str, Tensor]
     inputs: Mapping[str, Tensor]
-    split_inputs: frozenset[str]
+    split_inputs: Mapping[str, int]
     rows: int
-    seed: int
+    seeds: Seeds
+    eager: Mapping[str, EagerCall] = field(default_factory=dict)
     prepared: dict[str, tuple[Tensor, int | None]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
@@ -42,7 +45,7 @@ class Context:
         self.outbox: dict[tuple[str, int], Tensor] = {}
 
     def input(self, name: str) -> Tensor:
-        return self._part(self._step.inputs[name], 0 if name in self._step.split_inputs else None)
+        return self._part(self._step.inputs[name], self._step.split_inputs.get(name))
 
     def weight(self, name: str) -> Tensor:
         return self._step.state.tensors[name]
@@ -55,8 +58,9 @@ class Context:
     def grad(self, name: str) -> Tensor:
         return self._step.state.grad(name)
 
-    def accumulate(self, name: str, gradient: Tensor) -> None:
-        self._step.state.accumulate(name, gradient)
+    def accumulate(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._step.state.accumulate(name, gradient)
 
     def output(self, index: int, value: Tensor) -> None:
         self._step.outputs.setdefault(index, []).append(value)
@@ -92,11 +96,23 @@ class Context:
         if self.parcel is not None:
             self._saved |= self._step.host.unpack(self.parcel)
 
-    def seed(self, position: int) -> None:
-        seed = hash((self._step.seed, position, self._rows.start)) % 2**63
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+    def seed(self, draw: int, has_rows: bool) -> None:
+        """Numbers that are not drawn for each row are the whole batch's, and so the same in every micro-batch."""
+        eager.seed_torch(self._step.seeds.torch, self.device, draw, self._rows.start * has_rows)
+
+    def eager(self, name: str, operands: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        with self._seeded_for(name):
+            return eager.forward(self._step.eager[name], operands, shapes)
+
+    def eager_backward(
+        self, name: str, operands: Sequence[Any], gradients: Sequence[Tensor | None], optional: Sequence[int] = ()
+    ) -> list[Tensor | None]:
+        with self._seeded_for(name):
+            return eager.backward(self._step.eager[name], operands, gradients, optional)
+
+    def _seeded_for(self, name: str) -> AbstractContextManager[None]:
+        call = self._step.eager[name]
+        return eager.seeded(self._step.seeds, self.device, call.draw, 0 if call.draws_for_batch else self._rows.start)
 
     def publish(self, name: str, value: Tensor, axis: int | None) -> None:
         """Offer a value of the whole batch to every micro-batch. `axis` holds its rows, if it has any."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate, pairwise
@@ -16,6 +16,9 @@ from pipecompile.runtime.context import Context, StepData
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.probe import Stopwatch
 from pipecompile.runtime.transport import Transport, Wait
+
+StepSizes = Mapping[str, int | Sequence[int]]
+"""By symbol: its value, or what each row adds to it."""
 
 
 class TaskError(Exception):
@@ -34,7 +37,7 @@ class Executor:
         loaded: LoadedProgram,
         data: StepData,
         transport: Transport,
-        sizes: Mapping[str, int],
+        sizes: StepSizes,
         stopwatch: Stopwatch | None,
     ) -> None:
         self._stopwatch = stopwatch
@@ -42,7 +45,7 @@ class Executor:
         self._data, self._transport = data, transport
         self._rows: dict[int | None, range] = dict(enumerate(split_rows(data.rows, self._program.microbatches)))
         self._rows[None] = range(data.rows)
-        self._sizes = {microbatch: {**sizes, "b": len(rows)} for microbatch, rows in self._rows.items()}
+        self._sizes = {microbatch: _sizes_for(rows, sizes) for microbatch, rows in self._rows.items()}
         self._contexts: dict[tuple[int, int | None], Context] = {}
         self._posted: dict[tuple[str, int], list[tuple[Tensor, Wait]]] = {}
         self._failure: TaskError | None = None
@@ -149,6 +152,11 @@ class Executor:
         if list(value.shape) != shape or value.dtype != payload.dtype:
             raise RuntimeError(f"{payload.name} is {value.dtype}{list(value.shape)}, not {payload.dtype}{shape}")
         return value.permute(payload.order).contiguous().to(self._data.state.device)
+
+
+def _sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:
+    own = {name: size if isinstance(size, int) else sum(size[rows.start : rows.stop]) for name, size in sizes.items()}
+    return own | {"b": len(rows)}
 
 
 def split_rows(rows: int, parts: int) -> list[range]:

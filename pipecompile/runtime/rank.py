@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pipecompile.ir.eager import Seeds
 from pipecompile.ir.program import Program
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.context import StepData
-from pipecompile.runtime.executor import Executor, TaskError
+from pipecompile.runtime.eager import adopt_globals
+from pipecompile.runtime.executor import Executor, StepSizes, TaskError
+from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.heap import returning_freed_memory
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram
@@ -70,6 +73,10 @@ class Rank:
 
     # Programs
 
+    def register(self, operators: Sequence[ForeignOperator]) -> None:
+        for operator in operators:
+            operator.register()
+
     def load(self, key: int, program: Program, constants: Mapping[str, Tensor], drop: Sequence[int]) -> None:
         for old in drop:
             del self._programs[old]
@@ -89,19 +96,17 @@ class Rank:
                 elif self._index == high:
                     self._recv(token, low)
 
-    def run(
-        self, key: int, inputs: Mapping[str, Tensor], sizes: Mapping[str, int], seed: int
-    ) -> dict[int, list[Tensor]]:
+    def run(self, key: int, inputs: Mapping[str, Tensor], sizes: StepSizes, seeds: Seeds) -> dict[int, list[Tensor]]:
         """Run one step. Returns, for each output that this rank computes, its value in each micro-batch."""
         self._replaced = {}
-        data = self._execute(key, inputs, sizes, seed)
+        data = self._execute(key, inputs, sizes, seeds)
         tensors = self._state.tensors
         self._replaced = {name: tensors[name] for name in data.updates}
         tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
         return data.outputs
 
     def profile(
-        self, key: int, inputs: Mapping[str, Tensor], sizes: Mapping[str, int], trained: Sequence[str]
+        self, key: int, inputs: Mapping[str, Tensor], sizes: StepSizes, trained: Sequence[str]
     ) -> tuple[list[Span], int]:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each."""
         state = self._state
@@ -112,11 +117,11 @@ class Rank:
             failure: TaskError | None = None
             try:
                 with MemoryGauge(state.device, [*held, *self._programs[key].constants.values()]) as gauge:
-                    self._execute(key, inputs, sizes, 0)
+                    self._execute(key, inputs, sizes, Seeds())
             except TaskError as error:  # the other ranks go on to the second run
                 failure = error
             peak, stopwatch = gauge.peak, Stopwatch(state.device)
-            self._execute(key, inputs, sizes, 0, stopwatch)
+            self._execute(key, inputs, sizes, Seeds(), stopwatch)
         if failure is not None:
             raise failure
         return stopwatch.spans(), peak
@@ -125,19 +130,24 @@ class Rank:
         self,
         key: int,
         inputs: Mapping[str, Tensor],
-        sizes: Mapping[str, int],
-        seed: int,
+        sizes: StepSizes,
+        seeds: Seeds,
         stopwatch: Stopwatch | None = None,
     ) -> StepData:
         device = self._state.device
         with _in_step():
             loaded = self._programs[key]
             inputs = {name: tensor.detach().to(device).contiguous() for name, tensor in inputs.items()}
-            split_inputs = loaded.program.split_inputs
-            data = StepData(self._state, self._host, loaded.constants, inputs, split_inputs, sizes["batch"], seed)
+            program, rows = loaded.program, sizes["batch"]
+            assert isinstance(rows, int)
+            for call in program.eager.values():
+                adopt_globals(call)
+            data = StepData(
+                self._state, self._host, loaded.constants, inputs, program.split_inputs, rows, seeds, program.eager
+            )
             with (
-                torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=loaded.program.random),
-                returning_freed_memory() if loaded.program.is_frugal and device.type == "cpu" else nullcontext(),
+                torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
+                returning_freed_memory() if program.is_frugal and device.type == "cpu" else nullcontext(),
             ):
                 Executor(loaded, data, self._transport, sizes, stopwatch).run()
             if device.type == "cuda":
@@ -157,9 +167,14 @@ class Rank:
         with _in_step():
             for name, source, target in moves:
                 if self._index == source:
-                    self._send(self._state.grad(name), target)
-                    self._state.tensors[name].grad = None
-                elif self._index == target:
+                    parameter = self._state.tensors[name]
+                    self._send(torch.tensor(parameter.grad is not None, device=parameter.device), target)
+                    if parameter.grad is not None:  # a module that runs eagerly may not have used it
+                        self._send(parameter.grad, target)
+                    parameter.grad = None
+                elif self._index == target and self._recv(
+                    self._state.tensors[name].new_empty((), dtype=torch.bool), source
+                ):
                     self._state.accumulate(name, self._recv(self._state.tensors[name], source))
 
     def gradient_norms(self, norm_type: float) -> Tensor:

@@ -24,7 +24,7 @@ from pipecompile.emit.onnx.pieces import Piece, pieces_of
 from pipecompile.emit.onnx.translation import Translator
 from pipecompile.emit.report.summary import Summary
 from pipecompile.errors import warn
-from pipecompile.ir.graph import label, method
+from pipecompile.ir.graph import is_eager, label, method
 from pipecompile.ir.operators import op_name
 from pipecompile.passes import stage_graphs
 
@@ -50,7 +50,7 @@ def export(
     names = [manifest.FILE, *files, *(f"{file}.data" for file in files)]
     with drafting(folder, names, r"stage_\d+\.onnx(\.data)?", once) as draft:
         trace, batch = traced()
-        pieces = pieces_of(trace, batch, stage_graphs(trace.joint, executable.plan, batch.sizes)[0])
+        pieces = pieces_of(trace, batch, stage_graphs(trace.joint, executable.plan, trace.joint.sizes)[0])
         translator = Translator()
 
         def write(index: int, state: Mapping[str, Tensor]) -> tuple[dict[str, Any], list[str]]:
@@ -59,7 +59,7 @@ def export(
             interface = manifest.interface(model.graph, index, pieces, values is not None)
             _save(model, draft / files[index], _tensors(piece, state, trace.constants))
             opaque = filter(translator.is_opaque, piece.steps)
-            return interface, [f"the module {label(step)}" if method(step) else op_name(step) for step in opaque]
+            return interface, [f"the module {label(step)}" if is_eager(step) else op_name(step) for step in opaque]
 
         written = []
         for index in tqdm(range(count), "ONNX stages", delay=PROGRESS_DELAY_SECONDS, leave=False, disable=None):

@@ -13,7 +13,7 @@ from onnxscript import BFLOAT16, DOUBLE, FLOAT, FLOAT16, INT64
 from torch import Tensor
 from torch.fx import Node
 
-from pipecompile.ir.graph import TensorType, info, label, method, operands, tensor_type
+from pipecompile.ir.graph import TensorType, info, is_eager, label, operands, tensor_type
 from pipecompile.ir.operators import arguments, is_getitem, op_name
 
 DOMAIN = "pipecompile"
@@ -44,7 +44,7 @@ def is_inexpressible(node: Node) -> bool:
     if op_name(node) in _GROUPED_PRODUCTS:
         ranks = [len(tensor_type(operand).shape) for operand in operands(node)]
         return ranks != [2, 3, 1] or arguments(node).get("out_dtype") is not None
-    return method(node) is not None
+    return is_eager(node)
 
 
 def own_node(node: Node, args: Sequence[Any], kwargs: dict[str, Any], size: Callable[[Any], Any]) -> Any:
@@ -59,8 +59,8 @@ def own_node(node: Node, args: Sequence[Any], kwargs: dict[str, Any], size: Call
 
     texts = [*map(described, args), *(f"{name}={described(value)}" for name, value in kwargs.items())]
     attributes: dict[str, Any] = {"operator": op_name(node), "arguments": ", ".join(texts)}
-    if method(node):
-        attributes["module"] = str(label(node))
+    if is_eager(node):
+        attributes["module"] = label(node)
     result = info(node).type
     types = list(result) if isinstance(result, tuple) else [result]
     present = [each for each in types if isinstance(each, TensorType)]

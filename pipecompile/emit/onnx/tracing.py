@@ -53,7 +53,7 @@ def _branches_on(symbol: sympy.Symbol, trace: Trace, batch: Batch, trace_of: Cal
     numbers = {present, *(abs(int(number)) for guard in guards for number in guard.atoms(sympy.Integer))}
     probes: dict[frozenset[sympy.Basic], int] = {}
     for size in sorted({2 * present, *(number + step for number in numbers for step in (-1, 0, 1))}):
-        sizes = {**batch.sizes, symbol: size}
+        sizes = {**trace.joint.sizes, symbol: size}
         with suppress(ZeroDivisionError):
             # An axis of 1 always traces to another graph, since it broadcasts, and the general one serves it too.
             if axes and 1 < size <= LARGEST and all(concrete(axis, sizes) > 1 for axis in axes):

@@ -21,11 +21,11 @@ from pipecompile.capture.private import FakeTensorMode, python_source, trace_exp
 from pipecompile.emit.onnx.operators import is_inexpressible, own_node, stand_in, translations
 from pipecompile.emit.onnx.pieces import Piece
 from pipecompile.emit.onnx.private import SCOPES_KEY
-from pipecompile.emit.text import citation
+from pipecompile.emit.text import call_arguments, citation
 from pipecompile.errors import PipeCompileError
 from pipecompile.ir.graph import Origin, TensorType, info, method, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem
-from pipecompile.ir.sizes import ROWS, concrete
+from pipecompile.ir.sizes import ROWS, concrete, has_rows
 from pipecompile.quiet import quiet_logs
 
 OPSET = 20
@@ -77,6 +77,10 @@ def axis_name(size: sympy.Basic) -> int | str:
         return int(size)
     names = {each: "batch" if each == ROWS else each.name.replace("s", "length") for each in size.free_symbols}
     return python_source(size.xreplace({each: sympy.Symbol(name, integer=True) for each, name in names.items()}))
+
+
+def _counts_selected(symbol: sympy.Symbol) -> bool:
+    return symbol != ROWS and has_rows(symbol)
 
 
 def _kind(step: Node) -> Hashable:
@@ -148,12 +152,15 @@ class _Function(nn.Module):
         piece = self._piece
         named = dict(zip(piece.inputs, inputs, strict=True))
         values: dict[Any, Any] = {node: named[name] for node, name in piece.given.items()}
-        symbols: dict[Any, Any] = dict(piece.sizes) | {  # a size that is no axis is one that the model has fixed
+        symbols: dict[Any, Any] = {
             size: named[name].shape[axis]
             for name, tensor in reversed(piece.inputs.items())
             for axis, size in enumerate(tensor.shape)
             if size.is_Symbol
         }
+        # A size that is no axis has been fixed by the model. What a mask selects is known once a step has selected it.
+        is_trial = not piece.outputs
+        symbols = {each: size for each, size in piece.sizes.items() if is_trial or not _counts_selected(each)} | symbols
 
         def real(argument: Any) -> Any:
             if isinstance(argument, sympy.Basic) and argument not in values:
@@ -161,7 +168,7 @@ class _Function(nn.Module):
             return values[argument] if isinstance(argument, (Node, sympy.Basic)) else argument
 
         def run(step: Any) -> Any:
-            args, kwargs = map_aggregate((step.args[1 if method(step) else 0 :], step.kwargs), real)
+            args, kwargs = map_aggregate((call_arguments(step), step.kwargs), real)
             if self._is_opaque(step):
                 return own_node(step, args, kwargs, real)
             return (stand_in(step) or step.target)(*args, **kwargs)
@@ -170,6 +177,10 @@ class _Function(nn.Module):
         for step in piece.steps:
             made[step] = self.scopes[self._scope_at[info(step).origin]](lambda step=step: run(step))
             values.setdefault(step, made[step])
+            if isinstance(made[step], Tensor):
+                for size, found in zip(tensor_type(step).shape, made[step].shape, strict=True):
+                    if size.is_Symbol:
+                        symbols.setdefault(size, found)
         if piece.outputs:
             return [values[node] for node in piece.outputs.values()]
         results = (result if isinstance(result, (list, tuple)) else [result] for result in made.values())

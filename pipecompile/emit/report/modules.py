@@ -67,9 +67,7 @@ def _layers(stage: StageGraphs) -> Iterator[str]:
     """The module that reads each parameter; or the parameter itself, if a module above its own does."""
     for node in body(stage.graphs[Phase.F]):
         module = info(node).origin.module
-        if method(node) and node.users and operands(node):  # a module that runs as a whole
-            yield str(label(node)) or module
-        elif not is_view(node) and not method(node):
+        if not is_view(node) and not method(node):
             for name in (label(each) for each in map(storage_of, operands(node)) if method(each) == "weight"):
                 yield (name.rpartition(".")[0] or name) if module in ("", *_nesting(name)) else module
 

@@ -15,7 +15,7 @@ from pipecompile.ir.costs import PRESETS, Hardware
 from pipecompile.ir.graph import label, method, operands, tensor_type
 from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes
+from pipecompile.ir.sizes import ROWS, Sizes, lengths
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.planner.evaluation import Outcome
 
@@ -92,6 +92,7 @@ class Summary:
     reduction_time: float
     eager_modules: tuple[str, ...]
     unsplittable: str | None
+    interaction: str | None
     guessed_inputs: str | None
 
     def as_json(self) -> dict[str, Any]:
@@ -105,6 +106,7 @@ def cost_sizes(executable: Executable) -> Sizes:
 
 def summarize(executable: Executable, model: str, guess: str | None, measured: Profile | None) -> Summary:
     plan, staged, layout = executable.plan, executable.staged, executable.staged.layout
+    joint = staged.trace.joint
     outcome, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
     baseline = equal_cuts(plan, staged.training)
     busiest, reason = bottleneck(plan, outcome, busy)
@@ -120,7 +122,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         schedule=plan.schedule,
         microbatches=plan.microbatches,
         rows=layout.sizes[ROWS],
-        lengths=tuple(size for symbol, size in layout.sizes.items() if symbol not in (ROWS, BATCH)),
+        lengths=tuple(lengths(layout.sizes).values()),
         step_time=plan.step_time,
         measured_step_time=measured.step_time if measured else None,
         stages=_stages(executable, outcome),
@@ -133,8 +135,9 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         uncosted=layout.uncosted,
         shared_weights={name: ranks for name, ranks in users.items() if len(ranks) > 1},
         reduction_time=plan.reduction_time,
-        eager_modules=tuple(dict.fromkeys(label(node) for node in nodes if method(node) == "eager")),
-        unsplittable=staged.trace.joint.unsplittable,
+        eager_modules=tuple(dict.fromkeys(call.module for call in joint.eager.values())),
+        unsplittable=joint.unsplittable,
+        interaction=joint.mixing.reason if joint.mixing else None,
         guessed_inputs=guess,
     )
 

@@ -51,8 +51,7 @@ def findings(summary: Summary) -> Iterator[str]:
     if summary.uncosted:
         yield f"No cost is known for {', '.join(summary.uncosted)}, beyond moving the data. Give one in costs=."
     if summary.eager_modules:
-        names = ", ".join(name or "the whole model" for name in summary.eager_modules)
-        yield f"What cannot be traced runs eagerly: {names}."
+        yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
     shared = list(summary.shared_weights.items())
     yield from (f"{name} is shared by ranks {', '.join(map(str, ranks))}." for name, ranks in shared[:MAX_LISTED])
     if len(shared) > MAX_LISTED:
@@ -61,6 +60,8 @@ def findings(summary: Summary) -> Iterator[str]:
         yield f"Sharing weights adds {seconds(summary.reduction_time)} to each update (simulated)."
     if summary.unsplittable:
         yield f"The batch cannot be split: {summary.unsplittable}."
+    if summary.interaction:
+        yield f"Only one micro-batch gives the whole batch's gradients: {summary.interaction}."
 
 
 def seconds(time: float) -> str:

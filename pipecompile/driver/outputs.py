@@ -1,0 +1,52 @@
+"""Put the micro-batches' outputs together as the model would have returned them, and run the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipecompile.capture.batch import Batch
+from pipecompile.capture.trace import Trace
+from pipecompile.ir.graph import Merge, body
+from pipecompile.ir.interpreter import interpret
+from pipecompile.ir.sizes import concrete
+from pipecompile.runtime.executor import split_rows
+
+
+def merged_outputs(
+    trace: Trace, batch: Batch, replies: Sequence[Mapping[int, list[Tensor]]]
+) -> tuple[list[Any], dict[str, Tensor]]:
+    """The output's leaves, and the buffers' values that the epilogue gives."""
+    joint = trace.joint
+    values = {index: concrete(size, batch.sizes) for index, size in trace.output_sizes.items()}
+    values |= {index: _merge(parts, joint.merges[index], batch) for reply in replies for index, parts in reply.items()}
+    updates: dict[str, Tensor] = {}
+
+    def call(method: str, label: Any, value: Any = None) -> Any:
+        if method == "input":
+            return values.pop(label)
+        (values if method == "output" else updates)[label] = value
+
+    if joint.epilogue is not None:
+        interpret(body(joint.epilogue), call, batch.sizes)
+    return [values[index] for index in range(len(values))], updates
+
+
+def _merge(parts: list[Tensor], merge: Merge, batch: Batch) -> Any:
+    rows = [len(each) for each in split_rows(batch.rows, len(parts))]
+    if merge.how == "spread":
+        return torch.stack(parts).repeat_interleave(torch.tensor(rows, device="cpu"), 0)
+    if merge.how == "first" or len(parts) == 1:
+        return parts[0]
+    if merge.how == "list":
+        return parts
+    if merge.how == "mean":
+        parts = [part * (count / batch.rows) for part, count in zip(parts, rows, strict=True)]
+    if merge.how != "concatenate":
+        return torch.stack(parts).sum(0, dtype=parts[0].dtype)
+    groups = concrete(merge.groups, batch.sizes)
+    grouped = [part.unflatten(merge.axis, (groups, part.shape[merge.axis] // groups)) for part in parts]
+    return torch.cat(grouped, merge.axis + 1).flatten(merge.axis, merge.axis + 1)

@@ -1,0 +1,62 @@
+"""Decide how far a batch may be split into micro-batches, and say so where that changes the result or the speed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pipecompile.capture.batch import Batch
+from pipecompile.capture.conditions import Reader
+from pipecompile.capture.trace import Trace
+from pipecompile.driver.layout import usual_microbatches
+from pipecompile.driver.options import Options
+from pipecompile.errors import PlanError
+from pipecompile.ir.graph import Mixing
+from pipecompile.planner.planning import even_count
+from pipecompile.runtime.executor import split_rows
+
+ROWS_FOR_STATISTICS = 8
+"""By default batch norm gets at least this many rows in each micro-batch."""
+_EFFECTS = {
+    "statistics": "each micro-batch is normalized by its own statistics, as in GPipe",
+    "module": "it sees one micro-batch at a time",
+    "step": "the step is an eager loop over the micro-batches, with each loss weighted by its share of the rows",
+}
+
+
+def fixed_microbatches(
+    trace: Trace, batch: Batch, options: Options, read: Reader, warn: Callable[[str], None]
+) -> int | None:
+    """The count that the user or the model dictates, if either does. It never depends on a timing."""
+    joint, rows = trace.joint, batch.rows
+    asked = options.microbatches and min(options.microbatches, rows)
+    reason = joint.unsplittable or (joint.mixing and joint.mixing.reason)
+    if reason is None:
+        return asked
+    if (asked or usual_microbatches(rows, options.ranks)) == 1 or not joint.trains:
+        return 1
+
+    count = asked or 1
+    if not asked and joint.mixing is not None and joint.mixing.scope == "statistics":
+        count = even_count(rows, max(1, min(2 * options.ranks, rows // ROWS_FOR_STATISTICS)))
+    if count == 1:
+        other = f"; with a larger count {_EFFECTS[joint.mixing.scope]}" if joint.mixing else ""
+        warn(
+            f"{reason}, so the batch runs as one micro-batch: exact, but the ranks take turns. Pass microbatches=1 to "
+            f"accept that{other}."
+        )
+        return 1
+    if joint.mixing is None or (obstacle := _obstacle(trace, joint.mixing, batch, count, read)):
+        raise PlanError(
+            f"the batch cannot run as {count} micro-batches: {reason}{f', and {obstacle}' if joint.mixing else ''}. "
+            "Pass microbatches=1, or call step() on each part of the batch if you want the rows to interact only "
+            "within a part."
+        )
+    if (count := min(count, rows // joint.mixing.least_rows)) > 1:
+        warn(f"{reason}, so {_EFFECTS[joint.mixing.scope]}. For the whole batch's gradients pass microbatches=1.")
+    return max(count, 1)
+
+
+def _obstacle(trace: Trace, mixing: Mixing, batch: Batch, count: int, read: Reader) -> str | None:
+    """The trace has followed Python's decisions for the whole batch. A loop must come to the same for each part."""
+    parts = map(batch.part, split_rows(batch.rows, count)) if mixing.scope == "step" else ()
+    return next(filter(None, (trace.mismatch_of_part(part, read) for part in parts)), None)

@@ -1,0 +1,50 @@
+"""A call of a module that cannot be traced, and so runs as it is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from pipecompile.ir.structure import Structure
+
+
+class Seeds(NamedTuple):
+    """A step's, for each of the generators that a model may draw from."""
+
+    torch: int = 0
+    python: int = 0
+    numpy: int = 0
+
+
+@dataclass(frozen=True)
+class EagerCall:
+    """`ctx.eager(name, operands, shapes)` gives the leaves of `results`, and then the operands that are `written`."""
+
+    module: str
+    cause: str
+    """What kept it from being traced, and where."""
+    call: Structure
+    """Of (module, args, kwargs). Its leaves are the operands, the module's own tensors among them."""
+    needs_gradient: tuple[bool, ...]
+    is_weight: tuple[bool, ...]
+    has_grad_mode: bool
+    autocast: torch.dtype | None
+    results: Structure | None = None
+    """Of what it returns, and of the attributes that it sets."""
+    dtypes: tuple[torch.dtype, ...] = ()
+    written: tuple[int, ...] = ()
+    draws: frozenset[str] = frozenset()
+    """The fields of `Seeds` whose generators it has been seen to use."""
+    draw: int = 0
+    """As a random operator's."""
+    draws_for_batch: bool = False
+    """Its random numbers are for all rows alike, so every micro-batch must get the same."""
+    mixes_rows: bool = False
+    shares_results: bool = True
+    """Whether those of its results that have no rows are the same for every micro-batch."""
+    globals: tuple[tuple[Any, str, Any], ...] = ()
+    """The user's globals and class attributes that it reads, as (owner, name, value). A worker's import lacks them."""
+    process: int = 0
+    """The id of the process that traced it."""
