@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from pipecompile.ir.graph import (
     Joint,
     Merge,
+    Phase,
     amend,
     ancestors,
     body,
@@ -114,7 +115,11 @@ def move_to_epilogue(joint: Joint, late: Collection[Node], merge_of: Callable[[N
         index = min([0, *merges]) - 1
         is_statistic = is_getitem(value) and any(is_pooled(user) and user.args[0] is not value for user in value.users)
         merges[index] = Merge("spread") if is_statistic else merge_of(value)
-        place = next(user for user in value.users if user in late) if method(value) else value
+        place = (
+            next(user for user in value.users if user in late)
+            if method(value) or info(value).phase is Phase.PREPARE
+            else value
+        )
         insert(value.next, "output", (index, value), None).meta["info"] = replace(info(place), type=None)
         return epilogue.call_method("input", (context(epilogue), index))
 

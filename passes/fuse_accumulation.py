@@ -24,6 +24,10 @@ def fuse_accumulation(joint: Joint) -> Joint:
         if method(sink) == "accumulate" and _fuse(sink):
             joint.graph.erase_node(sink)
     remove_dead_nodes(joint.graph)
+    for node in body(joint.graph):
+        if op_name(node) == "ctx.eager_backward":  # a parameter that the module does not use must get no gradient
+            parts = [part for part in node.users if all(method(user) == "accumulate" for user in part.users)]
+            node.update_kwarg("optional", [part.args[1] for part in parts])
     return joint
 
 

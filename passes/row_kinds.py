@@ -98,7 +98,8 @@ class RowKinds:
             node in self._urgent or is_eager(node) or is_getitem(node) or not all(map(_can_merge, kinds.values()))
         ):
             what = f"the update of {label(node)}" if method(node) == "update" else op_name(node)
-            what = f"{label(node)}, which runs eagerly," if is_eager(node) else f"{what} at {info(node).origin}"
+            maker = operands(node)[0] if is_getitem(node) else node
+            what = f"{label(maker)}, which runs eagerly," if is_eager(maker) else f"{what} at {info(node).origin}"
             raise MixesRowsError(f"{what} may mix the rows of the batch")
         return Kind.LATE if kind is None else kind
 

@@ -20,10 +20,6 @@ def separate_gradients(joint: Joint) -> Joint:
                 _accumulate_after(term, label(node))
             joint.graph.erase_node(node)
     remove_dead_nodes(joint.graph)
-    for node in body(joint.graph):
-        if op_name(node) == "ctx.eager_backward":  # a parameter that the module does not use must get no gradient
-            parts = [part for part in node.users if all(method(user) == "accumulate" for user in part.users)]
-            node.update_kwarg("optional", [part.args[1] for part in parts])
     return joint
 
 

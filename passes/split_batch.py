@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.capture.private import IntTrueDiv
+from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import (
     Joint,
     Merge,
@@ -59,7 +60,7 @@ def split_batch(joint: Joint) -> Joint:
         if kind not in (Kind.OWN, Kind.LATE) and not (isinstance(kind, Rows) and op_name(node) == "arange"):
             _use_whole_batch_size(node, gives_rows=isinstance(kind, Rows))
     for node, kind in found.of.items():
-        if kind not in (Kind.OWN, Kind.LATE):
+        if kind not in (Kind.OWN, Kind.LATE) and joint.split_inputs:
             _take_shares(node, kinds, may_average=node not in found.weight_free)
 
     def merge_of(value: Node) -> Merge:
@@ -70,9 +71,18 @@ def split_batch(joint: Joint) -> Joint:
     late = {node for node, kind in kinds.items() if kind is Kind.LATE}
     outputs = (node for node in found.of if method(node) == "output" and node not in late)
     joint = replace(joint, merges={label(node): merge_of(operands(node)[0]) for node in outputs}, mixing=found.mixing)
-    joint = move_to_epilogue(joint, late, merge_of)
+    joint = move_to_epilogue(replace(joint, eager=_with_shared_results(joint, kinds)), late, merge_of)
     remove_dead_nodes(joint.graph)
     return joint
+
+
+def _with_shared_results(joint: Joint, kinds: dict[Node, Any]) -> dict[str, EagerCall]:
+    """A trial has found them equal for all micro-batches, and the ranks check that they stay so."""
+    calls = dict(joint.eager)
+    for node in (node for node in kinds if op_name(node) == "ctx.eager"):
+        shared = tuple(int(str(part.args[1])) for part in node.users if kinds[part] is Kind.SHARED)
+        calls[label(node)] = replace(calls[label(node)], shared=shared)
+    return calls
 
 
 def _hoist(nodes: list[Node], kinds: dict[Node, Any]) -> None:

@@ -68,7 +68,7 @@ EXACT = {
     "a buffer": with_buffer,
     "a packed sequence": packed,
     "a value read in the backward pass": lambda net, h: Threshold.apply(h, net.a.bias[0].detach()),
-    "a loop over rows": lambda net, h: torch.stack([net.a(row) for row in h]),
+    "a loop over rows": lambda net, h: torch.stack([net.a(row).cumsum(0) for row in h]),
     "under checkpoint": lambda net, h: checkpoint(experts, net, h, use_reentrant=False),
 }
 

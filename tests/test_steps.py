@@ -150,3 +150,23 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(monkeypatch):
     torch.testing.assert_close(pipe.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert all(all(update(rows()).values()) for _ in range(2)) and pipe.loss_scale == scale
     assert not torch.equal(pipe.state_dict()["d.bias"], model.d.bias)
+
+
+def test_an_overflow_in_a_parameter_that_no_optimizer_holds_stops_nothing():
+    model = Net(lambda net, x: net.d(net.a(x)).float().square().mean())
+    nn.init.zeros_(model.a.weight)
+    pipe = pipecompile.compile(model, 2, microbatches=1, autocast=torch.float16)
+    optimizer = pipe.optimizer(torch.optim.SGD(model.d.parameters(), 0.1))
+    pipe.step(torch.full((4, WIDTH), 6e4))
+    optimizer.step()
+    assert not pipe.gradients()["a.weight"].isfinite().all() and not pipe.state_dict()["d.bias"].equal(model.d.bias)
+
+
+def test_an_output_may_combine_a_count_of_the_inputs_with_the_rows():
+    def body(net, x, mask):
+        y = net.chain(x)
+        return {"loss": y.square().mean(), "wrong": mask.sum() - (y > 0).sum()}
+
+    pipe, reference = compile_with_reference(Net(body), 2, microbatches=3)
+    batch = rows(), rows() > 0
+    assert pipe.step_with(batch, outputs=["wrong"]).outputs["wrong"] == reference(*batch)["wrong"]

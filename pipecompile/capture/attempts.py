@@ -19,14 +19,14 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.lessons import Assertion, Lessons, Site, Survived, UnfitError, UntraceableError
 from pipecompile.capture.origins import model_line
-from pipecompile.capture.probe import ProbeError
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import Subject, Tracer, UnknownFieldError
+from pipecompile.capture.trials import ProbeError
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin, body, is_eager, label
 from pipecompile.ir.operators import remove_dead_nodes
-from pipecompile.ir.sizes import BATCH, ROWS, for_whole_batch
+from pipecompile.ir.sizes import BATCH, ROWS, for_whole_batch, row_symbols
 
 
 class RunFailedError(UntraceableError):
@@ -72,9 +72,11 @@ def capture(subject: Subject, batch: Batch, training: bool, read: Reader, eager:
             raise RunFailedError(failure.__cause__, (), "a few rows of the batch") from failure.__cause__
 
 
-def trace_plainly(subject: Subject, batch: Batch, training: bool, read: Reader) -> Trace | None:
-    """One attempt, in which the rows stay symbolic."""
+def trace_plainly(subject: Subject, batch: Batch, training: bool, read: Reader, is_learning: bool) -> Trace | None:
+    """For a guess that is probably wrong. Unless it `is_learning` there is one attempt, with all sizes symbolic."""
     with suppress(CaptureError):
+        if is_learning:
+            return capture(subject, batch, training, read)
         return _Attempts(subject, batch, training, read).trace(_symbols(batch))
     return None
 
@@ -177,6 +179,8 @@ class _Attempts:
             unsplittable = self._failure
         elif batch.rows > 1 and tracer.size(ROWS) != ROWS:
             unsplittable = f"the model's code fixes the number of rows, at or just before {recorder.fixed_at}"
+        elif any(isinstance(each, sympy.Eq) and len(row_symbols(each)) > 1 for each in shapes.guards()):
+            unsplittable = "the model pairs up what a mask selects with elements of other rows"
         calls = {
             name: [[tuple(map(shapes.expression, shape)) for shape in call] for call in module_calls]
             for name, module_calls in tracer.calls.items()
@@ -184,7 +188,9 @@ class _Attempts:
         eager = {label(node): tracer.eager.calls[label(node)] for node in nodes if is_eager(node)}
         assert tracer.outputs is not None
         return Trace(
-            joint=Joint(recorder.graph, recorder.values.batch.sizes, batch.axes, unsplittable, calls, eager=eager),
+            joint=Joint(
+                recorder.graph, recorder.values.batch.planning_sizes, batch.axes, unsplittable, calls, eager=eager
+            ),
             shapes=batch.shapes,
             outputs=tracer.outputs,
             output_sizes={
@@ -195,6 +201,7 @@ class _Attempts:
             guards=(*fixed, *shapes.guards()),
             conditions=tuple(recorder.values.conditions),
             masks=recorder.values.masks,
+            selects_too_few=recorder.values.selects_too_few,
             snapshot=snapshot,
             rows_fixed_at=recorder.fixed_at if unsplittable else None,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,

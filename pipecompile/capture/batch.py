@@ -65,6 +65,14 @@ class Batch:
         totals = {each: sum(counts[symbol]) for symbol in counts for each in (symbol, for_whole_batch(symbol))}
         return replace(self, counts={**self.counts, **counts}, sizes={**self.sizes, **totals})
 
+    @property
+    def planning_sizes(self) -> Sizes:
+        """As if every row selected as much as the one that selects most, so that any part's share is enough."""
+        return {**self.sizes, **{symbol: self.rows * max(counts) for symbol, counts in self.counts.items()}}
+
+    def with_axes(self, axes: Axes) -> Batch:
+        return _with_axes(self, axes)
+
     def part(self, rows: range) -> Batch:
         """Some of its rows, as a batch of their own."""
         axes, sizes = self.axes, _with_batch({**self.sizes, ROWS: len(rows)})

@@ -20,14 +20,16 @@ from torch.nn.utils import parametrize
 from pipecompile.capture import private
 from pipecompile.capture.lessons import Lessons, UnfitError
 from pipecompile.capture.origins import ModuleStack
-from pipecompile.capture.probe import Findings, Prober
+from pipecompile.capture.probe import Prober
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.stand_ins import StandIns
+from pipecompile.capture.trials import Findings
+from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall
-from pipecompile.ir.graph import amend, method
+from pipecompile.ir.graph import amend, info, method
 from pipecompile.ir.structure import Structure, take_apart
-from pipecompile.runtime.eager import fresh_generator
+from pipecompile.runtime.eager import fresh_generator, parametrize_again
 
 
 class EagerModules:
@@ -36,6 +38,7 @@ class EagerModules:
         self._own_forwards = {id(module): vars(module).get("forward") for module in self._modules.values()}
         self._lessons, self._recorder, self._stack = lessons, recorder, stack
         self.calls: dict[str, EagerCall] = {}
+        self._aliases: list[tuple[str, int, list[tuple[Tensor, Node]]]] = []
         self._prober = Prober(recorder, self.calls, lessons.findings)
 
     @contextmanager
@@ -50,16 +53,28 @@ class EagerModules:
                 vars(module).pop("forward", None)
                 vars(module).update(self._forward_of(module))
 
+    def check_aliases(self) -> None:
+        """After the forward pass. In the graph a result is a new tensor, so a write would not reach its twin."""
+        for name, position, pair in self._aliases:
+            for (tensor, before), (_, twin) in (pair, pair[::-1]):
+                is_read = any(info(user).position > position for user in twin.users)
+                if is_read and self._recorder.node_of(tensor) is not before:
+                    raise CaptureError(
+                        f"{name} runs eagerly and returns its argument, and then one of the two is written to while "
+                        "the other is in use. Replace that in-place operator."
+                    )
+        self._aliases.clear()
+
     def _call(self, name: str, stand_ins: StandIns, /, *args: Any, **kwargs: Any) -> Any:
         module = self._modules[name]
         modules = self._stack.current if self._stack.current[-1:] == (name,) else (*self._stack.current, name)
         try:
             call, operands = self._describe(name, stand_ins, (module, args, kwargs), {})
-            findings = self._prober.findings(call, operands, module)
+            findings = self._prober.findings(call, operands, module, given := take_apart((args, kwargs))[0])
             if findings.attributes:  # it must do without what an earlier call has left there
                 dropped = {(id(module.get_submodule(path)), attribute) for path, attribute in findings.attributes}
                 call, operands = self._describe(name, stand_ins, (module, args, kwargs), dropped)
-                findings = self._prober.findings(call, operands, module, is_second=True)
+                findings = self._prober.findings(call, operands, module, given, is_second=True)
         except UnfitError as error:
             raise UnfitError(modules, str(error)) from None
 
@@ -73,6 +88,9 @@ class EagerModules:
         count = len(results) - len(call.written)
         for index, value in zip(call.written, results[count:], strict=True):
             operands[index].copy_(value)
+        for result, operand in findings.aliases:
+            pair = [(each, self._recorder.node_of(each)) for each in (results[result], operands[operand])]
+            self._aliases.append((name, info(pair[0][1]).position, pair))
         assert call.results is not None
         output, attributes = call.results.fill(results[:count])
         for (path, attribute), value in attributes.items():
@@ -114,6 +132,8 @@ class EagerModules:
         if id(item) in self._own_forwards:
             del state["forward"]
         kept = {name: value for name, value in state.items() if (id(item), name) not in dropped}
+        if parametrize.is_parametrized(item):  # its class is made for it, and refers to it
+            return object.__new__, (type(item).__base__,), kept | self._forward_of(item), None, None, parametrize_again
         return object.__new__, (type(item),), kept | self._forward_of(item)
 
     def _forward_of(self, module: nn.Module) -> dict[str, Any]:
@@ -150,15 +170,16 @@ class _Opaque(torch.autograd.Function):
             ],
         )
         results = tuple(map(private.wrap, fakes))
-        kept = [call.needs_gradient[index] for index in call.written]
-        ctx.mark_non_differentiable(
-            *(each for each, needs in zip(results[len(results) - len(kept) :], kept, strict=True) if not needs)
-        )
+        ctx.mark_non_differentiable(*(each for each, has in zip(results, call.differentiable, strict=True) if not has))
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         recorder, label, findings, wanted = ctx.rest
+        if torch.is_grad_enabled():
+            raise recorder.untraceable(
+                f"a second derivative is taken through {label}, which runs eagerly", "Make that module traceable"
+            )
         if all(gradient is None for gradient in gradients):
             return (None,) * (4 + len(wanted))
         fakes = [recorder.shapes.empty(each[0], None, *each[1:]) for each in wanted if each is not None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import sympy
@@ -31,8 +31,9 @@ class Trace:
     constant_versions: tuple[int, ...]
     guards: tuple[sympy.Basic, ...]
     conditions: tuple[Condition, ...]
-    masks: Mapping[sympy.Symbol, Graph]
-    """For each symbol that counts selected elements, how the inputs give its mask."""
+    masks: Sequence[tuple[sympy.Symbol, Graph]]
+    """How the inputs give each mask, and the symbol that counts what it selects. Masks that share one must agree."""
+    selects_too_few: bool
     snapshot: Snapshot
     autocast: torch.dtype | None
     rows_fixed_at: Origin | None
@@ -41,8 +42,11 @@ class Trace:
         """A batch that the graph is right for, with the values of all the graph's symbols."""
         bound = batch.read_as(self.shapes)
         assert bound is not None
-        for symbol, mask in self.masks.items():
-            bound = bound.with_counts({symbol: count_by_row(mask, self._reader(batch, None), bound.sizes)})
+        for symbol, mask in self.masks:
+            counts = count_by_row(mask, self._reader(batch, None), bound.sizes)
+            if bound.counts.get(symbol, counts) != counts:
+                raise IndexError(f"the masks that {symbol} counts differ")
+            bound = bound.with_counts({symbol: counts})
         return bound
 
     def mismatch(self, batch: Batch, read: Reader) -> str | None:
@@ -57,8 +61,8 @@ class Trace:
             return "a tensor that is neither a parameter nor a buffer changed"
         try:
             batch = self.bind(batch)
-        except (RuntimeError, IndexError):  # then the model would have taken another path before it came to the mask
-            return "a mask cannot be computed as it was"
+        except (RuntimeError, IndexError):
+            return "a mask selects otherwise than it did"
         return (self._broken_guard(batch) if self.masks else None) or self._broken_condition(batch, read)
 
     def mismatch_of_part(self, part: Batch, read: Reader) -> str | None:

@@ -115,6 +115,7 @@ class Tracer:
                     with stand_ins:
                         result = self._run_model(inputs)
                     recorder.values.end_trial(now=True)
+                    self.eager.check_aliases()
                     forward = body(recorder.graph)[start:]
                     if complete:
                         self.calls = {name: list(calls) for name, calls in self._modules.calls.items()}

@@ -34,7 +34,9 @@ class Values:
         self.batch = batch
         """With the counts of the masks so far."""
         self.conditions: list[conditions.Condition] = []
-        self.masks: dict[sympy.Symbol, Graph] = {}
+        self.masks: list[tuple[sympy.Symbol, Graph]] = []
+        self.selects_too_few = False
+        """Whether a mask selects under two elements, which makes their number a constant."""
         self._counts: dict[Node, Any] = {}
         self._trial_ends: int | None = None
 
@@ -87,11 +89,15 @@ class Values:
             if is_by_rows and not any(method(each) == "buffer" for each in ancestors([node])):
                 counts = private.for_real(lambda: conditions.count_by_row(graph, recorder.read, self.batch.sizes))
             if sum(counts) < 2:
+                self.selects_too_few |= bool(counts)
                 self._counts[node] = self.read(_TRUTH[0], recorder.run(aten.count_nonzero.default, mask))
             else:
-                symbol = selection_symbol(len(self.masks))
-                self.masks[symbol], self.batch = graph, self.batch.with_counts({symbol: counts})
-                self._counts[node] = recorder.shapes.variable(symbol, sum(counts))
+                symbol = next((each for each, known in self.batch.counts.items() if known == counts), None)
+                if symbol is None:
+                    recorder.shapes.variable(symbol := selection_symbol(len(self.batch.counts)), sum(counts))
+                    self.batch = self.batch.with_counts({symbol: counts})
+                self.masks.append((symbol, graph))
+                self._counts[node] = recorder.shapes.size(symbol)
         return self._counts[node]
 
     def _unknown(self, node: Node, cause: str, func: Any, tensor: Tensor) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ from pipecompile.driver.options import Options
 from pipecompile.driver.splitting import fixed_microbatches
 from pipecompile.driver.tracing import best_trace
 from pipecompile.errors import warn
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes, lengths
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths
 from pipecompile.planner.replay import adapted
 from pipecompile.runtime.cluster import Cluster
 
@@ -44,6 +44,8 @@ class Compiler:
         self._entries: list[_Entry] = []
         self._layout: Layout | None = None
         self._is_planned_unsplit = False
+        self._axes: dict[Hashable, Mapping[str, int]] = {}
+        """By a batch's key: where its rows have proved to be, if not where they were first guessed."""
         self._warned: set[str] = set()
         self.traces = 0
 
@@ -61,7 +63,7 @@ class Compiler:
                 )
             self._is_planned_unsplit = count is not None
         count = count or self._chosen_microbatches(self._layout, batch.rows)
-        sizes = microbatch_sizes(batch.sizes, count)
+        sizes = microbatch_sizes(batch.planning_sizes, count)
         if training:
             self._check_size(sizes, self._layout.sizes)
         if entry.staged is None:
@@ -84,8 +86,12 @@ class Compiler:
                     self._entries.sort(key=lambda other: other is not entry)
                     return entry
                 reasons.append(reason)
+        reading = batch.with_axes(self._axes[batch.key]) if batch.key in self._axes else batch
         with _without_collector():
-            entry = _Entry(key, best_trace(self._subject, self._options, batch, training, read))
+            reading = reading if reading.read_as(reading.shapes) else batch
+            entry = _Entry(key, best_trace(self._subject, self._options, reading, training, read))
+        if entry.trace.joint.split_inputs != reading.axes:
+            self._axes[batch.key] = entry.trace.joint.split_inputs
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
         self.traces += 1
         if self.traces == TRACES_BEFORE_WARNING:
@@ -98,7 +104,10 @@ class Compiler:
 
     def _check_size(self, sizes: Sizes, planned: Sizes) -> None:
         now, before = (each[ROWS] * math.prod(lengths(each).values()) for each in (sizes, planned))
-        if now > before and self._options.memory_limit is not None:
+        selects_more = any(
+            has_rows(symbol) and symbol != ROWS and size > planned.get(symbol, size) for symbol, size in sizes.items()
+        )
+        if (now > before or selects_more) and self._options.memory_limit is not None:
             self._warn_once(
                 "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
                 "Plan with your largest batch as example_inputs."

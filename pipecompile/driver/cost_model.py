@@ -18,7 +18,7 @@ from pipecompile.driver.options import Options
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
-from pipecompile.ir.sizes import ROWS, Sizes, for_whole_batch, has_rows
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
 from pipecompile.passes.recompute import cheap_to_remake, remaking
 from pipecompile.passes.units import Terrain, Units, floating_nodes
 from pipecompile.planner.problem import Problem
@@ -26,7 +26,10 @@ from pipecompile.planner.problem import Problem
 
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
     """Of the largest micro-batch."""
-    parts = {each: math.ceil(sizes[for_whole_batch(each)] / microbatches) for each in sizes if has_rows(each)}
+    rows = math.ceil(sizes[BATCH] / microbatches)
+    parts = {
+        each: min(sizes[each] * rows // sizes[BATCH], sizes[for_whole_batch(each)]) for each in sizes if has_rows(each)
+    }
     return {**sizes, **parts}
 
 

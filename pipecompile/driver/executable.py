@@ -8,7 +8,7 @@ from pipecompile.capture.trace import Trace
 from pipecompile.driver.layout import Layout
 from pipecompile.emit.rank_code import rank_source
 from pipecompile.emit.stage_code import stage_source
-from pipecompile.ir.graph import is_eager, label, method, tensor_type
+from pipecompile.ir.graph import label, method, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Program
@@ -56,12 +56,6 @@ def build_programs(staged: Staged, plan: Plan) -> Executable:
     nodes = [node for stage in staged.stages for node in stage.nodes()]
     joint = staged.trace.joint
     draws = frozenset(["torch"] * any(map(is_random, nodes))).union(*(call.draws for call in joint.eager.values()))
-    eager = [
-        (label(node), plan.placement[stage.index])
-        for stage in staged.stages
-        for node in stage.nodes()
-        if is_eager(node)
-    ]
     constants = (node for node in nodes if method(node) == "constant")
     cpu_constants = frozenset(label(node) for node in constants if tensor_type(node).device.type == "cpu")
     saves = bool(plan.recomputed or plan.host_steps)
@@ -74,7 +68,6 @@ def build_programs(staged: Staged, plan: Plan) -> Executable:
             placement=plan.placement,
             microbatches=plan.microbatches,
             split_inputs=joint.split_inputs,
-            eager={name: joint.eager[name] for name, at in eager if at == rank},
             cpu_constants=cpu_constants,
             draws=draws,
             is_frugal=saves or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,

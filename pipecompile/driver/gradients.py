@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 import torch
@@ -37,11 +37,14 @@ class Gradients:
         self._is_finite = "unchecked" if is_scaled or (self.holders and self._is_finite is not True) else True
         return self._factor
 
-    def may_apply(self) -> bool:
-        """After an overflow on any rank no optimizer steps, and the scale falls."""
+    def may_apply(self, optimized: Collection[str]) -> bool:
+        """After an overflow on any rank no optimizer steps, and the scale falls.
+
+        A gradient that no optimizer holds is never cleared, so only the `optimized` ones count.
+        """
         self.collect()
         if self._is_finite == "unchecked":
-            norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (math.inf,)))
+            norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (math.inf, optimized)))
             self._is_finite = bool(norms.isfinite().all())
             self.loss_scale.update(self._is_finite)
         return self._is_finite

@@ -44,7 +44,8 @@ class PipelineOptimizer(Optimizer):
         session = self._session
         session.begin()
         names = [name for group in self._names() for name in group if name in session.gradients.holders]
-        if not names or not session.gradients.may_apply():
+        optimized = {name for each in session.optimizers for group in each._names() for name in group}
+        if not names or not session.gradients.may_apply(optimized):
             return loss
         if self._sent is None:
             self._start()

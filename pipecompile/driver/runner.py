@@ -20,7 +20,7 @@ from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.ir.eager import Seeds
-from pipecompile.ir.graph import LOSS_GRADIENT
+from pipecompile.ir.graph import LOSS_GRADIENT, is_eager, label
 from pipecompile.ir.profile import Profile
 from pipecompile.runtime.cluster import Arguments, Cluster
 from pipecompile.runtime.foreign_operators import ForeignOperator
@@ -37,6 +37,7 @@ class Runner:
         """Where code has been exported. After each export the ranks load it anew, under the latest paths."""
         self._loaded: dict[tuple[Executable, int], int] = {}
         self._keys, self._steps = itertools.count(), itertools.count()
+        self._adopted: Executable | None = None
         self._connected: set[tuple[int, int]] = set()
 
     def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
@@ -81,6 +82,13 @@ class Runner:
         """The program's key, the inputs that a rank reads, and the sizes."""
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
+        if (calls := executable.staged.trace.joint.eager) and executable is not self._adopted:
+            stages = list(zip(executable.staged.stages, executable.plan.placement, strict=True))
+            homes = {(label(node), rank) for stage, rank in stages for node in stage.nodes() if is_eager(node)}
+            self._cluster.call(
+                Rank.adopt_modules, lambda rank: ({name: calls[name] for name, at in homes if at == rank},)
+            )
+            self._adopted = executable
         readers = executable.ranks_using("input")
         sizes = {symbol.name: size for symbol, size in (*batch.sizes.items(), *batch.counts.items())}
         inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -46,6 +47,10 @@ class Session:
         """Before any work that uses the weights."""
         self.check_open()
         self.weights.follow_model(insist)
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return list(self._optimizers.values())
 
     def new_optimizer_key(self, optimizer: object) -> int:
         key = next(self._optimizer_keys)

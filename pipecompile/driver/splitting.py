@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Callable
+from functools import cache
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
@@ -31,8 +34,10 @@ def fixed_microbatches(
     asked = options.microbatches and min(options.microbatches, rows)
     reason = joint.unsplittable or (joint.mixing and joint.mixing.reason)
     if reason is None:
+        if joint.trains and joint.eager and (asked or usual_microbatches(rows, options.ranks)) > 1:
+            _note_trust(next(iter(joint.eager.values())).module)
         return asked
-    if (asked or usual_microbatches(rows, options.ranks)) == 1 or not joint.trains:
+    if (asked or usual_microbatches(rows, options.ranks)) == 1 or not joint.trains or trace.selects_too_few:
         return 1
 
     count = asked or 1
@@ -49,11 +54,21 @@ def fixed_microbatches(
         raise PlanError(
             f"the batch cannot run as {count} micro-batches: {reason}{f', and {obstacle}' if joint.mixing else ''}. "
             "Pass microbatches=1, or call step() on each part of the batch if you want the rows to interact only "
-            "within a part."
+            "within a part. If an input's rows were guessed wrongly, give batch_axes."
         )
     if (count := min(count, rows // joint.mixing.least_rows)) > 1:
         warn(f"{reason}, so {_EFFECTS[joint.mixing.scope]}. For the whole batch's gradients pass microbatches=1.")
     return max(count, 1)
+
+
+@cache
+def _note_trust(module: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        logging.getLogger("pipecompile").warning(
+            "pipecompile: %s runs eagerly, on one micro-batch at a time. A trial found that it keeps the rows apart; "
+            "if it ever mixes them, pass microbatches=1.",
+            module,
+        )
 
 
 def _obstacle(trace: Trace, mixing: Mixing, batch: Batch, count: int, read: Reader) -> str | None:

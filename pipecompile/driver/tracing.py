@@ -30,8 +30,8 @@ def best_trace(subject: Subject, options: Options, batch: Batch, training: bool,
             raise ValueError(f"{suspicion} As it is, the model fails with {error.summary}") from error.__cause__
         raise
     joint, disagreement = trace.joint, batch.disagreement()
-    is_mixed = joint.unsplittable or (joint.mixing and joint.mixing.scope == "step")
-    if disagreement or (is_mixed and options.microbatches != 1):
+    is_mixed = joint.unsplittable or (joint.mixing and joint.mixing.scope != "statistics")
+    if disagreement or (is_mixed and options.microbatches != 1 and not trace.selects_too_few):
         for other in _alternatives(trace, subject, batch, training, read):
             with suppress(CaptureError):
                 other = _prepared(other, subject, options)
@@ -44,8 +44,10 @@ def best_trace(subject: Subject, options: Options, batch: Batch, training: bool,
 
 def _alternatives(trace: Trace, subject: Subject, batch: Batch, training: bool, read: Reader) -> Iterator[Trace]:
     """The rows may be on another axis; or only a submodule may need their number, and so had better run eagerly."""
-    for reading in () if trace.joint.eager else batch.other_readings():
-        if not reading.disagreement() and (other := trace_plainly(subject, reading, training, read)):
+    for reading in batch.other_readings():
+        if not reading.disagreement() and (
+            other := trace_plainly(subject, reading, training, read, bool(trace.joint.eager))
+        ):
             yield other
     places: list[Origin] = []
     while training and trace.rows_fixed_at and trace.rows_fixed_at.module and len(places) < MOST_FIXING_PLACES:

@@ -34,6 +34,7 @@ class EagerCall:
     results: Structure | None = None
     """Of what it returns, and of the attributes that it sets."""
     dtypes: tuple[torch.dtype, ...] = ()
+    differentiable: tuple[bool, ...] = ()
     written: tuple[int, ...] = ()
     draws: frozenset[str] = frozenset()
     """The fields of `Seeds` whose generators it has been seen to use."""
@@ -44,6 +45,8 @@ class EagerCall:
     mixes_rows: bool = False
     shares_results: bool = True
     """Whether those of its results that have no rows are the same for every micro-batch."""
+    shared: tuple[int, ...] = ()
+    """Those results, if the graph relies on that."""
     globals: tuple[tuple[Any, str, Any], ...] = ()
     """The user's globals and class attributes that it reads, as (owner, name, value). A worker's import lacks them."""
     process: int = 0

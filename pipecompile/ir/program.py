@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from pipecompile.ir.eager import EagerCall
-
 
 @dataclass(frozen=True)
 class Payload:
@@ -86,7 +84,6 @@ class Program:
     placement: tuple[int, ...]
     microbatches: int
     split_inputs: Mapping[str, int]
-    eager: Mapping[str, EagerCall]
     cpu_constants: frozenset[str]
     """The constants that stay on the CPU when the rank has a GPU."""
     draws: frozenset[str]

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.runtime import eager
 from pipecompile.runtime.host_store import HostStore, Parcel
@@ -28,6 +29,7 @@ class StepData:
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     prepared: dict[str, tuple[Tensor, int | None]] = field(default_factory=dict)
+    shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
 
@@ -101,8 +103,16 @@ class Context:
         eager.seed_torch(self._step.seeds.torch, self.device, draw, self._rows.start * has_rows)
 
     def eager(self, name: str, operands: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        call = self._step.eager[name]
         with self._seeded_for(name):
-            return eager.forward(self._step.eager[name], operands, shapes)
+            results = eager.forward(call, operands, shapes)
+        shared = [results[index] for index in call.shared] if len(self._rows) < self._step.rows else []
+        if not all(map(eager.is_about, shared, self._step.shared.setdefault(name, shared))):
+            raise CaptureError(
+                f"{call.module}, which runs eagerly, gave a result or a buffer without rows that differs between "
+                "micro-batches, which it did not when it was tried. Pass microbatches=1."
+            )
+        return results
 
     def eager_backward(
         self, name: str, operands: Sequence[Any], gradients: Sequence[Tensor | None], optional: Sequence[int] = ()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
@@ -27,10 +28,13 @@ _DERIVED = ("_flat_weights", "_flat_weight_refs")
 
 class Run(NamedTuple):
     operands: list[Any]
+    given: list[Any]
+    """The copies of them that the module got."""
     results: Structure
     leaves: list[Tensor]
     written: dict[int, Tensor]
     """The new values of the operands that it has changed, or replaced as buffers."""
+    buffers: list[int]
     attributes: Attributes
     changes_arguments: Callable[[], bool]
 
@@ -46,15 +50,19 @@ def forward(call: EagerCall, operands: Sequence[Any], shapes: Sequence[Sequence[
     run = run_module(call, operands)
     results = results_of(run, call.written)
     found, traced = [(each.dtype, list(each.shape)) for each in results], zip(call.dtypes, shapes, strict=True)
-    if run.results != call.results or run.changes_arguments() or not run.written.keys() <= set(call.written):
-        problem = "returned or changed other things than"
+    if run.changes_arguments() or not run.written.keys() <= set(call.written):
+        problem = "changed an argument or a large buffer, which it did not"
+    elif run.results != call.results:
+        problem = "returned other things than"
+    elif any(each.requires_grad > had for each, had in zip(results, call.differentiable, strict=True)):
+        problem = "returned a tensor that needs a gradient, where it returned one without"
     elif found != [(dtype, list(shape)) for dtype, shape in traced]:
         problem = f"returned {found}, where {list(map(list, shapes))} was expected from what it did"
     else:
         return [result.detach().contiguous() for result in results]
     raise CaptureError(
-        f"{call.module}, which runs eagerly, {problem} when it was tried. Make it return tensors whose shapes follow "
-        "from its arguments' shapes, in the same structure every time."
+        f"{call.module}, which runs eagerly, {problem} when it was tried. Make it do the same in every branch, with "
+        "results whose shapes follow from its arguments' shapes."
     )
 
 
@@ -102,11 +110,38 @@ def run_module(call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.M
 
     written = {index: given[index] for index, version in versions.items() if given[index]._version != version}
     for name, old in buffers.items():
-        if (new := module.get_buffer(name)) is not old:
+        # Batch norm's kernels and `.data` write without counting it.
+        if (new := module.get_buffer(name)) is not old or differ(new, roots[places[id(old)]]):
             written[places[id(old)]] = new
     after = attributes_of(module).items()
     attributes = {key: value for key, value in after if value is not before.get(key, before) and key[1] not in _DERIVED}
-    return Run(roots, *take_apart((output, attributes), as_tree=True), written, attributes, changes_arguments)
+    return Run(
+        roots,
+        given,
+        *take_apart((output, attributes), as_tree=True),
+        written,
+        [places[id(old)] for old in buffers.values()],
+        attributes,
+        changes_arguments,
+    )
+
+
+def differ(first: Tensor, second: Tensor) -> bool:
+    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
+    return not is_alike or not bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+def is_about(first: Tensor, second: Tensor) -> bool:
+    return (
+        torch.allclose(first, second, rtol=1e-3, equal_nan=True) if first.is_floating_point() else first.equal(second)
+    )
+
+
+def parametrize_again(module: nn.Module, state: dict[str, Any]) -> None:
+    vars(module).update(state)
+    parametrize._inject_new_class(module)
+    for name in state["_modules"]["parametrizations"]:
+        parametrize._inject_property(module, name)
 
 
 def attributes_of(module: nn.Module) -> Attributes:

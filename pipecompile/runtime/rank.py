@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipecompile.ir.eager import Seeds
+from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.program import Program
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.context import StepData
@@ -44,6 +44,7 @@ class Rank:
         self._host = HostStore(device)
         self._programs: dict[int, LoadedProgram] = {}
         self._optimizers: dict[int, OptimizerShard] = {}
+        self._eager: Mapping[str, EagerCall] = {}
         self._replaced: dict[str, Tensor] = {}
 
     # Weights
@@ -72,6 +73,12 @@ class Rank:
                     self._state.tensors[name].copy_(self._recv(self._state.tensors[name], source))
 
     # Programs
+
+    def adopt_modules(self, calls: Mapping[str, EagerCall]) -> None:
+        """Before another program runs: a worker has one copy of each of the script's classes, and of their globals."""
+        self._eager = calls
+        for call in calls.values():
+            adopt_globals(call)
 
     def register(self, operators: Sequence[ForeignOperator]) -> None:
         for operator in operators:
@@ -140,10 +147,8 @@ class Rank:
             inputs = {name: tensor.detach().to(device).contiguous() for name, tensor in inputs.items()}
             program, rows = loaded.program, sizes["batch"]
             assert isinstance(rows, int)
-            for call in program.eager.values():
-                adopt_globals(call)
             data = StepData(
-                self._state, self._host, loaded.constants, inputs, program.split_inputs, rows, seeds, program.eager
+                self._state, self._host, loaded.constants, inputs, program.split_inputs, rows, seeds, self._eager
             )
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
@@ -177,11 +182,11 @@ class Rank:
                 ):
                     self._state.accumulate(name, self._recv(self._state.tensors[name], source))
 
-    def gradient_norms(self, norm_type: float) -> Tensor:
+    def gradient_norms(self, norm_type: float, names: Container[str] | None = None) -> Tensor:
         norms = [
             torch.linalg.vector_norm(gradient, norm_type, dtype=torch.promote_types(gradient.dtype, torch.float32))
-            for gradient in self._state.gradients().values()
-            if gradient.numel()
+            for name, gradient in self._state.gradients().items()
+            if gradient.numel() and (names is None or name in names)
         ]
         return torch.stack(norms) if norms else torch.empty(0)
 
