@@ -160,6 +160,10 @@ class _Attempts:
                     checks.check_repeatable(tracer, forward, tracer.recorder.values.batch.sizes, path, after)
                     for node in reversed([each for each in tracer.recorder.graph.nodes if each not in first_call]):
                         node.graph.erase_node(node)
+        except BaseException as error:
+            for each in filter(None, (error, error.__cause__, error.__context__)):
+                traceback.clear_frames(each.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
+            raise
         finally:
             snapshot.restore()
             generators.restore()
