@@ -54,7 +54,7 @@ class Compiler:
         with nullcontext() if dtype is None else torch.autocast(self._subject.device.type, dtype):
             entry = self._entry(batch, training, read)
         joint, cluster, batch = entry.trace.joint, self._cluster, entry.trace.bind(batch)
-        count = fixed_microbatches(entry.trace, batch, self._options, read, self._warn_once)
+        count = fixed_microbatches(entry.trace, batch, training, self._options, read, self._warn_once)
         if self._layout is None:
             model, options = self._subject.model, self._options
             with _without_collector():

@@ -27,17 +27,17 @@ _EFFECTS = {
 
 
 def fixed_microbatches(
-    trace: Trace, batch: Batch, options: Options, read: Reader, warn: Callable[[str], None]
+    trace: Trace, batch: Batch, training: bool, options: Options, read: Reader, warn: Callable[[str], None]
 ) -> int | None:
     """The count that the user or the model dictates, if either does. It never depends on a timing."""
     joint, rows = trace.joint, batch.rows
     asked = options.microbatches and min(options.microbatches, rows)
     reason = joint.unsplittable or (joint.mixing and joint.mixing.reason)
     if reason is None:
-        if joint.trains and joint.eager and (asked or usual_microbatches(rows, options.ranks)) > 1:
+        if training and joint.eager and (asked or usual_microbatches(rows, options.ranks)) > 1:
             _note_trust(next(iter(joint.eager.values())).module)
         return asked
-    if (asked or usual_microbatches(rows, options.ranks)) == 1 or not joint.trains or trace.selects_too_few:
+    if (asked or usual_microbatches(rows, options.ranks)) == 1 or not training or trace.selects_too_few:
         return 1
 
     count = asked or 1
