@@ -48,6 +48,7 @@ def compile(
     weights: str | os.PathLike[str] | None = None,
     batch_axes: Mapping[str, int | None] | None = None,
     device: str | None = None,
+    backend: str = "eager",
     timeout: float = 600,
 ) -> Pipeline:
     """Compile a model, as it is, into a pipeline of `gpus` ranks. This starts no process and changes no tensor.
@@ -78,6 +79,7 @@ def compile(
             the ranks initialize the tensors that are on the meta device.
         batch_axes: From an input's name to the axis that holds its rows, or to None. By default they are inferred.
         device: "cuda" or "cpu". By default CUDA, if it is available.
+        backend: "inductor" also compiles each stage's graphs.
         timeout: Seconds that a rank may wait for another.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
@@ -88,7 +90,7 @@ def compile(
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
     options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
-    options = with_call_options(options, model, autocast, batch_axes)
+    options = with_call_options(options, model, autocast, batch_axes, backend)
     if options.plan is not None:
         check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)

@@ -58,7 +58,7 @@ def test_saved_values_held_at_once_from_4_to_32_microbatches(schedule, growth, m
     alive, peaks, save = weakref.WeakValueDictionary(), [], Context.save
 
     def counting_save(self, name, value):
-        if name.startswith("tanh") and self._step.state is first_rank._state:
+        if name.startswith("tanh") and self._step.state is first_rank.state:
             alive[id(value)] = value
             peaks[-1] = max(peaks[-1], len(alive))
         save(self, name, value)

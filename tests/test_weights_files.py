@@ -67,7 +67,7 @@ def test_each_rank_reads_its_own_tensors_and_compiling_reads_none(saved, monkeyp
     assert torch.get_rng_state().equal(generator)
     assert not reads
     assert_step_matches(pipe, reference, **text())
-    held = [list(rank._state.tensors) for rank in pipe._session.cluster.ranks]
+    held = [list(rank.state.tensors) for rank in pipe._session.cluster.ranks]
     assert [set(names) for names in held] == [set(stage.parameter_names) for stage in pipe.stages]
     assert len(reads) == sum(map(len, held))
     assert all(parameter.is_meta for parameter in model.parameters())

@@ -69,7 +69,8 @@ class Compiler:
         if entry.staged is None:
             entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes)
         if count not in entry.executables:
-            entry.executables[count] = build_programs(entry.staged, adapted(self._layout.plan, count, training))
+            plan = adapted(self._layout.plan, count, training)
+            entry.executables[count] = build_programs(entry.staged, plan, self._options.backend)
         return entry.executables[count]
 
     def start_over(self) -> None:

@@ -50,7 +50,7 @@ def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) 
     return Staged(trace, training, layout, stages, channels, code)
 
 
-def build_programs(staged: Staged, plan: Plan) -> Executable:
+def build_programs(staged: Staged, plan: Plan, backend: str = "eager") -> Executable:
     instructions = lower(plan, staged.stages, staged.channels)
     verify(instructions, staged.channels, plan.placement)
     nodes = [node for stage in staged.stages for node in stage.nodes()]
@@ -71,6 +71,7 @@ def build_programs(staged: Staged, plan: Plan) -> Executable:
             cpu_constants=cpu_constants,
             draws=draws,
             is_frugal=saves or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
+            backend=backend,
         )
         for rank in range(plan.ranks)
     )

@@ -42,6 +42,7 @@ class Options:
     timeout: float = 600
     autocast: torch.dtype | None = None
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
+    backend: str = "eager"
 
     @property
     def constraints(self) -> Constraints:
@@ -101,7 +102,9 @@ def with_model_options(
     return options if plan is None else _following(options, plan)
 
 
-def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_axes: Any) -> Options:
+def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_axes: Any, backend: Any) -> Options:
+    if not isinstance(backend, str) or backend not in ("eager", "inductor"):
+        raise ValueError(f'backend must be "eager" or "inductor", not {backend!r}')
     if autocast is not None and autocast is not torch.bfloat16 and autocast is not torch.float16:
         raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}")
     if not isinstance(batch_axes, Mapping | None):
@@ -113,7 +116,7 @@ def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_a
             raise TypeError(f"batch_axes maps an input's name to an axis or None, not {name!r} to {axis!r}")
         if not takes_any and name.partition(".")[0] not in (*known, "target"):
             raise ValueError(f"batch_axes names {name!r}, but the model's forward takes {', '.join(known)}")
-    return replace(options, autocast=autocast, batch_axes=dict(batch_axes or {}))
+    return replace(options, autocast=autocast, batch_axes=dict(batch_axes or {}), backend=backend)
 
 
 def _following(options: Options, plan: Any) -> Options:

@@ -74,6 +74,8 @@ class Binding:
     """The size symbols' values in the micro-batch that the costs are for."""
     optimizer_bytes: float
     """What the costs assume per trainable parameter."""
+    splits: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The parameters that are held in pieces, each with the rows at which those begin and end."""
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ class Program:
     stage_code: Mapping[int, str]
     channels: Mapping[str, Channel]
     placement: tuple[int, ...]
+    """Within a replica, as `rank` is."""
     microbatches: int
     split_inputs: Mapping[str, int]
     cpu_constants: frozenset[str]
@@ -92,3 +93,4 @@ class Program:
     """Whether memory is short, so that giving it back to the system is worth the page faults."""
     folder: str | None = None
     """Where its sources have been exported, so that debuggers find them."""
+    backend: str = "eager"

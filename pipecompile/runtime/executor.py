@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
+import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -49,6 +52,15 @@ class Executor:
         self._contexts: dict[tuple[int, int | None], Context] = {}
         self._posted: dict[tuple[str, int], list[tuple[Tensor, Wait]]] = {}
         self._failure: TaskError | None = None
+        self._thread = threading.get_ident()
+
+    @property
+    def instruction(self) -> str | None:
+        """The line of the rank's program that is running, read off the stack so that a step pays nothing for it."""
+        frame = sys._current_frames().get(self._thread)
+        while frame is not None and frame.f_globals is not self._loaded.step.__globals__:
+            frame = frame.f_back
+        return None if frame is None else linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
     def run(self) -> None:
         try:
