@@ -71,6 +71,7 @@ class StrictTransport:
 
 class StrictCluster:
     threads = 1
+    index = None
 
     def __init__(self, ranks, device="cpu"):
         self.device = torch.device(device)
@@ -107,6 +108,9 @@ class StrictCluster:
 
     def from_first(self, compute):
         return compute()
+
+    def gather(self, value):
+        return [value]
 
     def agree(self, facts):
         pass

@@ -25,12 +25,17 @@ class Cluster(Protocol):
     """The device that this process traces for and times on."""
     threads: int
     """Per rank."""
+    index: int | None
+    """The rank that this process is, under torchrun. None where it drives them all."""
 
     def call(self, command: Callable[..., T], arguments: Arguments) -> list[T]:
         """Run a method of `Rank` on every rank and return all their results, or raise RankError."""
 
     def from_first(self, compute: Callable[[], T]) -> T:
         """Where several processes run the script, compute on the first and give them all the result."""
+
+    def gather(self, value: T) -> list[T]:
+        """The value of every process that runs the script, in the order of their ranks."""
 
     def agree(self, facts: Callable[[], Mapping[str, object]]) -> None:
         """Where several processes run the script, raise in all of them unless they state the same facts."""

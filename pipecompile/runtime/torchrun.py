@@ -36,6 +36,7 @@ class Torchrun:
         self.threads = torch.get_num_threads()
         self._timeout = timeout
         store, self._index, self._ranks = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        self.index: int | None = self._index
         store = dist.PrefixStore(f"pipecompile/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         self._store = dist.PrefixStore(str(store.add(f"pipelines of rank {self._index}", 1)), store)
         self._control: Any = None
@@ -70,6 +71,11 @@ class Torchrun:
         if problem is not None:
             raise problem
         return value
+
+    def gather(self, value: T) -> list[T]:
+        self.agree(lambda: {"call": "gather"})
+        with self._together():
+            return self._gather(value)
 
     def agree(self, facts: Callable[[], Mapping[str, object]]) -> None:
         mine = {name: repr(fact) for name, fact in facts().items()}

@@ -31,6 +31,8 @@ GRACE_SECONDS = 0.5
 class Workers:
     """They start at the first command. They listen on loopback only, and take commands only from this process."""
 
+    index: int | None = None
+
     def __init__(self, ranks: int, device: torch.device, timeout: float) -> None:
         self.device = device
         self.threads = _threads_per_rank(ranks)
@@ -59,6 +61,9 @@ class Workers:
 
     def from_first(self, compute: Callable[[], T]) -> T:
         return compute()
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
 
     def agree(self, facts: Callable[[], Mapping[str, object]]) -> None:
         pass
