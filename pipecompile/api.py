@@ -43,6 +43,7 @@ def compile(
     recompute: bool | str = "auto",
     offload: bool | str = "auto",
     autocast: torch.dtype | None = None,
+    replicas: int = 1,
     hardware: Hardware | str | Sequence[Hardware | str] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -73,6 +74,8 @@ def compile(
             so only as far as the limit needs.
         offload: Likewise, whether they wait in the host's memory; on CPU ranks, in a temporary file.
         autocast: torch.bfloat16, or torch.float16, which also scales the loss. An enclosing autocast is honoured too.
+        replicas: Data-parallel copies of the pipeline, each `gpus // replicas` ranks deep. They share out a batch's
+            rows. `microbatches` counts for each, and a list in `memory_limit` or `hardware` describes each.
         hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
         plan: A Plan or the path of a saved one, to run instead of searching.
         weights: A safetensors file, a folder or a hub name, from which each rank reads its own tensors. Without it
@@ -88,13 +91,15 @@ def compile(
         raise TypeError(f"loss_fn must be a function or a module, such as nn.MSELoss(), not {loss_fn!r}")
     if example_target is not None and (loss_fn is None or example_inputs is None):
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
-    options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
+    options = planning_options(
+        gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload, replicas
+    )
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
     options = with_call_options(options, model, autocast, batch_axes, backend)
     if options.plan is not None:
         check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)
-    kind = launch.device_type(device, options.ranks)
+    kind = launch.device_type(device, options.gpus)
     cluster = launch.open_cluster(options, kind)
     subject = Subject(model, loss_fn, cluster.device)
     blueprints = draft_blueprints(model, weights, cluster)

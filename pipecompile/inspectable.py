@@ -102,11 +102,11 @@ class Inspectable:
             lambda batch, training: compiler.executable(batch, training, partial(self._read, batch)),
             partial(self._capture, self._subject, False),
             options.batch_axes,
-            max(options.microbatches or 0, USUAL_MICROBATCHES_PER_RANK * options.ranks),
+            max(options.microbatches or 0, USUAL_MICROBATCHES_PER_RANK * options.ranks) * options.replicas,
             rows,
             length,
         )
-        way_out = f"Give it one: pipecompile.compile(model, gpus={options.ranks}, example_inputs=batch)"
+        way_out = f"Give it one: pipecompile.compile(model, gpus={options.gpus}, example_inputs=batch)"
         self._guess, self._stages = guesser.guess(way_out), None
 
     # Exporting. Under torchrun every rank makes the call, and the first one writes.

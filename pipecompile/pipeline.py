@@ -217,7 +217,7 @@ class Pipeline(Inspectable):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Pipeline({type(self._subject.model).__name__}, gpus={self._options.ranks})"
+        return f"Pipeline({type(self._subject.model).__name__}, gpus={self._options.gpus})"
 
 
 def _describe(batch: Batch) -> dict[str, object]:

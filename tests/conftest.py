@@ -24,5 +24,5 @@ def strict_ranks(request, monkeypatch):
     if request.node.get_closest_marker("processes") is None:
         checked = launch.device_type
         monkeypatch.setattr(launch, "device_type", lambda device, ranks: checked(device or "cpu", ranks))
-        monkeypatch.setattr(launch, "open_cluster", lambda options, kind: StrictCluster(options.ranks, kind))
+        monkeypatch.setattr(launch, "open_cluster", lambda options, kind: StrictCluster(options.gpus, kind))
         monkeypatch.setattr(launch, "check_devices", lambda options, kind: None)

@@ -13,7 +13,7 @@ import pipecompile
 from pipecompile.costs import timing
 from pipecompile.costs.cache import TimingCache
 from pipecompile.ir.eager import Seeds
-from pipecompile.runtime.context import Context, StepData
+from pipecompile.runtime.context import Context, Rows, StepData
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.state import State
 from tests.eager import check, eager_step
@@ -48,7 +48,7 @@ def test_a_stages_module_runs():
     model, x = Net(lambda net, x: net.chain(x.flatten(0, 1)).view(x.shape[0], -1) / x.shape[1] ** 0.5), rows(4, 3)
     state = State(torch.device("cpu"))
     state.tensors = dict(model.named_parameters())
-    data = StepData(state, HostStore(state.device), {}, {"inputs.0": x}, {}, rows=4, seeds=Seeds())
+    data = StepData(state, HostStore(state.device), {}, {"inputs.0": Rows(x, None, range(4))}, rows=4, seeds=Seeds())
     pipecompile.compile(model, 1, example_inputs=x).stages[0].module(Context(data, range(4)), 4, 3, 4)
     torch.testing.assert_close(data.outputs[0][0], model(x))
 

@@ -6,7 +6,7 @@ import gc
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -21,6 +21,7 @@ from pipecompile.driver.options import Options
 from pipecompile.driver.splitting import fixed_microbatches
 from pipecompile.driver.tracing import best_trace
 from pipecompile.errors import warn
+from pipecompile.ir.replicas import Replicas, sizes_for_replica
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths
 from pipecompile.planner.replay import adapted
 from pipecompile.runtime.cluster import Cluster
@@ -35,7 +36,7 @@ class _Entry:
     key: Hashable
     trace: Trace
     staged: Staged | None = None
-    executables: dict[int, Executable] = field(default_factory=dict)
+    executables: dict[tuple[int, Replicas], Executable] = field(default_factory=dict)
 
 
 class Compiler:
@@ -53,25 +54,28 @@ class Compiler:
         dtype = self._options.autocast
         with nullcontext() if dtype is None else torch.autocast(self._subject.device.type, dtype):
             entry = self._entry(batch, training, read)
-        joint, cluster, batch = entry.trace.joint, self._cluster, entry.trace.bind(batch)
-        count = fixed_microbatches(entry.trace, batch, training, self._options, read, self._warn_once)
+        batch, options, cluster = entry.trace.bind(batch), self._options, self._cluster
+        total = fixed_microbatches(entry.trace, batch, training, options, read, self._warn_once)
+        replicas = Replicas(options.ranks, options.replicas, min(options.replicas, total or batch.rows))
+        count = total and total // replicas.working
         if self._layout is None:
-            model, options = self._subject.model, self._options
+            joint = entry.trace.joint
+            share = replace(joint, sizes=sizes_for_replica(joint.sizes, replicas.working))
             with _without_collector():
                 self._layout = cluster.from_first(  # timings differ between processes, so one of them decides
-                    lambda: choose_layout(joint, count, model, options, cluster.device, cluster.threads)
+                    lambda: choose_layout(share, count, self._subject.model, options, cluster.device, cluster.threads)
                 )
             self._is_planned_unsplit = count is not None
-        count = count or self._chosen_microbatches(self._layout, batch.rows)
-        sizes = microbatch_sizes(batch.planning_sizes, count)
+        count = count or self._chosen_microbatches(self._layout, batch.rows // replicas.working)
+        sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
         if training:
             self._check_size(sizes, self._layout.sizes)
         if entry.staged is None:
             entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes)
-        if count not in entry.executables:
+        if (count, replicas) not in entry.executables:
             plan = adapted(self._layout.plan, count, training)
-            entry.executables[count] = build_programs(entry.staged, plan, self._options.backend)
-        return entry.executables[count]
+            entry.executables[count, replicas] = build_programs(entry.staged, plan, replicas, options.backend)
+        return entry.executables[count, replicas]
 
     def start_over(self) -> None:
         """Let the next call choose the cuts anew. Only while no rank holds weights."""

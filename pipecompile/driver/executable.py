@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pipecompile.capture.trace import Trace
 from pipecompile.driver.layout import Layout
 from pipecompile.emit.rank_code import rank_source
 from pipecompile.emit.stage_code import stage_source
-from pipecompile.ir.graph import label, method, tensor_type
+from pipecompile.ir.graph import Phase, body, label, method, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Program
+from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
@@ -36,12 +38,25 @@ class Executable:
     staged: Staged
     plan: Plan
     programs: tuple[Program, ...]
+    replicas: Replicas
     _labels: dict[tuple[str, ...], dict[str, list[int]]] = field(default_factory=dict)
 
     def ranks_using(self, *methods: str) -> dict[str, list[int]]:
+        """Within a replica."""
         if methods not in self._labels:
             self._labels[methods] = ranks_using(self.staged.stages, self.plan.placement, *methods)
         return self._labels[methods]
+
+    @cached_property
+    def prepared_inputs(self) -> set[tuple[str, int]]:
+        """The inputs that are read for the whole batch, each with a rank that does so."""
+        return {
+            (label(node), rank)
+            for stage, rank in zip(self.staged.stages, self.plan.placement, strict=True)
+            if Phase.PREPARE in stage.graphs
+            for node in body(stage.graphs[Phase.PREPARE])
+            if method(node) == "input"
+        }
 
 
 def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) -> Staged:
@@ -50,7 +65,7 @@ def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) 
     return Staged(trace, training, layout, stages, channels, code)
 
 
-def build_programs(staged: Staged, plan: Plan, backend: str = "eager") -> Executable:
+def build_programs(staged: Staged, plan: Plan, replicas: Replicas, backend: str) -> Executable:
     instructions = lower(plan, staged.stages, staged.channels)
     verify(instructions, staged.channels, plan.placement)
     nodes = [node for stage in staged.stages for node in stage.nodes()]
@@ -75,4 +90,4 @@ def build_programs(staged: Staged, plan: Plan, backend: str = "eager") -> Execut
         )
         for rank in range(plan.ranks)
     )
-    return Executable(staged, plan, programs)
+    return Executable(staged, plan, programs, replicas)

@@ -1,4 +1,4 @@
-"""The gradients on the ranks. A tied weight's accumulate apart, and are brought to its owner when first read."""
+"""The gradients on the ranks. Those of a weight's copies accumulate apart, and go to its owner when first read."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from pipecompile.driver.executable import Executable
 from pipecompile.driver.loss_scale import LossScale
 from pipecompile.driver.weights import Weights
 from pipecompile.runtime.cluster import Cluster
-from pipecompile.runtime.rank import Move, Rank
+from pipecompile.runtime.moves import Mover, in_rounds
+from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import renamed
 
 
@@ -21,7 +22,7 @@ class Gradients:
     def __init__(self, weights: Weights, cluster: Cluster) -> None:
         self._weights, self._cluster = weights, cluster
         self.holders: dict[str, set[int]] = {}
-        """For each parameter that has a gradient, the ranks that have a part of it."""
+        """By the label of each parameter or piece that has a gradient, the ranks that have a part of it."""
         self.applied: set[str] = set()
         """The parameters whose gradient an optimizer has used and nothing has cleared since."""
         self.loss_scale = LossScale()
@@ -56,21 +57,20 @@ class Gradients:
 
     def added_by(self, executable: Executable) -> None:
         for name, ranks in executable.ranks_using("grad", "accumulate").items():
-            self.holders.setdefault(name, set()).update(ranks)
+            self.holders.setdefault(name, set()).update(executable.replicas.ranks(ranks, working=True))
 
     def collect(self) -> None:
         self._rescale(1.0)
         owner = self._weights.owner
-        moves = [
-            Move(name, at, owner(name)) for name in self.holders for at in sorted(self.holders[name] - {owner(name)})
-        ]
-        if moves:
-            self._cluster.call(Rank.collect_gradients, lambda rank: (moves,))
+        if moves := in_rounds((name, at, owner(name)) for name, ranks in self.holders.items() for at in ranks):
+            self._cluster.call(Rank.move, lambda rank: (Mover.collect_gradients, moves))
             self.holders = {name: {owner(name)} for name in self.holders}
 
     def read(self) -> dict[str, Tensor]:
         self.collect()
-        return self._weights.fetch([name for name in self._weights.in_model if name in self.holders], gradients=True)
+        weights = self._weights
+        names = [name for name in weights.in_model if any(label in self.holders for label in weights.labels([name]))]
+        return weights.fetch(names, gradients=True)
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         """By the formula of `torch.nn.utils.clip_grad_norm_`."""

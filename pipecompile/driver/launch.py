@@ -34,10 +34,10 @@ def open_cluster(options: Options, kind: str) -> Cluster:
     index = 0 if launched is None else _local("LOCAL_RANK", int(os.environ["RANK"]))
     device = torch.device("cuda", index) if kind == "cuda" and index < _gpus() else torch.device("cpu")
     if launched is None:
-        return Workers(options.ranks, device, options.timeout)
-    if launched != options.ranks:
+        return Workers(options.gpus, device, options.timeout)
+    if launched != options.gpus:
         raise ValueError(
-            f"gpus={options.ranks}, but torchrun started {launched} processes. Make them equal, or run the script "
+            f"gpus={options.gpus}, but torchrun started {launched} processes. Make them equal, or run the script "
             "with plain python."
         )
     return Torchrun(device, options.timeout)
@@ -45,7 +45,7 @@ def open_cluster(options: Options, kind: str) -> Cluster:
 
 def check_devices(options: Options, kind: str) -> None:
     """Raise unless there is a GPU for each rank on this machine."""
-    needed = options.ranks if launched_ranks() is None else _local("LOCAL_WORLD_SIZE", 1)
+    needed = options.gpus if launched_ranks() is None else _local("LOCAL_WORLD_SIZE", 1)
     if kind == "cuda" and _gpus() < needed:
         raise PipeCompileError(
             f"{needed} ranks need a GPU each, and this machine has {_gpus()}. Lower gpus, or compile with "

@@ -103,7 +103,7 @@ def choose_layout(
             problems, constraints, True, measure if joint.trains and not costs.has_given_sizes else None, is_count_kept
         )
 
-    hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)
+    hardware = options.limited(options.hardware or (this_machine(device, options.gpus),) * options.ranks)
     try:
         plan = plan_for(hardware)
     except DoesNotFitError as error:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.recipe import recipe_for, settings_of
 from pipecompile.driver.session import Session
+from pipecompile.ir.pieces import Piece
+from pipecompile.runtime.moves import Mover, Whole
 from pipecompile.runtime.optimizer import Group
 from pipecompile.runtime.rank import Rank
 
@@ -43,22 +47,23 @@ class PipelineOptimizer(Optimizer):
         loss = None if closure is None else closure()
         session = self._session
         session.begin()
-        names = [name for group in self._names() for name in group if name in session.gradients.holders]
-        optimized = {name for each in session.optimizers for group in each._names() for name in group}
-        if not names or not session.gradients.may_apply(optimized):
+        weights, gradients = session.weights, session.gradients
+        labels = [label for label in self._labels() if label in gradients.holders]
+        if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):
             return loss
         if self._sent is None:
             self._start()
         groups = self._groups()
-        session.cluster.call(Rank.step_optimizer, lambda rank: (self._key, groups(rank)))
-        session.weights.changed_on({name: session.weights.owner(name) for name in names})
-        session.gradients.applied.update(names)
+        with self._joined():
+            session.cluster.call(Rank.step_optimizer, lambda rank: (self._key, groups(rank)))
+        weights.changed_on({label: weights.owner(label) for label in labels})
+        gradients.applied.update(labels)
         session.model_guard.arm()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._session.begin(insist=False)
-        self._session.gradients.zero((name for group in self._names() for name in group), set_to_none)
+        self._session.gradients.zero(self._labels(), set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """As the unsplit optimizer's, on the CPU."""
@@ -68,8 +73,11 @@ class PipelineOptimizer(Optimizer):
         self._follow_assignments()
         parameters = self._session.weights.in_model
         try:
-            for part in self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,)):
-                self.state.update({parameters[name]: state for name, state in part.items() if name in parameters})
+            replies = self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,))
+            found = {label: state for reply in replies for label, state in reply.items()}
+            for name, parameter in parameters.items():
+                if states := [found[piece.label] for piece, _ in self.homes(name) if piece.label in found]:
+                    self.state[parameter] = _state_of_whole(states)
             return super().state_dict()
         finally:
             self.state.clear()
@@ -82,6 +90,28 @@ class PipelineOptimizer(Optimizer):
             group.update(loaded)
         self.param_groups = shared
         self._sent = None
+
+    def homes(self, name: str) -> list[tuple[Piece, int]]:
+        """In which pieces this optimizer sees a parameter, and the rank that steps each. Nothing until it is placed."""
+        weights = self._session.weights
+        owners = [(piece, weights.owner(piece.label)) for piece in weights.pieces(name) if weights.is_placed(name)]
+        return owners if self._recipe.is_elementwise or not owners else [(Piece(name), owners[0][1])]
+
+    @contextmanager
+    def _joined(self) -> Iterator[None]:
+        """An optimizer that looks at a whole matrix gets it, on the rank that owns its first piece."""
+        weights, cluster = self._session.weights, self._session.cluster
+        names = [] if self._recipe.is_elementwise else [name for group in self._names() for name in group]
+        wholes = [
+            Whole(self.homes(name)[0][1], [(piece, weights.owner(piece.label)) for piece in weights.pieces(name)])
+            for name in names
+            if weights.is_placed(name) and weights.pieces(name)[0].rows is not None
+        ]
+        if wholes:
+            cluster.call(Rank.move, lambda rank: (Mover.join, wholes))
+        yield
+        if wholes:
+            cluster.call(Rank.move, lambda rank: (Mover.part, wholes))
 
     def _check_memory(self) -> None:
         session = self._session
@@ -96,10 +126,12 @@ class PipelineOptimizer(Optimizer):
         state = {name: self.state[tensor] for name, tensor in parameters.items() if tensor in self.state}
 
         def arguments(rank: int) -> tuple[Any, ...]:
-            mine = {name: state[name] for group in groups(rank) for name in group.names if name in state}
+            pieces = (piece for name in state for piece, owner in self.homes(name) if owner == rank)
+            mine = {piece.label: _state_of_piece(state[piece.name], piece) for piece in pieces}
             return self._key, self._recipe, groups(rank), mine
 
-        session.start_optimizer(arguments)
+        with self._joined():
+            session.start_optimizer(arguments)
         self.state.clear()
 
     def _groups(self) -> Callable[[int], list[Group]]:
@@ -108,10 +140,10 @@ class PipelineOptimizer(Optimizer):
         settings = [settings_of(group) for group in self.param_groups]
         news = [_changes(new, sent[index] if index < len(sent) else {}) for index, new in enumerate(settings)]
         self._sent = copy.deepcopy(settings)
-        holders, names = self._session.weights.holders, self._names()
+        homes = [[home for name in group for home in self.homes(name)] for group in self._names()]
         return lambda rank: [
-            Group([name for name in group if holders.get(name, [None])[0] == rank], changed)
-            for group, changed in zip(names, news, strict=True)
+            Group([piece.label for piece, owner in group if owner == rank], changed)
+            for group, changed in zip(homes, news, strict=True)
         ]
 
     def _follow_assignments(self) -> None:
@@ -123,11 +155,32 @@ class PipelineOptimizer(Optimizer):
                 if new is not old and old in self.state:
                     self.state[new] = self.state.pop(old)
 
+    def _labels(self) -> list[str]:
+        return self._session.weights.labels(name for group in self._names() for name in group)
+
     def _names(self) -> list[list[str]]:
         """A parameter that has left the model gets no gradient, so it is left out."""
         self._follow_assignments()
         names = {id(tensor): name for name, tensor in self._session.weights.in_model.items()}
         return [[names[id(p)] for p in group["params"] if id(p) in names] for group in self.param_groups]
+
+
+def _state_of_piece(state: dict[str, Any], piece: Piece) -> dict[str, Any]:
+    """An elementwise optimizer keeps scalars, and tensors of the parameter's shape."""
+    return {key: piece.of(value) if _has_rows(value) else copy.deepcopy(value) for key, value in state.items()}
+
+
+def _state_of_whole(states: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(states) == 1:
+        return states[0]
+    return {
+        key: torch.cat([each[key] for each in states]) if _has_rows(value) else value
+        for key, value in states[0].items()
+    }
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
 def _changes(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.recipe import settings_of
 from pipecompile.errors import PlanError
+from pipecompile.ir.pieces import pieces_of
 from pipecompile.quantities import format_bytes
 from pipecompile.runtime.optimizer import Recipe
 
@@ -20,18 +21,32 @@ from pipecompile.runtime.optimizer import Recipe
 def check_state_fits(
     optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable
 ) -> None:
-    plan, planned_bytes = executable.plan, executable.staged.layout.binding.optimizer_bytes
-    sizes = _state_bytes(optimizer, recipe)
+    plan, binding = executable.plan, executable.staged.layout.binding
+    sizes, splits = _state_bytes(optimizer, recipe), dict(binding.splits)
+    trainers = executable.ranks_using("grad", "accumulate")
     needs, state, elements = list(plan.peak_memory), 0, 0
-    for name, ranks in executable.ranks_using("grad", "accumulate").items():
-        if (size := sizes.get(id(tensors.get(name)))) is not None:
-            needs[ranks[0]] += size - planned_bytes * tensors[name].numel()
-            state, elements = state + size, elements + tensors[name].numel()
+    joined: dict[int, str] = {}
+    for name, tensor in tensors.items():
+        pieces = [piece for piece in pieces_of(name, splits) if piece.label in trainers]
+        if not pieces or not tensor.numel() or (size := sizes.get(id(tensor))) is None:
+            continue
+        home = trainers[pieces[0].label][0]
+        for piece in pieces:
+            rank, count = trainers[piece.label][0], piece.of(tensor.detach()).numel()
+            needs[rank] -= binding.optimizer_bytes * count
+            needs[rank if recipe.is_elementwise else home] += size * count / tensor.numel()
+        if name in splits and not recipe.is_elementwise:
+            needs[home], joined[home] = needs[home] + 2 * tensor.nbytes, name
+        state, elements = state + size, elements + tensor.numel()
     for rank, (need, hardware) in enumerate(zip(needs, plan.hardware, strict=True)):
-        if need > max(hardware.memory, plan.peak_memory[rank]):
+        if need > max(hardware.memory, plan.peak_memory[rank]) * (1 + 1e-12):
+            excess = f"take rank {rank} to {format_bytes(need)}, over its limit of {format_bytes(hardware.memory)}"
+            kind = recipe.kind.__name__
             raise PlanError(
-                f"the state of {recipe.kind.__name__} would take rank {rank} to {format_bytes(need)}, over its limit "
-                f"of {format_bytes(hardware.memory)}. Compile with optimizer_bytes={math.ceil(state / elements)}."
+                f"{kind} needs {joined[rank]} whole, which is held in pieces, and that would {excess}. Give that "
+                "weight to an elementwise optimizer of torch.optim, such as AdamW, or compile with split_layers=False."
+                if rank in joined
+                else f"the state of {kind} would {excess}. Compile with optimizer_bytes={math.ceil(state / elements)}."
             )
 
 

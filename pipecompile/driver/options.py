@@ -28,6 +28,7 @@ MAX_TIMEOUT = 7 * 24 * 3600
 @dataclass(frozen=True)
 class Options:
     ranks: int
+    """Of one pipeline."""
     microbatches: int | None
     schedule: str
     stages_per_rank: int | None
@@ -43,6 +44,11 @@ class Options:
     autocast: torch.dtype | None = None
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
     backend: str = "eager"
+    replicas: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.ranks * self.replicas
 
     @property
     def constraints(self) -> Constraints:
@@ -64,8 +70,12 @@ def planning_options(
     hardware: Any,
     recompute: Any,
     offload: Any,
+    replicas: Any = 1,
 ) -> Options:
-    ranks = _count("gpus", gpus, MAX_RANKS)
+    replicas = _count("replicas", replicas, MAX_RANKS)
+    ranks, left = divmod(_count("gpus", gpus, MAX_RANKS), replicas)
+    if left:
+        raise ValueError(f"gpus={gpus} cannot be divided among replicas={replicas}; use a multiple of {replicas}")
     if microbatches is not None:
         microbatches = _count("microbatches", microbatches, MAX_MICROBATCHES)
     if not isinstance(schedule, str) or schedule not in ("auto", *SCHEDULES):
@@ -86,7 +96,9 @@ def planning_options(
     for name, value in (("recompute", recompute), ("offload", offload)):
         if not isinstance(value, (bool, str)) or value not in (True, False, "auto"):
             raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
-    return Options(ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
+    return Options(
+        ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload, replicas=replicas
+    )
 
 
 def with_model_options(
@@ -125,7 +137,10 @@ def _following(options: Options, plan: Any) -> Options:
         raise TypeError(f"plan must be a Plan or the path of a saved one, not {plan!r}")
     plan = checked(plan) if isinstance(plan, Plan) else Plan.load(plan)
     if plan.ranks != options.ranks:
-        raise PlanError(f"the plan is for {plan.ranks} ranks, not gpus={options.ranks}. Use that many, or plan anew.")
+        where = f" in each of {options.replicas} replicas" * (options.replicas > 1)
+        raise PlanError(
+            f"the plan is for {plan.ranks} ranks{where}, not gpus={options.gpus}. Use that many, or plan anew."
+        )
     conflicts = {
         "microbatches": options.microbatches not in (None, plan.microbatches),
         "schedule": options.schedule not in ("auto", plan.schedule),
@@ -166,7 +181,9 @@ def _per_rank(name: str, value: Any, ranks: int) -> Sequence[Any]:
     if not isinstance(value, (list, tuple)):
         return [value] * ranks
     if len(value) != ranks:
-        raise ValueError(f"{name} has {len(value)} entries for {ranks} ranks; give one for all, or one for each")
+        raise ValueError(
+            f"{name} has {len(value)} entries for {ranks} ranks in a pipeline; give one for all, or one for each"
+        )
     return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,17 +13,23 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
 from pipecompile.ir.graph import Merge, body
 from pipecompile.ir.interpreter import interpret
+from pipecompile.ir.replicas import split_rows
 from pipecompile.ir.sizes import concrete
-from pipecompile.runtime.executor import split_rows
 
 
 def merged_outputs(
-    trace: Trace, batch: Batch, replies: Sequence[Mapping[int, list[Tensor]]]
+    trace: Trace, batch: Batch, replies: Sequence[Mapping[int, list[Tensor]]], depth: int
 ) -> tuple[list[Any], dict[str, Tensor]]:
     """The output's leaves, and the buffers' values that the epilogue gives."""
     joint = trace.joint
     values = {index: concrete(size, batch.sizes) for index, size in trace.output_sizes.items()}
-    values |= {index: _merge(parts, joint.merges[index], batch) for reply in replies for index, parts in reply.items()}
+    parts: dict[int, list[Tensor]] = defaultdict(list)
+    for first in range(0, len(replies), depth):
+        for index, own in {
+            key: each for reply in replies[first : first + depth] for key, each in reply.items()
+        }.items():
+            parts[index] += own
+    values |= {index: _merge(each, joint.merges[index], batch) for index, each in parts.items()}
     updates: dict[str, Tensor] = {}
 
     def call(method: str, label: Any, value: Any = None) -> Any:

@@ -11,7 +11,12 @@ from pipecompile.runtime.probe import Span
 
 
 def profile_of(plan: Plan, measured: Sequence[tuple[list[Span], int]]) -> Profile:
-    """`measured` has each rank's tasks and its peak. B and W become one event where the plan has them as one."""
+    """`measured` has each rank's tasks and its peak. B and W become one event where the plan has them as one.
+
+    Of several replicas it keeps the first one's timeline, and the highest peak at each place.
+    """
+    peaks = tuple(max(peak for _, peak in measured[rank :: plan.ranks]) for rank in range(plan.ranks))
+    measured = measured[: plan.ranks]
     is_fused = any(event.kind == "BW" for event in plan.timeline)
     origin = min(start for spans, _ in measured for task, start, _ in spans if task.microbatch is not None)
     events: list[Event] = []
@@ -22,4 +27,4 @@ def profile_of(plan: Plan, measured: Sequence[tuple[list[Span], int]]) -> Profil
             event = Event(rank, Phase(function).name, stage, microbatch, start - origin, end - origin)
             events.append(events.pop()._replace(kind="BW", end=event.end) if is_fused and event.kind == "W" else event)
     events.sort(key=lambda event: event.end)
-    return Profile(tuple(events), events[-1].end, tuple(peak for _, peak in measured))
+    return Profile(tuple(events), events[-1].end, peaks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,13 +19,15 @@ from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.outputs import merged_outputs
 from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
-from pipecompile.errors import PipeCompileError, RankError
+from pipecompile.errors import CaptureError, PipeCompileError, RankError
 from pipecompile.ir.eager import Seeds
 from pipecompile.ir.graph import LOSS_GRADIENT, is_eager, label
 from pipecompile.ir.profile import Profile
-from pipecompile.runtime.cluster import Arguments, Cluster
+from pipecompile.runtime.cluster import Cluster
+from pipecompile.runtime.context import check_shared
 from pipecompile.runtime.foreign_operators import ForeignOperator
-from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.moves import Mover
+from pipecompile.runtime.rank import Rank, Share
 
 MAX_LOADED = 32
 """Programs per rank. The oldest makes room for a new one."""
@@ -36,7 +39,9 @@ class Runner:
         self.code_folders: list[str | None] = [None]
         """Where code has been exported. After each export the ranks load it anew, under the latest paths."""
         self._loaded: dict[tuple[Executable, int], int] = {}
-        self._keys, self._steps = itertools.count(), itertools.count()
+        self._keys = itertools.count()
+        self.steps = 0
+        """Calls so far, which seed the generators that the model has not been seen to use."""
         self._adopted: Executable | None = None
         self._connected: set[tuple[int, int]] = set()
 
@@ -45,10 +50,13 @@ class Runner:
         batch, seeds = trace.bind(batch), self._seeds(executable.programs[0].draws)
         if training:
             scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
-        arguments = self._arguments(executable, batch, scale)
+        share, depth = self._shares(executable, batch, scale), executable.plan.ranks
         try:
-            replies = self._cluster.call(Rank.run, lambda rank: (*arguments(rank), seeds))
-        except RankError:
+            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds))
+            for rank, outcome in enumerate(outcomes):
+                for name, results in outcome.shared.items():
+                    check_shared(trace.joint.eager[name], results, outcomes[rank % depth].shared[name])
+        except (RankError, CaptureError):
             with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
                 self._cluster.call(Rank.undo, lambda rank: (training,))
             if training:
@@ -57,42 +65,53 @@ class Runner:
         self._gradients.added_by(executable)
         self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using("update").items()})
 
-        leaves, updates = merged_outputs(trace, batch, replies)
+        leaves, updates = merged_outputs(trace, batch, [outcome.outputs for outcome in outcomes], depth)
         self._weights.assign(updates)
         return trace.outputs.fill(leaves)
 
     def profile(self, executable: Executable, batch: Batch) -> Profile:
-        arguments = self._arguments(executable, executable.staged.trace.bind(batch), 1.0)
-        trainers = executable.ranks_using("grad", "accumulate")
+        share = self._shares(executable, executable.staged.trace.bind(batch), 1.0)
+        trainers, depth = executable.ranks_using("grad", "accumulate"), executable.plan.ranks
         measured = self._cluster.call(
-            Rank.profile, lambda rank: (*arguments(rank), [name for name in trainers if rank in trainers[name]])
+            Rank.profile, lambda rank: (share(rank), [name for name in trainers if rank % depth in trainers[name]])
         )
         return profile_of(executable.plan, measured)
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
         """A generator that the model has not been seen to use is left alone, but its seed still changes."""
-        spare = hash((torch.initial_seed(), next(self._steps)))
+        spare = hash((torch.initial_seed(), self.steps))
+        self.steps += 1
         return Seeds(
             int(torch.randint(2**62, (), device="cpu")) if "torch" in draws else spare,
             random.getrandbits(62) if "python" in draws else spare,
             int(np.random.randint(2**31)) if "numpy" in draws else spare,
         )
 
-    def _arguments(self, executable: Executable, batch: Batch, scale: float) -> Arguments:
-        """The program's key, the inputs that a rank reads, and the sizes."""
+    def _shares(self, executable: Executable, batch: Batch, scale: float) -> Callable[[int], Share]:
+        """A rank gets the inputs that it reads, and of those only its replica's rows, unless `prepare` needs all."""
+        depth = executable.plan.ranks
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         if (calls := executable.staged.trace.joint.eager) and executable is not self._adopted:
             stages = list(zip(executable.staged.stages, executable.plan.placement, strict=True))
             homes = {(label(node), rank) for stage, rank in stages for node in stage.nodes() if is_eager(node)}
             self._cluster.call(
-                Rank.adopt_modules, lambda rank: ({name: calls[name] for name, at in homes if at == rank},)
+                Rank.adopt_modules, lambda rank: ({name: calls[name] for name, at in homes if at == rank % depth},)
             )
             self._adopted = executable
         readers = executable.ranks_using("input")
-        sizes = {symbol.name: size for symbol, size in (*batch.sizes.items(), *batch.counts.items())}
+        sizes: dict[str, Any] = {symbol.name: size for symbol, size in {**batch.sizes, **batch.counts}.items()}
         inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
-        return lambda rank: (key, {name: inputs[name] for name in readers if rank in readers[name]}, sizes)
+        axes, prepared = executable.staged.trace.joint.split_inputs, executable.prepared_inputs
+
+        def share(rank: int) -> Share:
+            rows = executable.replicas.rows(rank, batch.rows, executable.plan.microbatches)
+            mine = {name: inputs[name] for name in readers if rows and rank % depth in readers[name]}
+            trimmed = frozenset(name for name in mine if name in axes and (name, rank % depth) not in prepared)
+            mine |= {name: mine[name].narrow(axes[name], rows[0].start, sum(map(len, rows))) for name in trimmed}
+            return Share(key, mine, sizes, rows, trimmed)
+
+        return share
 
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
@@ -106,16 +125,22 @@ class Runner:
         readers, all_constants = executable.ranks_using("constant"), executable.staged.trace.constants
         constants = self._cluster.from_first(lambda: {name: all_constants[name] for name in readers})
         drop = [self._loaded.pop(old) for old in list(self._loaded)[: max(0, len(self._loaded) + 1 - MAX_LOADED)]]
-        key = next(self._keys)
+        key, depth = next(self._keys), executable.plan.ranks
         self._cluster.call(
             Rank.load,
-            lambda rank: (key, programs[rank], {n: constants[n] for n in readers if rank in readers[n]}, drop),
+            lambda rank: (
+                key,
+                programs[rank % depth],
+                {n: constants[n] for n in readers if rank % depth in readers[n]},
+                drop,
+            ),
         )
 
         placement = executable.plan.placement
         ends = [(placement[each.source.stage], placement[each.target.stage]) for each in executable.staged.channels]
-        if pairs := sorted({(min(pair), max(pair)) for pair in ends if pair[0] != pair[1]} - self._connected):
-            self._cluster.call(Rank.connect, lambda rank: (pairs,))
+        links = (zip(*(executable.replicas.ranks([end]) for end in sorted(pair)), strict=True) for pair in ends)
+        if pairs := sorted({pair for each in links for pair in each if pair[0] != pair[1]} - self._connected):
+            self._cluster.call(Rank.move, lambda rank: (Mover.connect, pairs))
             self._connected.update(pairs)
         self._loaded[executable, len(self.code_folders)] = key
         return key

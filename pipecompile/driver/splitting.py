@@ -14,8 +14,8 @@ from pipecompile.driver.layout import usual_microbatches
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError
 from pipecompile.ir.graph import Mixing
+from pipecompile.ir.replicas import split_rows
 from pipecompile.planner.planning import even_count
-from pipecompile.runtime.executor import split_rows
 
 ROWS_FOR_STATISTICS = 8
 """By default batch norm gets at least this many rows in each micro-batch."""
@@ -29,45 +29,52 @@ _EFFECTS = {
 def fixed_microbatches(
     trace: Trace, batch: Batch, training: bool, options: Options, read: Reader, warn: Callable[[str], None]
 ) -> int | None:
-    """The count that the user or the model dictates, if either does. It never depends on a timing."""
-    joint, rows = trace.joint, batch.rows
-    asked = options.microbatches and min(options.microbatches, rows)
+    """The count in all replicas that the user or the model dictates, if either does. It never depends on a timing."""
+    joint, rows, replicas = trace.joint, batch.rows, options.replicas
+    unsplit = "microbatches=1" + " and replicas=1" * (replicas > 1)
+
+    def shared_out(count: int) -> int:
+        return count if count < replicas else count - count % replicas
+
+    asked = options.microbatches and shared_out(min(options.microbatches * replicas, rows))
+    is_split = (asked or min(rows, replicas * usual_microbatches(rows, options.ranks))) > 1
     reason = joint.unsplittable or (joint.mixing and joint.mixing.reason)
     if reason is None:
-        if training and joint.eager and (asked or usual_microbatches(rows, options.ranks)) > 1:
-            _note_trust(next(iter(joint.eager.values())).module)
+        if training and joint.eager and is_split:
+            _note_trust(next(iter(joint.eager.values())).module, unsplit)
         return asked
-    if (asked or usual_microbatches(rows, options.ranks)) == 1 or not training or trace.selects_too_few:
+    if not is_split or not training or trace.selects_too_few:
         return 1
 
     count = asked or 1
     if not asked and joint.mixing is not None and joint.mixing.scope == "statistics":
-        count = even_count(rows, max(1, min(2 * options.ranks, rows // ROWS_FOR_STATISTICS)))
+        count = shared_out(even_count(rows, max(1, min(2 * options.gpus, rows // ROWS_FOR_STATISTICS))))
     if count == 1:
         other = f"; with a larger count {_EFFECTS[joint.mixing.scope]}" if joint.mixing else ""
         warn(
-            f"{reason}, so the batch runs as one micro-batch: exact, but the ranks take turns. Pass microbatches=1 to "
+            f"{reason}, so the batch runs as one micro-batch: exact, but the ranks take turns. Pass {unsplit} to "
             f"accept that{other}."
         )
         return 1
     if joint.mixing is None or (obstacle := _obstacle(trace, joint.mixing, batch, count, read)):
         raise PlanError(
             f"the batch cannot run as {count} micro-batches: {reason}{f', and {obstacle}' if joint.mixing else ''}. "
-            "Pass microbatches=1, or call step() on each part of the batch if you want the rows to interact only "
+            f"Pass {unsplit}, or call step() on each part of the batch if you want the rows to interact only "
             "within a part. If an input's rows were guessed wrongly, give batch_axes."
         )
-    if (count := min(count, rows // joint.mixing.least_rows)) > 1:
-        warn(f"{reason}, so {_EFFECTS[joint.mixing.scope]}. For the whole batch's gradients pass microbatches=1.")
+    if (count := shared_out(min(count, rows // joint.mixing.least_rows))) > 1:
+        warn(f"{reason}, so {_EFFECTS[joint.mixing.scope]}. For the whole batch's gradients pass {unsplit}.")
     return max(count, 1)
 
 
 @cache
-def _note_trust(module: str) -> None:
+def _note_trust(module: str, unsplit: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         logging.getLogger("pipecompile").warning(
             "pipecompile: %s runs eagerly, on one micro-batch at a time. A trial found that it keeps the rows apart; "
-            "if it ever mixes them, pass microbatches=1.",
+            "if it ever mixes them, pass %s.",
             module,
+            unsplit,
         )
 
 

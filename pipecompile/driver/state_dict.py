@@ -57,7 +57,7 @@ def _copies(session: Session, unread: Collection[str] = ()) -> dict[str, Tensor]
     with torch.inference_mode(False):
         copies = {name: torch.empty_like(originals[name], device="cpu") for name in unread}
         for name, value in weights.read([name for name in originals if name not in copies]).items():
-            is_fresh = name in weights.holders or weights.has_blueprint(name)
+            is_fresh = weights.is_placed(name) or weights.has_blueprint(name)
             copies[name] = value if is_fresh else value.to("cpu", copy=True)
         return {
             name: nn.Parameter(copies[name], False) if isinstance(original, nn.Parameter) else copies[name]

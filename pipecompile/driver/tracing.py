@@ -31,7 +31,7 @@ def best_trace(subject: Subject, options: Options, batch: Batch, training: bool,
         raise
     joint, disagreement = trace.joint, batch.disagreement()
     is_mixed = joint.unsplittable or (joint.mixing and joint.mixing.scope != "statistics")
-    if disagreement or (is_mixed and options.microbatches != 1 and not trace.selects_too_few):
+    if disagreement or (is_mixed and (options.microbatches, options.replicas) != (1, 1) and not trace.selects_too_few):
         for other in _alternatives(trace, subject, batch, training, read):
             with suppress(CaptureError):
                 other = _prepared(other, subject, options)

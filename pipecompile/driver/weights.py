@@ -1,4 +1,4 @@
-"""Which ranks hold each parameter and buffer, and keeping the copies and the user's model in step."""
+"""Keep the ranks' copies of the parameters and buffers, and the user's model, in step."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from pipecompile.capture import private
 from pipecompile.driver.executable import Executable
+from pipecompile.driver.homes import Homes
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
-from pipecompile.runtime.rank import Move, Rank
+from pipecompile.runtime.moves import Mover, in_rounds
+from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import renamed
 
 T = TypeVar("T")
@@ -34,15 +36,18 @@ class _Stamp(NamedTuple):
 
 
 class Weights:
-    """A tensor's first holder is its owner. Only the owner's gradient counts, and only it takes optimizer steps."""
+    """The model's whole tensors go by name. What a rank holds goes by label, which differs for a piece."""
 
     def __init__(self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str]) -> None:
         self._model, self._cluster = model, cluster
         self.on_restructure: Callable[[list[str], dict[str, str]], None] = lambda gone, moved: None
-        """Is told the names whose tensors have left the model, and the new names of others."""
+        """Is told the labels of tensors that have left the model, and the new labels of others."""
         self.in_model = _named_tensors(model)
         """The model's own tensors, as of the last `follow_model`. While it is traced it holds stand-ins."""
-        self.holders: dict[str, list[int]] = {}
+        self._homes = Homes()
+        self.pieces, self.labels, self.is_placed = self._homes.pieces, self._homes.labels, self._homes.is_placed
+        self.stepped: set[str] = set()
+        """The labels that a step or an optimizer has ever written."""
         self._stamps: dict[str, tuple[Tensor, _Stamp]] = {}
         self._loaded: dict[str, Tensor] = {}
         """Values given to `load` that no rank holds yet."""
@@ -53,8 +58,12 @@ class Weights:
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
         self._stamp(blueprints)
 
-    def owner(self, name: str) -> int:
-        return self.holders[name][0]
+    @property
+    def holders(self) -> dict[str, list[int]]:
+        return self._homes.holders
+
+    def owner(self, label: str) -> int:
+        return self.holders[label][0]
 
     def successor(self, tensor: Tensor) -> Tensor:
         """The tensor with values that has taken this meta tensor's place in the model; or else itself."""
@@ -68,26 +77,20 @@ class Weights:
         )
 
     def place(self, executable: Executable) -> None:
-        """Give the ranks what an executable needs. A tensor that it does not use goes with the one before it."""
-        used = executable.ranks_using("weight", "grad", "accumulate", "buffer", "update")
-        missing: dict[str, list[int]] = {}
-        neighbour = 0
-        for name in self.in_model:
-            held = self.holders.get(name, [])
-            if ranks := [rank for rank in used.get(name, held or [neighbour]) if rank not in held]:
-                missing[name] = ranks
-            neighbour = (held or ranks)[0]
-        if blueprints := self._blueprints_of(missing):
-            self._give(Rank.build, blueprints, missing)
+        """Give the ranks what an executable needs."""
+        missing = self._homes.missing(executable, self.in_model)
+        wanted = [name for name in self.in_model if any(label in missing for label in self.labels([name]))]
+        if blueprints := self._blueprints_of(wanted):
+            self._build(blueprints, missing)
             self._now_held(blueprints, missing)
-        for names in self._chunks(name for name in missing if name not in blueprints):
-            self._give(Rank.store, self.read(names), missing)
+        for names in self._chunks(name for name in wanted if name not in blueprints):
+            self._store(self.read(names), missing)
             self._now_held(names, missing)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """The present values. Those that no rank holds yet are not copies."""
         names = list(names)
-        values = self.fetch([name for name in names if name in self.holders])
+        values = self.fetch(list(filter(self.is_placed, names)))
         values |= {name: blueprint.build(name) for name, blueprint in self._blueprints_of(names).items()}
         local = self.in_model | self._loaded
         for chunk in self._chunks([name for name in names if name not in values]):
@@ -100,42 +103,63 @@ class Weights:
     def has_value(self, name: str) -> bool:
         if name in self._blueprints:
             return isinstance(self._blueprints[name], Blueprint)
-        return name in self.holders or name in self._loaded or not self.in_model[name].is_meta
+        return self.is_placed(name) or name in self._loaded or not self.in_model[name].is_meta
 
     def fetch(self, names: Sequence[str], gradients: bool = False) -> dict[str, Tensor]:
-        def request(chunk: list[str], rank: int) -> tuple[list[str], bool]:
-            return [name for name in chunk if self.owner(name) == rank], gradients
+        """Whole tensors, from their owners. A gradient that does not exist is left out."""
+
+        def request(labels: list[str], rank: int) -> tuple[list[str], bool]:
+            return [label for label in labels if self.owner(label) == rank], gradients
 
         values: dict[str, Tensor] = {}
         for chunk in self._chunks(names):
-            for part in self._cluster.call(Rank.fetch, partial(request, chunk)):
-                values |= part
-        return {name: values[name] for name in names if name in values}
+            replies = self._cluster.call(Rank.fetch, partial(request, self.labels(chunk)))
+            parts = {label: value for reply in replies for label, value in reply.items()}
+            for name in chunk:
+                if name in parts:
+                    values[name] = parts[name]
+                elif found := [piece for piece in self.pieces(name) if piece.label in parts]:
+                    whole = values[name] = parts[found[0].label].new_zeros(self.in_model[name].shape)
+                    for piece in found:
+                        piece.of(whole).copy_(parts.pop(piece.label))
+        return values
 
     def load(self, values: Mapping[str, Tensor]) -> None:
-        self._loaded |= {name: value for name, value in values.items() if name not in self.holders}
-        self._upload({name: value for name, value in values.items() if name in self.holders})
+        self._loaded |= {name: value for name, value in values.items() if not self.is_placed(name)}
+        self._upload({name: value for name, value in values.items() if self.is_placed(name)})
         self._stamp(values)
         self._blueprints = _without(self._blueprints, values)
         self._ahead -= values.keys()
         self._ahead |= {name for name, value in values.items() if not _equal(value, self.in_model[name])}
+
+    def load_blueprints(self, blueprints: Mapping[str, Blueprint]) -> None:
+        """New values that the ranks make for themselves: at once, or when the tensors are first placed."""
+        if placed := {name: blueprint for name, blueprint in blueprints.items() if self.is_placed(name)}:
+            self._build(placed, self.holders)
+        self._blueprints |= _without(blueprints, placed)
+        self._loaded = _without(self._loaded, blueprints)
+        self._stamp(blueprints)
+        self._ahead |= blueprints.keys()
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """New values of buffers that the ranks hold, from a step's epilogue."""
         laid_out = {name: torch.empty_like(self.in_model[name], device="cpu") for name in values}
         self._upload({name: laid_out[name].copy_(value) for name, value in values.items()})
         self._ahead |= values.keys()
+        self.stepped |= values.keys()
 
     def model_caught_up(self) -> None:
         self._loaded, self._blueprints, self._ahead = {}, {}, set()
         self._stamp(self.in_model)
 
     def changed_on(self, sources: Mapping[str, int]) -> None:
-        """These ranks have changed these tensors. Bring the other holders' copies up to date."""
-        self._ahead |= sources.keys()
-        moves = [Move(name, at, rank) for name, at in sources.items() for rank in self.holders[name] if rank != at]
-        if moves:
-            self._cluster.call(Rank.copy_weights, lambda rank: (moves,))
+        """These ranks have changed these tensors or pieces. Bring the other holders' copies up to date."""
+        if not sources:
+            return
+        self._ahead.update(name for name in self.in_model if not sources.keys().isdisjoint(self.labels([name])))
+        self.stepped |= sources.keys()
+        if moves := in_rounds((label, at, rank) for label, at in sources.items() for rank in self.holders[label]):
+            self._cluster.call(Rank.move, lambda rank: (Mover.copy_weights, moves))
 
     def follow_model(self, insist: bool = True) -> None:
         """Take over what the user has written into the model's tensors, unless that would undo training.
@@ -149,7 +173,7 @@ class Weights:
         written = [name for name, tensor in model.items() if name in self._stamps and self._was_written(name, tensor)]
         self._check_meta_writes([name for name in written if model[name].is_meta], insist)
         written = [name for name in written if not model[name].is_meta]
-        self._upload({name: model[name] for name in written if name in self.holders and name not in self._ahead})
+        self._upload({name: model[name] for name in written if self.is_placed(name) and name not in self._ahead})
         conflicts = [
             name
             for names in self._chunks(name for name in written if name in self._ahead)
@@ -195,7 +219,7 @@ class Weights:
                 if isinstance(blueprint := self._blueprints[name], str):
                     raise PipeCompileError(blueprint)
                 found[name] = blueprint
-            elif self.in_model[name].is_meta and name not in self._loaded and name not in self.holders:
+            elif self.in_model[name].is_meta and name not in self._loaded and not self.is_placed(name):
                 raise PipeCompileError(
                     f"{name} joined the model on the meta device after compile(), so it has no value. Add it before "
                     "compiling, or build it on the CPU."
@@ -203,8 +227,7 @@ class Weights:
         return found
 
     def _now_held(self, names: Collection[str], ranks: Mapping[str, list[int]]) -> None:
-        for name in names:
-            self.holders.setdefault(name, []).extend(ranks[name])
+        self._homes.add(names, ranks)
         self._loaded, self._blueprints = _without(self._loaded, names), _without(self._blueprints, names)
         self._stamp(name for name in names if name not in self._stamps)
 
@@ -216,10 +239,12 @@ class Weights:
         filled = {name for name in gone if before[name].is_meta and not self.in_model.get(name, before[name]).is_meta}
         self._successors |= {id(before[name]): (before[name], self.in_model[name]) for name in filled}
         gone = [name for name in gone if name not in filled]
-        self.on_restructure(gone, moved)
+        labels = self._homes.relabelling(moved)
+        self.on_restructure(self.labels(gone), labels)
         if self.holders and moved:
-            self._cluster.call(Rank.rename, lambda rank: (moved,))
-        self.holders, self._stamps = renamed(self.holders, moved), renamed(self._stamps, moved)
+            self._cluster.call(Rank.rename, lambda rank: (labels,))
+        self._homes.rename(moved)
+        self._stamps, self.stepped = renamed(self._stamps, moved), {labels.get(each, each) for each in self.stepped}
         self._loaded, self._blueprints = renamed(self._loaded, moved), renamed(self._blueprints, moved)
         self._ahead = set(renamed(dict.fromkeys(self._ahead), moved))
 
@@ -237,17 +262,36 @@ class Weights:
         self._stamps |= {name: (self.in_model[name], _Stamp.of(self.in_model[name])) for name in names}
 
     def _upload(self, values: Mapping[str, Tensor]) -> None:
-        for names in self._chunks(values):
-            self._give(Rank.store, self._from_first({name: values[name] for name in names}), self.holders)
+        if resized := [name for name, value in values.items() if not self._homes.fits(name, value)]:
+            labels = self.labels(resized)
+            self._cluster.call(Rank.drop, lambda rank: (labels,))
+            self._homes.forget(resized)
+        for names in self._chunks(name for name in values if name not in resized):
+            self._store(self._from_first({name: values[name] for name in names}), self.holders)
 
     def _from_first(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._cluster.from_first(lambda: values)
 
-    def _give(self, command: Callable[..., None], values: Mapping[str, object], ranks: Mapping[str, list[int]]) -> None:
-        parameters = frozenset(name for name in values if isinstance(self.in_model[name], nn.Parameter))
+    def _store(self, values: Mapping[str, Tensor], ranks: Mapping[str, list[int]]) -> None:
+        parts = {piece.label: piece.of(value) for name, value in values.items() for piece in self.pieces(name)}
+        parameters = self._parameters(values)
         self._cluster.call(
-            command, lambda rank: ({name: values[name] for name in values if rank in ranks[name]}, parameters)
+            Rank.store,
+            lambda rank: ({label: parts[label] for label in parts if rank in ranks.get(label, ())}, parameters),
         )
+
+    def _build(self, blueprints: Mapping[str, Blueprint], ranks: Mapping[str, list[int]]) -> None:
+        def arguments(rank: int) -> tuple[object, ...]:
+            mine = {
+                name: [each for each in self.pieces(name) if rank in ranks.get(each.label, ())] for name in blueprints
+            }
+            return [(blueprints[name], pieces) for name, pieces in mine.items() if pieces], parameters
+
+        parameters = self._parameters(blueprints)
+        self._cluster.call(Rank.build, arguments)
+
+    def _parameters(self, names: Iterable[str]) -> frozenset[str]:
+        return frozenset(self.labels(name for name in names if isinstance(self.in_model[name], nn.Parameter)))
 
     def _chunks(self, names: Iterable[str]) -> Iterator[list[str]]:
         chunk: list[str] = []

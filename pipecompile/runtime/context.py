@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +16,21 @@ from pipecompile.runtime.host_store import HostStore, Parcel
 from pipecompile.runtime.state import State
 
 
+class Rows(NamedTuple):
+    """A tensor that holds some of the batch's rows, on `axis`; or without one, the same for all of them."""
+
+    tensor: Tensor
+    axis: int | None
+    held: range
+
+    def part(self, rows: range) -> Tensor:
+        if self.axis is None:
+            return self.tensor
+        per_row = self.tensor.shape[self.axis] // len(self.held)
+        part = self.tensor.narrow(self.axis, (rows.start - self.held.start) * per_row, len(rows) * per_row)
+        return part.contiguous() if self.tensor.is_contiguous() else part
+
+
 @dataclass
 class StepData:
     """What all the micro-batches of one step share on a rank."""
@@ -23,12 +38,11 @@ class StepData:
     state: State
     host: HostStore
     constants: Mapping[str, Tensor]
-    inputs: Mapping[str, Tensor]
-    split_inputs: Mapping[str, int]
+    inputs: Mapping[str, Rows]
     rows: int
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
-    prepared: dict[str, tuple[Tensor, int | None]] = field(default_factory=dict)
+    prepared: dict[str, Rows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
@@ -47,7 +61,7 @@ class Context:
         self.outbox: dict[tuple[str, int], Tensor] = {}
 
     def input(self, name: str) -> Tensor:
-        return self._part(self._step.inputs[name], self._step.split_inputs.get(name))
+        return self._step.inputs[name].part(self._rows)
 
     def weight(self, name: str) -> Tensor:
         return self._step.state.tensors[name]
@@ -107,11 +121,7 @@ class Context:
         with self._seeded_for(name):
             results = eager.forward(call, operands, shapes)
         shared = [results[index] for index in call.shared] if len(self._rows) < self._step.rows else []
-        if not all(map(eager.is_about, shared, self._step.shared.setdefault(name, shared))):
-            raise CaptureError(
-                f"{call.module}, which runs eagerly, gave a result or a buffer without rows that differs between "
-                "micro-batches, which it did not when it was tried. Pass microbatches=1."
-            )
+        check_shared(call, shared, self._step.shared.setdefault(name, shared))
         return results
 
     def eager_backward(
@@ -126,14 +136,15 @@ class Context:
 
     def publish(self, name: str, value: Tensor, axis: int | None) -> None:
         """Offer a value of the whole batch to every micro-batch. `axis` holds its rows, if it has any."""
-        self._step.prepared[name] = value, axis
+        self._step.prepared[name] = Rows(value, axis, self._rows)
 
     def prepared(self, name: str) -> Tensor:
-        return self._part(*self._step.prepared[name])
+        return self._step.prepared[name].part(self._rows)
 
-    def _part(self, whole: Tensor, axis: int | None) -> Tensor:
-        if axis is None:
-            return whole
-        per_row = whole.shape[axis] // self._step.rows
-        part = whole.narrow(axis, self._rows.start * per_row, len(self._rows) * per_row)
-        return part.contiguous() if whole.is_contiguous() else part
+
+def check_shared(call: EagerCall, results: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    if not all(map(eager.is_about, results, others)):
+        raise CaptureError(
+            f"{call.module}, which runs eagerly, gave a result or a buffer without rows that differs between "
+            "micro-batches, which it did not when it was tried. Pass microbatches=1, and use one replica."
+        )

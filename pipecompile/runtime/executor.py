@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -40,13 +39,17 @@ class Executor:
         loaded: LoadedProgram,
         data: StepData,
         transport: Transport,
+        rank: int,
+        rows: Sequence[range],
         sizes: StepSizes,
         stopwatch: Stopwatch | None,
     ) -> None:
         self._stopwatch = stopwatch
         self._loaded, self._program = loaded, loaded.program
         self._data, self._transport = data, transport
-        self._rows: dict[int | None, range] = dict(enumerate(split_rows(data.rows, self._program.microbatches)))
+        self._ranks = [rank - self._program.rank + position for position in self._program.placement]
+        """Of each stage, in this replica."""
+        self._rows: dict[int | None, range] = dict(enumerate(rows))
         self._rows[None] = range(data.rows)
         self._sizes = {microbatch: _sizes_for(rows, sizes) for microbatch, rows in self._rows.items()}
         self._contexts: dict[tuple[int, int | None], Context] = {}
@@ -113,7 +116,7 @@ class Executor:
                 tensor = self._pack(outbox.pop((payload.name, channel.target.stage)), payload, microbatch)
             else:
                 tensor = self._buffer(payload, microbatch).zero_()
-            posted.append((tensor, self._transport.send(tensor, self._program.placement[channel.target.stage])))
+            posted.append((tensor, self._transport.send(tensor, self._ranks[channel.target.stage])))
 
     def wait_send(self, name: str, microbatch: int) -> None:
         for _, wait in self._posted.pop((name, microbatch)):
@@ -121,7 +124,7 @@ class Executor:
 
     def post_recv(self, name: str, microbatch: int) -> None:
         channel = self._program.channels[name]
-        peer = self._program.placement[channel.source.stage]
+        peer = self._ranks[channel.source.stage]
         buffers = [self._buffer(payload, microbatch) for payload in channel.payloads]
         self._posted[name, microbatch] = [(buffer, self._transport.recv(buffer, peer)) for buffer in buffers]
 
@@ -169,9 +172,3 @@ class Executor:
 def _sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:
     own = {name: size if isinstance(size, int) else sum(size[rows.start : rows.stop]) for name, size in sizes.items()}
     return own | {"b": len(rows)}
-
-
-def split_rows(rows: int, parts: int) -> list[range]:
-    """As `torch.tensor_split` does: the first parts take what is left over."""
-    sizes = [rows // parts + (index < rows % parts) for index in range(parts)]
-    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]

@@ -6,8 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
+
+_ELEMENTWISE = (
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Adagrad,
+    optim.Adadelta,
+    optim.ASGD,
+    optim.Rprop,
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +31,11 @@ class Recipe:
     kind: type[Optimizer]
     defaults: Mapping[str, Any]
     attributes: Mapping[str, Any]
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is known to update each element by itself, so that it can step a weight's pieces apart."""
+        return self.kind in _ELEMENTWISE
 
     def build(self) -> Optimizer:
         optimizer = self.kind.__new__(self.kind)

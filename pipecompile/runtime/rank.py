@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from pipecompile.ir.eager import EagerCall, Seeds
+from pipecompile.ir.pieces import Piece
 from pipecompile.ir.program import Program
 from pipecompile.runtime.blueprint import Blueprint
-from pipecompile.runtime.context import StepData
+from pipecompile.runtime.context import Rows, StepData
 from pipecompile.runtime.eager import adopt_globals
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.heap import returning_freed_memory
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram
+from pipecompile.runtime.moves import Mover
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
 from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import State, renamed
 from pipecompile.runtime.transport import Transport
 
+T = TypeVar("T")
 
-class Move(NamedTuple):
-    """Every rank is given the same list of moves, which makes it their global order."""
 
-    name: str
-    source: int
-    target: int
+class Share(NamedTuple):
+    """What one rank is given of a step."""
+
+    program: int
+    inputs: Mapping[str, Tensor]
+    sizes: StepSizes
+    rows: Sequence[range]
+    """Of each micro-batch. None at all for a replica that rests."""
+    trimmed: frozenset[str]
+    """The inputs that hold only those rows."""
+
+
+class Outcome(NamedTuple):
+    outputs: dict[int, list[Tensor]]
+    """For each output that this rank computes, its value in each micro-batch."""
+    shared: dict[str, list[Tensor]]
+    """Results of modules that run eagerly, which must be the same in every replica."""
 
 
 class OutOfStepError(Exception):
@@ -59,24 +74,27 @@ class Rank:
         for name, tensor in tensors.items():
             self.state.store(name, tensor, name in parameters)
 
-    def build(self, blueprints: Mapping[str, Blueprint], parameters: frozenset[str]) -> None:
-        for name, blueprint in blueprints.items():
-            self.state.store(name, blueprint.build(name), name in parameters, is_shared=False)
+    def build(self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]], parameters: frozenset[str]) -> None:
+        for blueprint, pieces in blueprints:
+            whole = blueprint.build(pieces[0].name)
+            for piece in pieces:
+                self.state.store(piece.label, piece.of(whole), piece.label in parameters, piece.rows is not None)
+            del whole
 
     def fetch(self, names: Sequence[str], gradients: bool) -> dict[str, Tensor]:
         tensors = self.state.gradients() if gradients else self.state.tensors
         return {name: tensors[name] for name in names if name in tensors}
 
+    def drop(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.state.tensors.pop(name, None)
+
     def rename(self, names: Mapping[str, str]) -> None:
         self.state.tensors = renamed(self.state.tensors, names)
 
-    def copy_weights(self, moves: Sequence[Move]) -> None:
+    def move(self, action: Callable[[Mover, T], None], moves: T) -> None:
         with _in_step():
-            for name, source, target in moves:
-                if self.index == source:
-                    self._send(self.state.tensors[name], target)
-                elif self.index == target:
-                    self.state.tensors[name].copy_(self._recv(self.state.tensors[name], source))
+            action(Mover(self.index, self.state, self._transport), moves)
 
     # Programs
 
@@ -99,68 +117,59 @@ class Rank:
         }
         self._programs[key] = LoadedProgram(program, on_device)
 
-    def connect(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """NCCL opens a connection at its first use, which takes memory and blocks both ends."""
-        token = torch.zeros(1, device=self.state.device)
-        with _in_step():
-            for low, high in pairs:
-                if self.index == low:
-                    self._send(token, high)
-                elif self.index == high:
-                    self._recv(token, low)
-
-    def run(self, key: int, inputs: Mapping[str, Tensor], sizes: StepSizes, seeds: Seeds) -> dict[int, list[Tensor]]:
-        """Run one step. Returns, for each output that this rank computes, its value in each micro-batch."""
+    def run(self, share: Share, seeds: Seeds) -> Outcome:
+        """Run one step."""
         self._replaced = {}
-        data = self._execute(key, inputs, sizes, seeds)
+        if not share.rows:
+            return Outcome({}, {})
+        data = self._execute(share, seeds)
         tensors = self.state.tensors
         self._replaced = {name: tensors[name] for name in data.updates}
         tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
-        return data.outputs
+        return Outcome(data.outputs, data.shared)
 
-    def profile(
-        self, key: int, inputs: Mapping[str, Tensor], sizes: StepSizes, trained: Sequence[str]
-    ) -> tuple[list[Span], int]:
+    def profile(self, share: Share, trained: Sequence[str]) -> tuple[list[Span], int]:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each."""
+        if not share.rows:
+            return [], 0
         state = self.state
         with state.other_gradients(trained):
             shards = self.optimizers.values()
             moments = [each for shard in shards for entry in shard.optimizer.state.values() for each in entry.values()]
-            held = [*state.tensors.values(), *state.gradients().values(), *moments, *inputs.values()]
+            held = [*state.tensors.values(), *state.gradients().values(), *moments, *share.inputs.values()]
             failure: TaskError | None = None
             try:
-                with MemoryGauge(state.device, [*held, *self._programs[key].constants.values()]) as gauge:
-                    self._execute(key, inputs, sizes, Seeds())
+                with MemoryGauge(state.device, [*held, *self._programs[share.program].constants.values()]) as gauge:
+                    self._execute(share, Seeds())
             except TaskError as error:  # the other ranks go on to the second run
                 failure = error
             peak, stopwatch = gauge.peak, Stopwatch(state.device)
-            self._execute(key, inputs, sizes, Seeds(), stopwatch)
+            self._execute(share, Seeds(), stopwatch)
         if failure is not None:
             raise failure
         return stopwatch.spans(), peak
 
-    def _execute(
-        self,
-        key: int,
-        inputs: Mapping[str, Tensor],
-        sizes: StepSizes,
-        seeds: Seeds,
-        stopwatch: Stopwatch | None = None,
-    ) -> StepData:
+    def _execute(self, share: Share, seeds: Seeds, stopwatch: Stopwatch | None = None) -> StepData:
         device = self.state.device
         with _in_step():
-            loaded = self._programs[key]
-            inputs = {name: tensor.detach().to(device).contiguous() for name, tensor in inputs.items()}
-            program, rows = loaded.program, sizes["batch"]
+            loaded = self._programs[share.program]
+            program, rows = loaded.program, share.sizes["batch"]
             assert isinstance(rows, int)
-            data = StepData(
-                self.state, self._host, loaded.constants, inputs, program.split_inputs, rows, seeds, self._eager
-            )
+            whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
+            inputs = {
+                name: Rows(
+                    tensor.detach().to(device).contiguous(),
+                    program.split_inputs.get(name),
+                    own if name in share.trimmed else whole,
+                )
+                for name, tensor in share.inputs.items()
+            }
+            data = StepData(self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager)
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 returning_freed_memory() if program.is_frugal and device.type == "cpu" else nullcontext(),
             ):
-                self._executor = Executor(loaded, data, self._transport, sizes, stopwatch)
+                self._executor = Executor(loaded, data, self._transport, self.index, share.rows, share.sizes, stopwatch)
                 self._executor.run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
@@ -174,21 +183,6 @@ class Rank:
             self.zero_grad(list(self.state.tensors), set_to_none=True)
 
     # Gradients
-
-    def collect_gradients(self, moves: Sequence[Move]) -> None:
-        """The source gives its gradient up, so that a further step does not count it twice."""
-        with _in_step():
-            for name, source, target in moves:
-                if self.index == source:
-                    parameter = self.state.tensors[name]
-                    self._send(torch.tensor(parameter.grad is not None, device=parameter.device), target)
-                    if parameter.grad is not None:  # a module that runs eagerly may not have used it
-                        self._send(parameter.grad, target)
-                    parameter.grad = None
-                elif self.index == target and self._recv(
-                    self.state.tensors[name].new_empty((), dtype=torch.bool), source
-                ):
-                    self.state.accumulate(name, self._recv(self.state.tensors[name], source))
 
     def gradient_norms(self, norm_type: float, names: Container[str] | None = None) -> Tensor:
         norms = [
@@ -228,14 +222,6 @@ class Rank:
 
     def keep_optimizers(self, keys: Sequence[int]) -> None:
         self.optimizers = {key: shard for key, shard in self.optimizers.items() if key in keys}
-
-    def _send(self, tensor: Tensor, peer: int) -> None:
-        self._transport.send(tensor.contiguous(), peer)()
-
-    def _recv(self, like: Tensor, peer: int) -> Tensor:
-        buffer = torch.empty_like(like, memory_format=torch.contiguous_format)
-        self._transport.recv(buffer, peer)()
-        return buffer
 
 
 @contextmanager

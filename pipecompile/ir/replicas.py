@@ -1,0 +1,45 @@
+"""Data parallelism: several copies of one pipeline, each of which runs some of a step's micro-batches.
+
+Copy r has the ranks from r * depth on. Launchers number a node's ranks in a row, so neighbours share a node.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from pipecompile.ir.sizes import BATCH, Sizes, for_whole_batch, has_rows
+
+
+@dataclass(frozen=True)
+class Replicas:
+    depth: int
+    count: int = 1
+    working: int = 1
+    """The first ones. Others rest if the batch cannot be split so far."""
+
+    def ranks(self, positions: Iterable[int], working: bool = False) -> list[int]:
+        """The ranks that are at these places in any pipeline, or in any that works."""
+        firsts = range(0, (self.working if working else self.count) * self.depth, self.depth)
+        return [first + position for position in positions for first in firsts]
+
+    def rows(self, rank: int, rows: int, microbatches: int) -> list[range]:
+        """The rows of each micro-batch that a rank runs."""
+        replica = rank // self.depth
+        return split_rows(rows, self.working * microbatches)[replica * microbatches : (replica + 1) * microbatches]
+
+
+def split_rows(rows: int, parts: int) -> list[range]:
+    """As `torch.tensor_split` does: the first parts take what is left over."""
+    sizes = [rows // parts + (index < rows % parts) for index in range(parts)]
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def sizes_for_replica(sizes: Sizes, working: int) -> Sizes:
+    """The largest share of a batch, as if it were a batch of its own."""
+    rows = math.ceil(sizes[BATCH] / working)
+    parts = {each: sizes[each] * rows // sizes[BATCH] for each in sizes if has_rows(each)}
+    totals = {for_whole_batch(each): min(size, sizes[for_whole_batch(each)]) for each, size in parts.items()}
+    return {**sizes, **parts, **totals}
