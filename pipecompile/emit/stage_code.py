@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -16,10 +16,12 @@ from torch.fx.node import map_arg
 
 from pipecompile.emit.text import call_arguments, citation, literal, printable, shortened, type_name
 from pipecompile.emit.variables import source_line, variable_for
-from pipecompile.ir.graph import SOURCES, Origin, Phase, TensorType, body, info, method, operands
+from pipecompile.ir.graph import SOURCES, Origin, Phase, TensorType, body, info, method, operands, tensor_type
 from pipecompile.ir.operators import has_effect, is_getitem, is_view, op_name
+from pipecompile.ir.region import Region
 from pipecompile.ir.sizes import for_whole_batch, selection_symbol
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.outline_regions import outline_regions
 
 aten = torch.ops.aten
 
@@ -33,9 +35,10 @@ b is the micro-batch's number of rows, batch the whole batch's, and s a length.{
 import math
 
 import torch
-
+{imports}
 aten = torch.ops.aten
 '''
+_REGION_IMPORTS = "\nfrom pipecompile.runtime.regions import Layout, region\n"
 _SELECTIONS = "\nn counts what a mask selects in the micro-batch, and all_n in the whole batch."
 _PURPOSES = {
     Phase.PREPARE: "Once per step: what needs the whole batch.",
@@ -52,14 +55,43 @@ _AS_METHODS = frozenset(
 _FETCHES = (*SOURCES, "load", "prepared")
 
 
-def stage_source(stage: StageGraphs, symbols: Sequence[sympy.Symbol]) -> str:
-    parts = [_HEADER.format(index=stage.index, selections=_SELECTIONS * (selection_symbol(0) in symbols))]
+def stage_source(stage: StageGraphs, symbols: Sequence[sympy.Symbol], backend: str = "eager") -> str:
     variables: dict[str, str] = {}
+    if backend == "inductor":  # a value is named by its operator, which a region hides
+        variables = {node.name: variable_for(node) for node in reversed(stage.nodes()) if node.users}
+        stage = outline_regions(stage)
+    regions = dict.fromkeys(node.target for node in stage.nodes() if isinstance(node.target, Region))
+    selections = _SELECTIONS * (selection_symbol(0) in symbols)
+    parts = [_HEADER.format(index=stage.index, selections=selections, imports=_REGION_IMPORTS * bool(regions))]
     for phase, graph in stage.graphs.items():
         lines = [f'"""{_PURPOSES[phase]}"""', *_Function(graph, phase, variables).lines()]
-        signature = f"def {phase.value}({', '.join(['ctx', *map(str, symbols)])}):\n"
-        parts.append(signature + "".join(f"    {line}\n" if line else "\n" for line in lines))
-    return "\n\n".join(parts)
+        parts.append(_definition(phase.value, ["ctx", *symbols], lines))
+    return "\n\n".join([*parts, *(_region_source(region, variables) for region in regions)])
+
+
+def _region_source(region: Region, variables: dict[str, str]) -> str:
+    """Its names and comments are those of its first call."""
+    function = _Function(region.graph, info(region.graph.output_node()).phase, variables)
+    head = " ".join(["lambda", ", ".join(map(str, region.symbols))]).rstrip()
+    decorator = ["@region("]
+    for keyword, values in (("takes", region.takes), ("gives", region.gives)):
+        decorator += [f"    {keyword}={head}: [", *(f"        {_layout(value)}," for value in values), "    ],"]
+    lines = [line for line in function.lines() if not line.startswith("del ")]
+    return "\n".join([*decorator, ")", _definition(region.__name__, [*region.symbols, *function.parameters], lines)])
+
+
+def _layout(value: Node) -> str:
+    """What was traced as expanded may not be so when it arrives, so it is taken to be contiguous."""
+    tensor = tensor_type(value)
+    stored = [axis for axis, size in enumerate(tensor.shape) if size != 1]
+    is_dense = all(tensor.strides[axis] == tensor.dense().strides[axis] for axis in stored)
+    strides = [] if is_dense or any(tensor.strides[axis] == 0 for axis in stored) else [tensor.strides]
+    return f"Layout({', '.join(literal(each, str) for each in (tensor.dtype, tensor.shape, *strides))})"
+
+
+def _definition(name: str, parameters: Sequence[object], lines: Sequence[str]) -> str:
+    signature = f"def {name}({', '.join(map(str, parameters))}):\n"
+    return signature + "".join(f"    {line}\n" if line else "\n" for line in lines)
 
 
 class _Function:
@@ -67,8 +99,13 @@ class _Function:
 
     def __init__(self, graph: Graph, phase: Phase, variables: dict[str, str]) -> None:
         """`variables` lets a value that an earlier function saved go by the same name."""
-        self._phase, self._nodes = phase, body(graph)
-        self._names = {node: variables.setdefault(node.name, variable_for(node)) for node in self._nodes if node.users}
+        self._phase, self._nodes = phase, [node for node in graph.nodes if node.op != "placeholder"]
+        self._names: dict[Node, str] = {}
+        for node in graph.find_nodes(op="placeholder")[1:]:
+            self._names[node] = _unused(variables[node.name], self._names.values())
+        self.parameters = list(self._names.values())
+        for node in (node for node in self._nodes if node.users):
+            self._names[node] = variables.get(node.name) or variables.setdefault(node.name, variable_for(node))
         self._parts = {node: parts for node in self._nodes if (parts := _parts(node))}
         self._inlined: set[Node] = set()
         self._inline()
@@ -77,7 +114,7 @@ class _Function:
 
     def lines(self) -> Iterator[str]:
         last_reader = {value: node for node in self._statements for value in self._reads(node)}
-        live: set[str] = set()
+        live = set(self.parameters)
         fetches: list[str] = []  # they go below the caption of the operator that needs them
         origin = Origin()
         for node in self._statements:
@@ -121,9 +158,7 @@ class _Function:
         live.difference_update(self._names[value] for value in dying)
         results = self._parts.get(node) or ({0: node} if node.users else {})
         for result in results.values():
-            wish = self._names[result]
-            choices = (wish if number == 1 else f"{wish}_{number}" for number in count(1))
-            self._names[result] = next(name for name in choices if name not in live)
+            self._names[result] = _unused(self._names[result], live)
             live.add(self._names[result])
 
         dead = [self._names[value] for value in dying if method(value) not in SOURCES]
@@ -146,6 +181,8 @@ class _Function:
 
     def _expression(self, node: Node) -> str:
         args = [literal(argument, self._operand) for argument in call_arguments(node)]
+        if node.op == "output":
+            return f"return {args[0]}"
         if is_getitem(node):
             return f"{args[0]}[{args[1]}]"
         if node.target is aten.slice.Tensor and node.args[3:] == (sys.maxsize,):
@@ -174,6 +211,11 @@ class _Function:
             yield f"#   {shortened(printable(text), MAX_COMMENT)}"
 
 
+def _unused(wish: str, taken: Container[str]) -> str:
+    choices = (wish if number == 1 else f"{wish}_{number}" for number in count(1))
+    return next(name for name in choices if name not in taken)
+
+
 def _parts(node: Node) -> dict[int, Node]:
     """The nodes that take a tuple apart, by index, if nothing else reads it."""
     parts = {index: user for user in node.users if is_getitem(user) and isinstance(index := user.args[1], int)}
@@ -199,8 +241,12 @@ def _goes_without_saying(keyword: str, value: Any) -> bool:
     return (keyword == "layout" and value is torch.strided) or (keyword == "pin_memory" and value is False)
 
 
-@cache
 def _callee(target: Any) -> str:
+    return target.__name__ if isinstance(target, Region) else _operator(target)
+
+
+@cache
+def _operator(target: Any) -> str:
     """`aten.mm` tries its overloads in order, so the first needs no name."""
     name, _, overload = str(target).rpartition(".")
     name = name if target.overloadpacket.overloads()[0] == overload else str(target)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import hashlib
 import linecache
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from pipecompile.ir.program import Payload, Program
+from pipecompile.runtime.regions import CompiledRegion
+
+Progress = Literal["unfinished", "compiled", "given up"]
 
 
 class LoadedProgram:
@@ -23,6 +26,19 @@ class LoadedProgram:
         self.stages = {at: _execute(code, stage_file(at), program.folder) for at, code in program.stage_code.items()}
         shapes = {payload.shape for channel in program.channels.values() for payload in channel.payloads}
         self._shapes = {shape: compile(shape, "<shape>", "eval") for shape in shapes}
+        values = (value for namespace in self.stages.values() for value in namespace.values())
+        self._regions = [value for value in values if isinstance(value, CompiledRegion)]
+
+    def compile_more(self, device: torch.device, microbatches: Sequence[Mapping[str, int]]) -> Progress:
+        """Compile one more region for these sizes. Ranks that meet after each wait for no more than one."""
+        progress: Progress = "compiled"
+        for region in self._regions:
+            before = region.kernel_count(device)
+            if not region.prepare(device, microbatches):
+                progress = "given up"
+            if region.kernel_count(device) > before:
+                return "unfinished"
+        return progress
 
     def shape(self, payload: Payload, sizes: Mapping[str, int]) -> list[int]:
         return eval(self._shapes[payload.shape], {"math": math, "torch": torch}, sizes)

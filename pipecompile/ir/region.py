@@ -1,0 +1,28 @@
+"""A part of a stage's graph that Inductor compiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import sympy
+from torch.fx import Graph, Node
+
+
+@dataclass(eq=False)
+class Region:
+    """The target of a node, which passes it `symbols` and then a tensor for each placeholder after `ctx`.
+
+    Its graph calls no `ctx` method, has no effect, and returns a tuple of new tensors.
+    """
+
+    __name__: str
+    graph: Graph
+    symbols: tuple[sympy.Symbol, ...]
+
+    @property
+    def takes(self) -> list[Node]:
+        return self.graph.find_nodes(op="placeholder")[1:]
+
+    @property
+    def gives(self) -> list[Node]:
+        return self.graph.output_node().all_input_nodes
