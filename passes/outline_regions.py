@@ -59,7 +59,8 @@ def _outlined(source: Graph, chosen: Container[Node], known: dict[Hashable, Regi
     for node in body(source):
         if node in runs:
             region, takes, gives = _region(runs[node], known)
-            call = graph.create_node("call_function", region, (*region.symbols, *map(copy_of, takes)))
+            args: tuple[Any, ...] = (region, *region.symbols, *map(copy_of, takes))
+            call = graph.call_function(operator.call, args)
             call.meta["info"] = replace(info(node), type=tuple(result_types(each)[0] for each in gives))
             for index, value in enumerate(gives):
                 copies[value] = graph.call_function(operator.getitem, (call, index))
@@ -159,4 +160,6 @@ def _symbols(nodes: Sequence[Node], values: Sequence[Node]) -> tuple[sympy.Symbo
     sizes = [size for node in values for each in result_types(node) for size in (*each.shape, *each.strides)]
     for node in nodes:
         map_aggregate((node.args, node.kwargs), sizes.append)
-    return tuple(sorted({each for size in sizes if isinstance(size, sympy.Basic) for each in size.free_symbols}, key=str))
+    return tuple(
+        sorted({each for size in sizes if isinstance(size, sympy.Basic) for each in size.free_symbols}, key=str)
+    )

@@ -59,9 +59,9 @@ class Executable:
         }
 
 
-def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) -> Staged:
+def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes, backend: str) -> Staged:
     stages, channels = stage_graphs(trace.joint, layout.plan, sizes)
-    code = tuple(stage_source(stage, list(trace.joint.sizes)) for stage in stages)
+    code = tuple(stage_source(stage, list(trace.joint.sizes), backend) for stage in stages)
     return Staged(trace, training, layout, stages, channels, code)
 
 

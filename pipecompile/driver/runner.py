@@ -18,6 +18,7 @@ from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.outputs import merged_outputs
 from pipecompile.driver.profiling import profile_of
+from pipecompile.driver.regions import RegionCompiler
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError, PipeCompileError, RankError
 from pipecompile.ir.eager import Seeds
@@ -42,6 +43,7 @@ class Runner:
         self._keys = itertools.count()
         self.steps = 0
         """Calls so far, which seed the generators that the model has not been seen to use."""
+        self._regions = RegionCompiler(cluster)
         self._adopted: Executable | None = None
         self._connected: set[tuple[int, int]] = set()
 
@@ -101,6 +103,7 @@ class Runner:
             self._adopted = executable
         readers = executable.ranks_using("input")
         sizes: dict[str, Any] = {symbol.name: size for symbol, size in {**batch.sizes, **batch.counts}.items()}
+        self._regions.prepare(executable, key, sizes)
         inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
         axes, prepared = executable.staged.trace.joint.split_inputs, executable.prepared_inputs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from torch.fx.node import map_arg
 
 from pipecompile.emit.text import call_arguments, citation, literal, printable, shortened, type_name
 from pipecompile.emit.variables import source_line, variable_for
-from pipecompile.ir.graph import SOURCES, Origin, Phase, TensorType, body, info, method, operands, tensor_type
+from pipecompile.ir.graph import SOURCES, Origin, Phase, TensorType, info, method, operands, tensor_type
 from pipecompile.ir.operators import has_effect, is_getitem, is_view, op_name
 from pipecompile.ir.region import Region
 from pipecompile.ir.sizes import for_whole_batch, selection_symbol
@@ -60,7 +61,9 @@ def stage_source(stage: StageGraphs, symbols: Sequence[sympy.Symbol], backend: s
     if backend == "inductor":  # a value is named by its operator, which a region hides
         variables = {node.name: variable_for(node) for node in reversed(stage.nodes()) if node.users}
         stage = outline_regions(stage)
-    regions = dict.fromkeys(node.target for node in stage.nodes() if isinstance(node.target, Region))
+    regions: dict[Any, None] = dict.fromkeys(
+        each for node in stage.nodes() for each in node.args if isinstance(each, Region)
+    )
     selections = _SELECTIONS * (selection_symbol(0) in symbols)
     parts = [_HEADER.format(index=stage.index, selections=selections, imports=_REGION_IMPORTS * bool(regions))]
     for phase, graph in stage.graphs.items():
@@ -77,7 +80,7 @@ def _region_source(region: Region, variables: dict[str, str]) -> str:
     for keyword, values in (("takes", region.takes), ("gives", region.gives)):
         decorator += [f"    {keyword}={head}: [", *(f"        {_layout(value)}," for value in values), "    ],"]
     lines = [line for line in function.lines() if not line.startswith("del ")]
-    return "\n".join([*decorator, ")", _definition(region.__name__, [*region.symbols, *function.parameters], lines)])
+    return "\n".join([*decorator, ")", _definition(region.name, [*region.symbols, *function.parameters], lines)])
 
 
 def _layout(value: Node) -> str:
@@ -183,6 +186,8 @@ class _Function:
         args = [literal(argument, self._operand) for argument in call_arguments(node)]
         if node.op == "output":
             return f"return {args[0]}"
+        if node.target is operator.call:
+            return f"{args[0]}({', '.join(args[1:])})"
         if is_getitem(node):
             return f"{args[0]}[{args[1]}]"
         if node.target is aten.slice.Tensor and node.args[3:] == (sys.maxsize,):
@@ -241,12 +246,8 @@ def _goes_without_saying(keyword: str, value: Any) -> bool:
     return (keyword == "layout" and value is torch.strided) or (keyword == "pin_memory" and value is False)
 
 
-def _callee(target: Any) -> str:
-    return target.__name__ if isinstance(target, Region) else _operator(target)
-
-
 @cache
-def _operator(target: Any) -> str:
+def _callee(target: Any) -> str:
     """`aten.mm` tries its overloads in order, so the first needs no name."""
     name, _, overload = str(target).rpartition(".")
     name = name if target.overloadpacket.overloads()[0] == overload else str(target)

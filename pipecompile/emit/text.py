@@ -15,12 +15,15 @@ from torch.fx import Node
 from pipecompile.capture.private import python_source
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Origin, TensorType
+from pipecompile.ir.region import Region
 
 
 def literal(value: Any, name_of: Callable[[Node], str]) -> str:
     """An argument of a node, as Python."""
     if isinstance(value, Node):
         return name_of(value)
+    if isinstance(value, Region):
+        return value.name
     if isinstance(value, sympy.Basic):
         return python_source(value)
     if isinstance(value, (list, tuple)):

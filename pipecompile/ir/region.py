@@ -8,14 +8,14 @@ import sympy
 from torch.fx import Graph, Node
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Region:
-    """The target of a node, which passes it `symbols` and then a tensor for each placeholder after `ctx`.
+    """It is called as `operator.call(region, *symbols, *tensors)`, with a tensor for each placeholder after `ctx`.
 
-    Its graph calls no `ctx` method, has no effect, and returns a tuple of new tensors.
+    Its graph calls no `ctx` method, has no effect, and returns a list of new tensors.
     """
 
-    __name__: str
+    name: str
     graph: Graph
     symbols: tuple[sympy.Symbol, ...]
 

@@ -51,7 +51,7 @@ class Executor:
         """Of each stage, in this replica."""
         self._rows: dict[int | None, range] = dict(enumerate(rows))
         self._rows[None] = range(data.rows)
-        self._sizes = {microbatch: _sizes_for(rows, sizes) for microbatch, rows in self._rows.items()}
+        self._sizes = {microbatch: sizes_for(rows, sizes) for microbatch, rows in self._rows.items()}
         self._contexts: dict[tuple[int, int | None], Context] = {}
         self._posted: dict[tuple[str, int], list[tuple[Tensor, Wait]]] = {}
         self._failure: TaskError | None = None
@@ -169,6 +169,6 @@ class Executor:
         return value.permute(payload.order).contiguous().to(self._data.state.device)
 
 
-def _sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:
+def sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:
     own = {name: size if isinstance(size, int) else sum(size[rows.start : rows.stop]) for name, size in sizes.items()}
     return own | {"b": len(rows)}

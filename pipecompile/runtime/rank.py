@@ -15,11 +15,11 @@ from pipecompile.ir.program import Program
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.context import Rows, StepData
 from pipecompile.runtime.eager import adopt_globals
-from pipecompile.runtime.executor import Executor, StepSizes, TaskError
+from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.heap import returning_freed_memory
 from pipecompile.runtime.host_store import HostStore
-from pipecompile.runtime.loader import LoadedProgram
+from pipecompile.runtime.loader import LoadedProgram, Progress
 from pipecompile.runtime.moves import Mover
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
 from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
@@ -116,6 +116,9 @@ class Rank:
             for name, tensor in constants.items()
         }
         self._programs[key] = LoadedProgram(program, on_device)
+
+    def compile_more(self, key: int, sizes: StepSizes, rows: Sequence[range]) -> Progress:
+        return self._programs[key].compile_more(self.state.device, [sizes_for(each, sizes) for each in rows])
 
     def run(self, share: Share, seeds: Seeds) -> Outcome:
         """Run one step."""
