@@ -81,7 +81,7 @@ class StrictCluster:
         self.blocked = {}
         self.busy = 0
 
-    def call(self, command, arguments):
+    def call(self, command, arguments, facts=dict):
         replies = [None] * len(self.ranks)
         requests = [wire.loads(wire.dumps(arguments(rank))) for rank in range(len(self.ranks))]
         self.busy = len(self.ranks)

@@ -1,6 +1,5 @@
 """The launch from plain python: real worker processes on gloo."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -76,7 +75,7 @@ def test_a_stalled_worker_is_named_at_the_timeout():
     pipe = pipecompile.compile(mlp(), 2, device="cpu", timeout=3)
     pipe.step(rows())
     workers(pipe)[1].send_signal(signal.SIGSTOP)
-    with pytest.raises(pipecompile.RankError, match="rank 1 gave no answer") as caught:
+    with pytest.raises(pipecompile.RankError, match="rank 1 has stalled") as caught:
         pipe.step(rows())
     assert caught.value.rank == 1
     assert all(process.poll() is not None for process in workers(pipe))
@@ -88,18 +87,17 @@ def test_workers_do_not_outlive_a_killed_parent():
         from tests.models import mlp, rows
         pipe = pipecompile.compile(mlp(), 1, device="cpu")
         pipe.step(rows())
-        print(pipe._session.cluster._processes[0].pid, pipe._session.cluster._folder, flush=True)
+        print(pipe._session.cluster._processes[0].pid, flush=True)
         os.kill(os.getpid(), 9)
     """
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)], cwd=ROOT, stdout=subprocess.PIPE, timeout=120
     )
-    pid, folder = done.stdout.decode().split()
+    pid = done.stdout.decode().strip()
     deadline = time.monotonic() + 20
     while is_running(pid) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not is_running(pid)
-    assert not os.path.exists(folder)
 
 
 def test_too_few_gpus_compile_but_do_not_run(caplog):

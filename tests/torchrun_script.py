@@ -72,7 +72,7 @@ pipe = pipecompile.compile(copy.deepcopy(reference), ranks, device="cpu")
 reference.zero_grad()
 assert_step_matches(pipe, reference, **batch)
 if rank != 0:
-    with pytest.raises(pipecompile.RankError, match="lost the other ranks"):
+    with pytest.raises(pipecompile.RankError, match="rank 0 has closed its pipeline"):
         pipe.step(**batch)
 pipe.close()
 dist.all_reduce(total := torch.ones(()))

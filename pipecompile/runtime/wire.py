@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import io
 import pickle
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,21 +18,36 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Plain pickling of a tensor is slow, and takes along the whole storage behind a view."""
 
     def reducer_override(self, value: Any) -> Any:
+        if value is _rebuild:
+            return NotImplemented  # by name, without cloudpickle's search for its module
+        if isinstance(value, FunctionType) and "hooked" in vars(value) and "__wrapped__" in vars(value):
+            return _same, (vars(value)["__wrapped__"],)  # an optimizer's step, less the wrapper with the global hooks
         if not isinstance(value, Tensor):
             return super().reducer_override(value)
         tensor = value.detach().resolve_conj().resolve_neg()
         if tensor.device.type != "cpu" or not tensor.is_contiguous():
             tensor = tensor.to("cpu", copy=True)  # without gaps, and in the same order
-        return _rebuild, (as_bytes(tensor).numpy(), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return _rebuild, (
+            pickle.PickleBuffer(as_bytes(tensor).numpy().data),
+            tuple(tensor.shape),
+            tensor.stride(),
+            tensor.dtype,
+        )
 
 
-def _rebuild(data: np.ndarray, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _same(value: Any) -> Any:
+    return value
+
+
+def _rebuild(data: bytearray, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    as_bytes(tensor).numpy()[:] = data
+    as_bytes(tensor).numpy().data[:] = data
     return tensor
 
 
 def dumps(value: Any) -> bytes:
+    if value is None:  # the result of most commands
+        return pickle.dumps(None)
     stream = io.BytesIO()
     _Pickler(stream, protocol=5).dump(value)
     return stream.getvalue()

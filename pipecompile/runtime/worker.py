@@ -1,63 +1,70 @@
-"""The program of a worker process: `python -m pipecompile.runtime.worker FD`, where FD is a socket to its parent."""
+"""The program of a worker process. Its arguments are its parent's id, and its two sockets to that parent."""
 
 from __future__ import annotations
 
+import ctypes
 import os
-import shutil
+import pickle
+import signal
+import socket
 import sys
 import threading
-import time
 from functools import partial
-from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
 from pipecompile.runtime import wire
-from pipecompile.runtime.cluster import Failure, serve
+from pipecompile.runtime.cluster import serve
+from pipecompile.runtime.link import Link, poll
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.settings import apply_settings
-from pipecompile.runtime.transport import DistributedTransport
+from pipecompile.runtime.stalls import TICK, Observer, backend_timeout
+from pipecompile.runtime.transport import Awaited, DistributedTransport
+
+_PR_SET_PDEATHSIG = 1
 
 
-def main(connection: Connection) -> None:
-    _reply(connection, b"", None)
-    parent, folder, index, ranks, device, threads, timeout = wire.loads(connection.recv_bytes())
-    threading.Thread(target=_end_with, args=(parent, folder), daemon=True).start()
+def main(parent: int, commands: Link, questions: Link) -> None:
+    if sys.platform == "linux":  # this also ends a worker that is stopped, or that holds the interpreter's lock
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    observer = Observer()
+    threading.Thread(target=_answer, args=(parent, questions, observer), daemon=True).start()
+    store, index, ranks, device, threads, timeout = pickle.loads(_next_request(commands))
     torch.set_num_threads(threads)
-    store = dist.FileStore(os.path.join(folder, "store"), ranks)
-    rank = Rank(index, device, DistributedTransport(store, index, ranks, device, timeout))
+    observer.awaited = Awaited([peer for peer in range(ranks) if peer != index]) if ranks > 1 else None
+    observer.transport = DistributedTransport(
+        dist.FileStore(store, ranks), index, ranks, device, backend_timeout(timeout)
+    )
+    observer.awaited, observer.rank = None, Rank(index, device, observer.transport)
+    commands.send(pickle.dumps((b"", None)))
     while True:
-        try:
-            request = connection.recv_bytes()
-            _reply(connection, *serve(index, device, partial(_obey, rank, request)))
-        except (EOFError, OSError):
-            _end(folder)
-        del request
+        commands.send(pickle.dumps(serve(index, device, partial(_obey, observer, _next_request(commands)))))
 
 
-def _reply(connection: Connection, data: bytes, failure: Failure | None) -> None:
-    connection.send_bytes(wire.dumps(failure))
-    connection.send_bytes(data)
+def _next_request(commands: Link) -> bytearray:
+    while not (messages := poll({0: commands}, (0,), None)):
+        pass
+    return messages[0] or os._exit(0)
 
 
-def _obey(rank: Rank, request: bytes) -> object:
+def _obey(observer: Observer, request: bytearray) -> object:
+    observer.command = None
     command, arguments, settings = wire.loads(request)
-    apply_settings(settings)
-    return command(rank, *arguments)
+    if settings is not None:
+        apply_settings(settings)
+    observer.command = command.__name__
+    return command(observer.rank, *arguments)
 
 
-def _end_with(parent: int, folder: str) -> None:
-    """Even in the middle of a step, and even if a fork of the parent keeps the socket open."""
+def _answer(parent: int, questions: Link, observer: Observer) -> None:
+    """And end with the parent, even in the middle of a step."""
     while os.getppid() == parent:
-        time.sleep(0.5)
-    _end(folder)
-
-
-def _end(folder: str) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+        observer.look()
+        for question in poll({0: questions}, (0,), TICK).values():
+            questions.send(pickle.dumps((pickle.loads(question or os._exit(0)), observer.status())))
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    main(int(sys.argv[1]), *(Link(socket.socket(fileno=int(descriptor))) for descriptor in sys.argv[2:]))

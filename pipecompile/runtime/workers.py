@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import math
 import os
-import shutil
+import pickle
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection, wait
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
 
 import torch
 
-from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.runtime import wire
-from pipecompile.runtime.cluster import Arguments, Failure, results
+from pipecompile.runtime.cluster import Arguments, Facts, Failure, Reply, results, stopped_error
+from pipecompile.runtime.link import Link, poll
 from pipecompile.runtime.settings import read_settings
+from pipecompile.runtime.stalls import TICK, Inquiry, SlowWorkLog, is_slow_work, waiting
 
 T = TypeVar("T")
-GRACE_SECONDS = 0.5
-"""How long to look for a dead worker after another has reported a broken transfer."""
+GRACE_SECONDS = 2.0
+"""How long to look for the cause after a worker has reported a broken transfer."""
 
 
 class Workers:
@@ -39,24 +40,28 @@ class Workers:
         self._ranks, self._timeout = ranks, timeout
         self._owner = os.getpid()
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._connections: list[Connection] = []
-        self._folder: str | None = None
-        self._closed = False
+        self._commands: dict[int, Link] = {}
+        self._questions: dict[int, Link] = {}
+        self._resources = ExitStack()
+        self._settings: dict[str, Any] | None = None
+        """As the workers have them."""
+        self._log = SlowWorkLog(timeout)
+        self._closed = threading.Event()
 
-    def call(self, command: Callable[..., T], arguments: Arguments) -> list[T]:
-        if self._closed:
-            raise PipeCompileError("the ranks have stopped, and their weights are gone; compile a new pipeline")
+    def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
+        if self._closed.is_set():
+            raise stopped_error()
         settings = read_settings()
-        requests = [wire.dumps((command, arguments(rank), settings)) for rank in range(self._ranks)]
+        news = None if settings == self._settings else settings
+        requests = [wire.dumps((command, arguments(rank), news)) for rank in range(self._ranks)]
         try:
             if not self._processes:
                 self._start()
-            for rank, request in enumerate(requests):
-                self._send(rank, request)
-            replies = self._replies()
+            replies = self._exchange(requests, is_slow_work(command.__name__))
         except BaseException:  # Ctrl-C too: the workers are in the middle of a command
             self.close()
             raise
+        self._settings = None if any(failure for _, failure in replies) else settings
         return results(replies)
 
     def from_first(self, compute: Callable[[], T]) -> T:
@@ -65,24 +70,44 @@ class Workers:
     def gather(self, value: T) -> list[T]:
         return [value]
 
-    def agree(self, facts: Callable[[], Mapping[str, object]]) -> None:
+    def agree(self, facts: Facts) -> None:
         pass
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked data loader has a copy of this object
             return
-        self._closed = True
         for process in self._processes:
             process.kill()
+        self._closed.set()
         for process in self._processes:
-            process.wait()
-        for connection in self._connections:
-            connection.close()
-        if self._folder is not None:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(subprocess.TimeoutExpired):  # one that hangs in a driver ends when that returns
+                process.wait(10)
+        self._resources.close()
 
     def _start(self) -> None:
-        self._folder = tempfile.mkdtemp(prefix="pipecompile-")
+        store = self._resources.enter_context(tempfile.NamedTemporaryFile(prefix="pipecompile-", delete=False))  # noqa: SIM115
+        if os.path.exists(path := f"/proc/self/fd/{store.fileno()}"):  # so nothing is left if all are killed
+            os.unlink(store.name)
+        else:
+            self._resources.callback(os.unlink, path := store.name)
+        started: Future[None] = Future()
+        threading.Thread(target=self._keep, args=(store.fileno(), started), name="pipecompile", daemon=True).start()
+        started.result()
+        devices = [torch.device("cuda", at) if self.device.type == "cuda" else self.device for at in range(self._ranks)]
+        setups = [(path, rank, self._ranks, each, self.threads, self._timeout) for rank, each in enumerate(devices)]
+        self._exchange(list(map(pickle.dumps, setups)), is_slow=True)
+
+    def _keep(self, store: int, started: Future[None]) -> None:
+        """Linux kills a worker when the thread that started it ends, so that must not be one of the script's."""
+        try:
+            for rank in range(self._ranks):
+                self._spawn(rank, store)
+            started.set_result(None)
+        except Exception as error:
+            started.set_exception(error)
+        self._closed.wait()
+
+    def _spawn(self, rank: int, store: int) -> None:
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -91,72 +116,83 @@ class Workers:
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
         }
-        for _ in range(self._ranks):
-            ours, theirs = socket.socketpair()
-            ours.setblocking(True)
-            theirs.setblocking(True)
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", math.ceil(self._timeout), 0))
-            self._connections.append(Connection(ours.detach()))
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-m", "pipecompile.runtime.worker", str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    env=environment,
-                    process_group=0,  # Ctrl-C is for the parent, which then ends the workers
-                )
-            self._processes.append(process)
-        for rank in range(self._ranks):
-            self._reply(rank)  # it has imported torch, which does not count against the timeout
-        for rank in range(self._ranks):
-            device = torch.device("cuda", rank) if self.device.type == "cuda" else self.device
-            setup = (self._owner, self._folder, rank, self._ranks, device, self.threads, self._timeout)
-            self._send(rank, wire.dumps(setup))
+        with ExitStack() as ends:
+            descriptors = []
+            for links in (self._commands, self._questions):
+                ours, theirs = socket.socketpair()
+                links[rank] = Link(self._resources.enter_context(ours))
+                descriptors.append(ends.enter_context(theirs).fileno())
+            process = subprocess.Popen(
+                [sys.executable, "-m", "pipecompile.runtime.worker", *map(str, (self._owner, *descriptors))],
+                pass_fds=[*descriptors, store],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                process_group=0,  # Ctrl-C is for the parent, which then ends the workers
+            )
+        self._processes.append(process)
 
-    def _replies(self) -> list[tuple[bytes, Failure | None]]:
-        """Wait for every rank. The clock starts when one has finished, for only then is it kept waiting."""
-        replies: dict[int, tuple[bytes, Failure | None]] = {}
-        fatal: Failure | None = None
-        deadline: float | None = None
-        while pending := {link: rank for rank, link in enumerate(self._connections) if rank not in replies}:
-            ready = wait(list(pending), None if deadline is None else max(0.0, deadline - time.monotonic()))
-            if not ready:
-                if fatal is not None and fatal.waited_for is None:
-                    raise fatal.error()
-                awaited = [failure.waited_for for _, failure in replies.values() if failure is not None]
-                raise self._stalled(min(pending.values(), key=lambda rank: rank not in awaited))
-            for link, rank in pending.items():
-                if link in ready:
-                    _, failure = replies[rank] = self._reply(rank)
-                    if fatal is None and failure is not None and failure.fatal:
-                        fatal, deadline = failure, time.monotonic() + GRACE_SECONDS
-            deadline = deadline or time.monotonic() + self._timeout
-        if fatal is not None:
-            raise fatal.error()
+    def _exchange(self, requests: Sequence[bytes], is_slow: bool) -> list[Reply]:
+        """Give each rank its request and wait for them all. Raises at a failure that ends the ranks."""
+        for link, request in zip(self._commands.values(), requests, strict=True):
+            link.send(request)
+        replies: dict[int, Reply] = {}
+        finished: dict[int, float] = {}
+        pending = set(self._commands)
+        broken: tuple[Failure, float] | None = None
+        inquiry: Inquiry | None = None
+        next_inquiry = time.monotonic() + self._timeout
+        while pending:
+            messages, now = poll(self._commands, pending, TICK), time.monotonic()
+            for rank, message in messages.items():
+                if message is None:
+                    raise self._death(rank).error()
+                pending.remove(rank)
+                finished[rank], replies[rank] = now, pickle.loads(message)
+                if (failure := replies[rank][1]) is not None and failure.fatal:
+                    if failure.waited_for is None:
+                        raise failure.error()
+                    broken = broken or (failure, now + GRACE_SECONDS)
+            if broken is not None and (now > broken[1] or not pending):
+                raise broken[0].error()
+            if not messages:
+                self._check_alive()
+            if pending and now >= next_inquiry:
+                inquiry = inquiry or self._ask(is_slow)
+                self._listen(inquiry, finished, tuple(pending), is_slow)
+                if inquiry.is_over:
+                    if (stall := inquiry.failure(self._log)) is not None:
+                        raise stall.error()
+                    inquiry, next_inquiry = None, now + 4 * TICK
         return [replies[rank] for rank in range(self._ranks)]
 
-    def _stalled(self, rank: int) -> RankError:
-        return Failure(
-            rank, f"gave no answer within {self._timeout:g} seconds. If it is only slow, raise timeout.", True
-        ).error()
+    def _ask(self, is_slow: bool) -> Inquiry:
+        inquiry = Inquiry(self._ranks, self._timeout, is_slow)
+        for link in self._questions.values():
+            link.send(pickle.dumps(inquiry.number))
+        return inquiry
 
-    def _send(self, rank: int, request: bytes) -> None:
-        try:
-            self._connections[rank].send_bytes(request)
-        except BlockingIOError:
-            raise self._stalled(rank) from None
-        except OSError:
-            pass  # it has died, which waiting for its reply will tell
+    def _listen(self, inquiry: Inquiry, finished: Mapping[int, float], pending: tuple[int, ...], is_slow: bool) -> None:
+        """A worker that has finished does not know that it is kept waiting."""
+        for rank, answer in poll(self._questions, self._questions, 0).items():
+            if answer is not None:
+                inquiry.hear(rank, *pickle.loads(answer))
+        for rank, since in finished.items():
+            inquiry.statuses[rank] = waiting(pending, time.monotonic() - since, "at the end of the call", is_slow)
 
-    def _reply(self, rank: int) -> tuple[bytes, Failure | None]:
+    def _check_alive(self) -> None:
+        """A process that the model has started may keep a dead worker's socket open."""
+        for rank, process in enumerate(self._processes):
+            if process.poll() is not None:
+                raise self._death(rank).error()
+
+    def _death(self, rank: int) -> Failure:
         try:
-            failure = wire.loads(self._connections[rank].recv_bytes())
-            return self._connections[rank].recv_bytes(), failure
-        except (EOFError, OSError):
-            status = self._processes[rank].wait()
+            status = self._processes[rank].wait(10)
+        except subprocess.TimeoutExpired:
+            return Failure(rank, "is ending. See its output above.", True)
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
         hint = "The system does that when memory runs out." if status == -signal.SIGKILL else "See its output above."
-        raise Failure(rank, f"{how}. {hint}", True).error()
+        return Failure(rank, f"{how}. {hint}", True)
 
 
 def _threads_per_rank(ranks: int) -> int:
