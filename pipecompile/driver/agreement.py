@@ -15,12 +15,13 @@ from pipecompile.driver.recipe import settings_of
 from pipecompile.ir.plan import Plan
 from pipecompile.runtime.optimizer import Recipe
 
-_OPTION_NAMES = {"ranks": "gpus", "stages_per_rank": "stages_per_gpu"}
+_OPTION_NAMES = {"stages_per_rank": "stages_per_gpu"}
 
 
 def of_options(options: Options, kind: str) -> dict[str, object]:
     given = {_OPTION_NAMES.get(field.name, field.name): getattr(options, field.name) for field in fields(options)}
-    return {"call": "compile", "option device": kind, **{f"option {name}": _text(given[name]) for name in given}}
+    given = {"gpus": options.gpus, "replicas": options.replicas, "device": kind} | given
+    return {"call": "compile"} | {f"option {name}": _text(value) for name, value in given.items()}
 
 
 def of_model(model: nn.Module, loss_fn: object, weights: object) -> dict[str, object]:

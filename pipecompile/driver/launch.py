@@ -7,6 +7,7 @@ import os
 
 import torch
 
+from pipecompile.driver import agreement
 from pipecompile.driver.options import Options
 from pipecompile.errors import PipeCompileError
 from pipecompile.runtime.cluster import Cluster
@@ -35,12 +36,14 @@ def open_cluster(options: Options, kind: str) -> Cluster:
     device = torch.device("cuda", index) if kind == "cuda" and index < _gpus() else torch.device("cpu")
     if launched is None:
         return Workers(options.gpus, device, options.timeout)
+    cluster = Torchrun(device, options.timeout)  # first, so that a rank with another count is not waited for
+    cluster.agree(lambda: agreement.of_options(options, kind))
     if launched != options.gpus:
         raise ValueError(
             f"gpus={options.gpus}, but torchrun started {launched} processes. Make them equal, or run the script "
             "with plain python."
         )
-    return Torchrun(device, options.timeout)
+    return cluster
 
 
 def check_devices(options: Options, kind: str) -> None:

@@ -32,6 +32,7 @@ _TRAINING = {
     "move": "an exchange of weights or gradients",
 }
 """The commands of a training loop."""
+_SLOW_WORK = {"from_first": "work that rank 0 does for all, such as planning"}
 
 
 def is_slow_work(command: str) -> bool:
@@ -92,7 +93,7 @@ class Observer:
         elif command is None:
             place = "at the start of a call" if awaited else "compiling" if is_in_library else "in the script"
         else:
-            place = f"{'at the end of' if awaited else 'in'} {_TRAINING.get(command, command)}"
+            place = f"in {(_TRAINING | _SLOW_WORK).get(command, 'loading or saving')}"
         if awaited is not None:
             return waiting(tuple(awaited.peers), waited, place, is_slow)
         line = model_line(stack) or user_line(stack)

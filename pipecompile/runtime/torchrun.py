@@ -79,7 +79,7 @@ class Torchrun:
         self.agree(lambda: {"call": "from_first"})
         value: Any = None
         problem: Exception | None = None
-        with self._together("work that only rank 0 does"):
+        with self._together("from_first"):
             try:
                 data = wire.dumps((value := compute() if self._index == 0 else None, None))
             except Exception as error:
