@@ -49,6 +49,15 @@ def test_attention_dropout_repeats_under_a_seed():
     assert losses[0] == losses[1] != losses[2]
 
 
+@pytest.mark.parametrize("name", ["tokens", "labels"])
+def test_an_index_out_of_range_is_not_fatal(name):
+    model, batch = TiedLM(), text()
+    pipe, reference = pipecompile.compile(model, 4, replicas=2, device="cuda"), copy.deepcopy(model)
+    with pytest.raises(pipecompile.RankError, match="99 is out of bounds"):
+        pipe.step(**batch | {name: torch.full_like(batch[name], 99)})
+    assert_step_matches(pipe, reference, **batch)
+
+
 @two_gpus
 @pytest.mark.processes
 def test_workers_train_over_nccl():

@@ -16,6 +16,7 @@ import torch
 from pipecompile.capture.batch import Batch
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
+from pipecompile.driver.indices import IndexCheck
 from pipecompile.driver.outputs import merged_outputs
 from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
@@ -43,6 +44,7 @@ class Runner:
         self.steps = 0
         """Calls so far, which seed the generators that the model has not been seen to use."""
         self._adopted: Executable | None = None
+        self._index_checks: dict[int, IndexCheck] = {}
         self._connected: set[tuple[int, int]] = set()
 
     def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
@@ -52,6 +54,8 @@ class Runner:
             scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
         share, depth = self._shares(executable, batch, scale), executable.plan.ranks
         try:
+            if self._cluster.device.type == "cuda":
+                self._check_indices(executable, batch)
             outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds))
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
@@ -76,6 +80,15 @@ class Runner:
             Rank.profile, lambda rank: (share(rank), [name for name in trainers if rank % depth in trainers[name]])
         )
         return profile_of(executable.plan, measured)
+
+    def _check_indices(self, executable: Executable, batch: Batch) -> None:
+        key = self._loaded[executable, len(self.code_folders)]
+        if key not in self._index_checks:
+            self._index_checks = {
+                each: check for each, check in self._index_checks.items() if each in self._loaded.values()
+            }
+            self._index_checks[key] = IndexCheck(executable)
+        self._index_checks[key](batch)
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
         """A generator that the model has not been seen to use is left alone, but its seed still changes."""

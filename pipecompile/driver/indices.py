@@ -1,0 +1,94 @@
+"""Check a batch's tokens and labels on the host. On a GPU an index out of range would be the end of its process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from pipecompile.capture.batch import Batch
+from pipecompile.driver.executable import Executable
+from pipecompile.errors import RankError
+from pipecompile.ir.graph import ancestors, body, info, label, method, result_types, tensor_type
+from pipecompile.ir.interpreter import interpret
+from pipecompile.ir.operators import arguments, op_name, weight_free
+from pipecompile.ir.sizes import concrete
+
+MOST_GROWTH = 16
+"""Indices whose making needs a tensor this many times as large as the largest input are left to the device."""
+_ALONG_DIM = ("gather", "index_select", "index_add", "index_copy", "index_fill", "scatter", "scatter_add")
+
+
+class _Use(NamedTuple):
+    reader: Node
+    indices: Node
+    size: Any
+    wraps: bool = False
+    """Whether negative indices count from the end."""
+    ignored: int | None = None
+
+
+class IndexCheck:
+    """For the indices that follow from the batch alone, as tokens, positions and labels do."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable, trace = executable, executable.staged.trace
+        nodes, free, sizes = body(trace.joint.graph), weight_free(trace.joint.graph), trace.joint.sizes
+        most = MOST_GROWTH * max(
+            (concrete(tensor_type(n).numel, sizes) for n in nodes if method(n) == "input"), default=0
+        )
+
+        def is_light(node: Node) -> bool:
+            is_small = all(concrete(each.numel, sizes) <= most for each in result_types(node))
+            return is_small and method(node) != "buffer"
+
+        uses = (use for node in nodes if not info(node).phase.is_backward for use in _uses(node))
+        self._uses = [use for use in uses if use.indices in free and all(map(is_light, ancestors([use.indices])))]
+        self._nodes = ancestors(use.indices for use in self._uses)
+
+    def __call__(self, batch: Batch) -> None:
+        """The graph of a micro-batch serves the whole batch too."""
+        sources: Mapping[str, Mapping[str, Tensor]] = {
+            "input": batch.tensors,
+            "constant": self._executable.staged.trace.constants,
+        }
+        values = interpret(
+            self._nodes, lambda kind, name: sources[kind][name], batch.sizes, (use.indices for use in self._uses)
+        )
+        for use, indices in zip(self._uses, values, strict=True):
+            size = concrete(use.size, batch.sizes)
+            is_wrong = (indices < -size * use.wraps) | (indices >= size)
+            if use.ignored is not None:
+                is_wrong &= indices != use.ignored
+            if is_wrong.any():
+                raise self._error(use, int(indices[is_wrong][0]), size)
+
+    def _error(self, use: _Use, index: int, size: int) -> RankError:
+        origin, stages = info(use.reader).origin, self._executable.staged.stages
+        stage = next((each.index for each in stages if any(info(node).origin == origin for node in each.nodes())), 0)
+        inputs = " and ".join(repr(label(node)) for node in ancestors([use.indices]) if method(node) == "input")
+        return RankError(
+            self._executable.plan.placement[stage],
+            f"would fail in forward of stage {stage}, at {origin}:\nIndexError: {index} is out of bounds for "
+            f"{op_name(use.reader)}, which takes indices below {size}. Check {inputs or 'the length of the batch'}.",
+        )
+
+
+def _uses(node: Node) -> Iterator[_Use]:
+    name, given = op_name(node), arguments(node)
+    if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+        yield _Use(node, given["indices"], tensor_type(given["weight"]).shape[0])
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield _Use(node, given["target"], tensor_type(given["self"]).shape[:2][-1], ignored=given["ignore_index"])
+    elif name in _ALONG_DIM and (shape := tensor_type(given["self"]).shape):
+        yield _Use(node, given["index"], shape[given["dim"]], wraps=name == "index_fill")
+    elif name in ("index", "index_put"):
+        axis = 0
+        for each in given["indices"]:
+            is_mask = each is not None and tensor_type(each).dtype in (torch.bool, torch.uint8)
+            if each is not None and not is_mask:
+                yield _Use(node, each, tensor_type(given["self"]).shape[axis], wraps=True)
+            axis += len(tensor_type(each).shape) if is_mask else 1
