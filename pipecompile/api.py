@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -101,6 +102,7 @@ def compile(
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)
     kind = launch.device_type(device, options.gpus)
     cluster = launch.open_cluster(options, kind)
+    options = replace(options, nodes=tuple(cluster.gather(launch.node())))
     subject = Subject(model, loss_fn, cluster.device)
     blueprints = draft_blueprints(model, weights, cluster)
     return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example, blueprints)

@@ -18,6 +18,7 @@ from pipecompile.capture.tracer import Subject
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.options import Options
+from pipecompile.driver.shards import joined
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.inspectable import Inspectable
@@ -144,6 +145,29 @@ class Pipeline(Inspectable):
         session.cluster.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
         session.begin()
         return self._compile_for_run(batch, training)
+
+    # Loading each replica's rows apart
+
+    @property
+    def data_shard(self) -> tuple[int, int]:
+        """Which part of each batch this process should load for `join_batch`, and of how many."""
+        rank = self._session.cluster.index
+        return (0, 1) if rank is None else (rank // self._options.ranks, self._options.replicas)
+
+    def join_batch(self, part: Any, padding: Mapping[str | int, float] | None = None) -> Any:
+        """Return the whole batch, given this process's `data_shard` of it: tensors in dictionaries, tuples or lists.
+
+        Args:
+            padding: From a key or an index to the value that fills out shorter parts, on the right.
+        """
+        self._session.check_open()
+        if not isinstance(padding, Mapping | None):
+            raise TypeError(f"padding maps a key or an index to a value, as in {{'labels': -100}}, not {padding!r}")
+        if self.data_shard[1] == 1:
+            return part
+        cluster, depth = self._session.cluster, self._options.ranks
+        parts = cluster.gather(None if (cluster.index or 0) % depth else part)
+        return joined(parts[::depth], self._options.batch_axes, padding or {})
 
     # Gradients and weights
 

@@ -10,7 +10,7 @@ from tests.eager import assert_same_tensors, assert_step_matches
 from tests.models import TiedLM, text
 
 ranks = int(os.environ["WORLD_SIZE"])
-for options in ({"schedule": "1f1b"}, {"schedule": "zbv", "offload": True}):
+for options in ({"schedule": "1f1b"}, {"schedule": "zbv", "offload": True}, {"replicas": 2}):
     torch.manual_seed(0)
     model = TiedLM()
     reference = copy.deepcopy(model)

@@ -9,6 +9,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile import PipeCompileWarning
+from pipecompile.driver.shards import joined
 from pipecompile.runtime.moves import in_rounds
 from pipecompile.runtime.rank import Rank
 from tests.eager import (
@@ -173,3 +174,21 @@ def test_the_plan_and_the_profile_are_of_one_pipeline_and_its_rows():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         pipecompile.compile(mlp(), 4, **options)
+
+
+def test_parts_are_joined_and_padded():
+    parts = [
+        {"ids": torch.ones(count, length), "pair": (torch.zeros(2, count), "same"), "scale": torch.tensor(2.0)}
+        for count, length in ((2, 3), (1, 2))
+    ]
+    whole = joined(parts, {0: 1}, {"ids": -1})
+    assert whole["ids"].tolist() == [[1, 1, 1], [1, 1, 1], [1, 1, -1]]
+    assert (whole["pair"][0].shape, whole["pair"][1], whole["scale"]) == ((2, 3), "same", 2)
+    with pytest.raises(ValueError, match=r"padding=\{'ids': 0\}"):
+        joined(parts, {0: 1}, {})
+    for differing in ([{"count": 1}, {"count": 2}], [{"a": 1}, {"b": 1}], [torch.tensor(1), torch.tensor(2)]):
+        with pytest.raises(ValueError, match="differs between the replicas"):
+            joined(differing, {}, {})
+    pipe = pipecompile.compile(mlp(), 4, replicas=2)
+    assert pipe.data_shard == (0, 1)
+    assert pipe.join_batch(parts[0]) is parts[0]

@@ -16,6 +16,8 @@ NOMINAL = {
     "cpu": Hardware(
         link_latency=1e-4,
         link_bandwidth=2e9,
+        network_latency=3e-4,
+        network_bandwidth=1e9,
         host_bandwidth=1.5e9,
         host_load=1.0,
         task_overhead=3e-5,
@@ -27,6 +29,8 @@ NOMINAL = {
     "cuda": Hardware(
         link_latency=2e-5,
         link_bandwidth=2e10,
+        network_latency=5e-5,
+        network_bandwidth=5e9,
         host_bandwidth=1.5e10,
         task_overhead=5e-5,
         message_overhead=5e-5,

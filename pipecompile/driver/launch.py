@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import platform
 
 import torch
 
@@ -54,6 +55,11 @@ def check_devices(options: Options, kind: str) -> None:
             f"{needed} ranks need a GPU each, and this machine has {_gpus()}. Lower gpus, or compile with "
             'device="cpu" to run the ranks as CPU processes.'
         )
+
+
+def node() -> str:
+    """Names this process's machine. To torchrun each of its agents is one."""
+    return os.environ.get("GROUP_RANK") or platform.node()
 
 
 def _gpus() -> int:

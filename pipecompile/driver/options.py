@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from pipecompile.errors import PlanError
-from pipecompile.ir.costs import Hardware, LayerCost
+from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.starts import Constraints
@@ -45,6 +45,8 @@ class Options:
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
     backend: str = "eager"
     replicas: int = 1
+    nodes: tuple[str, ...] = ()
+    """The machine of each process that runs the script."""
 
     @property
     def gpus(self) -> int:
@@ -55,7 +57,9 @@ class Options:
         return Constraints(self.schedule, self.stages_per_rank, (), self.recompute, self.offload)
 
     def limited(self, hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
-        """The hardware with `memory_limit`, if there is one, as its memory."""
+        """The hardware with `memory_limit`, if there is one, as its memory; and on the machines that the job has."""
+        if len(set(self.nodes)) > 1:
+            hardware = on_nodes(hardware, self.nodes)
         if self.memory_limit is None:
             return tuple(hardware)
         return tuple(replace(each, memory=limit) for each, limit in zip(hardware, self.memory_limit, strict=True))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import groupby
 from typing import Any
 
 MAX_NUMBER = 1e30
@@ -55,6 +57,11 @@ class Hardware:
     """Delays a message without occupying the link. Between two ranks the worse of their figures counts."""
     link_bandwidth: float = math.inf
     """Bytes per unit of time, in each direction between each pair of ranks."""
+    ranks_per_node: int | None = None
+    """This many neighbours share a machine. By default all do."""
+    network_latency: float | None = None
+    """This and the next take the place of the link's figures between machines. By default they are the same."""
+    network_bandwidth: float | None = None
     host_bandwidth: float = math.inf
     """Between the device and the host's memory, one transfer at a time."""
     host_load: float = 0.0
@@ -76,24 +83,30 @@ class Hardware:
     def __post_init__(self) -> None:
         for name in ("link_latency", "task_overhead", "message_overhead", "host_load"):
             _check_number(self, name)
-        _check_number(self, "ranks_per_switch", positive=True)
-        if not isinstance(self.ranks_per_switch, int):
-            raise TypeError(f"Hardware.ranks_per_switch must be a whole number, not {self.ranks_per_switch!r}")
+        for name in ("ranks_per_switch", *["ranks_per_node"] * (self.ranks_per_node is not None)):
+            _check_number(self, name, positive=True)
+            if not isinstance(getattr(self, name), int):
+                raise TypeError(f"Hardware.{name} must be a whole number, not {getattr(self, name)!r}")
+        if self.network_latency is not None:
+            _check_number(self, "network_latency")
         for name in ("link_bandwidth", "host_bandwidth", "memory"):
             _check_number(self, name, positive=True, finite=False)
-        for name in ("speed", "flops", "float32_flops", "memory_bandwidth"):
+        for name in ("speed", "flops", "float32_flops", "memory_bandwidth", "network_bandwidth"):
             if name == "speed" or getattr(self, name) is not None:
                 _check_number(self, name, positive=True)
 
     @classmethod
     def preset(cls, name: str) -> Hardware:
-        """Round figures for a GPU in an NVLink node, in seconds and bytes."""
+        """Round figures for a GPU in an NVLink node of eight, in seconds and bytes."""
         if not isinstance(name, str) or name.lower() not in PRESETS:
             raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(PRESETS)}, or a Hardware")
-        gibibytes, flops, float32_flops, memory_bandwidth, link, host, ranks_per_switch = PRESETS[name.lower()]
+        gibibytes, flops, float32_flops, memory_bandwidth, link, network, host, ranks_per_switch = PRESETS[name.lower()]
         return cls(
             link_latency=1e-5,
             link_bandwidth=link,
+            ranks_per_node=8,
+            network_latency=3e-5,
+            network_bandwidth=network,
             host_bandwidth=host,
             ranks_per_switch=ranks_per_switch,
             memory=gibibytes * 2**30,
@@ -105,13 +118,14 @@ class Hardware:
         )
 
 
-# Usable GiB; sustained 16-bit and 32-bit FLOP/s; bytes/s of memory, of a link and to the host; GPUs per PCIe switch.
+# Usable GiB; sustained 16-bit and 32-bit FLOP/s; bytes/s of memory, of a link, of the network and to the host; GPUs per
+# PCIe switch.
 PRESETS = {
-    "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 12e9, 2),
-    "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 15e9, 2),
-    "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 15e9, 2),
-    "h100": (78, 440e12, 50e12, 2.8e12, 300e9, 21e9, 1),
-    "h200": (139, 440e12, 50e12, 4.0e12, 300e9, 21e9, 1),
+    "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 10e9, 12e9, 2),
+    "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 20e9, 15e9, 2),
+    "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 20e9, 15e9, 2),
+    "h100": (78, 440e12, 50e12, 2.8e12, 300e9, 40e9, 21e9, 1),
+    "h200": (139, 440e12, 50e12, 4.0e12, 300e9, 40e9, 21e9, 1),
 }
 
 
@@ -121,6 +135,21 @@ class Tie:
 
     layers: tuple[int, ...]
     size: float
+
+
+def nodes_of(hardware: Sequence[Hardware]) -> list[int]:
+    """For each rank, the first of those on its machine. That one's figure says how many there are."""
+    firsts: list[int] = []
+    while (first := len(firsts)) < len(hardware):
+        firsts += [first] * min(hardware[first].ranks_per_node or len(hardware), len(hardware) - first)
+    return firsts
+
+
+def on_nodes(hardware: Sequence[Hardware], nodes: Sequence[object]) -> tuple[Hardware, ...]:
+    """`nodes` names the machine of each rank of each replica. A link counts as far if it is so in any replica."""
+    runs = [len(list(run)) for _, run in groupby(nodes[rank :: len(hardware)] for rank in range(len(hardware)))]
+    counts = [count if len(runs) > 1 else None for count in runs for _ in range(count)]
+    return tuple(replace(each, ranks_per_node=count) for each, count in zip(hardware, counts, strict=True))
 
 
 def _check_number(owner: Any, name: str, positive: bool = False, finite: bool = True) -> None:

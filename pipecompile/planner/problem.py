@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipecompile.ir.costs import Hardware, LayerCost, Tie
+from pipecompile.ir.costs import Hardware, LayerCost, Tie, nodes_of
 from pipecompile.ir.plan import KEEP, REDO_ALL, REDO_CHEAP
 from pipecompile.planner.simulator import B, F, Floats, Ints, Stages, W, sum_by_rank
 
@@ -82,6 +82,19 @@ class Problem:
     def _switch(self) -> Ints:
         return np.array([rank - rank % each.ranks_per_switch for rank, each in enumerate(self.hardware)])
 
+    @cached_property
+    def _links(self) -> tuple[Floats, Floats]:
+        """The latency and the bandwidth between each pair of ranks: the worse of the two ends' figures."""
+        node = np.array(nodes_of(self.hardware))
+        is_near = node[:, None] == node
+
+        def table(figure: str, worse: np.ufunc) -> Floats:
+            near, far = self.per_rank(f"link_{figure}"), self.per_rank(f"network_{figure}")
+            far = np.where(np.isnan(far), near, far)
+            return np.where(is_near, worse.outer(near, near), worse.outer(far, far))
+
+        return table("latency", np.maximum), table("bandwidth", np.minimum)
+
     def stages(self, partition: Partition, kinds: int, recomputed: Ints | None = None) -> tuple[Stages, Floats]:
         """The simulator's view of a partition, and what each rank holds throughout."""
         bounds, rank = np.array(partition.bounds), np.array(partition.placement)
@@ -89,7 +102,7 @@ class Problem:
         sums = at_bounds[:, 1:] - at_bounds[:, :-1]
         here, there = rank[:-1], rank[1:]
         remote = here != there
-        latency, bandwidth = self.per_rank("link_latency"), self.per_rank("link_bandwidth")
+        latency, bandwidth = self._links
         message = self.input_bytes[bounds[1:-1]] * remote
 
         if kinds == FUSED:
@@ -122,8 +135,8 @@ class Problem:
             copy=copy,
             copy_load=copy * self.per_rank("host_load")[rank] + self.per_rank("message_overhead")[rank],
             message=message,
-            wire=message / np.minimum(bandwidth[here], bandwidth[there]),
-            latency=np.maximum(latency[here], latency[there]) * remote,
+            wire=message / bandwidth[here, there],
+            latency=latency[here, there] * remote,
             by_rank=rank.argsort(kind="stable"),
             first=first,
             switch=self._switch,
@@ -149,9 +162,8 @@ class Problem:
 
     def transfer_time(self, size: float, *ranks: int) -> float:
         """Between these ranks, from the sender's first work to the receiver's last."""
-        ends = [self.hardware[rank] for rank in ranks]
-        delay = max(end.link_latency for end in ends) + size / min(end.link_bandwidth for end in ends)
-        return delay + sum(end.message_overhead for end in ends)
+        latency, bandwidth = (table[ranks[0], ranks[-1]] for table in self._links)
+        return float(latency + size / bandwidth) + sum(self.hardware[rank].message_overhead for rank in ranks)
 
     def _copies(self, partition: Partition) -> list[tuple[float, int, int]]:
         """The size, the owner and the holder of every copy of a tied weight."""
