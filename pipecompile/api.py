@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import Subject
-from pipecompile.driver import launch
+from pipecompile.driver import agreement, launch
 from pipecompile.driver.layout import check_parameters
 from pipecompile.driver.options import Options, planning_options, with_call_options, with_model_options
 from pipecompile.ir.costs import Hardware, LayerCost
@@ -101,6 +101,7 @@ def compile(
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)
     kind = launch.device_type(device, options.gpus)
     cluster = launch.open_cluster(options, kind)
+    cluster.agree(lambda: agreement.of_model(model, loss_fn, weights))
     subject = Subject(model, loss_fn, cluster.device)
     blueprints = draft_blueprints(model, weights, cluster)
     return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example, blueprints)

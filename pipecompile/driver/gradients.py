@@ -77,7 +77,8 @@ class Gradients:
         if not self.holders:
             return torch.tensor(0.0)
         self.collect()
-        norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (norm_type,)))
+        facts = {"max_norm": max_norm, "norm_type": norm_type}
+        norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (norm_type,), lambda: facts))
         total = torch.linalg.vector_norm(norms, norm_type)
         factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
         if factor != 1.0:

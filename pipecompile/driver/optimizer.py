@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pipecompile.driver import agreement
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.recipe import recipe_for, settings_of
 from pipecompile.driver.session import Session
@@ -47,6 +48,7 @@ class PipelineOptimizer(Optimizer):
         loss = None if closure is None else closure()
         session = self._session
         session.begin()
+        session.cluster.agree(lambda: agreement.of_optimizer(self._recipe, self.param_groups, self._names()))
         weights, gradients = session.weights, session.gradients
         labels = [label for label in self._labels() if label in gradients.holders]
         if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import random
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 
 from pipecompile.capture.batch import Batch
+from pipecompile.driver import agreement
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.outputs import merged_outputs
@@ -51,8 +51,10 @@ class Runner:
         if training:
             scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
         share, depth = self._shares(executable, batch, scale), executable.plan.ranks
+        program = self._loaded[executable, len(self.code_folders)]
+        facts = {"model's modes or other arguments (compiled version)": program, "scale": scale}
         try:
-            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds))
+            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds), lambda: facts)
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
                     check_shared(trace.joint.eager[name], results, outcomes[rank % depth].shared[name])
@@ -115,8 +117,7 @@ class Runner:
 
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
-        source = "".join((*executable.staged.code, *(program.code for program in programs)))
-        self._cluster.agree(lambda: {"compiled programs": hashlib.sha256(source.encode()).hexdigest()[:12]})
+        self._cluster.agree(lambda: agreement.of_code(executable))
         targets = {node.target: None for stage in executable.staged.stages for node in stage.nodes()}
         if foreign := [ForeignOperator.of(each) for each in targets if getattr(each, "namespace", "aten") != "aten"]:
             self._cluster.call(Rank.register, lambda rank: (foreign,))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -112,9 +113,12 @@ class Executor:
         outbox = self._context(channel.source.stage, microbatch).outbox
         posted = self._posted[name, microbatch] = []
         for payload in channel.payloads:
-            if self._failure is None:
-                tensor = self._pack(outbox.pop((payload.name, channel.target.stage)), payload, microbatch)
-            else:
+            try:
+                if self._failure is None:
+                    tensor = self._pack(outbox.pop((payload.name, channel.target.stage)), payload, microbatch)
+            except torch.OutOfMemoryError as error:
+                self._fail(Compute("a transfer", channel.source.stage, microbatch), error)
+            if self._failure is not None:
                 tensor = self._buffer(payload, microbatch).zero_()
             posted.append((tensor, self._transport.send(tensor, self._ranks[channel.target.stage])))
 
@@ -125,7 +129,11 @@ class Executor:
     def post_recv(self, name: str, microbatch: int) -> None:
         channel = self._program.channels[name]
         peer = self._ranks[channel.source.stage]
-        buffers = [self._buffer(payload, microbatch) for payload in channel.payloads]
+        try:
+            buffers = [self._buffer(payload, microbatch) for payload in channel.payloads]
+        except torch.OutOfMemoryError as error:  # failing frees the activations, which makes room to drain
+            self._fail(Compute("a transfer", channel.target.stage, microbatch), error)
+            buffers = [self._buffer(payload, microbatch) for payload in channel.payloads]
         self._posted[name, microbatch] = [(buffer, self._transport.recv(buffer, peer)) for buffer in buffers]
 
     def wait_recv(self, name: str, microbatch: int) -> None:
@@ -148,9 +156,14 @@ class Executor:
         try:
             action(self._context(task.stage, task.microbatch))
         except Exception as error:
+            self._fail(task, error)
+
+    def _fail(self, task: Compute, error: Exception) -> None:
+        if self._failure is None:
             self._failure = TaskError(task)
             self._failure.__cause__ = error
-            self._contexts.clear()
+        traceback.clear_frames(error.__traceback__)  # they hold activations, and draining needs memory
+        self._contexts.clear()
 
     def _context(self, stage: int, microbatch: int | None) -> Context:
         if (stage, microbatch) not in self._contexts:
