@@ -108,18 +108,20 @@ def _failure(rank: int, device: torch.device, error: Exception) -> Failure:
         order = (1, -stage) if function.startswith("backward") else (0, stage)
     line = model_line(list(traceback.walk_tb(cause.__traceback__)))
     is_out_of_step = isinstance(error, OutOfStepError)
-    is_fault = isinstance(cause, torch.AcceleratorError) if is_out_of_step else _has_fault(device)
+    is_fault = _has_fault(device, may_wait=not is_out_of_step)
     lines = [f"failed{place}{f', at {line}' if line else ':'}", summary(cause), *[_FAULT, _LATE] * is_fault, ""]
     text = "\n".join(lines) + "\n" + "".join(traceback.format_exception(cause))
-    peer = cause.peer if isinstance(cause, TransportError) else None
+    peer = cause.peer if isinstance(cause, TransportError) and not is_fault else None
     return Failure(rank, text, is_out_of_step or is_fault, order, peer)
 
 
-def _has_fault(device: torch.device) -> bool:
+def _has_fault(device: torch.device, may_wait: bool) -> bool:
     """After a fault every call to the device fails. An error's type does not tell: running out of memory is none."""
     try:
-        if device.type == "cuda":
+        if device.type == "cuda" and may_wait:
             torch.cuda.synchronize(device)
+        elif device.type == "cuda":
+            torch.cuda.current_stream(device).query()
     except RuntimeError:
         return True
     return False

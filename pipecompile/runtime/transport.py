@@ -130,8 +130,6 @@ class DistributedTransport:
             if (group := self._group) is None:
                 raise RuntimeError("the transfers were aborted")
             return action(group)
-        except torch.AcceleratorError:
-            raise
         except RuntimeError as error:
             raise TransportError(peer, error) from error
         finally:

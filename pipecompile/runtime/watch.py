@@ -14,18 +14,20 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
 from pipecompile.runtime.cluster import Failure, summary
 from pipecompile.runtime.link import Link, poll
-from pipecompile.runtime.stalls import TICK, Inquiry, Observer, SlowWorkLog
+from pipecompile.runtime.stalls import TICK, Inquiry, Observer, SlowWorkLog, is_slow_work
 
 logger = logging.getLogger("pipecompile")
 
 GRACE_SECONDS = 5.0
 """How long a rank waits to learn why a connection broke, and how long it has to raise after torchrun's SIGTERM."""
+STUCK_SECONDS = 60.0
+"""How long a rank may stay in a step that has failed, before its process is ended."""
 
 
 def silence_limit(timeout: float) -> int:
@@ -99,6 +101,7 @@ class Watch:
                     self.conclude(self._loss(peer))
             self._look_for_stall()
         if self.verdict is not None and (transport := self._observer.transport) is not None:
+            _later(STUCK_SECONDS, self._end_if_stuck)
             transport.abort()
 
     def _hear(self, peer: int, kind: str, content: Any) -> None:
@@ -143,14 +146,23 @@ class Watch:
         if not has_failed:
             self.conclude(Failure(self._index, "was ended by SIGTERM.", True))
             os.kill(os.getpid(), number)
-        timer = threading.Timer(GRACE_SECONDS, self._end)
-        timer.daemon = True
-        timer.start()
+        _later(GRACE_SECONDS, lambda: self._end(number))
 
-    def _end(self) -> None:
+    def _end_if_stuck(self) -> None:
+        """An operator that never returns cannot raise, and its torchrun would neither end nor restart."""
+        if not self._is_closed and (command := self._observer.command) is not None and not is_slow_work(command):
+            self._end(signal.SIGKILL)
+
+    def _end(self, number: int) -> None:
         if self.verdict is not None and not self._is_closed:
             logger.error("pipecompile: %s", self.verdict.error())
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), number)
+
+
+def _later(seconds: float, action: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
 
 
 def _is_ours(handler: object) -> bool:
