@@ -169,7 +169,7 @@ def endless(args):
     is_restarted = Path(args.folder, "struck.json").exists()
     for _ in range(3):
         training.step()
-    note(args.folder, f"trained_{training.rank}")
+    note(args.folder, f"trained_{training.rank}", ranks_per_node=training.pipe.plan.hardware[0].ranks_per_node)
     if args.fault and not is_restarted and training.rank == args.culprit:
         strike(args.fault, args.folder, None)
     while not is_restarted:

@@ -67,6 +67,7 @@ def elastic(node):
 
 def cut(args):
     with training(args, static) as (job, hosts):
+        assert job.read("trained_0")["ranks_per_node"] == 1, "the plan does not know of the nodes"
         print("two nodes train with eager's gradients", flush=True)
         ip("-n", hosts[1], "link", "set", "eth0", "down")
         start = time.time()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -102,6 +103,7 @@ def compile(
     kind = launch.device_type(device, options.gpus)
     cluster = launch.open_cluster(options, kind)
     cluster.agree(lambda: agreement.of_model(model, loss_fn, weights))
+    options = replace(options, nodes=tuple(cluster.gather(launch.node())))
     subject = Subject(model, loss_fn, cluster.device)
     blueprints = draft_blueprints(model, weights, cluster)
     return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example, blueprints)
