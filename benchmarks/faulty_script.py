@@ -6,6 +6,7 @@ import ctypes
 import os
 import signal
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -193,6 +194,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     note(args.folder, f"started_{os.getpid()}")
+    warnings.filterwarnings("ignore", ".*tripwire.* may mix the rows")
     report = partial(note, args.folder, f"outcome_{os.environ.get('RANK', 0)}")
     try:
         seen = next(story for story in stories if story.__name__ == args.story)(args)

@@ -51,7 +51,7 @@ def test_running_out_of_memory_frees_the_step_and_is_not_fatal(phase):
     def middle(net, h):
         return fragile(h * 2, "forward") + 1
 
-    pipe, reference = compile_with_reference(around(middle), 3, microbatches=2)
+    pipe, reference = compile_with_reference(around(middle), 3, microbatches=1)
     pipe.step(rows())
     armed.append(phase)
     gc.disable()

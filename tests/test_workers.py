@@ -1,9 +1,12 @@
 """The launch from plain python: real worker processes on gloo."""
 
+import ipaddress
+import os
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -31,6 +34,20 @@ def is_running(pid):
         return False
 
 
+def listening_addresses(pid):
+    """Of the process's sockets that wait for connections or datagrams."""
+    own = {os.readlink(file) for file in Path(f"/proc/{pid}/fd").iterdir()}
+    found = []
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        file = Path(f"/proc/{pid}/net/{table}")
+        for row in map(str.split, file.read_text().splitlines()[1:] if file.exists() else ()):
+            if f"socket:[{row[9]}]" in own and (row[3] == "0A" or table.startswith("udp")):
+                words = textwrap.wrap(row[1].partition(":")[0], 8)
+                found.append(ipaddress.ip_address(b"".join(int(word, 16).to_bytes(4, sys.byteorder) for word in words)))
+    named = [row for row in map(str.split, Path(f"/proc/{pid}/net/unix").read_text().splitlines()[1:]) if row[7:]]
+    return found + [row[7] for row in named if f"socket:[{row[6]}]" in own]
+
+
 def test_training_a_failed_step_and_closing():
     class LocalSGD(torch.optim.SGD):  # no worker can import it
         pass
@@ -50,6 +67,9 @@ def test_training_a_failed_step_and_closing():
                 optimizer.step()
                 optimizer.zero_grad()
         assert_same_tensors(pipe.state_dict(), reference.state_dict())
+        for process in workers(pipe):
+            addresses = listening_addresses(process.pid)
+            assert addresses and all(getattr(address, "is_loopback", False) for address in addresses), addresses
         tokens = text()["tokens"]
         torch.testing.assert_close(pipe(tokens), reference(tokens))
     assert [process.poll() is not None for process in workers(pipe)] == [True] * 3
@@ -78,16 +98,33 @@ def test_a_stalled_worker_is_named_at_the_timeout():
     with pytest.raises(pipecompile.RankError, match="rank 1 has stalled") as caught:
         pipe.step(rows())
     assert caught.value.rank == 1
+    caught.match(r"rank 0 has waited \d s for rank 1 in rank.wait_.*\n  rank 1 gives no answer")
     assert all(process.poll() is not None for process in workers(pipe))
 
 
-def test_workers_do_not_outlive_a_killed_parent():
+def test_workers_outlive_the_thread_that_started_them_and_end_at_ctrl_c():
+    pipe = pipecompile.compile(mlp(), 1, device="cpu")
+    starter = threading.Thread(target=pipe.step, args=(rows(),))
+    starter.start()
+    starter.join()
+    pipe.step(rows())
+    workers(pipe)[0].send_signal(signal.SIGSTOP)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        pipe.step(rows())
+    signal.signal(signal.SIGINT, before)
+    assert workers(pipe)[0].poll() is not None
+
+
+def test_a_stopped_worker_does_not_outlive_a_killed_parent():
     script = """
-        import os, torch, pipecompile
+        import os, signal, pipecompile
         from tests.models import mlp, rows
         pipe = pipecompile.compile(mlp(), 1, device="cpu")
         pipe.step(rows())
-        print(pipe._session.cluster._processes[0].pid, flush=True)
+        print(pid := pipe._session.cluster._processes[0].pid, flush=True)
+        os.kill(pid, signal.SIGSTOP)
         os.kill(os.getpid(), 9)
     """
     done = subprocess.run(

@@ -47,7 +47,7 @@ for topic, options in {
 }.items():
     with differing(topic):
         pipecompile.compile(**{"model": model, "gpus": ranks, "device": "cpu"} | (options if is_odd_one else {}))
-with differing(r"code for blocks.0.2 .*0\.9.* and .*0\.8"):
+with differing(r"code for blocks.0.2 .*0\.1, .* and .*0\.2, "):
     pipecompile.compile(TiedLM(dropout=0.2 if is_odd_one else 0.1), ranks, hardware="a100", device="cpu").step(**text())
 
 with pipecompile.compile(model, ranks, schedule="zbv", device="cpu") as pipe:

@@ -86,7 +86,7 @@ class Observer:
         frame = sys._current_frames().get(self.thread)
         stack: Stack = [] if frame is None else list(traceback.walk_stack(frame))[::-1]
         is_in_library = any(package(frame) == "pipecompile" for frame, _ in stack)
-        is_slow = is_in_library if command is None else is_slow_work(command)
+        is_slow = (is_in_library and awaited is None) if command is None else is_slow_work(command)
         instruction = (awaited and awaited.instruction) or (rank and rank.instruction)
         if instruction:
             place = f"in {instruction}"
