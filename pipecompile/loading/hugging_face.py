@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -75,6 +76,33 @@ def renaming(key: str, target: str) -> Conversion:
     return lambda read: {target: read(key)}
 
 
+def saved_keys(core: nn.Module, names: Mapping[str, str]) -> list[str]:
+    """Of these keys, each with the name of its tensor, those that `from_pretrained` does not restore by a tie."""
+    ties = getattr(core, "all_tied_weights_keys", {})
+    implied = {key for key, source in ties.items() if source not in ties and names.get(key) == names.get(source)}
+    implied.update(getattr(core, "_keys_to_ignore_on_save", None) or ())
+    return [key for key in names if key not in implied]
+
+
+def as_published(core: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The keys and the layout that `save_pretrained` would give a state dict: `conversions` in reverse."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(core, state)
+
+
+def save_configs(core: Any, folder: Path) -> None:
+    from transformers.dynamic_module_utils import custom_object_save
+
+    config = copy.deepcopy(core.config)
+    config.dtype, config.architectures = core.dtype, [type(core).__name__]
+    if getattr(core, "_auto_class", None) is not None:
+        custom_object_save(core, folder, config=config)
+    config.save_pretrained(folder)
+    if core.can_generate():
+        core.generation_config.save_pretrained(folder)
+
+
 def is_never_saved(core: nn.Module, key: str) -> bool:
     return _is_listed(core, "_keys_to_ignore_on_load_missing", key) or _is_listed(core, "_keys_to_ignore_on_save", key)
 
@@ -102,6 +130,25 @@ def adapter_tensors(model: nn.Module) -> dict[int, bool]:
                 part = getattr(layer, name)
                 found |= {id(t): is_plain and name in _PLAIN_LORA for t in (*part.parameters(), *part.buffers())}
     return found
+
+
+def adapter_owner(model: nn.Module) -> nn.Module | None:
+    """The module whose `save_pretrained` writes adapters, unless something outside it has tensors too."""
+    savers = (each for each in model.modules() if hasattr(each, "peft_config") and hasattr(type(each), "save_pretrained"))
+    owner = next(savers, None)
+    if owner is None or not adapter_tensors(owner):
+        return None
+    inside = set(map(id, (*owner.parameters(), *owner.buffers())))
+    return owner if inside.issuperset(map(id, (*model.parameters(), *model.buffers()))) else None
+
+
+def saved_with_adapters(owner: Any) -> set[int]:
+    """The ids of the adapters' tensors, and of the others that PEFT saves with them, such as a new head's."""
+    from peft import get_peft_model_state_dict
+
+    state = owner.state_dict(keep_vars=True)
+    saved = (get_peft_model_state_dict(owner, dict(state), adapter) for adapter in owner.peft_config)
+    return {*adapter_tensors(owner), *(id(tensor) for part in saved for tensor in part.values())}
 
 
 def adapter_initializers(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[], object]]]:

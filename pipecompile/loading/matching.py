@@ -88,7 +88,7 @@ class Matching:
     def _read(self, draft: Draft, dtype: torch.dtype, key: str) -> Tensor:
         header = self._headers[key]
         self._unread.discard(key)
-        if header.dtype != dtype and _family(header.dtype) != _family(dtype):
+        if header.dtype != dtype and dtype_family(header.dtype) != dtype_family(dtype):
             raise CheckpointError(
                 f"{key} is {header.dtype} in the files and {dtype} in the model, and a cast would change its meaning. "
                 "Use weights that are not quantized, or give the model's tensor that dtype."
@@ -96,7 +96,7 @@ class Matching:
         return draft.read(header.stored, header.shape, header.dtype).to(dtype)
 
 
-def _family(dtype: torch.dtype) -> str:
+def dtype_family(dtype: torch.dtype) -> str:
     """Eight-bit floats and integers come with scales that the model does not have."""
     if dtype.is_floating_point:
         return "float" if dtype.itemsize > 1 else str(dtype)

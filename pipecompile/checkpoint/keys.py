@@ -1,0 +1,45 @@
+"""What a model's state dict calls each of its tensors, found without reading one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from pipecompile.capture import private
+from pipecompile.checkpoint.manifest import OURS
+from pipecompile.driver.session import Session
+from pipecompile.driver.state_dict import read_state_dict
+from pipecompile.errors import CheckpointError
+
+
+class Keys:
+    """A *name* is one of `named_parameters()` or `named_buffers()`. A tied tensor has one name and several *keys*."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        tensors = session.weights.in_model
+        if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+            raise CheckpointError(f"{lazy[0]} has no shape yet. Run the model once, so that its lazy modules initialize.")
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        with session.model_guard.paused():
+            self._state = session.model.state_dict(keep_vars=True)
+        self.names = {key: names[id(value)] for key, value in self._state.items() if id(value) in names}
+        """By key."""
+        first = {name: key for key, name in reversed(self.names.items())}
+        self.of = {name: first.get(name, f"{OURS}unlisted.{name}") for name in tensors}
+        """By name: the first key, or one of ours for a tensor that the state dict leaves out."""
+        self.optional = {names[id(buffer)] for buffer in private.unsaved_buffers(session.model)} - first.keys()
+        """The names of the non-persistent buffers."""
+
+    def others(self) -> dict[str, Any]:
+        """The rest of the state dict: extra state, and what hooks compute. Only for those is the model gathered."""
+        keys = [key for key in self._state if key not in self.names]
+        is_computed = any(isinstance(self._state[key], Tensor) and not key.endswith("_extra_state") for key in keys)
+        state = read_state_dict(self._session) if is_computed else self._state
+        return {key: state[key] for key in keys}
+
+
+def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
+    modules = model.named_modules()
+    return {name: each for name, each in modules if type(each).get_extra_state is not nn.Module.get_extra_state}

@@ -1,0 +1,210 @@
+"""`Pipeline.load`. It checks everything, and only then changes anything.
+
+Before the first batch no plan says which rank needs what. So the weights become blueprints and the optimizer's state
+becomes handles, which the ranks read when they are given them. Until then every process keeps the files open.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipecompile.checkpoint import folder
+from pipecompile.checkpoint.calls import agreed_path, listed, on_ranks
+from pipecompile.checkpoint.generators import set_generators
+from pipecompile.checkpoint.keys import Keys, stateful_modules
+from pipecompile.checkpoint.manifest import Entries
+from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
+from pipecompile.driver.loss_scale import LossScale
+from pipecompile.driver.optimizer import PipelineOptimizer
+from pipecompile.driver.session import Session
+from pipecompile.errors import CheckpointError
+from pipecompile.loading.matching import dtype_family
+from pipecompile.runtime import checkpoints, plain_data
+from pipecompile.runtime.blueprint import Blueprint, Call, View
+from pipecompile.runtime.saved import OpenFile, Record, SavedTensor, files_of
+
+_OTHER_MODEL = "Nothing was loaded. Build the model as it was built when it was saved."
+_OTHER_OPTIMIZER = "Nothing was loaded. Build the optimizer as it was built then, or leave it out to start it afresh."
+
+
+def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineOptimizer]) -> Any:
+    source = agreed_path(session.cluster, "load", path, {"number of optimizers": len(optimizers)})
+    keys = Keys(session)
+    try:
+        entries = _open(session, source)
+        run: Run = _read(session, entries, RUN)
+        tensors = _match_tensors(session, keys, run, entries, source)
+        _match_optimizers(optimizers, keys, run["optimizers"], source)
+        extra = _read(session, entries, EXTRA)
+        shares = _shared_out({record for saved in entries.values() for record in saved.records}, ranks)
+        on_ranks(session.cluster, checkpoints.verify, lambda rank: (shares[rank],))
+        _set_module_states(session, run["module_states"], source)
+    except CheckpointError:
+        close_unneeded_files(session)
+        raise
+
+    weights = session.weights
+    session.gradients.zero(list(session.gradients.holders), set_to_none=True)
+    weights.load_blueprints({name: _blueprint(saved, weights.in_model[name]) for name, saved in tensors.items()})
+    weights.stepped |= keys.optional & tensors.keys()
+    session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
+    names = {key: name for name, key in keys.of.items()}
+    for optimizer, saved in zip(optimizers, run["optimizers"], strict=False):
+        places = saved["state"].items()
+        state = {names[key]: {entry: entries[at] for entry, at in place.items()} for key, place in places if key in names}
+        optimizer.resume(saved["groups"], state)
+    close_unneeded_files(session)
+
+    session.gradients.loss_scale = LossScale(**run["loss_scale"])
+    session.runner.steps = run["steps"]
+    of_ranks, of_scripts = run["rank_generators"], run["script_generators"]
+    if len(of_ranks) == ranks:
+        on_ranks(session.cluster, checkpoints.set_generators, lambda rank: (of_ranks[rank],))
+    set_generators(of_scripts[(session.cluster.index or 0) % len(of_scripts)])
+    return extra
+
+
+def close_unneeded_files(session: Session) -> None:
+    """A deleted file takes up its disk for as long as it is open."""
+    if session.open_files:
+        _keep_open(session, ())
+
+
+def _keep_open(session: Session, more: Iterable[str]) -> None:
+    weights = session.weights
+    waiting = {id(tensor) for name, tensor in weights.in_model.items() if weights.has_blueprint(name)}
+    session.unread = {key: saved for key, saved in session.unread.items() if key in waiting}
+    states = [value for each in session.optimizers for state in each.state.values() for value in state.values()]
+    paths = sorted({*more, *files_of((*session.unread.values(), *states))})
+    on_ranks(session.cluster, checkpoints.keep_open, lambda rank: (paths,))
+    session.open_files = [OpenFile.at(path) for path in paths]
+
+
+def _open(session: Session, path: Path) -> Entries:
+    """Another run may save there at this moment, and take the files away. Then its save is the one to load."""
+    cluster, previous = session.cluster, None
+    while True:
+        try:
+            pointer = cluster.from_first(lambda: folder.read_pointer(path))
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error}") from None
+        try:
+            entries = cluster.from_first(lambda: folder.read_entries(path, pointer))  # noqa: B023
+            _keep_open(session, files_of(entries.values()))
+            return entries
+        except CheckpointError:
+            if pointer == previous:
+                raise
+            previous = pointer
+
+
+def _read(session: Session, entries: Entries, key: str) -> Any:
+    data = session.cluster.from_first(entries[key].records[0].read)
+    try:
+        return plain_data.loads(data)
+    except Exception as error:  # the unpickler has many kinds
+        raise CheckpointError(
+            f"{key} in the checkpoint cannot be read: {plain_data.reason(error)}. Nothing was loaded. If you trust "
+            "that, allow it with torch.serialization.add_safe_globals([TheClass]), as the run that saved it did."
+        ) from None
+
+
+def _match_tensors(session: Session, keys: Keys, run: Run, entries: Entries, path: Path) -> dict[str, SavedTensor]:
+    """By name. A non-persistent buffer is there only if training had changed it, and is taken only if it fits."""
+    wanted = keys.names | {key: name for name, key in keys.of.items() if name not in keys.optional}
+    if difference := _difference(run["tensors"], wanted, "the model"):
+        raise CheckpointError(f"{path} is another model's: {difference}. {_OTHER_MODEL}")
+    tensors, found = session.weights.in_model, {}
+    for key, name in wanted.items():
+        saved, tensor = entries[key], tensors[name]
+        assert isinstance(saved, SavedTensor)
+        if not _fits(saved, tensor):
+            raise CheckpointError(
+                f"{path} is another model's: {key} is {saved.dtype} {list(saved.shape)} there, and {tensor.dtype} "
+                f"{list(tensor.shape)} in the model. {_OTHER_MODEL}"
+            )
+        if found.setdefault(name, saved) != saved:
+            raise CheckpointError(
+                f"{path} is another model's: {keys.of[name]} and {key} are two tensors there, and tied in the model. "
+                f"{_OTHER_MODEL}"
+            )
+    for name in sorted(keys.optional):
+        if isinstance(changed := entries.get(keys.of[name]), SavedTensor) and _fits(changed, tensors[name]):
+            found[name] = changed
+    return found
+
+
+def _fits(saved: SavedTensor, tensor: Tensor) -> bool:
+    return saved.shape == tensor.shape and dtype_family(saved.dtype) == dtype_family(tensor.dtype)
+
+
+def _match_optimizers(
+    optimizers: Sequence[PipelineOptimizer], keys: Keys, saved: Sequence[SavedOptimizer], path: Path
+) -> None:
+    if optimizers and len(optimizers) != len(saved):
+        held = listed([each["kind"] for each in saved]) or "no optimizer"
+        raise CheckpointError(
+            f"{path} was saved with {held}, and load() was given {listed([each.kind for each in optimizers])}. "
+            "Nothing was loaded. Pass what save() was given, or no optimizer to load only the weights."
+        )
+    for optimizer, other in zip(optimizers, saved, strict=False):
+        groups = optimizer.names()
+        if (optimizer.kind, len(groups)) != (other["kind"], len(other["groups"])):
+            raise CheckpointError(
+                f"{path} is another optimizer's: {other['kind']} with {len(other['groups'])} group(s), not "
+                f"{optimizer.kind} with {len(groups)}. {_OTHER_OPTIMIZER}"
+            )
+        for index, (names, group) in enumerate(zip(groups, other["groups"], strict=True)):
+            if difference := _difference(group["params"], [keys.of[name] for name in names], "this one"):
+                raise CheckpointError(f"{path} is another optimizer's: in group {index} {difference}. {_OTHER_OPTIMIZER}")
+
+
+def _difference(saved: Collection[str], here: Collection[str], holder: str) -> str:
+    missing, surplus = sorted(set(here) - set(saved)), sorted(set(saved) - set(here))
+    parts = (f"it lacks {listed(missing)}" if missing else "", f"{holder} lacks {listed(surplus)}" if surplus else "")
+    return ", and ".join(filter(None, parts))
+
+
+def _set_module_states(session: Session, states: Mapping[str, Any], path: Path) -> None:
+    """This runs the model's code, which may refuse. So it is the first change, and is undone then."""
+    modules = stateful_modules(session.model)
+    labels = ([f"the extra state of {name or 'the root'}" for name in each] for each in (states, modules))
+    if difference := _difference(next(labels), next(labels), "the model"):
+        raise CheckpointError(f"{path} is another model's: {difference}. {_OTHER_MODEL}")
+    before: dict[str, Any] = {}
+    for name, module in modules.items():
+        before[name] = copy.deepcopy(module.get_extra_state())
+        try:
+            module.set_extra_state(states[name])
+        except Exception as error:
+            for earlier, state in before.items():
+                with suppress(Exception):
+                    modules[earlier].set_extra_state(state)
+            raise CheckpointError(
+                f"{type(module).__name__}.set_extra_state refused what {path} holds for it: {error!r}. {_OTHER_MODEL}"
+            ) from error
+
+
+def _shared_out(records: Iterable[Record], ranks: int) -> list[list[Record]]:
+    """About as many bytes for each rank, and in runs, so that each reads a file from front to back."""
+    ordered = sorted(records)
+    starts = list(itertools.accumulate((record.length for record in ordered), initial=0))
+    shares: list[list[Record]] = [[] for _ in range(ranks)]
+    for record, start in zip(ordered, starts, strict=False):
+        shares[start * ranks // starts[-1]].append(record)
+    return shares
+
+
+def _blueprint(saved: SavedTensor, like: Tensor) -> Blueprint:
+    """In the dtype and the memory order of the model's tensor."""
+    layout = torch.empty_like(like, device="meta")
+    view = View(0, layout.untyped_storage().nbytes(), layout.dtype, tuple(layout.shape), layout.stride(), 0)
+    return Blueprint((Call(saved.read, (), {}, (view,)),), (view,))

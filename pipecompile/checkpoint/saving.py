@@ -1,0 +1,117 @@
+"""`Pipeline.save`. Each rank writes what it owns, and the first process the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+from pipecompile.checkpoint import folder
+from pipecompile.checkpoint.calls import DriverFile, agreed_path, explained, on_ranks
+from pipecompile.checkpoint.generators import read_generators
+from pipecompile.checkpoint.keys import Keys, stateful_modules
+from pipecompile.checkpoint.manifest import OURS
+from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
+from pipecompile.driver.optimizer import PipelineOptimizer
+from pipecompile.driver.session import Session
+from pipecompile.emit.files import checked_path
+from pipecompile.runtime import checkpoints, plain_data
+from pipecompile.runtime.saved import Saved, SavedTensor, value_of
+
+
+def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], extra: Any) -> None:
+    cluster = session.cluster
+    target = agreed_path(cluster, "save", path, {"number of optimizers": len(optimizers)})
+    generators = cluster.gather(read_generators())
+    keys = Keys(session)
+    with explained(f"the save to {target} failed, and what was there is still there"), ExitStack() as cleanup:
+        draft = cluster.from_first(lambda: cleanup.enter_context(folder.new_save(checked_path(target, "folder"))))
+        file = DriverFile(cluster, folder.data_file(draft, None), cleanup)
+        ours: dict[str, Saved] = {EXTRA: file.write(lambda writer: writer.add_bytes(plain_data.dumps(extra, "extra")))}
+        others = {key: file.add(value, key) for key, value in _flattened(keys.others()).items()}
+
+        weights = session.weights
+        names = [name for name in weights.in_model if name not in keys.optional or name in weights.stepped]
+        labels = [piece.label for name in names if weights.is_placed(name) for piece in weights.pieces(name)]
+        started = [each.key for each in optimizers if each.is_on_ranks]
+        written = on_ranks(
+            cluster,
+            checkpoints.write,
+            lambda rank: (folder.data_file(draft, rank), [x for x in labels if weights.owner(x) == rank], started),
+        )
+        tensors = _tensors(session, names, {label: saved for part in written for label, saved in part.tensors.items()}, file)
+        entries = {key: tensors[name] for key, name in keys.names.items()} | {keys.of[n]: tensors[n] for n in names}
+
+        described = []
+        for index, optimizer in enumerate(optimizers):
+            states = _states(optimizer, [part.states.get(optimizer.key, {}) for part in written], file)
+            described.append(_describe(optimizer, keys, states, f"{OURS}optimizer.{index}.", ours))
+        run = Run(
+            tensors=[*keys.names, *(keys.of[n] for n in names if n not in keys.optional and keys.of[n] not in keys.names)],
+            module_states={name: module.get_extra_state() for name, module in stateful_modules(session.model).items()},
+            optimizers=described,
+            loss_scale=asdict(session.gradients.loss_scale),
+            steps=session.runner.steps,
+            script_generators=generators,
+            rank_generators=on_ranks(cluster, checkpoints.generators, lambda rank: ()),
+        )
+        ours[RUN] = file.add(run, "the optimizer's settings or a module's extra state")
+        file.close()
+        cluster.from_first(lambda: folder.commit(draft, {**entries, **others, **ours}, target))
+
+
+def _tensors(
+    session: Session, names: Sequence[str], pieces: Mapping[str, SavedTensor], file: DriverFile
+) -> dict[str, SavedTensor]:
+    """Before the first step no rank holds a tensor. Then they pass through this process, one at a time."""
+    weights = session.weights
+    return {
+        name: SavedTensor.cat([pieces[piece.label] for piece in weights.pieces(name)])
+        if weights.is_placed(name)
+        else file.add_tensor(weights.read([name])[name])
+        for name in names
+    }
+
+
+def _states(
+    optimizer: PipelineOptimizer, written: Sequence[Mapping[str, Mapping[Any, Saved]]], file: DriverFile
+) -> dict[str, dict[Any, Saved]]:
+    if optimizer.is_on_ranks:
+        return optimizer.joined(written)
+
+    def add(value: Any, what: str) -> Saved:
+        return file.write(lambda writer: writer.add(value_of(value), what))
+
+    return {
+        name: {entry: add(value, f"the optimizer's {entry} of {name}") for entry, value in state.items()}
+        for name, state in optimizer.waiting_state().items()
+    }
+
+
+def _describe(
+    optimizer: PipelineOptimizer,
+    keys: Keys,
+    states: Mapping[str, Mapping[Any, Saved]],
+    prefix: str,
+    entries: dict[str, Saved],
+) -> SavedOptimizer:
+    """Adds the state to `entries`, flattened and under its parameter's key, which no plan changes."""
+    places: dict[str, dict[Any, str]] = {}
+    for name, state in states.items():
+        places[keys.of[name]] = {entry: f"{prefix}{keys.of[name]}.{entry}" for entry in state}
+        entries |= dict(zip(places[keys.of[name]].values(), state.values(), strict=True))
+    groups = [
+        {key: value for key, value in settings.items() if not callable(value)} | {"params": [keys.of[n] for n in names]}
+        for settings, names in zip(optimizer.settings(), optimizer.names(), strict=True)
+    ]
+    return SavedOptimizer(kind=optimizer.kind, groups=groups, state=places)
+
+
+def _flattened(state: dict[str, Any]) -> dict[str, Any]:
+    """Under the keys that torch.distributed.checkpoint will ask for."""
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
+    planner = DefaultSavePlanner()
+    planner.set_up_planner(state)
+    return dict(planner.state_dict)
