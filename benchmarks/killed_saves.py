@@ -62,7 +62,13 @@ def train(path):
 
 class Run:
     def __init__(self, launch, path):
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+        torchrun = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={RANKS}",
+        ]
         command = [sys.executable, *(torchrun if launch == "torchrun" else []), "-m", __spec__.name, "--train", path]
         self.errors = path.with_name("errors")
         with self.errors.open("w") as errors:

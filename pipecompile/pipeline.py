@@ -15,13 +15,17 @@ from torch.optim import Optimizer
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import Subject
+from pipecompile.checkpoint import export, resuming, saving
 from pipecompile.driver.executable import Executable
-from pipecompile.driver.optimizer import PipelineOptimizer
+from pipecompile.driver.optimizer import PipelineOptimizer, own_optimizers
 from pipecompile.driver.options import Options
+from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
+from pipecompile.emit.files import PathLike
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.inspectable import Inspectable
 from pipecompile.ir.profile import Profile
+from pipecompile.quantities import parse_bytes
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.transport import as_bytes
@@ -203,6 +207,36 @@ class Pipeline(Inspectable):
         """
         self._session.begin(insist=False)
         copy_to_model(self._session)
+
+    # Checkpoints
+
+    def save(self, path: PathLike, opt: Optimizer | Sequence[Optimizer] | None = None, extra: Any = None) -> None:
+        """Write a checkpoint to a folder, whole or not at all. Gradients are not saved, so save after `opt.step()`.
+
+        Args:
+            opt: What `optimizer()` returned, or a list of those.
+            extra: What `load` will return: tensors, arrays, numbers and strings, in any containers.
+        """
+        saving.save(self._with_ranks(), path, own_optimizers(opt, self._session), extra)
+
+    def load(self, path: PathLike, opt: Optimizer | Sequence[Optimizer] | None = None) -> Any:
+        """Resume from a checkpoint of any plan and number of ranks, and return its `extra`. Gradients are cleared.
+
+        One that is damaged or does not fit raises CheckpointError, and nothing changes.
+        """
+        extra = resuming.load(self._with_ranks(), self._options.gpus, path, own_optimizers(opt, self._session))
+        self._session.model_guard.arm()
+        return extra
+
+    def export_safetensors(self, folder: PathLike, max_shard_size: float | str = "2GB") -> None:
+        """Write the weights for `from_pretrained` and `weights=`. Each rank writes its own, a shard at a time."""
+        size = parse_bytes(max_shard_size, "max_shard_size")
+        export.export_safetensors(self._with_ranks(), self._options.gpus, folder, size)
+
+    def _with_ranks(self) -> Session:
+        self._session.begin(insist=False)
+        self._check_devices()
+        return self._session
 
     # Ending
 

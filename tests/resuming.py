@@ -49,7 +49,7 @@ class Run:
     def state(self):
         """All that a checkpoint restores."""
         optimizers = [each.state_dict() for each in self.optimizers]
-        rates = [group["lr"] for each in optimizers for group in each["param_groups"]]
+        rates = [float(group["lr"]) for each in optimizers for group in each["param_groups"]]
         moments = [{index: dict(state) for index, state in each["state"].items()} for each in optimizers]
         return dict(self.pipe.state_dict()), moments, rates, torch.get_rng_state(), self.pipe.loss_scale
 

@@ -236,7 +236,12 @@ def test_bad_arguments_lose_nothing(tmp_path, run):
         for path in (tmp_path / "c", tmp_path / "new"):
             with pytest.raises(error, match=message):
                 pipe.save(path, *arguments)
-    for error, path in [(TypeError, opt), (ValueError, ""), (ValueError, tmp_path / "file"), (ValueError, tmp_path / "file/c")]:
+    for error, path in [
+        (TypeError, opt),
+        (ValueError, ""),
+        (ValueError, tmp_path / "file"),
+        (ValueError, tmp_path / "file/c"),
+    ]:
         with pytest.raises(error, match="path"):
             pipe.save(path)
     assert contents(tmp_path) == before

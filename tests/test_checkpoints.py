@@ -76,7 +76,13 @@ def test_dropout_repeats_bit_for_bit_in_a_new_pipeline_and_in_the_same(tmp_path)
 
 def test_all_generators_are_restored(tmp_path):
     def draw():
-        return random.random(), np.random.rand(), torch.rand(()).item(), torch.initial_seed(), runner._seeds(frozenset())
+        return (
+            random.random(),
+            np.random.rand(),
+            torch.rand(()).item(),
+            torch.initial_seed(),
+            runner._seeds(frozenset()),
+        )
 
     pipe = pipecompile.compile(mlp(), 2)
     runner = pipe._session.runner
@@ -134,7 +140,9 @@ def test_a_meta_model_needs_no_initializers_to_resume(tmp_path):
     def build():
         return around(lambda net, h: h * net.gain, gain=nn.Parameter(torch.randn(WIDTH)))
 
-    assert_resumes(tmp_path, partial(Run, 2, build, batch=some_rows), partial(Run, 2, build, batch=some_rows, device="meta"))
+    assert_resumes(
+        tmp_path, partial(Run, 2, build, batch=some_rows), partial(Run, 2, build, batch=some_rows, device="meta")
+    )
 
 
 def test_weights_load_without_the_optimizer_and_in_another_dtype(tmp_path):
@@ -171,7 +179,7 @@ def test_odd_tensors_and_several_optimizers(tmp_path, dtype, monkeypatch):
         return torch.optim.Adafactor(matrices), torch.optim.SGD(rest, lr=torch.tensor(0.01), momentum=0.9)
 
     monkeypatch.setattr(saved, "CHUNK_BYTES", 100)
-    start = partial(Run, 2, lambda: Odd().to(dtype), optimizers, lambda: {"x": rows(6).to(dtype)})
+    start = partial(Run, 2, lambda: Odd().to(dtype), optimizers, lambda: {"x": rows(6).to(dtype)}, microbatches=1)
     resumed = assert_resumes(tmp_path, start, start)
     assert resumed.pipe.state_dict()["conv.weight"].is_contiguous(memory_format=torch.channels_last)
     resumed.save(tmp_path)
@@ -215,7 +223,7 @@ def test_what_an_optimizer_keeps_in_its_groups_is_saved(tmp_path):
 
 def test_the_loss_scale_is_saved(tmp_path):
     def build():
-        return Net(lambda net, x: 1e3 * net.chain(x).float().square().mean())
+        return Net(lambda net, x: 1e5 * net.chain(x).float().square().mean())
 
     start = partial(Run, 2, build, batch=some_rows, autocast=torch.float16)
     assert assert_resumes(tmp_path, start, start, before=4).pipe.loss_scale < start().pipe.loss_scale

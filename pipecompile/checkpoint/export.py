@@ -53,9 +53,7 @@ def export_safetensors(session: Session, ranks: int, folder: Any, shard_bytes: f
         cluster.from_first(lambda: _publish(draft, path))
 
 
-def _write_model(
-    session: Session, keys: Keys, ranks: int, shard_bytes: float, draft: Path, cleanup: ExitStack
-) -> None:
+def _write_model(session: Session, keys: Keys, ranks: int, shard_bytes: float, draft: Path, cleanup: ExitStack) -> None:
     cluster, weights = session.cluster, session.weights
     others = keys.others()
     if left_out := [key for key, value in others.items() if not isinstance(value, Tensor)]:
@@ -65,7 +63,9 @@ def _write_model(
     prefix, core = hugging_face.core_of(session.model)
     if not hugging_face.is_pretrained(core) or not all(key.startswith(prefix) for key in names):
         prefix, core = "", session.model  # a wrapper that has tensors of its own
-    conversions = _conversions(core, {key.removeprefix(prefix): names[key] for key in names}, weights.in_model | computed)
+    conversions = _conversions(
+        core, {key.removeprefix(prefix): names[key] for key in names}, weights.in_model | computed
+    )
 
     def owners(name: str) -> dict[str, int]:
         placed = name not in computed and weights.is_placed(name)
@@ -77,8 +77,12 @@ def _write_model(
     by_file = dict(zip(files if files[1:] else [SINGLE], shards, strict=True))
 
     # What a rank needs and does not own reaches it through a file.
-    needs = [{name for s in shards if s.rank == rank for c in s.conversions for name in c.sources} for rank in range(ranks)]
-    given = {label: at for rank in range(ranks) for name in needs[rank] for label, at in homes[name].items() if at != rank}
+    needs = [
+        {name for s in shards if s.rank == rank for c in s.conversions for name in c.sources} for rank in range(ranks)
+    ]
+    given = {
+        label: at for rank in range(ranks) for name in needs[rank] for label, at in homes[name].items() if at != rank
+    }
     handed: dict[str, SavedTensor] = {}
     for written in on_ranks(
         cluster,
@@ -102,18 +106,22 @@ def _write_model(
     cluster.from_first(lambda: _describe(core, by_file, draft))
 
 
-def _conversions(core: nn.Module, names: Mapping[str, str], tensors: Mapping[str, Tensor]) -> list[Conversion]:
+def _conversions(core: nn.Module, names: dict[str, str], tensors: Mapping[str, Tensor]) -> list[Conversion]:
     """One for each set of the model's tensors from which some of the files' are made."""
     is_pretrained = hugging_face.is_pretrained(core)
     first = {name: key for key, name in reversed(names.items())}
-    saved = hugging_face.saved_keys(core, names) if is_pretrained else [key for key in names if first[names[key]] == key]
+    saved = (
+        hugging_face.saved_keys(core, names) if is_pretrained else [key for key in names if first[names[key]] == key]
+    )
     draft = Draft(seed=0)
     groups: dict[frozenset[str], dict[str, Tensor]] = {}
 
     def conversion(values: Mapping[str, Tensor]) -> Conversion:
         blueprint = draft.blueprint(*values.values())
         assert blueprint is not None
-        return Conversion(blueprint.calls, blueprint.results, outputs={key: each.nbytes for key, each in values.items()})
+        return Conversion(
+            blueprint.calls, blueprint.results, outputs={key: each.nbytes for key, each in values.items()}
+        )
 
     with draft.recording():
         fakes = {name: draft.read(Stored("", name, (0, 0)), tensors[name].shape, tensors[name].dtype) for name in first}
@@ -179,7 +187,9 @@ def _drafting(folder: Path) -> Iterator[Path]:
 def _publish(draft: Path, folder: Path) -> None:
     """The file that a reader opens first goes first and comes last, so no reader mixes old shards with new ones."""
     files = [file for file in sorted(draft.rglob("*")) if file.is_file() and file.suffix != ".distcp"]
-    moves = {file: folder / file.relative_to(draft) for file in sorted(files, key=lambda file: file.name in (SINGLE, INDEX))}
+    moves = {
+        file: folder / file.relative_to(draft) for file in sorted(files, key=lambda file: file.name in (SINGLE, INDEX))
+    }
     moves = {file: target for file, target in moves.items() if file.name != "README.md" or not target.exists()}
     if (config := folder / "config.json") in moves.values() and config.exists():
         check_replaceable(folder, [] if b'"model_type"' in config.read_bytes() else [config.name])

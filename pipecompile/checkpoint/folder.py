@@ -94,7 +94,7 @@ def read_entries(path: Path, pointer: bytes) -> dict[str, Saved]:
 
 @contextmanager
 def locked(folder: Path, path: Path) -> Iterator[None]:
-    """Two writers would take each other's files for leftovers. Where the file system has no locks, this does nothing."""
+    """Two writers would take each other's files for leftovers. On a file system without locks this does nothing."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:

@@ -20,7 +20,9 @@ class Keys:
         self._session = session
         tensors = session.weights.in_model
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
-            raise CheckpointError(f"{lazy[0]} has no shape yet. Run the model once, so that its lazy modules initialize.")
+            raise CheckpointError(
+                f"{lazy[0]} has no shape yet. Run the model once, so that its lazy modules initialize."
+            )
         names = {id(tensor): name for name, tensor in tensors.items()}
         with session.model_guard.paused():
             self._state = session.model.state_dict(keep_vars=True)

@@ -59,7 +59,9 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
     names = {key: name for name, key in keys.of.items()}
     for optimizer, saved in zip(optimizers, run["optimizers"], strict=False):
         places = saved["state"].items()
-        state = {names[key]: {entry: entries[at] for entry, at in place.items()} for key, place in places if key in names}
+        state = {
+            names[key]: {entry: entries[at] for entry, at in place.items()} for key, place in places if key in names
+        }
         optimizer.resume(saved["groups"], state)
     close_unneeded_files(session)
 
@@ -122,7 +124,8 @@ def _match_tensors(session: Session, keys: Keys, run: Run, entries: Entries, pat
     wanted = keys.names | {key: name for name, key in keys.of.items() if name not in keys.optional}
     if difference := _difference(run["tensors"], wanted, "the model"):
         raise CheckpointError(f"{path} is another model's: {difference}. {_OTHER_MODEL}")
-    tensors, found = session.weights.in_model, {}
+    tensors = session.weights.in_model
+    found: dict[str, SavedTensor] = {}
     for key, name in wanted.items():
         saved, tensor = entries[key], tensors[name]
         assert isinstance(saved, SavedTensor)
@@ -164,7 +167,9 @@ def _match_optimizers(
             )
         for index, (names, group) in enumerate(zip(groups, other["groups"], strict=True)):
             if difference := _difference(group["params"], [keys.of[name] for name in names], "this one"):
-                raise CheckpointError(f"{path} is another optimizer's: in group {index} {difference}. {_OTHER_OPTIMIZER}")
+                raise CheckpointError(
+                    f"{path} is another optimizer's: in group {index} {difference}. {_OTHER_OPTIMIZER}"
+                )
 
 
 def _difference(saved: Collection[str], here: Collection[str], holder: str) -> str:

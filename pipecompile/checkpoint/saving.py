@@ -12,6 +12,7 @@ from pipecompile.checkpoint.calls import DriverFile, agreed_path, explained, on_
 from pipecompile.checkpoint.generators import read_generators
 from pipecompile.checkpoint.keys import Keys, stateful_modules
 from pipecompile.checkpoint.manifest import OURS
+from pipecompile.checkpoint.resuming import close_unneeded_files
 from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.session import Session
@@ -25,7 +26,8 @@ def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], e
     target = agreed_path(cluster, "save", path, {"number of optimizers": len(optimizers)})
     generators = cluster.gather(read_generators())
     keys = Keys(session)
-    with explained(f"the save to {target} failed, and what was there is still there"), ExitStack() as cleanup:
+    close_unneeded_files(session)
+    with explained(f"the save to {target} failed, and nothing was lost"), ExitStack() as cleanup:
         draft = cluster.from_first(lambda: cleanup.enter_context(folder.new_save(checked_path(target, "folder"))))
         file = DriverFile(cluster, folder.data_file(draft, None), cleanup)
         ours: dict[str, Saved] = {EXTRA: file.write(lambda writer: writer.add_bytes(plain_data.dumps(extra, "extra")))}
@@ -40,7 +42,9 @@ def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], e
             checkpoints.write,
             lambda rank: (folder.data_file(draft, rank), [x for x in labels if weights.owner(x) == rank], started),
         )
-        tensors = _tensors(session, names, {label: saved for part in written for label, saved in part.tensors.items()}, file)
+        tensors = _tensors(
+            session, names, {label: saved for part in written for label, saved in part.tensors.items()}, file
+        )
         entries = {key: tensors[name] for key, name in keys.names.items()} | {keys.of[n]: tensors[n] for n in names}
 
         described = []
@@ -48,7 +52,10 @@ def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], e
             states = _states(optimizer, [part.states.get(optimizer.key, {}) for part in written], file)
             described.append(_describe(optimizer, keys, states, f"{OURS}optimizer.{index}.", ours))
         run = Run(
-            tensors=[*keys.names, *(keys.of[n] for n in names if n not in keys.optional and keys.of[n] not in keys.names)],
+            tensors=[
+                *keys.names,
+                *(keys.of[n] for n in names if n not in keys.optional and keys.of[n] not in keys.names),
+            ],
             module_states={name: module.get_extra_state() for name, module in stateful_modules(session.model).items()},
             optimizers=described,
             loss_scale=asdict(session.gradients.loss_scale),
@@ -75,10 +82,10 @@ def _tensors(
 
 
 def _states(
-    optimizer: PipelineOptimizer, written: Sequence[Mapping[str, Mapping[Any, Saved]]], file: DriverFile
+    optimizer: PipelineOptimizer, written: Sequence[Mapping[str, dict[Any, Saved]]], file: DriverFile
 ) -> dict[str, dict[Any, Saved]]:
     if optimizer.is_on_ranks:
-        return optimizer.joined(written)
+        return optimizer.whole_state(written)
 
     def add(value: Any, what: str) -> Saved:
         return file.write(lambda writer: writer.add(value_of(value), what))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +15,13 @@ from torch.optim import Optimizer
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.recipe import recipe_for, settings_of
 from pipecompile.driver.session import Session
+from pipecompile.errors import warn
 from pipecompile.ir.pieces import Piece
+from pipecompile.runtime.checkpoints import optimizer_settings
 from pipecompile.runtime.moves import Mover, Whole
 from pipecompile.runtime.optimizer import Group
 from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.saved import SavedTensor, value_of
 
 
 class PipelineOptimizer(Optimizer):
@@ -28,10 +32,21 @@ class PipelineOptimizer(Optimizer):
         self._recipe = recipe_for(original)
         super().__init__(original.param_groups, original.defaults)
         self.state.update(original.state)
-        self._key = session.new_optimizer_key(self)
+        self.key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
+        self._loaded_rates: list[Any] | None = None
+        """From a checkpoint, if it had a scheduler and this has none yet."""
         self._check_memory()
+
+    @property
+    def kind(self) -> str:
+        return self._recipe.kind.__name__
+
+    @property
+    def is_on_ranks(self) -> bool:
+        """If not, its state waits in `state` for the next step. What a checkpoint gave it has not been read yet."""
+        return self._sent is not None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -51,11 +66,11 @@ class PipelineOptimizer(Optimizer):
         labels = [label for label in self._labels() if label in gradients.holders]
         if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):
             return loss
-        if self._sent is None:
+        if not self.is_on_ranks:
             self._start()
         groups = self._groups()
         with self._joined():
-            session.cluster.call(Rank.step_optimizer, lambda rank: (self._key, groups(rank)))
+            session.cluster.call(Rank.step_optimizer, lambda rank: (self.key, groups(rank)))
         weights.changed_on({label: weights.owner(label) for label in labels})
         gradients.applied.update(labels)
         session.model_guard.arm()
@@ -67,20 +82,20 @@ class PipelineOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As the unsplit optimizer's, on the CPU."""
-        if self._sent is None:
-            return super().state_dict()
-        self._session.begin(insist=False)
-        self._follow_assignments()
-        parameters = self._session.weights.in_model
+        session, waiting = self._session, self.state
+        if self.is_on_ranks:
+            session.begin(insist=False)
+            self._follow_assignments()
+            found = self.whole_state(session.cluster.call(Rank.optimizer_state, lambda rank: (self.key,)))
+            state = {session.weights.in_model[name]: entries for name, entries in found.items()}
+        else:
+            state = {tensor: {key: value_of(value) for key, value in each.items()} for tensor, each in waiting.items()}
+        shared, groups = self.param_groups, zip(self.param_groups, self.settings(), strict=True)
+        self.state, self.param_groups = defaultdict(dict, state), [group | settings for group, settings in groups]
         try:
-            replies = self._session.cluster.call(Rank.optimizer_state, lambda rank: (self._key,))
-            found = {label: state for reply in replies for label, state in reply.items()}
-            for name, parameter in parameters.items():
-                if states := [found[piece.label] for piece, _ in self.homes(name) if piece.label in found]:
-                    self.state[parameter] = _state_of_whole(states)
             return super().state_dict()
         finally:
-            self.state.clear()
+            self.state, self.param_groups = waiting, shared
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         shared = self.param_groups
@@ -90,6 +105,39 @@ class PipelineOptimizer(Optimizer):
             group.update(loaded)
         self.param_groups = shared
         self._sent = None
+
+    def resume(self, groups: Sequence[Mapping[str, Any]], state: Mapping[str, dict[Any, Any]]) -> None:
+        """Take a checkpoint's settings, and its state by the parameters' names."""
+        parameters = self._session.weights.in_model
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            group.update(settings_of(saved))
+        self.state.clear()
+        self.state.update({parameters[name]: entries for name, entries in state.items()})
+        self._sent = None
+        lacks_scheduler = not self._has_scheduler() and any("initial_lr" in saved for saved in groups)
+        self._loaded_rates = copy.deepcopy([saved.get("lr") for saved in groups]) if lacks_scheduler else None
+
+    def settings(self) -> list[dict[str, Any]]:
+        """Of each group, with what the optimizer itself has written there on the ranks, such as a count of steps."""
+        settings = [settings_of(group) for group in self.param_groups]
+        if self._sent is not None:
+            replies = self._session.cluster.call(optimizer_settings, lambda rank: (self.key,))
+            for index, (here, sent) in enumerate(zip(settings, self._sent, strict=False)):
+                there = next((reply[index] for reply in replies if index in reply), sent)
+                here.update(_changes(there, sent) | _changes(here, sent))
+        return settings
+
+    def waiting_state(self) -> dict[str, dict[Any, Any]]:
+        """By name, while it is not on the ranks."""
+        self._follow_assignments()
+        return {name: self.state[each] for name, each in self._session.weights.in_model.items() if each in self.state}
+
+    def whole_state(self, replies: Sequence[Mapping[str, dict[Any, Any]]]) -> dict[str, dict[Any, Any]]:
+        """By name, from what each rank has by label."""
+        found = {label: state for reply in replies for label, state in reply.items()}
+        homes = {name: [piece.label for piece, _ in self.homes(name)] for name in self._session.weights.in_model}
+        states = {name: [found[label] for label in labels if label in found] for name, labels in homes.items()}
+        return {name: _state_of_whole(parts) for name, parts in states.items() if parts}
 
     def homes(self, name: str) -> list[tuple[Piece, int]]:
         """In which pieces this optimizer sees a parameter, and the rank that steps each. Nothing until it is placed."""
@@ -101,7 +149,7 @@ class PipelineOptimizer(Optimizer):
     def _joined(self) -> Iterator[None]:
         """An optimizer that looks at a whole matrix gets it, on the rank that owns its first piece."""
         weights, cluster = self._session.weights, self._session.cluster
-        names = [] if self._recipe.is_elementwise else [name for group in self._names() for name in group]
+        names = [] if self._recipe.is_elementwise else [name for group in self.names() for name in group]
         wholes = [
             Whole(self.homes(name)[0][1], [(piece, weights.owner(piece.label)) for piece in weights.pieces(name)])
             for name in names
@@ -118,20 +166,34 @@ class PipelineOptimizer(Optimizer):
         if session.latest is not None:
             check_state_fits(self, self._recipe, session.weights.in_model, session.latest)
 
+    def _has_scheduler(self) -> bool:
+        return hasattr(self.step, "_wrapped_by_lr_sched")
+
+    def _check_rates(self) -> None:
+        """As in plain PyTorch, a scheduler's constructor sets the rate, and its `load_state_dict` does not."""
+        loaded, self._loaded_rates = self._loaded_rates, None
+        rates = [group.get("lr") for group in self.param_groups][: len(loaded or ())]
+        if loaded is not None and self._has_scheduler() and not _same(rates, loaded):
+            warn(
+                f"a scheduler was made after load(), and the learning rates are now {rates}, not the checkpoint's "
+                f"{loaded}. To continue the saved schedule, make the scheduler before you call load()."
+            )
+
     def _start(self) -> None:
         self._check_memory()
+        self._check_rates()
         session = self._session
-        groups = self._groups()
-        parameters = session.weights.in_model
-        state = {name: self.state[tensor] for name, tensor in parameters.items() if tensor in self.state}
+        groups, state = self._groups(), self.waiting_state()
 
         def arguments(rank: int) -> tuple[Any, ...]:
             pieces = (piece for name in state for piece, owner in self.homes(name) if owner == rank)
             mine = {piece.label: _state_of_piece(state[piece.name], piece) for piece in pieces}
-            return self._key, self._recipe, groups(rank), mine
+            return self.key, self._recipe, groups(rank), mine
 
+        sent, self._sent = self._sent, None  # should this fail, the state is still here
         with self._joined():
             session.start_optimizer(arguments)
+        self._sent = sent
         self.state.clear()
 
     def _groups(self) -> Callable[[int], list[Group]]:
@@ -140,7 +202,7 @@ class PipelineOptimizer(Optimizer):
         settings = [settings_of(group) for group in self.param_groups]
         news = [_changes(new, sent[index] if index < len(sent) else {}) for index, new in enumerate(settings)]
         self._sent = copy.deepcopy(settings)
-        homes = [[home for name in group for home in self.homes(name)] for group in self._names()]
+        homes = [[home for name in group for home in self.homes(name)] for group in self.names()]
         return lambda rank: [
             Group([piece.label for piece, owner in group if owner == rank], changed)
             for group, changed in zip(homes, news, strict=True)
@@ -156,13 +218,29 @@ class PipelineOptimizer(Optimizer):
                     self.state[new] = self.state.pop(old)
 
     def _labels(self) -> list[str]:
-        return self._session.weights.labels(name for group in self._names() for name in group)
+        return self._session.weights.labels(name for group in self.names() for name in group)
 
-    def _names(self) -> list[list[str]]:
+    def names(self) -> list[list[str]]:
         """A parameter that has left the model gets no gradient, so it is left out."""
         self._follow_assignments()
         names = {id(tensor): name for name, tensor in self._session.weights.in_model.items()}
         return [[names[id(p)] for p in group["params"] if id(p) in names] for group in self.param_groups]
+
+
+def own_optimizers(given: Any, session: Session) -> list[PipelineOptimizer]:
+    """Check the `opt` of `save` and `load`."""
+    optimizers = [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                f"opt must be an optimizer or a list of them, not a {type(each).__name__}. Other state, such as "
+                "scheduler.state_dict(), goes in extra=."
+            )
+        if each not in session.optimizers:
+            raise ValueError(f"this {type(each).__name__} is not the pipeline's; pass what pipe.optimizer() returned")
+    if len(set(optimizers)) < len(optimizers):
+        raise ValueError("opt lists an optimizer twice; pass each once")
+    return optimizers
 
 
 def _state_of_piece(state: dict[str, Any], piece: Piece) -> dict[str, Any]:
@@ -174,18 +252,25 @@ def _state_of_whole(states: list[dict[str, Any]]) -> dict[str, Any]:
     if len(states) == 1:
         return states[0]
     return {
-        key: torch.cat([each[key] for each in states]) if _has_rows(value) else value
-        for key, value in states[0].items()
+        key: _cat([each[key] for each in states]) if _has_rows(value) else value for key, value in states[0].items()
     }
 
 
+def _cat(pieces: list[Any]) -> Any:
+    return SavedTensor.cat(pieces) if isinstance(pieces[0], SavedTensor) else torch.cat(pieces)
+
+
 def _has_rows(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+    return isinstance(value, (Tensor, SavedTensor)) and len(value.shape) > 0
 
 
 def _changes(new: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in new.items() if key not in old or _holds_tensor(value) or value != old[key]}
+    return {key: value for key, value in new.items() if key not in old or not _same(value, old[key])}
 
 
-def _holds_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor) or (isinstance(value, (tuple, list)) and any(map(_holds_tensor, value)))
+def _same(new: Any, old: Any) -> bool:
+    if isinstance(new, Tensor) and isinstance(old, Tensor):
+        return torch.equal(new.cpu(), old.cpu())
+    if isinstance(new, (tuple, list)) and type(new) is type(old):
+        return len(new) == len(old) and all(map(_same, new, old))
+    return not isinstance(new, Tensor) and not isinstance(old, Tensor) and bool(new == old)

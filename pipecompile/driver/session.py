@@ -18,6 +18,7 @@ from pipecompile.errors import PipeCompileError
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Arguments, Cluster
 from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.saved import OpenFile, SavedTensor
 
 
 class Session:
@@ -30,12 +31,17 @@ class Session:
         self.runner = Runner(self.weights, self.gradients, cluster)
         self.model_guard = StaleModelGuard(model, self.weights)
         self.optimizer_guard = OptimizerGuard(model, self.gradients)
+        self.unread: dict[int, SavedTensor] = {}
+        """By the id of the model's tensor: where a checkpoint has the value that its blueprint will read."""
+        self.open_files: list[OpenFile] = []
+        """Of checkpoints that have been loaded and not yet read."""
         self._optimizer_keys = itertools.count()
         self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._finalizer = weakref.finalize(self, cluster.close)
 
     def close(self) -> None:
         self._finalizer()
+        self.open_files = []
         self.model_guard.close()
         self.optimizer_guard.close()
 

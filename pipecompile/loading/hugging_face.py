@@ -134,7 +134,9 @@ def adapter_tensors(model: nn.Module) -> dict[int, bool]:
 
 def adapter_owner(model: nn.Module) -> nn.Module | None:
     """The module whose `save_pretrained` writes adapters, unless something outside it has tensors too."""
-    savers = (each for each in model.modules() if hasattr(each, "peft_config") and hasattr(type(each), "save_pretrained"))
+    savers = (
+        each for each in model.modules() if hasattr(each, "peft_config") and hasattr(type(each), "save_pretrained")
+    )
     owner = next(savers, None)
     if owner is None or not adapter_tensors(owner):
         return None

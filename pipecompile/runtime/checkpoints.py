@@ -1,4 +1,4 @@
-"""What a rank does for a checkpoint or an export. Each command is run through `attempt`."""
+"""What a rank does for a checkpoint or an export. Commands that use files are run through `attempt`."""
 
 from __future__ import annotations
 
@@ -50,6 +50,12 @@ def write(rank: Rank, path: str, labels: Sequence[str], optimizers: Sequence[int
     return Written(tensors, states)
 
 
+def optimizer_settings(rank: Rank, key: int) -> dict[int, dict[str, Any]]:
+    """By index, for the groups of which this rank steps a parameter."""
+    groups = enumerate(rank.optimizers[key].optimizer.param_groups)
+    return {at: {name: group[name] for name in group if name != "params"} for at, group in groups if group["params"]}
+
+
 def keep_open(rank: Rank, paths: Iterable[str]) -> None:
     _kept_open[rank] = [OpenFile.at(path) for path in paths]
 
@@ -62,7 +68,9 @@ def verify(rank: Rank, records: Iterable[Record]) -> None:
 def generators(rank: Rank) -> dict[str, Tensor]:
     """Steps seed them anew, but an optimizer may draw from them."""
     device = rank.state.device
-    return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+    return {"cpu": torch.get_rng_state()} | (
+        {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    )
 
 
 def set_generators(rank: Rank, states: Mapping[str, Tensor]) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from pipecompile.runtime.saved import value_of
+
 _ELEMENTWISE = (
     optim.SGD,
     optim.Adam,
@@ -72,5 +74,9 @@ class OptimizerShard:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Through `load_state_dict`, which knows the device and the dtype of each entry."""
         packed = self.optimizer.state_dict()
-        packed["state"] = {index: state[name] for index, name in enumerate(self._parameters) if name in state}
+        packed["state"] = {
+            index: {key: value_of(value) for key, value in state[name].items()}
+            for index, name in enumerate(self._parameters)
+            if name in state
+        }
         self.optimizer.load_state_dict(packed)
