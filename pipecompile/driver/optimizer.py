@@ -63,7 +63,7 @@ class PipelineOptimizer(Optimizer):
         loss = None if closure is None else closure()
         session = self._session
         session.begin()
-        session.cluster.agree(lambda: agreement.of_optimizer(self._recipe, self.param_groups, self._names()))
+        session.cluster.agree(lambda: agreement.of_optimizer(self._recipe, self.param_groups, self.names()))
         weights, gradients = session.weights, session.gradients
         labels = [label for label in self._labels() if label in gradients.holders]
         if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):
