@@ -1,7 +1,7 @@
 """Bring about each failure under each launch, and check what every process is told, and how soon.
 
     python benchmarks/failures.py [--launches python torchrun nodes] [--only kill stop] [--jobs 4] [--verbose]
-    python benchmarks/failures.py --device cuda --ranks 2 --launches nodes --jobs 7     # on a single GPU
+    python benchmarks/failures.py --device cuda --ranks 2 --launches nodes --jobs 8     # on a single GPU
 
 "nodes" is two torchruns on loopback, the first with rank 0 and the second with the others. Linux only.
 """

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import queue
 import tempfile
 import time
 
@@ -119,13 +120,13 @@ with pipecompile.compile(copy.deepcopy(reference), ranks, replicas=replicas, dev
     assert_step_matches(pipe, reference, **joined)
 
 # Slow work on rank 0 may outlast the time-out. A step may not, and the rank at the end of the waits is named.
-faults = []
+faults = queue.SimpleQueue()  # a change to a list would be seen, and traced again
 
 
 @torch.library.custom_op("tests::trip", mutates_args=())
 def trip(x: torch.Tensor) -> torch.Tensor:
-    if faults:
-        faults.pop()()
+    if not faults.empty():
+        faults.get()()
     return x.clone()
 
 
@@ -149,7 +150,7 @@ x, last = rows(), ranks - 1
 pipe = tripping_pipeline(timeout=2)
 assert pipe._session.cluster.from_first(lambda: time.sleep(3) or "planned") == "planned"
 if rank == last:
-    faults.append(lambda: time.sleep(4))
+    faults.put(lambda: time.sleep(4))
 with pytest.raises(pipecompile.RankError, match=f"^rank {last} has stalled") as caught:
     pipe.step(x, target=x)
 caught.match(r"rank 0 has waited \d s for rank 1 in rank.wait_\w+\(.*\n")
@@ -171,6 +172,6 @@ print(f"rank {rank} of {total:.0f} is done\n", end="", flush=True)
 # A rank vanishes in a step. Its exit status is 0, so that torchrun's tells whether the others have noticed.
 pipe = tripping_pipeline(timeout=600)
 if rank == last:
-    faults.append(lambda: os._exit(0))
+    faults.put(lambda: os._exit(0))
 with pytest.raises(pipecompile.RankError, match=f"^rank {last} has died"):
     pipe.step(x, target=x)

@@ -48,7 +48,7 @@ def of_optimizer(recipe: Recipe, groups: Iterable[Mapping[str, Any]], names: Ite
 
 def of_code(executable: Executable) -> dict[str, object]:
     """Line by line, under the place in the model that each comes from."""
-    facts: dict[str, object] = {}
+    facts: dict[str, object] = {"call": "compiling anew, as after a change to the model or to what it reads"}
     for stage, code in enumerate(executable.staged.code):
         place = "the model"
         for number, line in enumerate(code.splitlines(), 1):

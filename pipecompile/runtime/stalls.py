@@ -32,7 +32,7 @@ _TRAINING = {
     "move": "an exchange of weights or gradients",
 }
 """The commands of a training loop."""
-_SLOW_WORK = {"from_first": "work that rank 0 does for all, such as planning"}
+_SLOW_WORK = {"from_first": "planning or other work for all ranks"}
 
 
 def is_slow_work(command: str) -> bool:
