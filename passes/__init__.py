@@ -1,6 +1,7 @@
 """The graph passes, one to a file, in the order in which they run. This folder installs as `pipecompile.passes`.
 
 simplify ... fuse_accumulation   the same for any cuts: `prepare_graph` below
+split_layers                     layers that are too large to balance become pieces, if the planner wants that
 units                            where a cut may fall; the planner then chooses among those places
 split_backward                   B and W; from here to seed_random the passes follow a plan: `stage_graphs` below
 partition                        a graph per stage and phase, with send, recv, save and load

@@ -28,12 +28,18 @@ def count_labels(joint: Joint) -> Joint:
         if op_name(node) in ("nll_loss_forward", "nll_loss2d_forward"):
             given = arguments(node)
             if given["reduction"] != NONE and has_rows(tensor_type(given["target"]).numel):
-                results = _loss_and_count(node)
-                for user in list(node.users):
-                    assert isinstance(user.args[1], int)
-                    user.replace_all_uses_with(results[user.args[1]])
+                spell_out_reduction(node)
     remove_dead_nodes(joint.graph)
     return joint
+
+
+def spell_out_reduction(node: Node) -> None:
+    results = _loss_and_count(node)
+    for user in list(node.users):
+        assert isinstance(user.args[1], int)
+        user.replace_all_uses_with(results[user.args[1]])
+        node.graph.erase_node(user)
+    node.graph.erase_node(node)
 
 
 def _loss_and_count(node: Node) -> tuple[Node, Node]:

@@ -72,7 +72,7 @@ class Terrain:
             if info(node).phase is Phase.F and not method(node):
                 self._operators.setdefault(info(node).position, node)
                 if weights := [source for source in map(storage_of, operands(node)) if method(source) == "weight"]:
-                    self._weights.setdefault(info(node).position, weights)
+                    self._weights.setdefault(info(node).position, []).extend(weights)
         self._positions = sorted(self._operators)
         self._previous = {after: before for before, after in pairwise(self._positions)}
 

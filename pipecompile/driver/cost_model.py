@@ -18,10 +18,12 @@ from pipecompile.driver.options import Options
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
+from pipecompile.ir.pieces import Splits, pieces_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
 from pipecompile.passes.recompute import cheap_to_remake, remaking
 from pipecompile.passes.units import Terrain, Units, floating_nodes
 from pipecompile.planner.problem import Problem
+from pipecompile.runtime.operators import SOFTMAX_GRADIENT
 
 
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
@@ -45,10 +47,12 @@ class CostModel:
         device: torch.device,
         threads: int,
         timed_counts: list[int],
+        splits: Splits,
     ) -> None:
         self._joint, self._units, self._options = joint, units, options
         self._overrides = Overrides(options.costs, model)
-        self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+        self._trained = {piece.label for name in trained for piece in pieces_of(name, splits)}
         floating = floating_nodes(joint)
         self._nodes = [node for node in body(joint.graph) if node not in floating]
         saved = held_for(self._nodes, (Phase.B, Phase.W))
@@ -76,7 +80,8 @@ class CostModel:
         shares = {"given": given, "timed here": timed, "from formulas": guessed}
         self.sources = {name: sum(seconds[node] for node in nodes) / total for name, nodes in shares.items() if nodes}
         """The share of the model, by its estimated time, whose cost comes from each source."""
-        self.uncosted = tuple(dict.fromkeys(name for name in map(op_name, guessed) if "::" in name))
+        foreign = (node for node in guessed if "::" in op_name(node) and node.target is not SOFTMAX_GRADIENT)
+        self.uncosted = tuple(dict.fromkeys(map(op_name, foreign)))
         """Operators from outside aten, which have no formula, that were neither timed nor given."""
 
     def problem(self, microbatches: int, hardware: tuple[Hardware, ...]) -> Problem:

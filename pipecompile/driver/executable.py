@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pipecompile.capture.trace import Trace
 from pipecompile.driver.layout import Layout
@@ -16,6 +16,7 @@ from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.lower import lower
+from pipecompile.passes.split_layers import split_layers
 from pipecompile.passes.verify import verify
 
 
@@ -45,6 +46,7 @@ class Executable:
 
 
 def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes) -> Staged:
+    trace = replace(trace, joint=split_layers(trace.joint, layout.splits))
     stages, channels = stage_graphs(trace.joint, layout.plan, sizes)
     code = tuple(stage_source(stage, list(trace.joint.sizes)) for stage in stages)
     return Staged(trace, training, layout, stages, channels, code)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import zip_longest
 
 import torch
@@ -11,6 +14,10 @@ from torch import nn
 
 from pipecompile.costs.devices import this_machine
 from pipecompile.driver.cost_model import CostModel, microbatch_sizes
+from pipecompile.driver.large_layers import has_large_weight, proposed_splits, quick_step_time, requested_splits
+from pipecompile.ir.pieces import Splits
+from pipecompile.passes.split_layers import split_layers
+from pipecompile.planner.problem import Problem
 from pipecompile.driver.memory import peak_memory
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
@@ -25,6 +32,8 @@ from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count,
 from pipecompile.planner.replay import unlimited
 
 USUAL_MICROBATCHES_PER_RANK = 4
+WORTH_SPLITTING = 0.02
+"""The share of the simulated step that splitting layers must save."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,10 @@ class Layout:
         return {size_symbol(name): size for name, size in self.binding.sizes}
 
     @property
+    def splits(self) -> Splits:
+        return dict(self.binding.splits)
+
+    @property
     def cuts(self) -> list[Cut]:
         return [self.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
 
@@ -60,58 +73,128 @@ def choose_layout(
     joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device, threads: int
 ) -> Layout:
     """Without a `count` of micro-batches, that is chosen too."""
-    rows = joint.sizes[BATCH]
-    usual = count or usual_microbatches(rows, options.ranks)
-    terrain = Terrain(joint, microbatch_sizes(joint.sizes, usual))
-
-    def bound(plan: Plan, units: Units) -> Plan:
-        sizes = tuple((symbol.name, size) for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items())
-        return replace(
-            plan, binding=Binding(_parameters(model), terrain.name(units.starts), sizes, options.optimizer_bytes)
-        )
-
-    if (given := options.plan) is not None:
-        if given.binding is None:
-            given = bound(given, _units_for(given, terrain))
-        layout = Layout(given, device.type)
-        if missing := terrain.unknown(layout.cuts):
-            raise PlanError(
-                f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
-                "does not have. Compile without plan=, and save pipe.plan."
-            )
-        return layout
-
-    forced = _forced_cuts(terrain, model, options.split_at)
-    constraints = replace(options.constraints, forced=tuple(forced))
-    units = terrain.units(at_least=constraints.least_stages(options.ranks), forced=forced)
-    constraints = replace(constraints, forced=tuple(units.starts.index(cut) + 1 for cut in forced))
-    split_backward(joint, units)
-
-    counts = [count] if count else list(microbatch_counts(rows, options.ranks))
-    # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
-    if is_count_kept := any(map(is_random, body(joint.graph))) or bool(joint.eager):
-        counts = [usual, *(each for each in counts if each > usual)]
-    timed = sorted(counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
-    costs = CostModel(joint, units, model, options, device, threads, timed)
-
-    def measure(plan: Plan) -> list[float]:
-        return peak_memory(joint, bound(plan, units), model)
-
-    def plan_for(hardware: tuple[Hardware, ...]) -> Plan:
-        problems = (costs.problem(each, hardware) for each in counts)
-        return best_plan(
-            problems, constraints, True, measure if joint.trains and not costs.has_given_sizes else None, is_count_kept
-        )
-
+    if options.plan is not None:
+        return _following(options.plan, joint, count, model, options, device)
     hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)
+    variants = _variants(joint, options, hardware, partial(_Variant, joint, count, model, options, device, threads))
     try:
-        plan = plan_for(hardware)
+        return _first_that_fits(variants, hardware)
     except DoesNotFitError as error:
         if options.memory_limit is not None or options.hardware is not None:
             raise
         warn(f"the plan ignores this machine's memory, because by estimate {error}")
-        plan = plan_for(unlimited(hardware))
-    return Layout(bound(plan, units), device.type, costs.sources, costs.uncosted)
+        return _first_that_fits(variants, unlimited(hardware))
+
+
+class _Variant:
+    """The model with some weights in pieces, or with none: its units and what they cost."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        count: int | None,
+        model: nn.Module,
+        options: Options,
+        device: torch.device,
+        threads: int,
+        splits: Splits,
+    ) -> None:
+        self._joint = joint = split_layers(joint, splits)
+        self._model, self._options, self._device, self._splits = model, options, device, splits
+        rows = joint.sizes[BATCH]
+        self._usual = usual = count or usual_microbatches(rows, options.ranks)
+        self._terrain = Terrain(joint, microbatch_sizes(joint.sizes, usual))
+        forced = _forced_cuts(self._terrain, model, options.split_at)
+        least = replace(options.constraints, forced=tuple(forced)).least_stages(options.ranks)
+        self.units = units = self._terrain.units(at_least=least, forced=forced)
+        self._constraints = replace(options.constraints, forced=tuple(units.starts.index(cut) + 1 for cut in forced))
+        split_backward(joint, units)
+
+        self._counts = [count] if count else list(microbatch_counts(rows, options.ranks))
+        # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
+        self._is_count_kept = any(map(is_random, body(joint.graph))) or bool(joint.eager)
+        if self._is_count_kept:
+            self._counts = [usual, *(each for each in self._counts if each > usual)]
+        timed = sorted(self._counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
+        self._costs = CostModel(joint, units, model, options, device, threads, timed, splits)
+        self._problem = cache(self._costs.problem)
+
+    def usual_problem(self, hardware: tuple[Hardware, ...]) -> Problem:
+        return self._problem(self._usual, hardware)
+
+    def quick_times(self, hardware: tuple[Hardware, ...]) -> Iterator[float]:
+        """With the usual micro-batches, and then with the smallest."""
+        for count in dict.fromkeys((self._usual, self._counts[-1])):
+            yield quick_step_time(self._problem(count, hardware), self._constraints)
+
+    def layout(self, hardware: tuple[Hardware, ...]) -> Layout:
+        joint, costs = self._joint, self._costs
+
+        def bound(plan: Plan) -> Plan:
+            cuts = self._terrain.name(self.units.starts)
+            return _bound(plan, joint, cuts, self._model, self._options, self._splits)
+
+        def measure(plan: Plan) -> list[float]:
+            return peak_memory(joint, bound(plan), self._model)
+
+        problems = (self._problem(each, hardware) for each in self._counts)
+        is_measured = joint.trains and not costs.has_given_sizes
+        plan = best_plan(problems, self._constraints, True, measure if is_measured else None, self._is_count_kept)
+        return Layout(bound(plan), self._device.type, costs.sources, costs.uncosted)
+
+
+def _variants(
+    joint: Joint, options: Options, hardware: tuple[Hardware, ...], variant: Callable[[Splits], _Variant]
+) -> list[_Variant]:
+    """Those that are worth a search, the likelier first."""
+    wish = options.split_layers
+    if isinstance(wish, Mapping):
+        return [variant(requested_splits(joint, wish))]
+    whole = variant({})
+    if wish is False or (wish == "auto" and not has_large_weight(joint)):
+        return [whole]
+    if not (splits := proposed_splits(joint, whole.units, whole.usual_problem(hardware), insist=wish is True)):
+        return [whole]
+    if wish is True:
+        return [variant(splits)]
+    try:
+        split = variant(splits)
+    except PlanError:  # split_at or costs names something that the pieces have taken the place of
+        return [whole]
+    for with_pieces, without in zip(split.quick_times(hardware), whole.quick_times(hardware), strict=True):
+        if min(with_pieces, without) < math.inf:
+            return [split, whole] if with_pieces < (1 - WORTH_SPLITTING) * without else [whole, split]
+    return [whole, split]
+
+
+def _first_that_fits(variants: Sequence[_Variant], hardware: tuple[Hardware, ...]) -> Layout:
+    for variant in variants[:-1]:
+        with suppress(PlanError):
+            return variant.layout(hardware)
+    return variants[-1].layout(hardware)
+
+
+def _following(
+    plan: Plan, joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device
+) -> Layout:
+    joint = split_layers(joint, dict(plan.binding.splits) if plan.binding else {})
+    usual = count or usual_microbatches(joint.sizes[BATCH], options.ranks)
+    terrain = Terrain(joint, microbatch_sizes(joint.sizes, usual))
+    if plan.binding is None:
+        plan = _bound(plan, joint, terrain.name(_units_for(plan, terrain).starts), model, options, {})
+    layout = Layout(plan, device.type)
+    if missing := terrain.unknown(layout.cuts):
+        raise PlanError(
+            f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
+            "does not have. Compile without plan=, and save pipe.plan."
+        )
+    return layout
+
+
+def _bound(plan: Plan, joint: Joint, cuts: tuple[Cut, ...], model: nn.Module, options: Options, splits: Splits) -> Plan:
+    sizes = tuple((symbol.name, size) for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items())
+    binding = Binding(_parameters(model), cuts, sizes, options.optimizer_bytes, tuple(splits.items()))
+    return replace(plan, binding=binding)
 
 
 def check_parameters(plan: Plan, model: nn.Module) -> None:

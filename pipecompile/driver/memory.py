@@ -8,7 +8,8 @@ from torch import nn
 
 from pipecompile.costs.footprint import Footprint
 from pipecompile.ir.graph import Joint, label, method, tensor_type
-from pipecompile.ir.plan import Plan
+from pipecompile.ir.pieces import pieces_of
+from pipecompile.ir.plan import Binding, Plan
 from pipecompile.ir.sizes import size_symbol
 from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
@@ -20,7 +21,7 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module) -> list[float]:
     sizes = {size_symbol(name): size for name, size in plan.binding.sizes}
     stages, channels = stage_graphs(joint, plan, sizes)
     footprint, by_name = Footprint(stages, plan.placement, sizes, joint.sizes), {each.name: each for each in channels}
-    needs = _model_state(stages, plan, model, plan.binding.optimizer_bytes)
+    needs = _model_state(stages, plan, model, plan.binding)
     given = {
         (rank, method(node), label(node)): tensor_type(node).nbytes(joint.sizes)
         for stage, rank in zip(stages, plan.placement, strict=True)
@@ -34,14 +35,15 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module) -> list[float]:
     return needs
 
 
-def _model_state(stages: Sequence[StageGraphs], plan: Plan, model: nn.Module, optimizer_bytes: float) -> list[float]:
+def _model_state(stages: Sequence[StageGraphs], plan: Plan, model: nn.Module, binding: Binding) -> list[float]:
     """Weights, buffers, gradients and optimizer state. A tensor that is not used goes with the one before it."""
     holders = ranks_using(stages, plan.placement, "weight", "grad", "accumulate", "buffer", "update")
     trainers = ranks_using(stages, plan.placement, "grad", "accumulate")
     needs, ranks = [0.0] * plan.ranks, [0]
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        ranks = holders.get(name, ranks[:1])
-        for rank in (*ranks, *trainers.get(name, ())):
-            needs[rank] += tensor.nbytes
-        needs[ranks[0]] += optimizer_bytes * tensor.numel() * (name in trainers)
+        for piece in pieces_of(name, dict(binding.splits)):
+            ranks, part = holders.get(piece.label, ranks[:1]), piece.of(tensor)
+            for rank in (*ranks, *trainers.get(piece.label, ())):
+                needs[rank] += part.nbytes
+            needs[ranks[0]] += binding.optimizer_bytes * part.numel() * (piece.label in trainers)
     return needs

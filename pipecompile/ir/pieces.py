@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MAX_PIECES = 256
+
 Splits = Mapping[str, tuple[int, ...]]
 """For each parameter that is split, where its pieces begin and end: from 0 to its number of rows."""
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import MAX_NUMBER, Hardware, LayerCost, Tie
+from pipecompile.ir.pieces import MAX_PIECES, pieces_of
 from pipecompile.ir.plan import (
     HOST_ACTIONS,
     KEEP,
@@ -38,6 +39,7 @@ MAX_FILE_BYTES = 2**28
 _TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{{1,9}})")
 _KEYS = ("format", "version", "schedule", "microbatches", "stages", "orders", "hardware", "layers", "ties", "model")
 _OPTIONAL_KEYS = ("recomputed", "correction")
+_MODEL_KEYS = ("sizes", "optimizer_bytes", "parameters", "cuts")
 _RECOMPUTED = {"all": REDO_ALL, "cheap": REDO_CHEAP}
 
 
@@ -96,6 +98,7 @@ def _encode(plan: Plan) -> dict[str, Any]:
             "optimizer_bytes": binding.optimizer_bytes,
             "parameters": binding.parameters,
             "cuts": [cut._asdict() for cut in binding.cuts],
+            **({"splits": dict(binding.splits)} if binding.splits else {}),
         },
     }
 
@@ -202,7 +205,7 @@ def _tie(tie: Any, place: str, layers: int) -> Tie:
 
 
 def _binding(model: Any, layers: int) -> Binding:
-    _record(model, "model", ("sizes", "optimizer_bytes", "parameters", "cuts"))
+    _record(model, "model", (*_MODEL_KEYS, "splits"), _MODEL_KEYS)
     sizes, optimizer_bytes = model["sizes"], model["optimizer_bytes"]
     if not isinstance(sizes, dict) or not {"b", "batch"} <= sizes.keys():
         raise PlanError("model.sizes must be an object with b, batch and any lengths")
@@ -220,7 +223,24 @@ def _binding(model: Any, layers: int) -> Binding:
         module, operator = (_text(cut[key], f"{place}.{key}") for key in ("module", "operator"))
         cuts.append(Cut(module, operator, _integer(cut["occurrence"], f"{place}.occurrence", 0, 10**9), *names))
     sizes = tuple((name, _integer(size, f"model.sizes.{name}", 1, 2**62)) for name, size in sizes.items())
-    return Binding(tuple(parameters), tuple(cuts), sizes, optimizer_bytes)
+    return Binding(tuple(parameters), tuple(cuts), sizes, optimizer_bytes, _splits(model, dict(parameters)))
+
+
+def _splits(model: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    given, splits = model.get("splits", {}), {}
+    if not isinstance(given, dict):
+        raise PlanError("model.splits must be an object, from a parameter's name to the rows at which it is split")
+    for name in given:
+        if not shapes.get(name):
+            raise PlanError(f"model.splits names {name!r:.80}, which is not a parameter with rows in model.parameters")
+        rows = shapes[name][0]
+        bounds = [_integer(*entry, 0, rows) for entry in _entries(given, name, 3, MAX_PIECES + 1, "model.splits")]
+        if bounds != sorted({0, *bounds, rows}):
+            raise PlanError(f"model.splits.{name} must rise from 0 to {rows}, the parameter's number of rows")
+        splits[name] = tuple(bounds)
+        if taken := [piece.label for piece in pieces_of(name, splits) if piece.label in shapes]:
+            raise PlanError(f"a piece in model.splits would be called {taken[0]}, as a parameter is")
+    return tuple(splits.items())
 
 
 def _record(value: Any, place: str, keys: Sequence[str], required: Sequence[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Operators of our own, for those of PyTorch's whose saved tensors have shapes that depend on values."""
+"""Operators of our own: where PyTorch's save tensors whose shapes depend on values, or would copy a large one."""
 
 from __future__ import annotations
 
@@ -35,3 +35,22 @@ def _backward(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Tensor | None
 
 
 ctc_loss.register_autograd(_backward, setup_context=_save)
+
+
+@torch.library.custom_op("pipecompile::softmax_gradient", mutates_args=())
+def _softmax_gradient(
+    exponentials: Tensor, scale: Tensor, dim: int, labels: list[Tensor], gradients: list[Tensor]
+) -> Tensor:
+    """`exponentials * scale`, with each token's `gradients` added at its `labels`, in one pass."""
+    result = torch.mul(exponentials, scale, out=scale.new_empty(exponentials.shape))
+    for index, gradient in zip(labels, gradients, strict=True):
+        result.scatter_add_(dim, index, gradient)
+    return result
+
+
+@_softmax_gradient.register_fake
+def _gradient_shape(exponentials: Tensor, scale: Tensor, *others: Any) -> Tensor:
+    return scale.new_empty(exponentials.shape)
+
+
+SOFTMAX_GRADIENT = torch.ops.pipecompile.softmax_gradient.default
