@@ -91,7 +91,9 @@ def _broadcast(nodes: Iterable[Node], shape: tuple[sympy.Expr, ...], axis: int) 
 
 def _indexed_axes(given: dict[str, Any], shape: tuple[sympy.Expr, ...], axis: int) -> Axes | None:
     """`logits[mask]` and its gradient: the axes after those that are indexed."""
-    is_mask = [index is not None and tensor_type(index).dtype in (torch.bool, torch.uint8) for index in given["indices"]]
+    is_mask = [
+        index is not None and tensor_type(index).dtype in (torch.bool, torch.uint8) for index in given["indices"]
+    ]
     indexed = sum(_rank(index) if mask else 1 for index, mask in zip(given["indices"], is_mask, strict=True))
     if axis - len(shape) + _rank(given["self"]) < indexed:
         return None

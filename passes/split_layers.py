@@ -58,6 +58,7 @@ class _Splitter:
 
     def _mark_layers(self) -> None:
         sites = self._pieces.sites
+        forward = {info(node).position for node in body(self._pieces.joint.graph) if not info(node).phase.is_backward}
         for layer in find_layers(self._pieces.joint):
             if layer.name not in self._splits or any(info(node).position in sites for node in layer.nodes):
                 continue
@@ -66,7 +67,9 @@ class _Splitter:
             if layer.loss is not None:
                 self._losses[layer.loss.softmax] = _unreduced(layer.loss)
                 nodes.append(layer.loss.softmax)
-            sites |= {info(node).position: Site(layer.position, bounds) for node in nodes}
+            positions = {info(node).position for node in nodes}
+            simplified = set(range(min(positions), max(positions))) - forward  # their derivatives may be left
+            sites |= dict.fromkeys(positions | (simplified - sites.keys()), Site(layer.position, bounds))
 
     def _mark_gradient(self, node: Node, axis: int, bounds: Bounds) -> bool:
         """Mark the way from a split layer's backward pass to its weight's gradient. False if there is none."""

@@ -14,7 +14,13 @@ from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import Subject
 from pipecompile.driver import launch
 from pipecompile.driver.layout import check_parameters
-from pipecompile.driver.options import Options, planning_options, with_call_options, with_model_options
+from pipecompile.driver.options import (
+    Options,
+    planning_options,
+    with_call_options,
+    with_model_options,
+    with_split_layers,
+)
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.loading.blueprints import draft_blueprints
@@ -37,6 +43,7 @@ def compile(
     schedule: str = "auto",
     stages_per_gpu: int | None = None,
     split_at: Iterable[str] | None = None,
+    split_layers: bool | str | Mapping[str, int] = "auto",
     memory_limit: Size | Sequence[Size] | None = None,
     optimizer_bytes: float = 8,
     costs: Mapping[Any, LayerCost | Callable[..., LayerCost]] | None = None,
@@ -65,6 +72,8 @@ def compile(
             "zero_bubble", "zbv", "v_half", "gis", "gis_half", "po_half" and "po_full".
         stages_per_gpu: For "auto" and the schedules that loop. By default it is chosen.
         split_at: Names of modules; a stage begins at each. The remaining cuts are chosen.
+        split_layers: Whether an output head, linear layer or embedding that is too large to balance is cut into
+            pieces for several ranks. "auto" does so where it pays; or give names of modules with numbers of pieces.
         memory_limit: Per rank, in bytes or as text such as "40GiB"; one for all or one each. By default the device's.
         optimizer_bytes: The optimizer's state per trainable parameter.
         costs: From a module's name, a module class or an operator to its cost per call and micro-batch, or to a
@@ -91,6 +100,7 @@ def compile(
     options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
     options = with_call_options(options, model, autocast, batch_axes, backend)
+    options = with_split_layers(options, model, split_layers)
     if options.plan is not None:
         check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)

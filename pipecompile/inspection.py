@@ -12,6 +12,7 @@ from pipecompile.costs.formulas import flops
 from pipecompile.driver.executable import Executable
 from pipecompile.emit.graph_module import graph_module
 from pipecompile.ir.graph import Phase, info
+from pipecompile.ir.pieces import piece_called
 
 
 class Stage:
@@ -22,8 +23,11 @@ class Stage:
         self._symbols = list(executable.staged.trace.joint.sizes)
         self.index = index
         self.rank = executable.plan.placement[index]
-        self.parameter_names = self._graphs.parameter_names
+        held = [piece_called(name, executable.staged.layout.splits) for name in self._graphs.parameter_names]
+        self.parameter_names = tuple(dict.fromkeys(piece.name for piece in held))
         """The parameters that the stage uses. A tied one is listed, under its first name, by each stage that does."""
+        self.pieces = tuple((piece.name, piece.rows) for piece in held if piece.rows is not None)
+        """Of the parameters that are split, the rows that the stage uses: a name and a range for each piece."""
         self.code = executable.staged.code[index]
         """The source of `graphs`, as the rank runs it."""
 

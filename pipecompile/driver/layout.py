@@ -15,20 +15,20 @@ from torch import nn
 from pipecompile.costs.devices import this_machine
 from pipecompile.driver.cost_model import CostModel, microbatch_sizes
 from pipecompile.driver.large_layers import has_large_weight, proposed_splits, quick_step_time, requested_splits
-from pipecompile.ir.pieces import Splits
-from pipecompile.passes.split_layers import split_layers
-from pipecompile.planner.problem import Problem
 from pipecompile.driver.memory import peak_memory
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import is_random
+from pipecompile.ir.pieces import Splits
 from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.sizes import BATCH, Sizes, size_symbol
 from pipecompile.passes.split_backward import split_backward
+from pipecompile.passes.split_layers import split_layers
 from pipecompile.passes.units import Terrain, Units
 from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
+from pipecompile.planner.problem import Problem
 from pipecompile.planner.replay import unlimited
 
 USUAL_MICROBATCHES_PER_RANK = 4

@@ -16,6 +16,7 @@ from torch import nn
 
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost
+from pipecompile.ir.pieces import MAX_PIECES
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.starts import Constraints
@@ -36,6 +37,8 @@ class Options:
     recompute: bool | str
     offload: bool | str
     split_at: tuple[str, ...] = ()
+    split_layers: bool | str | Mapping[str, int] = "auto"
+    """A mapping has the number of pieces by a parameter's name."""
     costs: Mapping[Any, Any] = field(default_factory=dict)
     optimizer_bytes: float = 8
     plan: Plan | None = None
@@ -100,6 +103,21 @@ def with_model_options(
         timeout=_number("timeout", timeout, 0.001, MAX_TIMEOUT),
     )
     return options if plan is None else _following(options, plan)
+
+
+def with_split_layers(options: Options, model: nn.Module, wish: Any) -> Options:
+    if isinstance(wish, Mapping):
+        wish = _piece_counts(model, wish)
+    elif not isinstance(wish, (bool, str)) or wish not in (True, False, "auto"):
+        raise (ValueError if isinstance(wish, str) else TypeError)(
+            f"split_layers must be True, False, 'auto' or a dictionary such as {{'lm_head': 4}}, not {wish!r}"
+        )
+    if options.plan is not None and wish != "auto":
+        planned = {name: len(bounds) - 1 for name, bounds in getattr(options.plan.binding, "splits", ())}
+        given = isinstance(wish, dict) and wish and all(planned.get(name, 1) == wish[name] for name in wish)
+        if not given and not (wish is True if planned else not wish):
+            raise PlanError("split_layers= does not agree with plan=, which has settled that. Leave one of them out.")
+    return replace(options, split_layers=wish)
 
 
 def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_axes: Any, backend: Any) -> Options:
@@ -187,6 +205,26 @@ def _split_at(model: nn.Module, split_at: Any) -> tuple[str, ...]:
             raise ValueError(f"split_at names {name!r} twice; list each module once")
     _check_names("split_at", names, model)
     return names
+
+
+def _piece_counts(model: nn.Module, wishes: Mapping[Any, Any]) -> dict[str, int]:
+    """A module stands for its largest parameter, and a tied parameter goes by its first name."""
+    first_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    counts: dict[str, int] = {}
+    for key, wish in wishes.items():
+        if not isinstance(key, str):
+            raise TypeError(f"split_layers takes the names of modules or parameters, not a {type(key).__name__}")
+        if key not in parameters:
+            _check_names("split_layers", [key], model)
+        own = [parameters[key]] if key in parameters else list(model.get_submodule(key).parameters(recurse=False))
+        matrix = max((each for each in own if each.dim() > 1), key=lambda each: each.numel(), default=None)
+        if matrix is None:
+            raise ValueError(f"split_layers names {key!r}, which has no matrix of its own; name a Linear or Embedding")
+        count = _count(f"split_layers[{key!r}]", wish, min(len(matrix), MAX_PIECES))
+        if counts.setdefault(first_names[id(matrix)], count) != count:
+            raise ValueError(f"split_layers gives {first_names[id(matrix)]} two numbers of pieces; leave {key!r} out")
+    return counts
 
 
 def _costs(model: nn.Module, costs: Any) -> dict[Any, Any]:

@@ -31,3 +31,8 @@ class Piece(NamedTuple):
 
 def pieces_of(name: str, splits: Splits) -> list[Piece]:
     return [Piece(name, range(*ends)) for ends in pairwise(splits[name])] if name in splits else [Piece(name)]
+
+
+def piece_called(label: str, splits: Splits) -> Piece:
+    """The inverse of `Piece.label`."""
+    return next((piece for piece in pieces_of(label.rpartition("[")[0], splits) if piece.label == label), Piece(label))

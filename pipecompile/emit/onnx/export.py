@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,9 @@ from pipecompile.emit.report.summary import Summary
 from pipecompile.errors import warn
 from pipecompile.ir.graph import is_eager, label, method
 from pipecompile.ir.operators import op_name
+from pipecompile.ir.pieces import Splits, piece_called
 from pipecompile.passes import stage_graphs
+from pipecompile.passes.split_layers import split_layers
 
 Values = Callable[[Sequence[str]], Mapping[str, Tensor]]
 """From names of parameters and buffers to their values."""
@@ -50,6 +53,8 @@ def export(
     names = [manifest.FILE, *files, *(f"{file}.data" for file in files)]
     with drafting(folder, names, r"stage_\d+\.onnx(\.data)?", once) as draft:
         trace, batch = traced()
+        splits = executable.staged.layout.splits
+        trace = replace(trace, joint=split_layers(trace.joint, splits))
         pieces = pieces_of(trace, batch, stage_graphs(trace.joint, executable.plan, trace.joint.sizes)[0])
         translator = Translator()
 
@@ -64,7 +69,7 @@ def export(
         written = []
         for index in tqdm(range(count), "ONNX stages", delay=PROGRESS_DELAY_SECONDS, leave=False, disable=None):
             stored = [label(node) for node in pieces[index].held.values() if method(node) != "constant"]
-            written.append(once(partial(write, index, {} if values is None else values(stored))))
+            written.append(once(partial(write, index, {} if values is None else _read(values, stored, splits))))
 
         def finish() -> None:
             conditions = list(dict.fromkeys(condition.place for condition in trace.conditions))
@@ -73,6 +78,13 @@ def export(
 
         once(finish)
     _warn(trace, list(dict.fromkeys(name for each in written if each for name in each[1])))
+
+
+def _read(values: Values, labels: Sequence[str], splits: Splits) -> dict[str, Tensor]:
+    """A stage's file holds only its own pieces of a weight that is split."""
+    wanted = [piece_called(each, splits) for each in labels]
+    whole = values(list(dict.fromkeys(piece.name for piece in wanted)))
+    return {piece.label: piece.of(whole[piece.name]) for piece in wanted if piece.name in whole}
 
 
 def _tensors(piece: Piece, state: Mapping[str, Tensor], constants: Mapping[str, Tensor]) -> dict[str, Tensor]:

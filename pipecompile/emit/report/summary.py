@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from pipecompile.driver.executable import Executable
@@ -13,6 +14,7 @@ from pipecompile.emit.report.modules import stage_modules
 from pipecompile.emit.text import dtype_name
 from pipecompile.ir.costs import PRESETS, Hardware
 from pipecompile.ir.graph import label, method, operands, tensor_type
+from pipecompile.ir.pieces import pieces_of
 from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
 from pipecompile.ir.profile import Profile
 from pipecompile.ir.sizes import ROWS, Sizes, lengths
@@ -64,6 +66,15 @@ class RankSummary:
 
 
 @dataclass(frozen=True)
+class SplitPiece:
+    """Some rows of a weight."""
+
+    start: int
+    stop: int
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
 class Summary:
     model: str
     parameters: int
@@ -89,6 +100,7 @@ class Summary:
     cost_sources: dict[str, float]
     uncosted: tuple[str, ...]
     shared_weights: dict[str, list[int]]
+    split_weights: dict[str, list[SplitPiece]]
     reduction_time: float
     eager_modules: tuple[str, ...]
     unsplittable: str | None
@@ -134,6 +146,13 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         cost_sources=dict(layout.sources),
         uncosted=layout.uncosted,
         shared_weights={name: ranks for name, ranks in users.items() if len(ranks) > 1},
+        split_weights={
+            name: [
+                SplitPiece(*ends, users.get(piece.label, []))
+                for piece, ends in zip(pieces_of(name, layout.splits), pairwise(bounds), strict=True)
+            ]
+            for name, bounds in layout.splits.items()
+        },
         reduction_time=plan.reduction_time,
         eager_modules=tuple(dict.fromkeys(call.module for call in joint.eager.values())),
         unsplittable=joint.unsplittable,

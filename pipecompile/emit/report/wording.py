@@ -52,6 +52,13 @@ def findings(summary: Summary) -> Iterator[str]:
         yield f"No cost is known for {', '.join(summary.uncosted)}, beyond moving the data. Give one in costs=."
     if summary.eager_modules:
         yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
+    split = list(summary.split_weights.items())
+    for name, pieces in split[:MAX_LISTED]:
+        ranks = sorted({rank for piece in pieces for rank in piece.ranks})
+        where = f", on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
+        yield f"{name} is split into {len(pieces)} pieces of about {pieces[-1].stop // len(pieces):,} rows{where}."
+    if len(split) > MAX_LISTED:
+        yield f"Also split: {counted(len(split) - MAX_LISTED, 'more weight')}."
     shared = list(summary.shared_weights.items())
     yield from (f"{name} is shared by ranks {', '.join(map(str, ranks))}." for name, ranks in shared[:MAX_LISTED])
     if len(shared) > MAX_LISTED:
