@@ -212,7 +212,10 @@ class _Splitter:
         return op.copy(node, operand_for, result)
 
     def _part(self, node: Node, axis: int, bounds: Bounds, piece: int, op: Writer) -> Node:
-        """A gradient and its transpose share their slices."""
+        """A gradient and its transpose share their slices, and zeros are made in pieces."""
+        if op_name(node) == "full":
+            result = self._pieces.narrowed(tensor_type(node), axis, len(runs(bounds)[piece]))
+            return op.add(node.target, (plain(result.shape), *node.args[1:]), result, **node.kwargs)
         if op_name(node) != "t":
             return self._pieces.part(node, axis, bounds, piece, op)
         part = self._part(operands(node)[0], len(tensor_type(node).shape) - 1 - axis, bounds, piece, op)

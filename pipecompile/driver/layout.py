@@ -75,7 +75,7 @@ def choose_layout(
     """Without a `count` of micro-batches, that is chosen too."""
     if options.plan is not None:
         return _following(options.plan, joint, count, model, options, device)
-    hardware = options.limited(options.hardware or (this_machine(device, options.ranks),) * options.ranks)
+    hardware = options.limited(options.hardware or (this_machine(device, options.gpus),) * options.ranks)
     variants = _variants(joint, options, hardware, partial(_Variant, joint, count, model, options, device, threads))
     try:
         return _first_that_fits(variants, hardware)
