@@ -97,7 +97,8 @@ def _pieces_for(layer: Layer, costs: Sequence[LayerCost], problem: Problem) -> i
 
 def _with_companions(joint: Joint, layers: Iterable[Layer], counts: Mapping[str, int]) -> Splits:
     """A bias is split with its matrix. A parameter is left whole if a piece would get another tensor's name."""
-    whole, splits = kept_whole(joint), {}
+    whole = kept_whole(joint)
+    splits: dict[str, tuple[int, ...]] = {}
     for layer in layers:
         if (count := counts.get(layer.name, 1)) > 1:
             for name in map(label, layer.weights):
