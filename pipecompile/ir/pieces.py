@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MAX_PIECES = 256
+
 Splits = Mapping[str, tuple[int, ...]]
 """For each parameter that is split, where its pieces begin and end: from 0 to its number of rows."""
 
@@ -29,3 +31,8 @@ class Piece(NamedTuple):
 
 def pieces_of(name: str, splits: Splits) -> list[Piece]:
     return [Piece(name, range(*ends)) for ends in pairwise(splits[name])] if name in splits else [Piece(name)]
+
+
+def piece_called(label: str, splits: Splits) -> Piece:
+    """The inverse of `Piece.label`."""
+    return next((piece for piece in pieces_of(label.rpartition("[")[0], splits) if piece.label == label), Piece(label))
