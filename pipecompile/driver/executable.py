@@ -18,6 +18,7 @@ from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.lower import lower
+from pipecompile.passes.split_layers import split_layers
 from pipecompile.passes.verify import verify
 
 
@@ -26,6 +27,7 @@ class Staged:
     """A trace cut into stages. It serves any number of micro-batches."""
 
     trace: Trace
+    """Its graph has the weights whole, also where the stages have pieces."""
     training: bool
     layout: Layout
     stages: tuple[StageGraphs, ...]
@@ -60,7 +62,7 @@ class Executable:
 
 
 def cut_into_stages(trace: Trace, training: bool, layout: Layout, sizes: Sizes, backend: str) -> Staged:
-    stages, channels = stage_graphs(trace.joint, layout.plan, sizes)
+    stages, channels = stage_graphs(split_layers(trace.joint, layout.splits), layout.plan, sizes)
     code = tuple(stage_source(stage, list(trace.joint.sizes), backend) for stage in stages)
     return Staged(trace, training, layout, stages, channels, code)
 
