@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobs import LAUNCHES, Job, commands, until
+from jobs import LAUNCHES, Job, clean_up_at_sigterm, commands, until
 
 SCRIPT = Path(__file__).with_name("faulty_script.py")
 START_SECONDS = 240
@@ -136,6 +136,7 @@ def main():
         parser.error("--ranks must be at least 2, and --jobs at least 1")
     chosen = [case for case in CASES if args.device in case.devices and any(part in case.name for part in args.only)]
     runs = [(case, launch, args) for case in chosen for launch in args.launches if launch in case.launches]
+    clean_up_at_sigterm()  # the cases that are running finish first
     with ThreadPoolExecutor(args.jobs) as pool:
         passed = list(pool.map(run, *zip(*runs, strict=True)))
     print(f"{sum(passed)} of {len(passed)} cases passed")

@@ -15,6 +15,10 @@ LAUNCHES = ("python", "torchrun", "nodes")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
 
+def clean_up_at_sigterm():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

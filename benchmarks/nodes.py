@@ -14,7 +14,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from jobs import TORCHRUN, Job, until
+from jobs import TORCHRUN, Job, clean_up_at_sigterm, until
 
 SCRIPT = Path(__file__).with_name("faulty_script.py")
 ADDRESSES = ("10.231.0.1", "10.231.0.2")
@@ -107,6 +107,7 @@ def main():
     args = parser.parse_args()
     if os.geteuid() != 0 or shutil.which("ip") is None:
         parser.error("network namespaces need root, and the ip command of iproute2")
+    clean_up_at_sigterm()
     for name, case in cases.items():
         if any(part in name for part in args.only):
             case(args)

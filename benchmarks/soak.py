@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jobs import LAUNCHES, Job, commands, note, until
+from jobs import LAUNCHES, Job, clean_up_at_sigterm, commands, note, until
 
 VOCABULARY, WIDTH = 101, 32
 MAX_GROWTH_MIB = 4
@@ -105,6 +105,7 @@ def main():
         parser.error("--steps must be a multiple of 100, and --ranks at least 2")
     if args.folder is not None:
         return train(args)
+    clean_up_at_sigterm()
     print(f"{'':18}{'resident MiB after each quarter':>31}  threads    files")
     raise SystemExit(not all([soak(launch, args) for launch in args.launches]))
 

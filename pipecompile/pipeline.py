@@ -282,5 +282,6 @@ def _describe(batch: Batch) -> dict[str, object]:
     """Under torchrun one rank reads the tokens and another the labels, so batches that differ would go unnoticed."""
     facts: dict[str, object] = {f"shape of {name}": list(tensor.shape) for name, tensor in batch.tensors.items()}
     for name, tensor in batch.tensors.items():
+        facts[f"dtype of {name}"] = tensor.dtype
         facts[f"checksum of {name}"] = zlib.crc32(as_bytes(tensor.cpu().contiguous()).numpy().data)
     return facts

@@ -11,7 +11,6 @@ from torch import nn
 
 import pipecompile
 from pipecompile.runtime import wire
-from pipecompile.runtime.executor import Executor
 from pipecompile.runtime.link import Link, poll
 from pipecompile.runtime.stalls import Inquiry, Status, patience, waiting
 from tests.eager import assert_step_matches, compile_with_reference
@@ -68,15 +67,15 @@ def test_running_out_of_memory_frees_the_step_and_is_not_fatal(phase):
     assert_step_matches(pipe, reference, rows())
 
 
-@pytest.mark.parametrize("allocation", ["_buffer", "_pack"])
-def test_running_out_of_memory_for_a_transfer_is_not_fatal(allocation, monkeypatch):
+@pytest.mark.parametrize("allocation", ["executor.Executor._buffer", "executor.Executor._pack", "rank.Rows"])
+def test_running_out_of_memory_outside_a_task_is_not_fatal(allocation, monkeypatch):
     def fail_once(*arguments):
         patch.undo()
         raise torch.OutOfMemoryError("no room")
 
     pipe, reference = compile_with_reference(mlp(), 3, microbatches=2)
-    with monkeypatch.context() as patch, pytest.raises(pipecompile.RankError, match="in a transfer of stage") as caught:
-        patch.setattr(Executor, allocation, fail_once)
+    with monkeypatch.context() as patch, pytest.raises(pipecompile.RankError, match="transfer|inputs") as caught:
+        patch.setattr(f"pipecompile.runtime.{allocation}", fail_once)
         pipe.step(rows())
     assert "stopped" not in str(caught.value)
     assert_step_matches(pipe, reference, rows())

@@ -66,7 +66,9 @@ class Executor:
             frame = frame.f_back
         return None if frame is None else linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
-    def run(self) -> None:
+    def run(self, copy_inputs: Callable[[], None]) -> None:
+        """Copying counts as a task, for it may run out of memory."""
+        self._attempt(Compute("copying the inputs", min(self._loaded.stages), None), lambda ctx: copy_inputs())
         try:
             self._loaded.step(self)
         finally:

@@ -159,21 +159,20 @@ class Rank:
             program, rows = loaded.program, share.sizes["batch"]
             assert isinstance(rows, int)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
-            inputs = {
-                name: Rows(
-                    tensor.detach().to(device).contiguous(),
-                    program.split_inputs.get(name),
-                    own if name in share.trimmed else whole,
-                )
-                for name, tensor in share.inputs.items()
-            }
+            inputs: dict[str, Rows] = {}
+
+            def copy_inputs() -> None:
+                for name, tensor in share.inputs.items():
+                    held = own if name in share.trimmed else whole
+                    inputs[name] = Rows(tensor.detach().to(device).contiguous(), program.split_inputs.get(name), held)
+
             data = StepData(self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager)
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 returning_freed_memory() if program.is_frugal and device.type == "cpu" else nullcontext(),
             ):
                 self._executor = Executor(loaded, data, self._transport, self.index, share.rows, share.sizes, stopwatch)
-                self._executor.run()
+                self._executor.run(copy_inputs)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
         self._executor = None

@@ -17,6 +17,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import torch.distributed as dist
 
@@ -70,7 +71,7 @@ class _Meeting:
         self.sockets: dict[tuple[int, bool], socket.socket] = {}
 
     def hold(self) -> Mesh:
-        store = next(dist.rendezvous("env://", timeout=timedelta(seconds=self._seconds)))[0]
+        store = _job_store(self._seconds)
         self._store = dist.PrefixStore(self._prefix, store)
         family, address = _route_to(self._master, int(os.environ["MASTER_PORT"]))
         is_hidden = _is_loopback(address) and not _is_loopback(self._master) and _has_other_nodes(self._ranks)
@@ -155,6 +156,12 @@ class _Meeting:
                 cleanup.pop_all()
                 return True
         return False
+
+
+@cache
+def _job_store(seconds: float) -> dist.Store:
+    """It is kept, since under other launchers rank 0 hosts it, and others may be at the next meeting already."""
+    return next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]
 
 
 def _read(connection: socket.socket, size: int) -> bytes | None:

@@ -94,8 +94,8 @@ class Observer:
             place = "at the start of a call" if awaited else "compiling" if is_in_library else "in the script"
         else:
             place = f"in {(_TRAINING | _SLOW_WORK).get(command, 'loading or saving')}"
-        if awaited is not None:
-            return waiting(tuple(awaited.peers), waited, place, is_slow)
+        if awaited is not None and (peers := tuple(awaited.peers)):
+            return waiting(peers, waited, place, is_slow)
         line = model_line(stack) or user_line(stack)
         return Status(f"is {place}" + (f", at {line.splitlines()[0]}" if line else ""), is_slow_work=is_slow)
 

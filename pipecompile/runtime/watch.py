@@ -91,7 +91,10 @@ class Watch:
 
     def _run(self) -> None:
         while self.verdict is None and not self._is_closed:
-            messages = poll(self._alarms, self._open, TICK)
+            try:
+                messages = poll(self._alarms, self._open, TICK)
+            except ValueError:  # the collector has closed the pipeline, in this very thread
+                return
             for peer, message in messages.items():
                 if message is not None:
                     self._hear(peer, *pickle.loads(message))
@@ -140,6 +143,8 @@ class Watch:
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         """torchrun ends a dead rank's neighbours at once. Put that off until they have had the time to raise."""
+        if not _is_ours(signal.getsignal(number)):  # the script's later handler passes the signal on
+            return
         signal.signal(number, signal.SIG_DFL)
         with self._news:
             has_failed = self._news.wait_for(lambda: self.verdict is not None or any(self._left.values()), 2 * TICK)
