@@ -74,7 +74,7 @@ def test_running_out_of_memory_outside_a_task_is_not_fatal(allocation, monkeypat
         raise torch.OutOfMemoryError("no room")
 
     pipe, reference = compile_with_reference(mlp(), 3, microbatches=2)
-    with monkeypatch.context() as patch, pytest.raises(pipecompile.RankError, match="transfer|inputs") as caught:
+    with monkeypatch.context() as patch, pytest.raises(pipecompile.RankError, match=r"transfer|inputs") as caught:
         patch.setattr(f"pipecompile.runtime.{allocation}", fail_once)
         pipe.step(rows())
     assert "stopped" not in str(caught.value)
