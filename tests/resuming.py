@@ -50,7 +50,7 @@ class Run:
         """All that a checkpoint restores."""
         optimizers = [each.state_dict() for each in self.optimizers]
         rates = [float(group["lr"]) for each in optimizers for group in each["param_groups"]]
-        moments = [{index: dict(state) for index, state in each["state"].items()} for each in optimizers]
+        moments = [each["state"] for each in optimizers]
         return dict(self.pipe.state_dict()), moments, rates, torch.get_rng_state(), self.pipe.loss_scale
 
 

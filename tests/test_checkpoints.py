@@ -201,24 +201,33 @@ def test_a_non_persistent_buffer_that_training_left_alone_keeps_the_new_models_v
 
 
 class Counting(torch.optim.Optimizer):
-    """It counts in its groups, and keeps more than tensors in its state."""
+    """It counts its steps in every place there is, and keeps more than tensors in its state."""
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1, "shape": lambda x: x.tanh()})
+        self.steps = 0
 
     def step(self, closure=None):
+        self.steps += 1
+        self.state["k"] = self.state.get("k", 0) + 1
         for group in self.param_groups:
-            group["count"] = group.get("count", torch.zeros(())) + 1
+            group.setdefault("count", torch.zeros(())).add_(1)
             for parameter in group["params"]:
                 state = self.state[parameter]
                 state["last"], state["n"] = [*state.get("last", [])[-1:], parameter.grad.clone()], state.get("n", 0) + 1
-                parameter -= group["lr"] * group["shape"](sum(state["last"])) / group["count"] / state["n"]
+                count = self.steps + self.state["k"] + group["count"] + state["n"]
+                parameter -= group["lr"] * group["shape"](sum(state["last"])) / count
 
 
-def test_what_an_optimizer_keeps_in_its_groups_is_saved(tmp_path):
+def test_what_an_optimizer_keeps_for_all_its_parameters_is_saved(tmp_path):
     start = partial(Run, 2, optimizers=lambda model: [Counting(model.parameters())])
     resumed = assert_resumes(tmp_path, start, start)
-    assert resumed.optimizers[0].state_dict()["param_groups"][0]["count"] == 4
+    state = resumed.optimizers[0].state_dict()
+    assert state["param_groups"][0]["count"] == state["state"]["k"] == 4
+    resumed.save(tmp_path)
+    expected = resumed.train(2)
+    resumed.load(tmp_path).save(tmp_path)
+    assert resumed.load(tmp_path).train(2) == expected
 
 
 def test_the_loss_scale_is_saved(tmp_path):

@@ -29,6 +29,7 @@ from pipecompile.errors import CheckpointError
 from pipecompile.loading.matching import dtype_family
 from pipecompile.runtime import checkpoints, plain_data
 from pipecompile.runtime.blueprint import Blueprint, Call, View
+from pipecompile.runtime.optimizer import Common
 from pipecompile.runtime.saved import OpenFile, Record, SavedTensor, files_of
 
 _OTHER_MODEL = "Nothing was loaded. Build the model as it was built when it was saved."
@@ -50,6 +51,8 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
     except CheckpointError:
         close_unneeded_files(session)
         raise
+    except OSError as error:
+        raise CheckpointError(f"{source} cannot be read, and nothing was loaded: {error}") from None
 
     weights = session.weights
     session.gradients.zero(list(session.gradients.holders), set_to_none=True)
@@ -62,7 +65,7 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
         state = {
             names[key]: {entry: entries[at] for entry, at in place.items()} for key, place in places if key in names
         }
-        optimizer.resume(saved["groups"], state)
+        optimizer.resume(Common(**saved["common"]), state)
     close_unneeded_files(session)
 
     session.gradients.loss_scale = LossScale(**run["loss_scale"])
@@ -84,7 +87,7 @@ def _keep_open(session: Session, more: Iterable[str]) -> None:
     weights = session.weights
     waiting = {id(tensor) for name, tensor in weights.in_model.items() if weights.has_blueprint(name)}
     session.unread = {key: saved for key, saved in session.unread.items() if key in waiting}
-    states = [value for each in session.optimizers for state in each.state.values() for value in state.values()]
+    states = [value for each in session.optimizers for state in each.waiting_state().values() for value in state.values()]
     paths = sorted({*more, *files_of((*session.unread.values(), *states))})
     on_ranks(session.cluster, checkpoints.keep_open, lambda rank: (paths,))
     session.open_files = [OpenFile.at(path) for path in paths]
@@ -94,10 +97,7 @@ def _open(session: Session, path: Path) -> Entries:
     """Another run may save there at this moment, and take the files away. Then its save is the one to load."""
     cluster, previous = session.cluster, None
     while True:
-        try:
-            pointer = cluster.from_first(lambda: folder.read_pointer(path))
-        except OSError as error:
-            raise CheckpointError(f"{path} cannot be read: {error}") from None
+        pointer = cluster.from_first(lambda: folder.read_pointer(path))
         try:
             entries = cluster.from_first(lambda: folder.read_entries(path, pointer))  # noqa: B023
             _keep_open(session, files_of(entries.values()))
@@ -166,7 +166,7 @@ def _match_optimizers(
                 f"{optimizer.kind} with {len(groups)}. {_OTHER_OPTIMIZER}"
             )
         for index, (names, group) in enumerate(zip(groups, other["groups"], strict=True)):
-            if difference := _difference(group["params"], [keys.of[name] for name in names], "this one"):
+            if difference := _difference(group, [keys.of[name] for name in names], "this one"):
                 raise CheckpointError(
                     f"{path} is another optimizer's: in group {index} {difference}. {_OTHER_OPTIMIZER}"
                 )

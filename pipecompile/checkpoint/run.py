@@ -13,8 +13,10 @@ RUN, EXTRA = f"{OURS}run", f"{OURS}extra"
 
 class SavedOptimizer(TypedDict):
     kind: str
-    groups: list[dict[str, Any]]
-    """The settings, and as "params" the parameters' keys."""
+    groups: list[list[str]]
+    """The parameters' keys."""
+    common: dict[str, Any]
+    """The fields of a `Common`."""
     state: dict[str, dict[Any, str]]
     """By a parameter's key and the name of an entry of its state, the key that this has in the checkpoint."""
 

@@ -108,11 +108,11 @@ def _describe(
     for name, state in states.items():
         places[keys.of[name]] = {entry: f"{prefix}{keys.of[name]}.{entry}" for entry in state}
         entries |= dict(zip(places[keys.of[name]].values(), state.values(), strict=True))
-    groups = [
-        {key: value for key, value in settings.items() if not callable(value)} | {"params": [keys.of[n] for n in names]}
-        for settings, names in zip(optimizer.settings(), optimizer.names(), strict=True)
-    ]
-    return SavedOptimizer(kind=optimizer.kind, groups=groups, state=places)
+    common = optimizer.common()
+    for index, settings in common.settings.items():
+        common.settings[index] = {key: value for key, value in settings.items() if not callable(value)}
+    groups = [[keys.of[name] for name in names] for names in optimizer.names()]
+    return SavedOptimizer(kind=optimizer.kind, groups=groups, common=common._asdict(), state=places)
 
 
 def _flattened(state: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.options import Options
-from pipecompile.driver.recipe import settings_of
+from pipecompile.runtime.optimizer import settings_of
 from pipecompile.ir.plan import Plan
 from pipecompile.runtime.optimizer import Recipe
 

@@ -6,6 +6,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pipecompile.driver.optimizer_memory import check_state_fits
-from pipecompile.driver.recipe import recipe_for, settings_of
+from pipecompile.driver.recipe import recipe_for
 from pipecompile.driver.session import Session
 from pipecompile.errors import warn
 from pipecompile.ir.pieces import Piece
-from pipecompile.runtime.checkpoints import optimizer_settings
+from pipecompile.runtime.checkpoints import optimizer_common
 from pipecompile.runtime.moves import Mover, Whole
-from pipecompile.runtime.optimizer import Group
+from pipecompile.runtime.optimizer import Common, Group, common_state, settings_of
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import SavedTensor, value_of
 
@@ -35,6 +36,8 @@ class PipelineOptimizer(Optimizer):
         self.key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
+        self._attributes: dict[str, Any] = {}
+        """From a checkpoint, in place of the recipe's."""
         self._loaded_rates: list[Any] | None = None
         """From a checkpoint, if it had a scheduler and this has none yet."""
         self._check_memory()
@@ -82,20 +85,22 @@ class PipelineOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As the unsplit optimizer's, on the CPU."""
-        session, waiting = self._session, self.state
+        session = self._session
         if self.is_on_ranks:
             session.begin(insist=False)
             self._follow_assignments()
             found = self.whole_state(session.cluster.call(Rank.optimizer_state, lambda rank: (self.key,)))
-            state = {session.weights.in_model[name]: entries for name, entries in found.items()}
         else:
-            state = {tensor: {key: value_of(value) for key, value in each.items()} for tensor, each in waiting.items()}
-        shared, groups = self.param_groups, zip(self.param_groups, self.settings(), strict=True)
-        self.state, self.param_groups = defaultdict(dict, state), [group | settings for group, settings in groups]
+            waiting = self.waiting_state().items()
+            found = {name: {key: value_of(value) for key, value in state.items()} for name, state in waiting}
+        common, own = self.common(), (self.state, self.param_groups)
+        state = {session.weights.in_model[name]: entries for name, entries in found.items()}
+        self.state = defaultdict(dict, state | common.state)
+        self.param_groups = [group | common.settings[index] for index, group in enumerate(self.param_groups)]
         try:
             return super().state_dict()
         finally:
-            self.state, self.param_groups = waiting, shared
+            self.state, self.param_groups = own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         shared = self.param_groups
@@ -106,26 +111,28 @@ class PipelineOptimizer(Optimizer):
         self.param_groups = shared
         self._sent = None
 
-    def resume(self, groups: Sequence[Mapping[str, Any]], state: Mapping[str, dict[Any, Any]]) -> None:
-        """Take a checkpoint's settings, and its state by the parameters' names."""
-        parameters = self._session.weights.in_model
+    def resume(self, common: Common, state: Mapping[str, dict[Any, Any]]) -> None:
+        """Take what a checkpoint holds, with the state by the parameters' names."""
+        parameters, groups = self._session.weights.in_model, list(common.settings.values())
         for group, saved in zip(self.param_groups, groups, strict=True):
-            group.update(settings_of(saved))
+            group.update(saved)
         self.state.clear()
-        self.state.update({parameters[name]: entries for name, entries in state.items()})
-        self._sent = None
+        self.state.update({parameters[name]: entries for name, entries in state.items()} | common.state)
+        self._sent, self._attributes = None, common.attributes
         lacks_scheduler = not self._has_scheduler() and any("initial_lr" in saved for saved in groups)
         self._loaded_rates = copy.deepcopy([saved.get("lr") for saved in groups]) if lacks_scheduler else None
 
-    def settings(self) -> list[dict[str, Any]]:
-        """Of each group, with what the optimizer itself has written there on the ranks, such as a count of steps."""
-        settings = [settings_of(group) for group in self.param_groups]
-        if self._sent is not None:
-            replies = self._session.cluster.call(optimizer_settings, lambda rank: (self.key,))
-            for index, (here, sent) in enumerate(zip(settings, self._sent, strict=False)):
-                there = next((reply[index] for reply in replies if index in reply), sent)
-                here.update(_changes(there, sent) | _changes(here, sent))
-        return settings
+    def common(self) -> Common:
+        """With what the optimizer itself has written on the ranks."""
+        settings = dict(enumerate(map(settings_of, self.param_groups)))
+        if self._sent is None:
+            return Common(settings, common_state(self), self._attributes)
+        replies = list(filter(None, self._session.cluster.call(optimizer_common, lambda rank: (self.key,))))
+        for (index, here), sent in zip(settings.items(), self._sent, strict=False):
+            there = next((reply.settings[index] for reply in replies if index in reply.settings), sent)
+            here.update(_changes(there, sent) | _changes(here, sent))
+        first = replies[0] if replies else Common({}, {}, {})
+        return Common(settings, first.state, self._attributes | first.attributes)
 
     def waiting_state(self) -> dict[str, dict[Any, Any]]:
         """By name, while it is not on the ranks."""
@@ -184,11 +191,13 @@ class PipelineOptimizer(Optimizer):
         self._check_rates()
         session = self._session
         groups, state = self._groups(), self.waiting_state()
+        attributes = {**self._recipe.attributes, **copy.deepcopy(self._attributes)}
+        recipe = replace(self._recipe, attributes=attributes, state=common_state(self))
 
         def arguments(rank: int) -> tuple[Any, ...]:
             pieces = (piece for name in state for piece, owner in self.homes(name) if owner == rank)
             mine = {piece.label: _state_of_piece(state[piece.name], piece) for piece in pieces}
-            return self.key, self._recipe, groups(rank), mine
+            return self.key, recipe, groups(rank), mine
 
         sent, self._sent = self._sent, None  # should this fail, the state is still here
         with self._joined():
@@ -201,7 +210,7 @@ class PipelineOptimizer(Optimizer):
         sent = self._sent or []
         settings = [settings_of(group) for group in self.param_groups]
         news = [_changes(new, sent[index] if index < len(sent) else {}) for index, new in enumerate(settings)]
-        self._sent = copy.deepcopy(settings)
+        self._sent, news = copy.deepcopy(settings), copy.deepcopy(news)  # under torchrun nothing else copies them
         homes = [[home for name in group for home in self.homes(name)] for group in self.names()]
         return lambda rank: [
             Group([piece.label for piece, owner in group if owner == rank], changed)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipecompile.driver.executable import Executable
-from pipecompile.driver.recipe import settings_of
+from pipecompile.runtime.optimizer import settings_of
 from pipecompile.errors import PlanError
 from pipecompile.ir.pieces import pieces_of
 from pipecompile.quantities import format_bytes

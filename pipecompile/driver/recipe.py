@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipecompile.ir.structure import take_apart
-from pipecompile.runtime.optimizer import Recipe
+from pipecompile.runtime.optimizer import Recipe, settings_of
 
 _SCHEDULER_MARKS = ("step", "_opt_called")
 _USE_A_PLAIN_ONE = "Use one that updates each parameter by itself, such as AdamW, SGD, Adafactor or Muon."
@@ -38,10 +38,6 @@ def recipe_for(optimizer: Optimizer) -> Recipe:
             f"{name}'s update of one parameter depends on the others, and a rank has only some. {_USE_A_PLAIN_ONE}"
         )
     return recipe
-
-
-def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _couples_parameters(recipe: Recipe, optimizer: Optimizer) -> bool:

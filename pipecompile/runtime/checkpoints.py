@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pipecompile.errors import CheckpointError
 from pipecompile.runtime.blueprint import Blueprint, Stored
+from pipecompile.runtime.optimizer import Common
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import OpenFile, Record, Saved, SavedTensor, Writer, check_visible
 
@@ -50,10 +51,8 @@ def write(rank: Rank, path: str, labels: Sequence[str], optimizers: Sequence[int
     return Written(tensors, states)
 
 
-def optimizer_settings(rank: Rank, key: int) -> dict[int, dict[str, Any]]:
-    """By index, for the groups of which this rank steps a parameter."""
-    groups = enumerate(rank.optimizers[key].optimizer.param_groups)
-    return {at: {name: group[name] for name in group if name != "params"} for at, group in groups if group["params"]}
+def optimizer_common(rank: Rank, key: int) -> Common | None:
+    return rank.optimizers[key].common()
 
 
 def keep_open(rank: Rank, paths: Iterable[str]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -33,6 +34,8 @@ class Recipe:
     kind: type[Optimizer]
     defaults: Mapping[str, Any]
     attributes: Mapping[str, Any]
+    state: Mapping[Any, Any] = field(default_factory=dict)
+    """The entries of its `state` that belong to no parameter."""
 
     @property
     def is_elementwise(self) -> bool:
@@ -44,6 +47,7 @@ class Recipe:
         Optimizer.__init__(optimizer, [{"params": []}], dict(self.defaults))
         optimizer.param_groups.clear()
         vars(optimizer).update(self.attributes)
+        optimizer.state.update(copy.deepcopy(self.state))
         return optimizer
 
 
@@ -54,9 +58,20 @@ class Group:
     """Only those that have changed, so that what an optimizer itself keeps in its groups survives."""
 
 
+class Common(NamedTuple):
+    """What an optimizer holds that belongs to no one parameter, such as a count of its steps."""
+
+    settings: dict[int, dict[str, Any]]
+    """By the group's index."""
+    state: dict[Any, Any]
+    attributes: dict[str, Any]
+    """The numbers among them that steps have changed."""
+
+
 class OptimizerShard:
     def __init__(self, recipe: Recipe) -> None:
         self.optimizer = recipe.build()
+        self._first_numbers = copy.deepcopy(_numbers(self.optimizer))
         self._parameters: dict[str, Tensor] = {}
 
     def set_groups(self, groups: Sequence[Group], tensors: Mapping[str, Tensor]) -> None:
@@ -71,12 +86,35 @@ class OptimizerShard:
             name: self.optimizer.state[tensor] for name, tensor in tensors.items() if tensor in self.optimizer.state
         }
 
+    def common(self) -> Common | None:
+        """Groups of which this rank has no parameter are left out. With no parameter at all it never steps."""
+        groups, first = self.optimizer.param_groups, self._first_numbers
+        settings = {index: settings_of(group) for index, group in enumerate(groups) if group["params"]}
+        changed = {key: value for key, value in _numbers(self.optimizer).items() if value != first.get(key)}
+        return Common(settings, common_state(self.optimizer), changed) if settings else None
+
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Through `load_state_dict`, which knows the device and the dtype of each entry."""
         packed = self.optimizer.state_dict()
-        packed["state"] = {
+        packed["state"] |= {
             index: {key: value_of(value) for key, value in state[name].items()}
             for index, name in enumerate(self._parameters)
             if name in state
         }
         self.optimizer.load_state_dict(packed)
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def common_state(optimizer: Optimizer) -> dict[Any, Any]:
+    return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+def _numbers(optimizer: Optimizer) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in vars(optimizer).items()
+        if isinstance(value, (int, float)) or (isinstance(value, Tensor) and value.numel() == 1)
+    }
