@@ -20,11 +20,11 @@ def adamw(model):
 class Run:
     """Batches come from the global generator, so two runs see the same ones only if that was restored."""
 
-    def __init__(self, ranks, build=TiedLM, optimizers=adamw, batch=text, device="cpu", seed=0, **options):
+    def __init__(self, ranks, build=TiedLM, optimizers=adamw, batch=text, device="cpu", runs_on="cpu", seed=0, **options):
         torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
         with torch.device(device):
             self.model = build()
-        self.pipe, self.batch = pipecompile.compile(self.model, ranks, **QUICK | options), batch
+        self.pipe, self.batch = pipecompile.compile(self.model, ranks, device=runs_on, **QUICK | options), batch
         self.optimizers = [self.pipe.optimizer(each) for each in optimizers(self.model)]
         self.schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(each, 8) for each in self.optimizers]
 

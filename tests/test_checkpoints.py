@@ -102,6 +102,28 @@ def test_replicas_save_each_tensor_once(tmp_path):
     assert sizes[0] == sizes[1]
 
 
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_a_weight_in_pieces_is_whole_and_loads_in_other_pieces(tmp_path, kind, monkeypatch):
+    def start(ranks, pieces, **options):
+        options |= {"split_layers": {"head": pieces}, "costs": {"head": pipecompile.LayerCost(1.0, 1.0, 1.0)}}
+        return Run(ranks, optimizers=lambda model: [kind(model.parameters(), 0.05)], hardware="h100", **options)
+
+    monkeypatch.setattr(saved, "CHUNK_BYTES", 100)
+    unbroken = start(3, 3)
+    unbroken.train(2)
+    weights = unbroken.pipe._session.weights
+    assert len(weights.pieces("embed.weight")) == 3
+    assert len({rank for label in weights.labels(["embed.weight"]) for rank in weights.holders[label]}) > 1
+    unbroken.save(tmp_path / "run")
+    unbroken.pipe.export_safetensors(tmp_path / "model")
+    at_save, losses, at_end = unbroken.state(), unbroken.train(2), unbroken.state()
+    assert_identical(dict(load_plainly(TiedLM(), tmp_path / "run").state_dict()), at_save[0])
+    assert_identical(Run(1, device="meta", weights=tmp_path / "model").state()[0], at_save[0])
+    for resumed in (start(2, 2, device="meta"), unbroken):
+        assert resumed.load(tmp_path / "run").train(2) == pytest.approx(losses, rel=1e-5)
+        torch.testing.assert_close(resumed.state(), at_end)
+
+
 def test_nothing_is_gathered(tmp_path, monkeypatch):
     monkeypatch.delattr(Rank, "optimizer_state")
     monkeypatch.setattr(Rank, "fetch", None)
@@ -133,7 +155,9 @@ def test_a_loaded_checkpoint_may_go_before_the_first_step(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_save_before_the_first_step(tmp_path, device):
-    assert_resumes(tmp_path, partial(Run, 2, device=device), partial(Run, 2), before=0)
+    """Adagrad's constructor makes its state."""
+    start = partial(Run, 2, optimizers=lambda model: [torch.optim.Adagrad(model.parameters(), 0.1, 0, 0, 0.5)])
+    assert_resumes(tmp_path, partial(start, device=device), start, before=0)
 
 
 def test_a_meta_model_needs_no_initializers_to_resume(tmp_path):
@@ -353,6 +377,24 @@ assert "pipecompile" not in sys.modules
     everything = torch.load(tmp_path / "all.pt", weights_only=False)
     assert_identical(everything.pop("pipecompile")["optimizer.0.embed.weight.exp_avg"], moments[0]["exp_avg"])
     assert_identical(everything, weights)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_run_on_a_gpu_resumes_there_and_on_the_cpu(tmp_path, fused):
+    def start(ranks, rate=0.0, **options):
+        def optimizers(model):
+            return [torch.optim.AdamW(model.parameters(), 0.05, fused=fused)]
+
+        return Run(ranks, partial(TiedLM, dropout=rate), optimizers, **options)
+
+    on_gpu = partial(start, 2, 0.3, runs_on="cuda")
+    resumed = assert_resumes(tmp_path / "run", on_gpu, on_gpu)
+    resumed.save(tmp_path / "run")
+    resumed.pipe.export_safetensors(tmp_path / "model")
+    state = resumed.state()
+    assert_identical(Run(1, device="meta", weights=tmp_path / "model").state()[0], state[0])
+    assert_identical(start(3).load(tmp_path / "run").state(), state)
 
 
 def test_a_checkpoint_of_version_1_still_resumes():

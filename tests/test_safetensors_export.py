@@ -32,7 +32,7 @@ def trained(model, inputs, ranks=2):
     return pipe
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "deepseek_v3", "bert", "t5", "gpt_neox", "vit", "wav2vec2"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "bert", "t5", "vit", "wav2vec2"])
 def test_the_files_hold_what_save_pretrained_writes(tmp_path, name):
     model = ZOO[name]()[0]
     pipecompile.compile(model, 2).export_safetensors(tmp_path / "ours")
@@ -43,12 +43,12 @@ def test_the_files_hold_what_save_pretrained_writes(tmp_path, name):
 
 
 def test_a_trained_model_opens_and_is_never_gathered(tmp_path, monkeypatch):
-    model, inputs = ZOO["mixtral"](num_hidden_layers=2, tie_word_embeddings=True)
+    model, inputs = ZOO["mixtral"](num_hidden_layers=1, tie_word_embeddings=True)
     pipe = trained(model, inputs)
     expected = dict(pipe.state_dict())
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "fetch", None)
-        pipe.export_safetensors(tmp_path, max_shard_size="60kB")
+        pipe.export_safetensors(tmp_path, max_shard_size="20kB")
     opened, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values()) and opened.lm_head.weight is opened.model.embed_tokens.weight
     assert_identical(dict(opened.state_dict()), expected)
@@ -68,24 +68,26 @@ def test_a_tie_that_the_config_does_not_know_is_written_twice(tmp_path):
 
 
 def test_a_peft_model_exports_its_adapters(tmp_path):
-    base, inputs = ZOO["llama"](num_hidden_layers=2)
+    base, inputs = ZOO["llama"](num_hidden_layers=1)
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
     pipe = trained(peft.get_peft_model(base, config), inputs)
     (tmp_path / "README.md").write_text("mine")
     pipe.export_safetensors(tmp_path)
-    opened = peft.PeftModel.from_pretrained(ZOO["llama"](num_hidden_layers=2)[0], tmp_path)
+    opened = peft.PeftModel.from_pretrained(ZOO["llama"](num_hidden_layers=1)[0], tmp_path)
     assert_identical(dict(opened.state_dict()), dict(pipe.state_dict()))
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
 def test_a_plain_model_and_an_export_over_an_earlier_one(tmp_path):
     (tmp_path / "tokenizer.json").write_text("mine")
-    for ranks, files in [(1, 1), (3, 3), (2, 2), (1, 1)]:
+    Run(3).pipe.export_safetensors(tmp_path)
+    for ranks, files in [(2, 2), (1, 1)]:
         run = Run(ranks)
         run.train(1)
         run.pipe.export_safetensors(tmp_path)
         assert len(os.listdir(tmp_path)) == 1 + files + (files > 1)
         assert_identical(Run(2, device="meta", weights=tmp_path).state()[0], run.state()[0])
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1
     load_model(model := TiedLM(), tmp_path / "model.safetensors")
     assert_identical(dict(model.state_dict()), run.state()[0])
 

@@ -31,7 +31,7 @@ def is_running(pid):
         return False
 
 
-def test_training_a_failed_step_and_closing():
+def test_training_a_failed_step_and_closing(tmp_path):
     class LocalSGD(torch.optim.SGD):  # no worker can import it
         pass
 
@@ -52,6 +52,10 @@ def test_training_a_failed_step_and_closing():
         assert_same_tensors(pipe.state_dict(), reference.state_dict())
         tokens = text()["tokens"]
         torch.testing.assert_close(pipe(tokens), reference(tokens))
+        pipe.save(tmp_path, optimizers[0], "extra")
+        pipe.load_state_dict(TiedLM().state_dict())
+        assert pipe.load(tmp_path, optimizers[0]) == "extra"
+        assert_same_tensors(pipe.state_dict(), reference.state_dict())
     assert [process.poll() is not None for process in workers(pipe)] == [True] * 3
 
 

@@ -2,7 +2,10 @@
 
 import copy
 import os
+import random
 import tempfile
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from safetensors.torch import save_model
 import pipecompile
 from tests.eager import assert_same_tensors, assert_step_matches
 from tests.models import TiedLM, text
+from tests.resuming import Run, assert_identical
 
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 torch.manual_seed(0)
@@ -65,6 +69,30 @@ with tempfile.TemporaryDirectory() as folder:
     save_model(initialized, f"{folder}/model.safetensors")
     with pipecompile.compile(hollow, ranks, weights=folder, device="cpu") as pipe:
         assert_step_matches(pipe, initialized, **batch)
+
+# Each process gets its own generator back. An error that only one of them meets is raised in all.
+with tempfile.TemporaryDirectory() as own:
+    first = Run(ranks, partial(TiedLM, dropout=0.3))
+    path = Path(first.pipe._session.cluster.from_first(lambda: own), "run")
+    first.train(1)
+    random.seed(rank)
+    first.save(path)
+    first.pipe.export_safetensors(path.with_name("model"))
+    expected = first.state(), random.random(), first.train(2)
+    with pytest.raises(TypeError, match="extra cannot be saved"):
+        first.pipe.save(path, extra=lambda: 0)
+    with pytest.raises(pipecompile.PipeCompileError, match="differ in their path"):
+        first.save(own)
+    second = Run(ranks, partial(TiedLM, dropout=0.3), device="meta", seed=1, weights=path.with_name("model"))
+    assert_identical(second.state()[0], expected[0][0])
+    second.load(path).save(path)
+    assert_identical((second.state(), random.random(), second.train(2)), expected)
+    if rank == 0:
+        next(path.glob("*/driver.distcp")).write_bytes(b"")
+    with pytest.raises(pipecompile.CheckpointError, match="cut short"):
+        second.load(path)
+    first.pipe.close()
+    second.pipe.close()
 
 # Beside a group that the script has started. Then one rank leaves, and the others must not wait for it.
 dist.init_process_group("gloo")

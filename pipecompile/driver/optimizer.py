@@ -18,6 +18,7 @@ from pipecompile.driver.recipe import recipe_for
 from pipecompile.driver.session import Session
 from pipecompile.errors import warn
 from pipecompile.ir.pieces import Piece
+from pipecompile.runtime.blueprint import leaves
 from pipecompile.runtime.checkpoints import optimizer_common
 from pipecompile.runtime.moves import Mover, Whole
 from pipecompile.runtime.optimizer import Common, Group, common_state, settings_of
@@ -32,7 +33,8 @@ class PipelineOptimizer(Optimizer):
         self._session = session
         self._recipe = recipe_for(original)
         super().__init__(original.param_groups, original.defaults)
-        self.state.update(original.state)
+        # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
+        self.state.update({key: state for key, state in original.state.items() if not _is_hollow(state)})
         self.key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
@@ -263,6 +265,10 @@ def _state_of_whole(states: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         key: _cat([each[key] for each in states]) if _has_rows(value) else value for key, value in states[0].items()
     }
+
+
+def _is_hollow(state: Any) -> bool:
+    return any(tensor.is_meta for tensor in leaves(state, Tensor))
 
 
 def _cat(pieces: list[Any]) -> Any:

@@ -114,5 +114,6 @@ def write_shards(
     for path, conversions in shards.items():
         check_visible(os.path.dirname(path))
         save_file({key: value for each in conversions for key, value in each.run(read).items()}, path, EXPORTED)
+        os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)  # safetensors lets only the owner read it
         with open(path, "rb") as stream:
             os.fsync(stream.fileno())
