@@ -20,7 +20,9 @@ def adamw(model):
 class Run:
     """Batches come from the global generator, so two runs see the same ones only if that was restored."""
 
-    def __init__(self, ranks, build=TiedLM, optimizers=adamw, batch=text, device="cpu", runs_on="cpu", seed=0, **options):
+    def __init__(
+        self, ranks, build=TiedLM, optimizers=adamw, batch=text, device="cpu", runs_on="cpu", seed=0, **options
+    ):
         torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
         with torch.device(device):
             self.model = build()

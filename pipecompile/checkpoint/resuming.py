@@ -87,7 +87,9 @@ def _keep_open(session: Session, more: Iterable[str]) -> None:
     weights = session.weights
     waiting = {id(tensor) for name, tensor in weights.in_model.items() if weights.has_blueprint(name)}
     session.unread = {key: saved for key, saved in session.unread.items() if key in waiting}
-    states = [value for each in session.optimizers for state in each.waiting_state().values() for value in state.values()]
+    states = [
+        value for each in session.optimizers for state in each.waiting_state().values() for value in state.values()
+    ]
     paths = sorted({*more, *files_of((*session.unread.values(), *states))})
     on_ranks(session.cluster, checkpoints.keep_open, lambda rank: (paths,))
     session.open_files = [OpenFile.at(path) for path in paths]

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.options import Options
-from pipecompile.runtime.optimizer import settings_of
 from pipecompile.ir.plan import Plan
-from pipecompile.runtime.optimizer import Recipe
+from pipecompile.runtime.optimizer import Recipe, settings_of
 
 _OPTION_NAMES = {"stages_per_rank": "stages_per_gpu"}
 

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipecompile.driver.executable import Executable
-from pipecompile.runtime.optimizer import settings_of
 from pipecompile.errors import PlanError
 from pipecompile.ir.pieces import pieces_of
 from pipecompile.quantities import format_bytes
-from pipecompile.runtime.optimizer import Recipe
+from pipecompile.runtime.optimizer import Recipe, settings_of
 
 
 def check_state_fits(
