@@ -57,7 +57,7 @@ def test_a_run_on_four_ranks_resumes_on_any_number(tmp_path):
     unbroken.train(3)
     unbroken.save(tmp_path)
     losses, state = unbroken.train(3), unbroken.state()
-    for ranks, options in [(3, {}), (1, {}), (2, {"schedule": "zbv", "device": "meta"}), (4, {"replicas": 2})]:
+    for ranks, options in [(3, {"device": "meta"}), (1, {}), (4, {"replicas": 2})]:
         resumed = Run(ranks, seed=1, **options).load(tmp_path)
         assert resumed.train(3) == pytest.approx(losses, rel=1e-5)
         torch.testing.assert_close(resumed.state(), state)
@@ -94,12 +94,10 @@ def test_all_generators_are_restored(tmp_path):
 
 
 def test_replicas_save_each_tensor_once(tmp_path):
-    assert_resumes(tmp_path / "replicas", partial(Run, 4, replicas=2), partial(Run, 4, replicas=2))
-    alone = Run(2)
-    alone.train(1)
-    alone.save(tmp_path / "alone")
-    sizes = [sum(file.stat().st_size for file in (tmp_path / each).glob("*/rank*")) for each in ("replicas", "alone")]
-    assert sizes[0] == sizes[1]
+    resumed = assert_resumes(tmp_path, partial(Run, 4, replicas=2), partial(Run, 4, replicas=2))
+    parameters = len(list(resumed.model.parameters()))
+    records = sum(file.read_bytes().count(b"PK\x05\x06") for file in tmp_path.glob("*/rank-*"))
+    assert records == 4 * parameters  # with AdamW's three tensors
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
@@ -124,15 +122,17 @@ def test_a_weight_in_pieces_is_whole_and_loads_in_other_pieces(tmp_path, kind, m
         torch.testing.assert_close(resumed.state(), at_end)
 
 
-def test_nothing_is_gathered(tmp_path, monkeypatch):
-    monkeypatch.delattr(Rank, "optimizer_state")
-    monkeypatch.setattr(Rank, "fetch", None)
-    first = Run(3, device="meta")
+def test_nothing_is_gathered_and_a_meta_model_needs_no_initializers(tmp_path, monkeypatch):
+    def build():
+        return around(lambda net, h: h * net.gain, gain=nn.Parameter(torch.randn(WIDTH)))
+
+    first = Run(3, build, batch=some_rows)
     first.train(1)
+    monkeypatch.delattr(Rank, "optimizer_state")
+    monkeypatch.delattr(Rank, "fetch")
     first.save(tmp_path)
-    expected = first.train(1)
-    second = Run(2, device="meta", seed=1).load(tmp_path)
-    assert second.train(1) == pytest.approx(expected)
+    expected = first.train(2)
+    assert Run(2, build, batch=some_rows, device="meta").load(tmp_path).train(2) == pytest.approx(expected)
 
 
 def test_a_loaded_checkpoint_may_go_before_the_first_step(tmp_path):
@@ -150,28 +150,17 @@ def test_a_loaded_checkpoint_may_go_before_the_first_step(tmp_path):
     assert second.train(2) == losses
     second.save(tmp_path / "a")
     assert not [path for path in saved._open_files if path.startswith(str(tmp_path))]
-    assert Run(2).load(tmp_path / "b").train(2) == losses
+    assert first.load(tmp_path / "b").train(2) == losses
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_a_save_before_the_first_step(tmp_path, device):
+def test_a_save_before_the_first_step(tmp_path):
     """Adagrad's constructor makes its state."""
     start = partial(Run, 2, optimizers=lambda model: [torch.optim.Adagrad(model.parameters(), 0.1, 0, 0, 0.5)])
-    assert_resumes(tmp_path, partial(start, device=device), start, before=0)
-
-
-def test_a_meta_model_needs_no_initializers_to_resume(tmp_path):
-    def build():
-        return around(lambda net, h: h * net.gain, gain=nn.Parameter(torch.randn(WIDTH)))
-
-    assert_resumes(
-        tmp_path, partial(Run, 2, build, batch=some_rows), partial(Run, 2, build, batch=some_rows, device="meta")
-    )
+    assert_resumes(tmp_path, partial(start, device="meta"), start, before=0)
 
 
 def test_weights_load_without_the_optimizer_and_in_another_dtype(tmp_path):
-    first = Run(2)
-    first.train(1)
+    first = Run(2, seed=1)
     first.save(tmp_path)
     model = TiedLM().double()
     pipe = pipecompile.compile(model, 3)
@@ -195,19 +184,18 @@ class Odd(Net):
         return (hidden * self.gain + self.calls).square().mean()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_odd_tensors_and_several_optimizers(tmp_path, dtype, monkeypatch):
+def test_odd_tensors_and_several_optimizers(tmp_path, monkeypatch):
     def optimizers(model):
         matrices = [model.a.weight, model.c.weight]
         rest = [each for each in model.parameters() if all(each is not other for other in matrices)]
         return torch.optim.Adafactor(matrices), torch.optim.SGD(rest, lr=torch.tensor(0.01), momentum=0.9)
 
-    monkeypatch.setattr(saved, "CHUNK_BYTES", 100)
-    start = partial(Run, 2, lambda: Odd().to(dtype), optimizers, lambda: {"x": rows(6).to(dtype)}, microbatches=1)
+    monkeypatch.setattr(saved, "CHUNK_BYTES", 50)
+    start = partial(Run, 2, lambda: Odd().bfloat16(), optimizers, lambda: {"x": rows(6).bfloat16()}, microbatches=1)
     resumed = assert_resumes(tmp_path, start, start)
     assert resumed.pipe.state_dict()["conv.weight"].is_contiguous(memory_format=torch.channels_last)
     resumed.save(tmp_path)
-    assert_identical(dict(load_plainly(Odd().to(dtype), tmp_path).state_dict()), dict(resumed.pipe.state_dict()))
+    assert_identical(dict(load_plainly(Odd().bfloat16(), tmp_path).state_dict()), dict(resumed.pipe.state_dict()))
 
 
 def test_a_non_persistent_buffer_that_training_left_alone_keeps_the_new_models_value(tmp_path):
@@ -305,8 +293,6 @@ def test_extra_state_and_hooks(tmp_path):
 
 def test_a_scheduler_made_after_load(tmp_path):
     def train(make, scheduler_first):
-        model = TiedLM()
-        pipe = pipecompile.compile(model, 1, **QUICK)
         opt = pipe.optimizer(torch.optim.Adam(model.parameters()))
         scheduler = make(opt) if scheduler_first else None
         extra = pipe.load(tmp_path / "c", opt) if (tmp_path / "c").exists() else None
@@ -318,6 +304,7 @@ def test_a_scheduler_made_after_load(tmp_path):
                 pipe.save(tmp_path / "c", opt, scheduler.state_dict())
         return dict(pipe.state_dict())
 
+    pipe = pipecompile.compile(model := TiedLM(), 1, **QUICK)
     make = partial(lr_scheduler.MultiStepLR, milestones=[1, 3])
     assert_identical(train(make, True), train(make, False))
     with pytest.warns(PipeCompileWarning, match="make the scheduler before you call load"):

@@ -61,10 +61,8 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
     session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
     names = {key: name for name, key in keys.of.items()}
     for optimizer, saved in zip(optimizers, run["optimizers"], strict=False):
-        places = saved["state"].items()
-        state = {
-            names[key]: {entry: entries[at] for entry, at in place.items()} for key, place in places if key in names
-        }
+        places = {names[key]: place for key, place in saved["state"].items() if key in names}
+        state = {name: {entry: entries[key] for entry, key in place.items()} for name, place in places.items()}
         optimizer.resume(Common(**saved["common"]), state)
     close_unneeded_files(session)
 
@@ -123,12 +121,11 @@ def _read(session: Session, entries: Entries, key: str) -> Any:
 
 def _match_tensors(session: Session, keys: Keys, run: Run, entries: Entries, path: Path) -> dict[str, SavedTensor]:
     """By name. A non-persistent buffer is there only if training had changed it, and is taken only if it fits."""
-    wanted = keys.names | {key: name for name, key in keys.of.items() if name not in keys.optional}
-    if difference := _difference(run["tensors"], wanted, "the model"):
+    if difference := _difference(run["tensors"], keys.required, "the model"):
         raise CheckpointError(f"{path} is another model's: {difference}. {_OTHER_MODEL}")
     tensors = session.weights.in_model
     found: dict[str, SavedTensor] = {}
-    for key, name in wanted.items():
+    for key, name in keys.required.items():
         saved, tensor = entries[key], tensors[name]
         assert isinstance(saved, SavedTensor)
         if not _fits(saved, tensor):

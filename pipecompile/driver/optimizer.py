@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pipecompile.driver import agreement
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.recipe import recipe_for
 from pipecompile.driver.session import Session
@@ -67,6 +68,7 @@ class PipelineOptimizer(Optimizer):
         loss = None if closure is None else closure()
         session = self._session
         session.begin()
+        session.cluster.agree(lambda: agreement.of_optimizer(self._recipe, self.param_groups, self.names()))
         weights, gradients = session.weights, session.gradients
         labels = [label for label in self._labels() if label in gradients.holders]
         if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):
