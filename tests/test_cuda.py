@@ -7,6 +7,7 @@ import torch
 
 import pipecompile
 from benchmarks.transformer import Transformer
+from pipecompile.runtime.executor import Executor
 from tests.eager import assert_same_tensors, assert_step_matches
 from tests.launching import run, torchrun
 from tests.models import TiedLM, text
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "mixtral"])
 def test_stock_models_on_one_gpu(name):
     model, inputs = ZOO[name]()
     pipe = pipecompile.compile(model, 3, microbatches=3, device="cuda")
@@ -47,6 +48,22 @@ def test_attention_dropout_repeats_under_a_seed():
         torch.manual_seed(seed)
         losses.append(pipe.step(**inputs))
     assert losses[0] == losses[1] != losses[2]
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_the_host_never_waits_for_the_device_within_a_step(autocast, monkeypatch):
+    def strictly(executor, run=Executor.run):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run(executor)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    model, inputs = ZOO["llama"]()
+    options = {"microbatches": 3, "offload": True, "split_layers": {"lm_head": 3}, "autocast": autocast}
+    pipe = pipecompile.compile(model, 1, device="cuda", **options)
+    monkeypatch.setattr(Executor, "run", strictly)
+    assert pipe.step(**inputs).isfinite()
 
 
 @pytest.mark.parametrize("name", ["tokens", "labels"])

@@ -76,8 +76,12 @@ class Prober:
             return batch.tensors[label] if name == "input" else recorder.read(name, label).detach()
 
         near = [node for node in nodes if cost(node) <= MOST_PREFIX_WEIGHTS]
-        with private.compiling(False), eager.seeded(Seeds(), CPU):
-            values = dict(zip(near, interpret(ancestors(near), call, batch.sizes, near), strict=True))
+        prefix = ancestors(near)
+        devices = {each: fake.device for each in prefix if (fake := recorder.fake_of(each)) is not None}
+        device = next((each for each in devices.values() if each != CPU), CPU)
+        with private.compiling(False), eager.seeded(Seeds(), device):
+            results = interpret(prefix, call, batch.sizes, near, devices.__getitem__)
+            values = {node: value.to(CPU) for node, value in zip(near, results, strict=True)}
             for node in nodes:
                 if node not in values and (fake := recorder.fake_of(node)) is not None:
                     shape = [concrete(recorder.shapes.expression(size), batch.sizes) for size in fake.shape]

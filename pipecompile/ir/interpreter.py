@@ -1,4 +1,4 @@
-"""Run a small graph on the CPU, in the driver. The ranks run generated source instead."""
+"""Run a small graph in the driver, usually on the CPU. The ranks run generated source instead."""
 
 from __future__ import annotations
 
@@ -12,9 +12,20 @@ from torch.fx.node import map_aggregate
 from pipecompile.ir.graph import context, new_graph, operands
 from pipecompile.ir.sizes import Sizes, concrete
 
+_CPU = torch.device("cpu")
 
-def interpret(nodes: Iterable[Node], call: Callable[..., Any], sizes: Sizes, keep: Iterable[Node] = ()) -> list[Any]:
-    """Returns the values of the nodes to `keep`. `call(method, label, *arguments)` stands for `ctx`."""
+
+def interpret(
+    nodes: Iterable[Node],
+    call: Callable[..., Any],
+    sizes: Sizes,
+    keep: Iterable[Node] = (),
+    device_of: Callable[[Node], torch.device] | None = None,
+) -> list[Any]:
+    """Returns the values of the nodes to `keep`. `call(method, label, *arguments)` stands for `ctx`.
+
+    With `device_of`, which places what `ctx` gives, the graph runs where it was traced: some kernels exist only there.
+    """
     nodes, keep = list(nodes), list(keep)
     last_reader = {operand: node for node in nodes for operand in operands(node)} | dict.fromkeys(keep)
     values: dict[Node, Any] = {}
@@ -22,16 +33,18 @@ def interpret(nodes: Iterable[Node], call: Callable[..., Any], sizes: Sizes, kee
     def real(argument: Any) -> Any:
         if isinstance(argument, Node):
             return values.get(argument)
-        return torch.device("cpu") if isinstance(argument, torch.device) else concrete(argument, sizes)
+        return _CPU if isinstance(argument, torch.device) and device_of is None else concrete(argument, sizes)
 
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         for node in nodes:
             args, kwargs = map_aggregate((node.args, node.kwargs), real)
             if callable(node.target):
                 values[node] = node.target(*args, **kwargs)
             else:
                 value = call(node.target, *args[1:], **kwargs)
-                values[node] = value.cpu() if isinstance(value, torch.Tensor) else value
+                if isinstance(value, torch.Tensor):
+                    value = value.to(_CPU if device_of is None else device_of(node))
+                values[node] = value
             for operand in operands(node):
                 if last_reader[operand] is node:
                     del values[operand]
