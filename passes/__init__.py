@@ -33,6 +33,7 @@ from pipecompile.passes.simplify import simplify
 from pipecompile.passes.split_backward import split_backward
 from pipecompile.passes.split_batch import split_batch
 from pipecompile.passes.split_convolutions import split_convolutions
+from pipecompile.passes.trim_backward import trim_backward
 from pipecompile.passes.units import Terrain
 
 GRAPH_PASSES = (
@@ -42,6 +43,7 @@ GRAPH_PASSES = (
     split_convolutions,
     pool_statistics,
     split_batch,
+    trim_backward,
     fuse_accumulation,
 )
 
