@@ -17,7 +17,7 @@ from pipecompile.runtime.context import Rows, StepData
 from pipecompile.runtime.eager import adopt_globals
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
-from pipecompile.runtime.heap import returning_freed_memory
+from pipecompile.runtime.heap import heap_for_step
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram, Progress
 from pipecompile.runtime.moves import Mover
@@ -170,7 +170,7 @@ class Rank:
             data = StepData(self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager)
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
-                returning_freed_memory() if program.is_frugal and device.type == "cpu" else nullcontext(),
+                heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
             ):
                 self._executor = Executor(loaded, data, self._transport, self.index, share.rows, share.sizes, stopwatch)
                 self._executor.run()
