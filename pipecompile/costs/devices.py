@@ -14,14 +14,15 @@ USABLE_SHARE = 0.95
 
 NOMINAL = {
     "cpu": Hardware(
-        link_latency=1e-4,
-        link_bandwidth=2e9,
-        network_latency=3e-4,
+        link_latency=1e-3,  # the thread that receives has to wait for a core
+        link_bandwidth=1e9,
+        link_load=1.0,  # the same cores do the copying
+        network_latency=1e-3,
         network_bandwidth=1e9,
         host_bandwidth=1.5e9,
         host_load=1.0,
         task_overhead=3e-5,
-        message_overhead=3e-4,  # the same cores do the copying
+        message_overhead=2.5e-4,
         flops=5e10,
         float32_flops=5e10,
         memory_bandwidth=1e10,

@@ -1,28 +1,27 @@
-"""Time each distinct operator call once on the target device."""
+"""Time each distinct operator call on the target device, under the conditions of a step."""
 
 from __future__ import annotations
 
+import os
 import platform
 import statistics
+import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from itertools import product
-from typing import Any
+from itertools import accumulate
 
 import torch
-from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from pipecompile.costs.cache import TimingCache
 from pipecompile.costs.devices import NOMINAL
 from pipecompile.costs.estimates import estimate_all
 from pipecompile.costs.formulas import is_free, traffic
-from pipecompile.ir.graph import is_eager, method, operands, tensor_type
+from pipecompile.costs.rehearsal import Call, Rehearsal
+from pipecompile.ir.graph import is_eager, operands, tensor_type
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -30,9 +29,14 @@ MAX_SECONDS = 1.0
 MAX_BYTES = 2**30
 BUDGET_SECONDS = 10.0
 """An operator expected to take more time or memory than the first two, or met after the budget, is not timed."""
-ROUNDS = 5
-ENOUGH_SECONDS = 0.25
+HELD_BYTES = 2**28
+"""Of operands that are kept between rounds. A larger one does not fit in a cache anyway."""
+LEAST_ROUNDS, ENOUGH_SECONDS = 4, 0.25
 """Every call is timed once in each round, until it has had this long, so a machine's drift touches them all alike."""
+SPAN_SECONDS, SPAN_PASSES = 2.0, 4
+"""The rounds go on for this long, or as long as this many micro-batches would take if that is less."""
+ANCHORS = 3
+"""This many known calls are timed again with new ones, to tell how the machine's speed has changed since."""
 
 
 @dataclass(frozen=True)
@@ -42,41 +46,37 @@ class Timings:
     """The nodes whose time does not come from a formula alone."""
 
 
-@dataclass(frozen=True)
-class _Operand:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def make(self) -> Tensor:
-        """Zero is a valid index, and a half is in the domain of logarithms and probabilities."""
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        value = 0.5 if self.dtype.is_floating_point else self.dtype == torch.bool
-        storage = torch.full([max(reach, 1)], value, dtype=self.dtype, device=self.device)
-        return storage.as_strided(self.shape, self.strides)
-
-
 def time_nodes(
-    nodes: Sequence[Node], sizes: Sizes, device: torch.device, threads: int, skip: Container[Node]
+    nodes: Sequence[Node], sizes: Sizes, device: torch.device, threads: int, ranks: int, skip: Container[Node]
 ) -> Timings:
     """An operator that cannot be timed gets its formula, scaled by how far the formula was off for its kind."""
     seconds = estimate_all(nodes, sizes, NOMINAL[device.type])
-    calls = {node: _call(node, sizes) for node in nodes if not (is_free(node) or is_eager(node) or node in skip)}
+    calls = {node: Call.of(node, sizes) for node in nodes if not (is_free(node) or is_eager(node) or node in skip)}
     keys = {node: repr(call) for node, call in calls.items()}
     distinct = {key: node for node, key in keys.items()}
     estimates = {key: seconds[node] for key, node in distinct.items()}
 
-    cache = TimingCache(_describe_machine(device, threads))
+    busy = min(ranks, _cores() // threads) if device.type == "cpu" else 1
+    cache = TimingCache(_describe_machine(device, threads, busy))
     known = cache.read()
-    wanted = {
-        key: calls[distinct[key]]
-        for key in sorted(distinct, key=estimates.__getitem__)
-        if key not in known and estimates[key] <= MAX_SECONDS and _operand_bytes(distinct[key], sizes) <= MAX_BYTES
-    }
-    if wanted:
-        fresh = _time_calls(wanted, device, threads)
-        cache.add(fresh)
+    needs = {key: _operand_bytes(distinct[key], sizes) for key in sorted(distinct, key=estimates.__getitem__)}
+    # An operator without a result is an assertion, which made-up operands may fail.
+    needs = {key: size for key, size in needs.items() if calls[distinct[key]].target._schema.returns}
+    needs = {key: size for key, size in needs.items() if estimates[key] <= MAX_SECONDS and size <= MAX_BYTES}
+    if needs.keys() - known.keys():
+        repeats = Counter(keys.values())
+        anchors = sorted(needs.keys() & known.keys(), key=lambda key: -repeats[key] * known[key])[:ANCHORS]
+        needs = {key: size for key, size in needs.items() if key not in known or key in anchors}
+        rehearsals = {
+            key: Rehearsal(calls[distinct[key]], device, may_hold=total <= HELD_BYTES)
+            for key, total in zip(needs, accumulate(needs.values()), strict=True)
+        }
+        span = min(SPAN_SECONDS, SPAN_PASSES * sum(repeats[key] * estimates[key] for key in needs))
+        with _as_on_a_rank(device, threads), _neighbours((busy - 1) * (span > ENOUGH_SECONDS), threads):
+            fresh = _time_calls(rehearsals, span)
+        anchors = [key for key in anchors if key in fresh]
+        drift = sum(map(fresh.__getitem__, anchors)) / sum(map(known.__getitem__, anchors)) if anchors else 1.0
+        cache.add(fresh := {key: each / drift for key, each in fresh.items() if key not in known})
         known |= fresh
 
     by_name: dict[str, list[str]] = defaultdict(list)
@@ -90,63 +90,71 @@ def time_nodes(
     return Timings(seconds, {node for node, key in keys.items() if key in known})
 
 
-def _call(node: Node, sizes: Sizes) -> tuple[Any, Any, Any]:
-    def describe(argument: Any) -> Any:
-        if not isinstance(argument, Node):
-            return concrete(argument, sizes)
-        value = tensor_type(argument)
-        shape, strides = (tuple(concrete(size, sizes) for size in part) for part in (value.shape, value.strides))
-        return _Operand(shape, strides, value.dtype, value.device)
-
-    if method(node) == "accumulate":
-        gradient = operands(node)[0]
-        return torch.ops.aten.add_.Tensor, (describe(gradient), describe(gradient)), {}
-    return node.target, map_aggregate(node.args, describe), dict(map_aggregate(node.kwargs, describe))
-
-
 def _operand_bytes(node: Node, sizes: Sizes) -> int:
     return max(concrete(traffic(node), sizes), sum(tensor_type(operand).nbytes(sizes) for operand in operands(node)))
 
 
-def _time_calls(calls: dict[str, tuple[Any, Any, Any]], device: torch.device, threads: int) -> dict[str, float]:
-    samples: dict[str, list[float]] = defaultdict(list)
-    deadline = time.monotonic() + BUDGET_SECONDS
-    with _as_on_a_rank(device, threads):
-        for _, (key, (target, args, kwargs)) in product(range(ROUNDS), calls.items()):
-            if time.monotonic() > deadline:
-                break
-            # An operator without a result is an assertion, which made-up operands may fail.
-            if target._schema.returns and sum(samples[key]) < ENOUGH_SECONDS:
-                with suppress(RuntimeError, IndexError, ValueError):  # then its formula stands
-                    args, kwargs = map_aggregate((args, kwargs), lambda x: x.make() if isinstance(x, _Operand) else x)
-                    samples[key].append(_time(partial(target, *args, **kwargs), device))
-    return {key: statistics.median_low(times) for key, times in samples.items() if times}
+def _time_calls(rehearsals: Mapping[str, Rehearsal], span: float) -> dict[str, float]:
+    samples: dict[str, list[float]] = {key: [] for key in rehearsals}
+    pending, began, rounds = dict(rehearsals), time.monotonic(), 0
+    while pending and (rounds < LEAST_ROUNDS or time.monotonic() < began + span):
+        for key, rehearsal in list(pending.items()):
+            try:
+                if time.monotonic() < began + BUDGET_SECONDS:
+                    samples[key].append(rehearsal.run())
+            except (RuntimeError, IndexError, ValueError):  # then its formula stands
+                del pending[key]
+            else:
+                if sum(samples[key][1:]) > ENOUGH_SECONDS:
+                    del pending[key]
+        rounds += 1
+    return {key: _typical(times[1:] or times) for key, times in samples.items() if times}  # the first one sets up
 
 
-def _time(run: Callable[[], Any], device: torch.device) -> float:
-    # A GPU runs while the host goes on, so several launches share each wait.
-    launches, wait = (8, partial(torch.cuda.synchronize, device)) if device.type == "cuda" else (1, lambda: None)
-    run()
-    wait()
-    start = time.perf_counter()
-    for _ in range(launches):
-        run()
-    wait()
-    return (time.perf_counter() - start) / launches
+def _typical(times: Sequence[float]) -> float:
+    """A step is a sum, so it follows the mean. Times at which the process was not running are left out."""
+    return statistics.fmean(each for each in times if each <= 1.5 * statistics.median_low(times))
 
 
 @contextmanager
 def _as_on_a_rank(device: torch.device, threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    before, gpus = torch.get_num_threads(), [device] if device.type == "cuda" else []
     torch.set_num_threads(threads)
     try:
-        gpus = [device] if device.type == "cuda" else []
         with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(gpus):
             yield
     finally:
         torch.set_num_threads(before)
+        if gpus:
+            torch.cuda.empty_cache()  # a worker is about to need that GPU's memory
 
 
-def _describe_machine(device: torch.device, threads: int) -> str:
+@contextmanager
+def _neighbours(count: int, threads: int) -> Iterator[None]:
+    """Keep the other CPU ranks' cores busy, since they share the caches, the memory and the power."""
+    done = threading.Event()
+
+    def work() -> None:
+        torch.set_num_threads(threads)
+        weights, rows = torch.ones(8, 1024, 1024), torch.ones(256, 1024)
+        while not done.is_set():
+            torch.matmul(rows, weights)
+
+    workers = [threading.Thread(target=work, daemon=True) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+    try:
+        yield
+    finally:
+        done.set()
+        for worker in workers:
+            worker.join()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _describe_machine(device: torch.device, threads: int, busy: int) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-    return f"{platform.node()} {name} {threads} {torch.__version__} {torch.get_float32_matmul_precision()}"
+    return f"{platform.node()} {name} {threads}x{busy} {torch.__version__} {torch.get_float32_matmul_precision()}"

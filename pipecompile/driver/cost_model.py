@@ -71,7 +71,7 @@ class CostModel:
         if options.hardware is None:
             for count in timed_counts:
                 sizes = microbatch_sizes(joint.sizes, count)
-                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, skip=given)
+                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, options.gpus, skip=given)
         timed = {node for timings in self._timings.values() for node in timings.timed}
 
         seconds = self._seconds(microbatch_sizes(joint.sizes, timed_counts[0]))

@@ -57,6 +57,8 @@ class Hardware:
     """Delays a message without occupying the link. Between two ranks the worse of their figures counts."""
     link_bandwidth: float = math.inf
     """Bytes per unit of time, in each direction between each pair of ranks."""
+    link_load: float = 0.0
+    """The share of a message's time on the link for which each end cannot compute."""
     ranks_per_node: int | None = None
     """This many neighbours share a machine. By default all do."""
     network_latency: float | None = None
@@ -81,7 +83,7 @@ class Hardware:
     memory_bandwidth: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("link_latency", "task_overhead", "message_overhead", "host_load"):
+        for name in ("link_latency", "task_overhead", "message_overhead", "host_load", "link_load"):
             _check_number(self, name)
         for name in ("ranks_per_switch", *["ranks_per_node"] * (self.ranks_per_node is not None)):
             _check_number(self, name, positive=True)

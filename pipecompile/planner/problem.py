@@ -109,11 +109,14 @@ class Problem:
             sums[B] += sums[W]
         if kinds == FORWARD_ONLY:
             sums[SAVED] = sums[KEPT] = 0.0
-        messages = np.zeros(len(rank))
-        messages[1:] += remote
-        messages[:-1] += remote
+        wire = message / bandwidth[here, there]
+        messages, on_wire = np.zeros((2, len(rank)))
+        for end in (slice(1, None), slice(-1)):
+            messages[end] += remote
+            on_wire[end] += wire
         duration = sums[:kinds] / self.per_rank("speed")[rank] + self.per_rank("task_overhead")[rank]
         duration[F : B + 1] += messages * self.per_rank("message_overhead")[rank]
+        duration[F : B + 1] += on_wire * self.per_rank("link_load")[rank]
 
         stored, redo = sums[SAVED].copy(), np.full(len(rank), -1.0)
         if recomputed is not None:
@@ -135,7 +138,7 @@ class Problem:
             copy=copy,
             copy_load=copy * self.per_rank("host_load")[rank] + self.per_rank("message_overhead")[rank],
             message=message,
-            wire=message / bandwidth[here, there],
+            wire=wire,
             latency=latency[here, there] * remote,
             by_rank=rank.argsort(kind="stable"),
             first=first,
