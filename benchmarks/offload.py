@@ -26,10 +26,10 @@ def main():
     usual, dtype = (4096, torch.bfloat16) if args.device == "cuda" else (256, torch.float32)
     width, length = args.width or usual, args.length or usual
     with torch.device(args.device):
-        model = Transformer(4, width, width // 128, 1024).to("cpu", dtype)
+        model = Transformer(2, width, width // 128, 1024).to("cpu", dtype)
     batch = torch.randint(1024, (2, 8, length))
 
-    print(f"4 blocks of width {width} in {dtype}, 8 micro-batches of {length} tokens under gpipe, on {args.device}")
+    print(f"2 blocks of width {width} in {dtype}, 8 micro-batches of {length} tokens under gpipe, on {args.device}")
     print(f"{'':10}{'seconds':>9}{'simulated':>11}{'peak GiB':>10}{'planned':>9}{'loss':>10}")
     for name in ("plain", "offload", "recompute"):
         options = {"offload": name == "offload", "recompute": name == "recompute", "optimizer_bytes": 0}
