@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import sympy
@@ -15,6 +16,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    in_kernel_invocation_manager,
 )
 from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -72,6 +74,18 @@ class SymbolicShapes:
             if strides is None:
                 return torch.empty(shape, dtype=dtype, device=device)
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    def copier(self, fake: Tensor) -> Callable[[], Tensor]:
+        """Makes further fake tensors with the same sizes and strides, without calling an operator."""
+        device, layout = fake.device, (fake.storage_offset(), fake.shape, fake.stride())
+        with in_kernel_invocation_manager(self.mode), self._env.suppress_guards():
+            meta = torch.empty(0, dtype=fake.dtype, device="meta").set_(fake.untyped_storage(), *layout)
+
+        def copy() -> Tensor:
+            with torch._C._DisableTorchDispatch():
+                return FakeTensor(self.mode, meta, device)
+
+        return copy
 
     def expression(self, value: Any) -> sympy.Basic:
         """A size, symbolic or not, as an expression in our symbols."""
@@ -134,6 +148,16 @@ def _no_modes() -> Iterator[None]:
     functionalize = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(functionalize):
         yield
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def is_only_shape(value: Any) -> bool:
+    """Whether it is a dense fake tensor with no lazy sign and no known value."""
+    is_fake = isinstance(value, FakeTensor) and value.constant is None
+    return is_fake and value.layout == torch.strided and not (value.is_conj() or value.is_neg())
 
 
 def for_real(compute: Callable[[], T]) -> T:
@@ -256,6 +280,7 @@ def replacing_trunc_normal(replacement: Callable[..., Tensor]) -> Iterator[None]
         nn.init._no_grad_trunc_normal_ = original
 
 
+@lru_cache(maxsize=8192, typed=True)
 def python_source(expression: sympy.Basic) -> str:
     """A size expression as Python, which may use `math` and `torch`."""
     return PythonPrinter().doprint(expression)

@@ -19,6 +19,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.lessons import Lessons, UntraceableError
 from pipecompile.capture.origins import ModuleStack, in_models_backward
+from pipecompile.capture.repeats import Repeats
 from pipecompile.capture.values import SELECTING, Values
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, context, info, new_graph
@@ -41,6 +42,7 @@ class Recorder(private.TorchDispatchMode):
         self.fixed_at: Origin | None = None
         """Where the model turned the symbol for its rows into a number."""
         self._modules, self._read = modules, read
+        self._repeats = Repeats(shapes)
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
         self._fakes: dict[Node, Any] = {}
         self._forward: list[Info] = []
@@ -112,7 +114,7 @@ class Recorder(private.TorchDispatchMode):
             raise self.untraceable("the model draws from a torch.Generator of its own", "Use the default generator")
         self.values.end_trial()
         try:
-            result = func(*args, **kwargs)
+            result = self._repeats.call(func, args, kwargs)
         except private.DEPENDS_ON_VALUES:
             if func not in SELECTING:
                 raise

@@ -1,0 +1,64 @@
+"""Time `pipecompile.compile` on SmolLM2-135M, each time in a new process with empty caches.
+
+    python -m benchmarks.compile_time [cold] [depth]
+
+cold   The published model on 2 and on 4 ranks, with example_inputs and default options. It is downloaded once.
+depth  The same architecture with 30 and with 300 layers, on the meta device.
+
+Importing the libraries and loading the model are not counted.
+"""
+
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from benchmarks.parts import run_parts
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, LENGTH = 8, 128
+MOST_SECONDS, MOST_GROWTH = 20, 12
+
+
+def compile_once(ranks, layers, caches):
+    os.environ["NUMBA_CACHE_DIR"] = caches
+    import torch
+    import transformers
+
+    import pipecompile
+
+    if layers is None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    else:
+        config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=layers)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    tokens = torch.randint(model.config.vocab_size, (ROWS, LENGTH))
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    os.environ["XDG_CACHE_HOME"] = caches  # only now, since the download is kept there too
+
+    start, cpu_start = time.perf_counter(), time.process_time()
+    pipecompile.compile(model.train(), ranks, example_inputs=inputs)
+    return time.perf_counter() - start, time.process_time() - cpu_start
+
+
+def seconds(ranks, layers=None):
+    with tempfile.TemporaryDirectory() as caches, ProcessPoolExecutor(1, get_context("spawn")) as process:
+        wall, cpu = process.submit(compile_once, ranks, layers, caches).result()
+    print(f"{ranks} ranks{f', {layers} layers' * bool(layers)}: {wall:.1f} s ({cpu:.1f} s of CPU time)", flush=True)
+    return wall
+
+
+def cold():
+    return max(seconds(ranks) for ranks in (2, 4)) < MOST_SECONDS
+
+
+def depth():
+    shallow, deep = seconds(4, 30), seconds(4, 300)
+    print(f"ten times the layers take {deep / shallow:.1f} times as long (target at most {MOST_GROWTH})")
+    return deep / shallow <= MOST_GROWTH
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [cold, depth])
