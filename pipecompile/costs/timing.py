@@ -27,14 +27,15 @@ from pipecompile.ir.sizes import Sizes, concrete
 
 MAX_SECONDS = 1.0
 MAX_BYTES = 2**30
-BUDGET_SECONDS = 10.0
+BUDGET_SECONDS = {"cpu": 4.0, "cuda": 10.0}
 """An operator expected to take more time or memory than the first two, or met after the budget, is not timed."""
 HELD_BYTES = 2**28
 """Of operands that are kept between rounds. A larger one does not fit in a cache anyway."""
-LEAST_ROUNDS, ENOUGH_SECONDS = 4, 0.25
-"""Every call is timed once in each round, until it has had this long, so a machine's drift touches them all alike."""
-SPAN_SECONDS, SPAN_PASSES = 2.0, 4
-"""The rounds go on for this long, or as long as this many micro-batches would take if that is less."""
+LEAST_ROUNDS, ENOUGH_SECONDS = 4, 0.02
+"""Every call is timed once in each round, so a machine's drift touches them all alike. When the span is over, only
+calls that have had fewer rounds and less time than this go on."""
+SPAN_PASSES = 4
+"""The span is no longer than this many micro-batches would take."""
 ANCHORS = 3
 """This many known calls are timed again with new ones, to tell how the machine's speed has changed since."""
 
@@ -47,7 +48,13 @@ class Timings:
 
 
 def time_nodes(
-    nodes: Sequence[Node], sizes: Sizes, device: torch.device, threads: int, ranks: int, skip: Container[Node]
+    nodes: Sequence[Node],
+    sizes: Sizes,
+    device: torch.device,
+    threads: int,
+    ranks: int,
+    skip: Container[Node],
+    span: float,
 ) -> Timings:
     """An operator that cannot be timed gets its formula, scaled by how far the formula was off for its kind."""
     seconds = estimate_all(nodes, sizes, NOMINAL[device.type])
@@ -71,9 +78,9 @@ def time_nodes(
             key: Rehearsal(calls[distinct[key]], device, may_hold=total <= HELD_BYTES)
             for key, total in zip(needs, accumulate(needs.values()), strict=True)
         }
-        span = min(SPAN_SECONDS, SPAN_PASSES * sum(repeats[key] * estimates[key] for key in needs))
-        with _as_on_a_rank(device, threads), _neighbours((busy - 1) * (span > ENOUGH_SECONDS), threads):
-            fresh = _time_calls(rehearsals, span)
+        span = min(span, SPAN_PASSES * sum(repeats[key] * estimates[key] for key in needs))
+        with _as_on_a_rank(device, threads), _neighbours((busy - 1) * (span > 10 * ENOUGH_SECONDS), threads):
+            fresh = _time_calls(rehearsals, span, BUDGET_SECONDS[device.type])
         anchors = [key for key in anchors if key in fresh]
         drift = sum(map(fresh.__getitem__, anchors)) / sum(map(known.__getitem__, anchors)) if anchors else 1.0
         cache.add(fresh := {key: each / drift for key, each in fresh.items() if key not in known})
@@ -94,20 +101,20 @@ def _operand_bytes(node: Node, sizes: Sizes) -> int:
     return max(concrete(traffic(node), sizes), sum(tensor_type(operand).nbytes(sizes) for operand in operands(node)))
 
 
-def _time_calls(rehearsals: Mapping[str, Rehearsal], span: float) -> dict[str, float]:
+def _time_calls(rehearsals: Mapping[str, Rehearsal], span: float, budget: float) -> dict[str, float]:
     samples: dict[str, list[float]] = {key: [] for key in rehearsals}
-    pending, began, rounds = dict(rehearsals), time.monotonic(), 0
-    while pending and (rounds < LEAST_ROUNDS or time.monotonic() < began + span):
+    pending, began = dict(rehearsals), time.monotonic()
+    while pending:
         for key, rehearsal in list(pending.items()):
+            times, spent = samples[key], time.monotonic() - began
+            is_enough = len(times) >= LEAST_ROUNDS or sum(times[1:]) > ENOUGH_SECONDS
+            if spent > budget or (spent > span and is_enough):
+                del pending[key]
+                continue
             try:
-                if time.monotonic() < began + BUDGET_SECONDS:
-                    samples[key].append(rehearsal.run())
+                times.append(rehearsal.run())
             except (RuntimeError, IndexError, ValueError):  # then its formula stands
                 del pending[key]
-            else:
-                if sum(samples[key][1:]) > ENOUGH_SECONDS:
-                    del pending[key]
-        rounds += 1
     return {key: _typical(times[1:] or times) for key, times in samples.items() if times}  # the first one sets up
 
 

@@ -25,6 +25,9 @@ from pipecompile.passes.units import Terrain, Units, floating_nodes
 from pipecompile.planner.problem import Problem
 from pipecompile.runtime.operators import SOFTMAX_GRADIENT
 
+TIMING_SECONDS, PIECES_SECONDS = 2.0, 1.0
+"""For timing a model; and for the pieces of its split layers, when the rest is known."""
+
 
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
     """Of the largest micro-batch."""
@@ -69,9 +72,10 @@ class CostModel:
         """Whether the user's estimates of memory take the place of some of the graph's."""
         self._timings: dict[int, Timings] = {}
         if options.hardware is None:
+            span = (PIECES_SECONDS if splits else TIMING_SECONDS) / len(timed_counts)
             for count in timed_counts:
                 sizes = microbatch_sizes(joint.sizes, count)
-                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, options.gpus, skip=given)
+                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, options.gpus, given, span)
         timed = {node for timings in self._timings.values() for node in timings.timed}
 
         seconds = self._seconds(microbatch_sizes(joint.sizes, timed_counts[0]))
