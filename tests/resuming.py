@@ -20,11 +20,13 @@ def adamw(model):
 class Run:
     """Batches come from the global generator, so two runs see the same ones only if that was restored."""
 
-    def __init__(self, ranks, build=TiedLM, optimizers=adamw, batch=text, device="cpu", seed=0, **options):
+    def __init__(
+        self, ranks, build=TiedLM, optimizers=adamw, batch=text, device="cpu", runs_on="cpu", seed=0, **options
+    ):
         torch.manual_seed(seed), random.seed(seed), np.random.seed(seed)
         with torch.device(device):
             self.model = build()
-        self.pipe, self.batch = pipecompile.compile(self.model, ranks, **QUICK | options), batch
+        self.pipe, self.batch = pipecompile.compile(self.model, ranks, device=runs_on, **QUICK | options), batch
         self.optimizers = [self.pipe.optimizer(each) for each in optimizers(self.model)]
         self.schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(each, 8) for each in self.optimizers]
 
@@ -50,7 +52,7 @@ class Run:
         """All that a checkpoint restores."""
         optimizers = [each.state_dict() for each in self.optimizers]
         rates = [float(group["lr"]) for each in optimizers for group in each["param_groups"]]
-        moments = [{index: dict(state) for index, state in each["state"].items()} for each in optimizers]
+        moments = [each["state"] for each in optimizers]
         return dict(self.pipe.state_dict()), moments, rates, torch.get_rng_state(), self.pipe.loss_scale
 
 

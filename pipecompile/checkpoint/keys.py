@@ -33,6 +33,8 @@ class Keys:
         """By name: the first key, or one of ours for a tensor that the state dict leaves out."""
         self.optional = {names[id(buffer)] for buffer in private.unsaved_buffers(session.model)} - first.keys()
         """The names of the non-persistent buffers."""
+        self.required = self.names | {key: name for name, key in self.of.items() if name not in self.optional}
+        """By key, the names of the tensors that every checkpoint of this model has."""
 
     def others(self) -> dict[str, Any]:
         """The rest of the state dict: extra state, and what hooks compute. Only for those is the model gathered."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pipecompile.errors import CheckpointError
 from pipecompile.runtime.blueprint import Blueprint, Stored
+from pipecompile.runtime.optimizer import Common
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import OpenFile, Record, Saved, SavedTensor, Writer, check_visible
 
@@ -50,10 +51,8 @@ def write(rank: Rank, path: str, labels: Sequence[str], optimizers: Sequence[int
     return Written(tensors, states)
 
 
-def optimizer_settings(rank: Rank, key: int) -> dict[int, dict[str, Any]]:
-    """By index, for the groups of which this rank steps a parameter."""
-    groups = enumerate(rank.optimizers[key].optimizer.param_groups)
-    return {at: {name: group[name] for name in group if name != "params"} for at, group in groups if group["params"]}
+def optimizer_common(rank: Rank, key: int) -> Common | None:
+    return rank.optimizers[key].common()
 
 
 def keep_open(rank: Rank, paths: Iterable[str]) -> None:
@@ -115,5 +114,6 @@ def write_shards(
     for path, conversions in shards.items():
         check_visible(os.path.dirname(path))
         save_file({key: value for each in conversions for key, value in each.run(read).items()}, path, EXPORTED)
+        os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)  # safetensors lets only the owner read it
         with open(path, "rb") as stream:
             os.fsync(stream.fileno())
