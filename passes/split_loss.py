@@ -244,7 +244,8 @@ class _Splitter:
         if given["reduction"] == NONE:
             return self._as_loss(node, self._as_column(given["grad_output"], op), labels, op)
         each = op.cast(given["grad_output"], self._dtype)
-        each = op(aten.div.Tensor, each, given["total_weight"]) if given["reduction"] == MEAN else each
+        if given["reduction"] == MEAN:
+            each = op(aten.div.Tensor, each, op.cast(given["total_weight"], self._dtype))
         return self._as_loss(node, each, labels, op)
 
     def _as_loss(self, nll: Node, value: Node, labels: Node, op: Writer) -> Node:

@@ -70,7 +70,8 @@ class Terrain:
         self._weights: dict[int, list[Node]] = {}
         for node in placed:
             if info(node).phase is Phase.F and not method(node):
-                self._operators.setdefault(info(node).position, node)
+                if _only_prepares(self._operators.setdefault(info(node).position, node)) and not _only_prepares(node):
+                    self._operators[info(node).position] = node  # a piece has one name with autocast and without
                 if weights := [source for source in map(storage_of, operands(node)) if method(source) == "weight"]:
                     self._weights.setdefault(info(node).position, []).extend(weights)
         self._positions = sorted(self._operators)
@@ -165,6 +166,10 @@ class Terrain:
             for weight in weights:
                 reads.setdefault(label(weight), position)
         return reads
+
+
+def _only_prepares(node: Node) -> bool:
+    return is_view(node) or op_name(node) == "_to_copy"
 
 
 def _live_bytes(nodes: Iterable[Node], sizes: Sizes, length: int, overhead: int) -> list[int]:

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +15,9 @@ import pipecompile
 from pipecompile import LayerCost, Plan, PlanError, RankError
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.onnx_chain import check_files, largest_error
+from tests.random_plans import random_plan
+from tests.test_random_graphs import RandomModel
+from tests.test_random_graphs import batch as random_batch
 from tests.zoo import ZOO
 
 VOCAB = 50
@@ -95,6 +100,38 @@ def test_training_and_resuming_show_one_whole_weight(optimizer):
             assert_same_tensors({key: saved["state"][index][key] for key in state}, state, 10 * tolerance)
         ours.load_state_dict(expected)
         pipe.load_state_dict(reference.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs_in_pieces_under_random_plans(seed):
+    generator = random.Random(seed)
+    torch.manual_seed(seed)
+    model, first = RandomModel(generator), random_batch(6, 4)
+    layers = {name: generator.randint(2, 4) for name in ("embed", *generator.sample(["layers.1", "layers.4"], 1))}
+    options = {"example_inputs": first, "hardware": "h100", "schedule": "gpipe", "split_layers": layers}
+    units = pipecompile.compile(model, 1, **options).plan
+    plan = random_plan(generator, len(units.layers), generator.randint(2, 4), generator.randint(2, 5), saving=seed % 2)
+    pipe, reference = compile_with_reference(model, plan.ranks, plan=replace(plan, binding=units.binding))
+    for inputs in (first, random_batch(3, 6)):
+        assert_step_matches(pipe, reference, *inputs)
+
+
+def test_a_tied_head_keeps_its_cuts_when_autocast_ends():
+    with torch.autocast("cpu"):
+        pipe, _ = one_stage_per_unit(LM(), 2, batch := text(), split_layers={"head": 3})
+    held = [stage.pieces for stage in pipe.stages]
+    pipe.step(**batch)
+    assert [stage.pieces for stage in pipe.stages] == held
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_pieces_on_one_gpu(autocast):
+    pipe, reference = one_stage_per_unit(LM(), 2, text(), split_layers={"head": 4}, device="cuda", autocast=autocast)
+    assert_step_matches(pipe, reference, tolerance=5e-2 if autocast else 1e-4, **text())
+    assert not any("log_softmax" in stage.code for stage in pipe.stages)
+    with pytest.raises(RankError, match="out of bounds"):
+        pipe.step(text()["ids"], torch.full((6, 7), VOCAB))
 
 
 def test_logits_that_are_asked_for_are_joined():

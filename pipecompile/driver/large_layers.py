@@ -24,6 +24,8 @@ LEAST_ELEMENTS, LEAST_OVERHEADS = 2**18, 8
 """But it has this many weights, and it takes as long as this many tasks' overheads, unless memory needs it."""
 ALIGNMENTS = (128, 8, 1)
 """Matrix kernels are fastest on multiples of these."""
+WORTH_SPLITTING = 0.02
+"""The share of the simulated step that splitting must save."""
 LOOK_SECONDS = 0.15
 
 
@@ -65,7 +67,18 @@ def requested_splits(joint: Joint, counts: Mapping[str, int]) -> Splits:
     return splits
 
 
-def quick_step_time(problem: Problem, constraints: Constraints) -> float:
+def pays(split: Problem, whole: Problem, constraints: tuple[Constraints, Constraints]) -> bool | None:
+    """Whether the first is enough faster than the second, by a short search. None if neither seems to fit."""
+    time = _quick_step_time(split, constraints[0]) / (1 - WORTH_SPLITTING)
+    speeds = whole.per_rank("speed")
+    busiest = max(whole.total_time[-1] / speeds.sum(), max(layer.time for layer in whole.layers) / speeds.max())
+    if time < whole.microbatches * busiest:
+        return True
+    rival = _quick_step_time(whole, constraints[1])
+    return None if time == rival == math.inf else time < rival
+
+
+def _quick_step_time(problem: Problem, constraints: Constraints) -> float:
     """What a short search reaches, with the exchange of tied weights. Infinite if it finds nothing that fits."""
     stages = constraints.least_stages(problem.ranks)
     if len(constraints.forced) >= stages or not Starts(problem, constraints).is_possible(stages):
@@ -89,8 +102,11 @@ def _pieces_for(layer: Layer, costs: Sequence[LayerCost], problem: Problem) -> i
         overhead = LEAST_OVERHEADS * (hardware.task_overhead + 2 * hardware.message_overhead)
         count = math.ceil(share * PIECES_PER_RANK)
         count = min(count, int(time / overhead) if overhead else count, 4 * problem.ranks)
-    needs = sum(each.parameter_bytes + each.saved_bytes + each.working_bytes for each in costs)
-    if (load := needs / problem.per_rank("memory").min()) > LARGE_IN_MEMORY and (problem.ranks > 1 or layer.loss):
+    limits = problem.per_rank("memory")
+    needs = sum(each.parameter_bytes for each in costs) * (problem.ranks > 1)
+    needs += sum(each.saved_bytes + each.working_bytes for each in costs if layer.loss is not None)
+    could_fit = problem.per_layer("parameter_bytes").sum() < limits.sum()
+    if could_fit and (load := needs / limits.min()) > LARGE_IN_MEMORY:
         count = max(count, math.ceil(load * PIECES_PER_RANK))
     return min(count, int(tensor_type(layer.weights[0]).numel) // LEAST_ELEMENTS, layer.rows, MAX_PIECES)
 

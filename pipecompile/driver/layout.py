@@ -14,7 +14,7 @@ from torch import nn
 
 from pipecompile.costs.devices import this_machine
 from pipecompile.driver.cost_model import CostModel, microbatch_sizes
-from pipecompile.driver.large_layers import has_large_weight, proposed_splits, quick_step_time, requested_splits
+from pipecompile.driver.large_layers import has_large_weight, proposed_splits, pays, requested_splits
 from pipecompile.driver.memory import peak_memory
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn
@@ -32,8 +32,6 @@ from pipecompile.planner.problem import Problem
 from pipecompile.planner.replay import unlimited
 
 USUAL_MICROBATCHES_PER_RANK = 4
-WORTH_SPLITTING = 0.02
-"""The share of the simulated step that splitting layers must save."""
 
 
 @dataclass(frozen=True)
@@ -122,10 +120,13 @@ class _Variant:
     def usual_problem(self, hardware: tuple[Hardware, ...]) -> Problem:
         return self._problem(self._usual, hardware)
 
-    def quick_times(self, hardware: tuple[Hardware, ...]) -> Iterator[float]:
-        """With the usual micro-batches, and then with the smallest."""
+    def beats(self, other: _Variant, hardware: tuple[Hardware, ...]) -> bool:
+        """With the usual micro-batches; or with the smallest, if neither fits with those."""
         for count in dict.fromkeys((self._usual, self._counts[-1])):
-            yield quick_step_time(self._problem(count, hardware), self._constraints)
+            problems = self._problem(count, hardware), other._problem(count, hardware)
+            if (verdict := pays(*problems, (self._constraints, other._constraints))) is not None:
+                return verdict
+        return False
 
     def layout(self, hardware: tuple[Hardware, ...]) -> Layout:
         joint, costs = self._joint, self._costs
@@ -161,10 +162,7 @@ def _variants(
         split = variant(splits)
     except PlanError:  # split_at or costs names something that the pieces have taken the place of
         return [whole]
-    for with_pieces, without in zip(split.quick_times(hardware), whole.quick_times(hardware), strict=True):
-        if min(with_pieces, without) < math.inf:
-            return [split, whole] if with_pieces < (1 - WORTH_SPLITTING) * without else [whole, split]
-    return [whole, split]
+    return [split, whole] if split.beats(whole, hardware) else [whole, split]
 
 
 def _first_that_fits(variants: Sequence[_Variant], hardware: tuple[Hardware, ...]) -> Layout:

@@ -14,7 +14,7 @@ from pipecompile.emit.report.modules import stage_modules
 from pipecompile.emit.text import dtype_name
 from pipecompile.ir.costs import PRESETS, Hardware
 from pipecompile.ir.graph import label, method, operands, tensor_type
-from pipecompile.ir.pieces import pieces_of
+from pipecompile.ir.pieces import piece_called, pieces_of
 from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
 from pipecompile.ir.profile import Profile
 from pipecompile.ir.sizes import ROWS, Sizes, lengths
@@ -124,6 +124,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
     busiest, reason = bottleneck(plan, outcome, busy)
     nodes = [node for stage in staged.stages for node in stage.nodes()]
     users = executable.ranks_using("weight", "grad", "accumulate")
+    whole = {name: ranks for name, ranks in users.items() if piece_called(name, layout.splits).rows is None}
     return Summary(
         model=model,
         parameters=sum(math.prod(shape) for _, shape in layout.binding.parameters),
@@ -145,7 +146,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         gain=baseline.step_time / plan.step_time if plan.step_time else 1.0,
         cost_sources=dict(layout.sources),
         uncosted=layout.uncosted,
-        shared_weights={name: ranks for name, ranks in users.items() if len(ranks) > 1},
+        shared_weights={name: ranks for name, ranks in whole.items() if len(ranks) > 1},
         split_weights={
             name: [
                 SplitPiece(*ends, users.get(piece.label, []))

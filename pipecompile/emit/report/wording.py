@@ -52,13 +52,7 @@ def findings(summary: Summary) -> Iterator[str]:
         yield f"No cost is known for {', '.join(summary.uncosted)}, beyond moving the data. Give one in costs=."
     if summary.eager_modules:
         yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
-    split = list(summary.split_weights.items())
-    for name, pieces in split[:MAX_LISTED]:
-        ranks = sorted({rank for piece in pieces for rank in piece.ranks})
-        where = f", on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
-        yield f"{name} is split into {len(pieces)} pieces of about {pieces[-1].stop // len(pieces):,} rows{where}."
-    if len(split) > MAX_LISTED:
-        yield f"Also split: {counted(len(split) - MAX_LISTED, 'more weight')}."
+    yield from _splits(summary)
     shared = list(summary.shared_weights.items())
     yield from (f"{name} is shared by ranks {', '.join(map(str, ranks))}." for name, ranks in shared[:MAX_LISTED])
     if len(shared) > MAX_LISTED:
@@ -73,6 +67,18 @@ def findings(summary: Summary) -> Iterator[str]:
 
 def seconds(time: float) -> str:
     return "0" if time == 0 else f"{time * 1e6:.1f} us" if time < 1e-4 else format_seconds(time)
+
+
+def _splits(summary: Summary) -> Iterator[str]:
+    split = list(summary.split_weights.items())
+    for name, pieces in split[:MAX_LISTED]:
+        ranks = sorted({rank for piece in pieces for rank in piece.ranks})
+        where = f", on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
+        shared = sum(len(piece.ranks) > 1 for piece in pieces)
+        text = f"{name} is split into {len(pieces)} pieces of about {pieces[-1].stop // len(pieces):,} rows{where}."
+        yield text + f" Ranks share {shared} of them." * bool(shared)
+    if len(split) > MAX_LISTED:
+        yield f"Also split: {counted(len(split) - MAX_LISTED, 'more weight')}."
 
 
 def _stage_table(summary: Summary) -> Table:
