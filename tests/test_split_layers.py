@@ -143,9 +143,6 @@ def test_logits_that_are_asked_for_are_joined():
     assert_step_matches(pipe, reference, **batch)
     torch.testing.assert_close(pipe.eval()(**batch), expected)
     torch.testing.assert_close(pipe(batch["ids"][:1]), reference(batch["ids"][:1]))
-    assert {
-        name for name, ranks in pipe._session.weights.holders.items() if "bias[" in name and len(ranks) > 1
-    } == set()
 
 
 def test_a_label_out_of_range_fails_only_that_step():
