@@ -80,6 +80,8 @@ class OptimizerGuard:
         self._handle.remove()
 
     def _check(self, optimizer: Optimizer) -> None:
+        if _is_wrapper(optimizer):
+            return
         if optimizer in self.originals or (self._gradients.holders and self._is_stranded(optimizer)):
             raise PipeCompileError(
                 "this optimizer cannot reach the weights and gradients on the ranks. Step the one that "
@@ -89,7 +91,7 @@ class OptimizerGuard:
     def _is_stranded(self, optimizer: Optimizer) -> bool:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         ours = [parameter for parameter in self._model.parameters() if id(parameter) in held]
-        return bool(ours) and all(parameter.grad is None for parameter in ours) and not _is_wrapper(optimizer)
+        return bool(ours) and all(parameter.grad is None for parameter in ours)
 
 
 def _way_back(model: nn.Module) -> str:
