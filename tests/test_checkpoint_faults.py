@@ -6,7 +6,7 @@ import json
 import os
 import pickle
 import shutil
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -27,14 +27,23 @@ def contents(path):
     return {file.relative_to(path): file.is_file() and file.read_bytes() for file in sorted(path.rglob("*"))}
 
 
+@cache
+def shared_run():
+    return Run(2)
+
+
 @pytest.fixture
 def run(tmp_path):
     """It was saved in tmp_path / "c" a step ago."""
-    run = Run(2)
+    run = shared_run()
     run.train(1)
     run.save(tmp_path / "c")
     run.train(1)
     return run
+
+
+def steps_of(run):
+    return run.schedulers[0].last_epoch
 
 
 def before_file_operations(patch, action):
@@ -49,6 +58,7 @@ def before_file_operations(patch, action):
     patch.setattr(saved.Writer, "add_bytes", lambda *args: wrapped(add_bytes, *args))
 
 
+@cache
 def tiny():
     run = Run(2, lambda: nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)), loss_fn=nn.MSELoss())
     run.batch = lambda: {"input": torch.randn(2, 2), "target": torch.randn(2, 2)}
@@ -144,7 +154,7 @@ def assert_refused(run, path, message):
 
 
 def test_damage_to_any_file_is_noticed(tmp_path, run):
-    run.pipe.step(**text())
+    run.pipe.step(**text())  # a refusal keeps the gradients too
     files = [file for file in (tmp_path / "c").rglob("*") if file.is_file()]
     assert len(files) == 5
     for file in files:
@@ -216,9 +226,10 @@ def test_what_is_no_checkpoint_is_refused(tmp_path, run):
 
 
 def test_loading_unpickles_no_metadata(tmp_path, run, monkeypatch):
+    steps = steps_of(run)
     for name in ("load", "Unpickler"):
         monkeypatch.delattr(pickle, name)
-    assert run.load(tmp_path / "c").schedulers[0].last_epoch == 1
+    assert steps_of(run.load(tmp_path / "c")) == steps - 1
 
 
 def test_bad_arguments_lose_nothing(tmp_path, run):
@@ -245,9 +256,9 @@ def test_bad_arguments_lose_nothing(tmp_path, run):
         with pytest.raises(error, match="path"):
             pipe.save(path)
     assert contents(tmp_path) == before
-    pipe.close()
+    (closed := Run(1).pipe).close()
     with pytest.raises(PipeCompileError, match="closed"):
-        pipe.save(tmp_path / "c")
+        closed.save(tmp_path / "c")
 
 
 def test_the_users_files_stay(tmp_path, run):
@@ -260,7 +271,7 @@ def test_the_users_files_stay(tmp_path, run):
     run.save(tmp_path / "link")
     assert all(file.read_text() == "mine" for file in mine) and (tmp_path / "link").is_symlink()
     shutil.move(path, tmp_path / "moved")
-    assert run.load(tmp_path / "moved").schedulers[0].last_epoch == 2
+    assert steps_of(Run(1).load(tmp_path / "moved")) == steps_of(run)
 
 
 def test_two_runs_do_not_save_to_one_folder_at_once(tmp_path, run):
@@ -280,7 +291,7 @@ def test_a_load_follows_a_save_that_overtakes_it(tmp_path, run, monkeypatch):
         return entries
 
     monkeypatch.setattr(folder, "read_entries", overtaken)
-    assert Run(2).load(tmp_path / "c").schedulers[0].last_epoch == 2
+    assert steps_of(Run(2).load(tmp_path / "c")) == steps_of(run)
 
 
 def test_a_rank_that_does_not_see_the_folder_says_so(tmp_path, run, monkeypatch):

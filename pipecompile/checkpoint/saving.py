@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from pipecompile.checkpoint import folder
@@ -16,6 +17,7 @@ from pipecompile.checkpoint.resuming import close_unneeded_files
 from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.session import Session
+from pipecompile.driver.weights import Weights
 from pipecompile.emit.files import checked_path
 from pipecompile.runtime import checkpoints, plain_data
 from pipecompile.runtime.saved import Saved, SavedTensor, value_of
@@ -24,61 +26,56 @@ from pipecompile.runtime.saved import Saved, SavedTensor, value_of
 def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], extra: Any) -> None:
     cluster = session.cluster
     target = agreed_path(cluster, "save", path, {"number of optimizers": len(optimizers)})
-    generators = cluster.gather(read_generators())
-    keys = Keys(session)
     close_unneeded_files(session)
     with explained(f"the save to {target} failed, and nothing was lost"), ExitStack() as cleanup:
         draft = cluster.from_first(lambda: cleanup.enter_context(folder.new_save(checked_path(target, "folder"))))
         file = DriverFile(cluster, folder.data_file(draft, None), cleanup)
-        ours: dict[str, Saved] = {EXTRA: file.write(lambda writer: writer.add_bytes(plain_data.dumps(extra, "extra")))}
-        others = {key: file.add(value, key) for key, value in _flattened(keys.others()).items()}
-
-        weights = session.weights
-        names = [name for name in weights.in_model if name not in keys.optional or name in weights.stepped]
-        labels = [piece.label for name in names if weights.is_placed(name) for piece in weights.pieces(name)]
-        started = [each.key for each in optimizers if each.is_on_ranks]
-        written = on_ranks(
-            cluster,
-            checkpoints.write,
-            lambda rank: (folder.data_file(draft, rank), [x for x in labels if weights.owner(x) == rank], started),
-        )
-        tensors = _tensors(
-            session, names, {label: saved for part in written for label, saved in part.tensors.items()}, file
-        )
-        entries = {key: tensors[name] for key, name in keys.names.items()} | {keys.of[n]: tensors[n] for n in names}
-
-        described = []
-        for index, optimizer in enumerate(optimizers):
-            states = _states(optimizer, [part.states.get(optimizer.key, {}) for part in written], file)
-            described.append(_describe(optimizer, keys, states, f"{OURS}optimizer.{index}.", ours))
-        run = Run(
-            tensors=[
-                *keys.names,
-                *(keys.of[n] for n in names if n not in keys.optional and keys.of[n] not in keys.names),
-            ],
-            module_states={name: module.get_extra_state() for name, module in stateful_modules(session.model).items()},
-            optimizers=described,
-            loss_scale=asdict(session.gradients.loss_scale),
-            steps=session.runner.steps,
-            script_generators=generators,
-            rank_generators=on_ranks(cluster, checkpoints.generators, lambda rank: ()),
-        )
-        ours[RUN] = file.add(run, "the optimizer's settings or a module's extra state")
+        saved_extra = file.write(lambda writer: writer.add_bytes(plain_data.dumps(extra, "extra")))
+        entries = _write_state(session, optimizers, draft, file) | {EXTRA: saved_extra}
         file.close()
-        cluster.from_first(lambda: folder.commit(draft, {**entries, **others, **ours}, target))
+        cluster.from_first(lambda: folder.commit(draft, entries, target))
 
 
-def _tensors(
-    session: Session, names: Sequence[str], pieces: Mapping[str, SavedTensor], file: DriverFile
-) -> dict[str, SavedTensor]:
-    """Before the first step no rank holds a tensor. Then they pass through this process, one at a time."""
-    weights = session.weights
-    return {
-        name: SavedTensor.cat([pieces[piece.label] for piece in weights.pieces(name)])
-        if weights.is_placed(name)
-        else file.add_tensor(weights.read([name])[name])
-        for name in names
-    }
+def _write_state(
+    session: Session, optimizers: Sequence[PipelineOptimizer], draft: Path, file: DriverFile
+) -> dict[str, Saved]:
+    cluster, weights, keys = session.cluster, session.weights, Keys(session)
+    entries = {key: file.add(value, key) for key, value in _flattened(keys.others()).items()}
+
+    changed = {keys.of[name]: name for name in sorted(keys.optional & weights.stepped)}
+    names = list(dict.fromkeys((keys.required | changed).values()))
+    owners = {label: weights.owner(label) for label in weights.labels(filter(weights.is_placed, names))}
+    started = [each.key for each in optimizers if each.is_on_ranks]
+
+    def arguments(rank: int) -> tuple[Any, ...]:
+        return folder.data_file(draft, rank), [label for label in owners if owners[label] == rank], started
+
+    written = on_ranks(cluster, checkpoints.write, arguments)
+    pieces = {label: saved for part in written for label, saved in part.tensors.items()}
+    tensors = {name: _whole(weights, name, pieces, file) for name in names}
+    entries |= {key: tensors[name] for key, name in (keys.required | changed).items()}
+
+    described = []
+    for index, optimizer in enumerate(optimizers):
+        states = _states(optimizer, [part.states.get(optimizer.key, {}) for part in written], file)
+        described.append(_describe(optimizer, keys, states, f"{OURS}optimizer.{index}.", entries))
+    run = Run(
+        tensors=list(keys.required),
+        module_states={name: module.get_extra_state() for name, module in stateful_modules(session.model).items()},
+        optimizers=described,
+        loss_scale=asdict(session.gradients.loss_scale),
+        steps=session.runner.steps,
+        script_generators=cluster.gather(read_generators()),
+        rank_generators=on_ranks(cluster, checkpoints.generators, lambda rank: ()),
+    )
+    return entries | {RUN: file.add(run, "the optimizer's settings or a module's extra state")}
+
+
+def _whole(weights: Weights, name: str, pieces: Mapping[str, SavedTensor], file: DriverFile) -> SavedTensor:
+    """Before the first step no rank holds a tensor. Then it passes through this process."""
+    if weights.is_placed(name):
+        return SavedTensor.cat([pieces[label] for label in weights.labels([name])])
+    return file.add_tensor(weights.read([name])[name])
 
 
 def _states(
@@ -108,11 +105,11 @@ def _describe(
     for name, state in states.items():
         places[keys.of[name]] = {entry: f"{prefix}{keys.of[name]}.{entry}" for entry in state}
         entries |= dict(zip(places[keys.of[name]].values(), state.values(), strict=True))
-    groups = [
-        {key: value for key, value in settings.items() if not callable(value)} | {"params": [keys.of[n] for n in names]}
-        for settings, names in zip(optimizer.settings(), optimizer.names(), strict=True)
-    ]
-    return SavedOptimizer(kind=optimizer.kind, groups=groups, state=places)
+    common = optimizer.common()
+    for index, settings in common.settings.items():
+        common.settings[index] = {key: value for key, value in settings.items() if not callable(value)}
+    groups = [[keys.of[name] for name in names] for names in optimizer.names()]
+    return SavedOptimizer(kind=optimizer.kind, groups=groups, common=common._asdict(), state=places)
 
 
 def _flattened(state: dict[str, Any]) -> dict[str, Any]:

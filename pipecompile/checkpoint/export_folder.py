@@ -1,0 +1,58 @@
+"""An export's folder, where new files take the place of an earlier export's. Only the first process runs this code."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipecompile.checkpoint.folder import locked, sync_folder
+from pipecompile.emit.files import check_replaceable
+from pipecompile.loading.files import INDEX, SINGLE
+
+_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_DRAFT = ".pipecompile-export-"
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    check_replaceable(folder, [file.name for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name)])
+    with locked(folder, folder):
+        for old in folder.glob(_DRAFT + "[0-9a-f]" * 16):
+            shutil.rmtree(old, ignore_errors=True)
+        draft = folder / (_DRAFT + secrets.token_hex(8))
+        draft.mkdir()
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def publish(draft: Path, folder: Path) -> None:
+    """The file that a reader opens first goes first and comes last, so no reader mixes old shards with new ones."""
+    names = [str(file.relative_to(draft)) for file in draft.rglob("*") if file.is_file() and file.suffix != ".distcp"]
+    if "README.md" in names and (folder / "README.md").exists():
+        names.remove("README.md")  # PEFT writes a blank one
+    config = folder / "config.json"
+    if config.name in names and config.exists() and b'"model_type"' not in config.read_bytes():
+        check_replaceable(folder, [config.name])
+    for name in names:
+        with (draft / name).open("rb") as stream:
+            os.fsync(stream.fileno())
+
+    if any(map(_WEIGHTS.fullmatch, names)):
+        for name in sorted(filter(_WEIGHTS.fullmatch, os.listdir(folder)), key=_is_opened_first, reverse=True):
+            (folder / name).unlink()
+    for name in sorted(names, key=_is_opened_first):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (draft / name).replace(folder / name)
+    sync_folder(folder)
+
+
+def _is_opened_first(name: str) -> bool:
+    return name in (SINGLE, INDEX)
