@@ -48,7 +48,7 @@ def stall(name, story, fault, culprit, message, **options):
 
 AT_THE_LINE = r"forward of stage \d, micro-batch 0, at \d \(faulty_script.py:\d+\)\n +return tripwire[^\n]*\n"
 DEAD, WAITS = "was killed by signal 9|has died", r"has waited \d+ s for rank \d in rank\.(wait|post)_"
-SLEEPS = r"is in rank.forward\(stage=\d, microbatch=0\), at \d \(faulty_script.py"
+SLEEPS = r"is in rank.forward\(stage=\d, microbatch=(0\)|i\) with i=0), at \d \(faulty_script.py"
 CASES = [
     Case("exception in a step", "recovering", "raise", 1, AT_THE_LINE + "ValueError: this layer gave up"),
     Case("out of memory", "recovering", "memory", 0, AT_THE_LINE + "[^\n]*(allocate|out of memory)"),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -14,7 +13,7 @@ from torch import nn
 
 from pipecompile.costs.devices import this_machine
 from pipecompile.driver.cost_model import CostModel, microbatch_sizes
-from pipecompile.driver.large_layers import has_large_weight, proposed_splits, pays, requested_splits
+from pipecompile.driver.large_layers import has_large_weight, pays, proposed_splits, requested_splits
 from pipecompile.driver.memory import peak_memory
 from pipecompile.driver.options import Options
 from pipecompile.errors import PlanError, warn

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
 import threading
 import traceback
@@ -17,6 +16,7 @@ from torch import Tensor
 from pipecompile.ir.program import Compute, Payload
 from pipecompile.runtime.context import Context, StepData
 from pipecompile.runtime.loader import LoadedProgram
+from pipecompile.runtime.places import instruction_at
 from pipecompile.runtime.probe import Stopwatch
 from pipecompile.runtime.transport import Transport, Wait
 
@@ -64,7 +64,7 @@ class Executor:
         frame = sys._current_frames().get(self._thread)
         while frame is not None and frame.f_globals is not self._loaded.step.__globals__:
             frame = frame.f_back
-        return None if frame is None else linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        return None if frame is None else instruction_at(frame)
 
     def run(self, copy_inputs: Callable[[], None]) -> None:
         """Copying counts as a task, for it may run out of memory."""

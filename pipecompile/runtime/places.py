@@ -15,6 +15,7 @@ Stack = Sequence[tuple[FrameType, int]]
 
 _STAGE_FILE = re.compile(r"stage_\d+\.py")
 _RANK_FILE = re.compile(r"rank_\d+\.py$")
+_COUNTER = re.compile(r"\bi\b")
 _CITATION, _SOURCE = "    # ", "    #   "
 
 
@@ -47,7 +48,13 @@ def present_instruction() -> str | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and not (frame.f_code.co_name == "step" and _RANK_FILE.search(frame.f_code.co_filename)):
         frame = frame.f_back
-    return None if frame is None else linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return None if frame is None else instruction_at(frame)
+
+
+def instruction_at(frame: FrameType) -> str:
+    """A line within a loop comes with the loop's counter."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return f"{line} with i={frame.f_locals.get('i')}" if _COUNTER.search(line) else line
 
 
 def package(frame: FrameType) -> str:
