@@ -15,7 +15,7 @@ Stack = Sequence[tuple[FrameType, int]]
 
 _STAGE_FILE = re.compile(r"stage_\d+\.py")
 _RANK_FILE = re.compile(r"rank_\d+\.py$")
-_COUNTER = re.compile(r"\bi\b")
+_COUNTER = re.compile(r"\b[a-z]\b")
 _CITATION, _SOURCE = "    # ", "    #   "
 
 
@@ -52,9 +52,10 @@ def present_instruction() -> str | None:
 
 
 def instruction_at(frame: FrameType) -> str:
-    """A line within a loop comes with the loop's counter."""
+    """A line within loops comes with their counters."""
     line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    return f"{line} with i={frame.f_locals.get('i')}" if _COUNTER.search(line) else line
+    counters = [f"{name}={frame.f_locals.get(name)}" for name in dict.fromkeys(_COUNTER.findall(line))]
+    return f"{line} with {', '.join(counters)}" if counters else line
 
 
 def package(frame: FrameType) -> str:
