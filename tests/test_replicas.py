@@ -158,6 +158,7 @@ def test_the_plan_and_the_profile_are_of_one_pipeline_and_its_rows():
     alone = pipecompile.compile(mlp(), 2, example_inputs=rows(8), microbatches=4, hardware="a100")
     assert (pipe.plan.timeline, pipe.plan.peak_memory) == (alone.plan.timeline, alone.plan.peak_memory)
     assert pipe.profile(rows(16)).peak_memory == alone.profile(rows(8)).peak_memory
+    assert "one of 2 replicas" in pipe.report()
     again, reference = compile_with_reference(mlp(), 6, replicas=3, plan=pipe.plan)
     assert_step_matches(again, reference, rows(13))
 

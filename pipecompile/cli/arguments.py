@@ -36,6 +36,7 @@ def parser() -> ArgumentParser:
 
     add = plan.add_argument_group("the machine").add_argument
     add("--gpus", type=_count, required=True, metavar="N", help="the number of ranks")
+    add("--replicas", type=_count, metavar="N", help="data-parallel pipelines that share the ranks (default: 1)")
     add("--hardware", type=str.lower, choices=PRESETS, help="default: time the operators on this machine")
     add("--memory", dest="memory_limit", type=_size, metavar="SIZE", help="per rank, as in 40GiB (default: all)")
 

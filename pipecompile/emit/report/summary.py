@@ -84,6 +84,8 @@ class Summary:
     """The kind that the model was traced for."""
     training: bool
     schedule: str
+    replicas: int
+    """All else describes one of them."""
     microbatches: int
     rows: int
     """Of the micro-batch that the costs are for."""
@@ -133,6 +135,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         device=layout.device,
         training=staged.training,
         schedule=plan.schedule,
+        replicas=executable.replicas.count,
         microbatches=plan.microbatches,
         rows=layout.sizes[ROWS],
         lengths=tuple(lengths(layout.sizes).values()),

@@ -36,6 +36,11 @@ def tables(summary: Summary) -> list[Table]:
 def findings(summary: Summary) -> Iterator[str]:
     if summary.measured_step_time is not None:
         yield f"Measured: {seconds(summary.measured_step_time)} per step, in the latest profile."
+    if summary.replicas > 1:
+        yield (
+            f"This is one of {summary.replicas} replicas, with its share of the rows. Their exchange of gradients and "
+            "weights, once per update, comes on top."
+        )
     yield f"Bottleneck: {summary.bottleneck}"
     yield _gain(summary)
     yield _costs(summary)
