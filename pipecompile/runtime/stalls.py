@@ -28,6 +28,7 @@ MAX_LISTED = 16
 _TRAINING = {
     **dict.fromkeys(("run", "profile", "undo"), "a step"),
     **dict.fromkeys(("gradient_norms", "scale_gradients", "zero_grad"), "work on the gradients"),
+    **dict.fromkeys(("fetch", "store"), "copying weights or buffers"),  # in chunks; a step may do it for its buffers
     "step_optimizer": "the optimizer's step",
     "move": "an exchange of weights or gradients",
 }
