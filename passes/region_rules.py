@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Node
 
-from pipecompile.ir.graph import SOURCES, Phase, info, label, method, operands, result_types
-from pipecompile.ir.operators import has_effect, has_tag, is_getitem, is_random, op_name
+from pipecompile.ir.graph import SOURCES, Phase, info, label, method, operands, result_types, tensor_type
+from pipecompile.ir.operators import has_effect, has_tag, is_getitem, is_random, op_name, storage_of
 from pipecompile.ir.stage import StageGraphs
 
 _LOOPS = frozenset(
@@ -61,9 +61,17 @@ def _without_weights(nodes: Iterable[Node]) -> set[str]:
 
 def _rounds(node: Node) -> bool:
     """Such an operator turns an error in the last bit into a whole step, as in quantization."""
-    is_integer = any(each.dtype not in _DTYPES for each in result_types(node))
-    has_mode = node.kwargs.get("rounding_mode") is not None
-    return op_name(node) in _ROUNDING or has_mode or (op_name(node) == "_to_copy" and is_integer)
+    if op_name(node) != "_to_copy":
+        return op_name(node) in _ROUNDING or node.kwargs.get("rounding_mode") is not None
+    return tensor_type(node).dtype not in _DTYPES or _is_round_trip(node)
+
+
+def _is_round_trip(cast: Node) -> bool:
+    """As in `x.half().float()`, which torch 2.11 compiles to `x`."""
+    if op_name(narrow := storage_of(operands(cast)[0])) != "_to_copy":
+        return False
+    before, between, after = (tensor_type(each).dtype for each in (operands(narrow)[0], narrow, cast))
+    return between.is_floating_point and between.itemsize < min(before.itemsize, after.itemsize)
 
 
 def _looks_for_ties(node: Node) -> bool:

@@ -120,7 +120,8 @@ class Recorder(private.TorchDispatchMode):
                 raise
             result = self.values.select(func, args)
         if _returns_tensors(func) or not func._schema.returns:
-            self._bind(node := self.operator(func, args, kwargs), result)
+            with private.without_function_modes():
+                self._bind(node := self.operator(func, args, kwargs), result)
             if is_random(node):
                 amend(node, draw=self.draw())
         return result
