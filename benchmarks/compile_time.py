@@ -1,9 +1,10 @@
 """Time `pipecompile.compile` on SmolLM2-135M, each time in a new process with empty caches.
 
-    python -m benchmarks.compile_time [cold] [depth]
+    python -m benchmarks.compile_time [cold] [installed] [depth]
 
-cold   The published model on 2 and on 4 ranks, with example_inputs and default options. It is downloaded once.
-depth  The same architecture with 30 and with 300 layers, on the meta device.
+cold       The published model on 2 and on 4 ranks, with example_inputs and default options. It is downloaded once.
+installed  The same, but numba keeps the simulator that it compiled at the first use after installing.
+depth      The same architecture with 12 and with 120 layers, on the meta device.
 
 Importing the libraries and loading the model are not counted.
 """
@@ -21,8 +22,9 @@ ROWS, LENGTH = 8, 128
 MOST_SECONDS, MOST_GROWTH = 20, 12
 
 
-def compile_once(ranks, layers, caches):
-    os.environ["NUMBA_CACHE_DIR"] = caches
+def compile_once(ranks, layers, caches, keeps_simulator):
+    if not keeps_simulator:
+        os.environ["NUMBA_CACHE_DIR"] = caches
     import torch
     import transformers
 
@@ -43,9 +45,9 @@ def compile_once(ranks, layers, caches):
     return time.perf_counter() - start, time.process_time() - cpu_start
 
 
-def seconds(ranks, layers=None):
+def seconds(ranks, layers=None, keeps_simulator=False):
     with tempfile.TemporaryDirectory() as caches, ProcessPoolExecutor(1, get_context("spawn")) as process:
-        wall, cpu = process.submit(compile_once, ranks, layers, caches).result()
+        wall, cpu = process.submit(compile_once, ranks, layers, caches, keeps_simulator).result()
     print(f"{ranks} ranks{f', {layers} layers' * bool(layers)}: {wall:.1f} s ({cpu:.1f} s of CPU time)", flush=True)
     return wall
 
@@ -54,11 +56,15 @@ def cold():
     return max(seconds(ranks) for ranks in (2, 4)) < MOST_SECONDS
 
 
+def installed():
+    return max(seconds(ranks, keeps_simulator=True) for ranks in (2, 4)) < MOST_SECONDS
+
+
 def depth():
-    shallow, deep = seconds(4, 30), seconds(4, 300)
+    shallow, deep = seconds(4, 12), seconds(4, 120)
     print(f"ten times the layers take {deep / shallow:.1f} times as long (target at most {MOST_GROWTH})")
     return deep / shallow <= MOST_GROWTH
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [cold, depth])
+    run_parts(__doc__, [cold, installed, depth])

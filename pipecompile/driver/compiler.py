@@ -71,7 +71,8 @@ class Compiler:
         if training:
             self._check_size(sizes, self._layout.sizes)
         if entry.staged is None:
-            entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes, self._options.backend)
+            with _without_collector():
+                entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes, self._options.backend)
         if (count, replicas) not in entry.executables:
             plan = adapted(self._layout.plan, count, training)
             entry.executables[count, replicas] = build_programs(entry.staged, plan, replicas, options.backend)

@@ -11,8 +11,8 @@ from pipecompile.ir.graph import Joint, body, label, method, tensor_type
 from pipecompile.ir.pieces import MAX_PIECES, Splits, pieces_of
 from pipecompile.passes.large_layers import Layer, find_layers, kept_whole
 from pipecompile.passes.units import Units
-from pipecompile.planner.engine import engine_for
-from pipecompile.planner.problem import SPLIT, Problem
+from pipecompile.planner.planning import effort
+from pipecompile.planner.problem import Problem
 from pipecompile.planner.search import Search
 from pipecompile.planner.starts import Constraints, Starts
 
@@ -70,7 +70,7 @@ def quick_step_time(problem: Problem, constraints: Constraints) -> float:
     stages = constraints.least_stages(problem.ranks)
     if len(constraints.forced) >= stages or not Starts(problem, constraints).is_possible(stages):
         return math.inf
-    search = Search(problem, constraints, engine_for(10 * SPLIT * problem.ranks * problem.microbatches), lambda _: None)
+    search = Search(problem, constraints, effort(problem, constraints, in_seconds=True)[1], lambda _: None)
     best = search.best_start(LOOK_SECONDS)
     if constraints.schedule == "auto":
         best = search.improve(LOOK_SECONDS)

@@ -30,6 +30,8 @@ CORRECTIONS = 4
 """How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
 WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 10.0
 """For a real model, whose costs are only estimates, it takes no longer than this many steps would, nor than this."""
+FEW_RANKS_SECONDS, SECONDS_PER_RANK = 2.0, 0.625
+"""Nor than the larger of these: on a few ranks a longer search gains less than the estimates are off."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.3, 5.0
 MEASUREMENT_TOLERANCE = 0.005
 """Estimated times that are closer than this share count as equal."""
@@ -71,7 +73,7 @@ def best_plan(
     problems = iter(problems)
     first = next(problems)
     _check_possible(first, constraints)
-    work, engine = _effort(first, constraints, in_seconds)
+    work, engine = effort(first, constraints, in_seconds)
     total, style = 1.6 * max(work, RECUT_SECONDS), "planning: {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=total, delay=PROGRESS_DELAY_SECONDS, mininterval=2, leave=False, bar_format=style) as bar:
 
@@ -163,7 +165,8 @@ def _measured(outcome: Outcome, measure: Measure) -> Outcome:
     return Outcome(problem, outcome.candidate, outcome.engine, outcome.script._replace(keys=outcome.turns))
 
 
-def _effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tuple[float, Engine]:
+def effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tuple[float, Engine]:
+    """The work that a search is worth, and the engine for it."""
     tasks = SPLIT * len(problem.layers) * problem.microbatches
     work = min(0.15 * len(problem.layers) * (problem.ranks > 1), SEARCH_SECONDS)
     work = max(work, min(LARGE_SEARCH_SECONDS, 2e-4 * tasks)) if constraints.schedule == "auto" else 0.0
@@ -172,7 +175,8 @@ def _effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tup
         work = min(work, WORTH_STEPS * step, MODEL_SEARCH_SECONDS)
     starts = 20 * SPLIT * 2 * problem.ranks * problem.microbatches
     if work >= WORTH_COMPILING_SECONDS or (work and not in_seconds):
-        return work, compiled()
+        enough = max(FEW_RANKS_SECONDS, SECONDS_PER_RANK * problem.ranks) if in_seconds else work
+        return min(work, enough), compiled()
     return min(work, SHORT_SEARCH_SECONDS), engine_for(starts // 3)
 
 
