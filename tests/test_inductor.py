@@ -13,7 +13,7 @@ from torch import nn
 from torch._inductor import compile_fx, config
 
 import pipecompile
-from pipecompile.runtime import executor, regions
+from pipecompile.runtime import executor, inductor, regions
 from pipecompile.runtime.regions import Layout, region
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.models import WIDTH, Tangle, around, rows, tangled_batch, text
@@ -52,7 +52,7 @@ def regions_of(pipe):
 
 
 def test_compiled_kernels_give_eagers_gradients_and_errors(monkeypatch):
-    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)  # trying the instruction sets takes ten seconds
+    monkeypatch.setitem(inductor._OPTIONS, "cpp.vec_isa_ok", False)  # trying the instruction sets takes ten seconds
     settings = config.get_config_copy()
     pipe, reference = compile_with_reference(Gated(), 3, microbatches=3, schedule="gpipe", offload=True, **BLOCKS)
     for batch in (text(7, 5), text(9, 4)):
@@ -82,8 +82,8 @@ def test_compiled_kernels_give_eagers_gradients_and_errors(monkeypatch):
 
 
 def test_a_missing_compiler_is_named_with_the_way_out(monkeypatch):
-    monkeypatch.setattr(config.cpp, "cxx", (None, "no-such-compiler"))
-    pipe = pipecompile.compile(around(lambda net, h: h.sin() * 7), 2, backend="inductor")
+    monkeypatch.setitem(inductor._OPTIONS, "cpp.cxx", (None, "no-such-compiler"))
+    pipe = pipecompile.compile(around(lambda net, h: h.sin() * 7), 1, backend="inductor")
     for _ in range(2):
         with pytest.raises(pipecompile.RankError, match=r'needs a C\+\+ compiler.* pass backend="eager"'):
             pipe.step(rows())
@@ -96,6 +96,12 @@ def test_regions_under_schedules_with_skips_and_ties(graphs, schedule):
     assert graphs
 
 
+def test_regions_in_the_pieces_of_a_head(graphs):
+    pipe, reference = compile_with_reference(Gated(), 2, microbatches=2, split_layers=True, backend="inductor")
+    assert_step_matches(pipe, reference, **text())
+    assert "aten.exp(" in regions_of(pipe)
+
+
 def test_regions_of_a_stock_model(graphs):
     model, _ = ZOO["llama"](num_hidden_layers=2)
     pipe, reference = compile_with_reference(model, 2, microbatches=2, recompute=True, backend="inductor")
@@ -106,9 +112,9 @@ def test_regions_of_a_stock_model(graphs):
 
 
 def test_sizes_and_depth_do_not_multiply_the_kernels(graphs, monkeypatch):
-    def run(self, run=executor.Executor.run):
+    def run(*arguments, run=executor.Executor.run):
         before = len(graphs)
-        run(self)
+        run(*arguments)
         assert len(graphs) == before, "compiled in the middle of a step"
 
     monkeypatch.setattr(executor.Executor, "run", run)

@@ -52,7 +52,8 @@ class Repeats:
             return self._describe((*value.shape, *value.stride(), value.storage_offset())), value.dtype, value.device
         if isinstance(value, (tuple, list)):
             return tuple(map(self._describe, value))
-        return type(value), self._shapes.expression(value) if isinstance(value, private.SYMBOLIC) else value
+        kind: Any = type(value)  # 1, 1.0 and True are equal
+        return kind, self._shapes.expression(value) if isinstance(value, private.SYMBOLIC) else value
 
 
 def _is_new(result: Any, args: Sequence[Any]) -> bool:
