@@ -86,7 +86,7 @@ def _pieces(plan: pipecompile.Plan) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["simulated", "measured"])
-    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--workload", choices=list(WORKLOADS), default="big_vocab")
     parser.add_argument("--steps", type=int, default=7)
