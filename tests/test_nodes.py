@@ -20,6 +20,12 @@ def test_a_message_between_machines_takes_the_networks_time(tmp_path):
     assert Plan.load(tmp_path / "plan.json") == plan
 
 
+def test_copying_takes_both_ends_time_and_jitter_delays_a_message():
+    layers, hardware = [LayerCost(4, output_bytes=10)] * 2, Hardware(link_bandwidth=10, link_load=0.5, jitter=0.25)
+    first, second = pipecompile.plan_layers(layers, 2, 1, schedule="gpipe", hardware=hardware).timeline[:2]
+    assert (first.end, second.start, second.end) == (4.5, 6.5, 11)
+
+
 def test_the_search_leaves_a_machine_once_if_the_network_is_slow():
     layers = [LayerCost(1, 1, 1, output_bytes=1)] * 8
     crossings = []

@@ -17,6 +17,7 @@ NOMINAL = {
         link_latency=1e-3,  # the thread that receives has to wait for a core
         link_bandwidth=1e9,
         link_load=1.0,  # the same cores do the copying
+        jitter=0.15,  # a core's speed follows what its neighbours do
         network_latency=1e-3,
         network_bandwidth=1e9,
         host_bandwidth=1.5e9,

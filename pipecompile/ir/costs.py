@@ -59,6 +59,8 @@ class Hardware:
     """Bytes per unit of time, in each direction between each pair of ranks."""
     link_load: float = 0.0
     """The share of a message's time on the link for which each end cannot compute."""
+    jitter: float = 0.0
+    """How far the rank may fall behind, as a share of its work on one micro-batch. Its messages are planned so late."""
     ranks_per_node: int | None = None
     """This many neighbours share a machine. By default all do."""
     network_latency: float | None = None
@@ -83,7 +85,7 @@ class Hardware:
     memory_bandwidth: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("link_latency", "task_overhead", "message_overhead", "host_load", "link_load"):
+        for name in ("link_latency", "task_overhead", "message_overhead", "host_load", "link_load", "jitter"):
             _check_number(self, name)
         for name in ("ranks_per_switch", *["ranks_per_node"] * (self.ranks_per_node is not None)):
             _check_number(self, name, positive=True)

@@ -95,6 +95,10 @@ class Problem:
 
         return table("latency", np.maximum), table("bandwidth", np.minimum)
 
+    @cached_property
+    def _lateness(self) -> Floats:
+        return self.per_rank("jitter") * self.total_time[-1] / self.per_rank("speed").sum()
+
     def stages(self, partition: Partition, kinds: int, recomputed: Ints | None = None) -> tuple[Stages, Floats]:
         """The simulator's view of a partition, and what each rank holds throughout."""
         bounds, rank = np.array(partition.bounds), np.array(partition.placement)
@@ -139,7 +143,7 @@ class Problem:
             copy_load=copy * self.per_rank("host_load")[rank] + self.per_rank("message_overhead")[rank],
             message=message,
             wire=wire,
-            latency=latency[here, there] * remote,
+            latency=(latency[here, there] + np.maximum(self._lateness[here], self._lateness[there])) * remote,
             by_rank=rank.argsort(kind="stable"),
             first=first,
             switch=self._switch,
