@@ -31,6 +31,8 @@ from pipecompile.planner.problem import Problem
 from pipecompile.planner.replay import unlimited
 
 USUAL_MICROBATCHES_PER_RANK = 4
+SLACK_WITH_PIECES = 0.015
+"""Pieces let the search fill the last bubbles by holding every micro-batch, which is not worth this share of a step."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,10 @@ class _Variant:
 
         problems = (self._problem(each, hardware) for each in self._counts)
         is_measured = joint.trains and not costs.has_given_sizes
-        plan = best_plan(problems, self._constraints, True, measure if is_measured else None, self._is_count_kept)
+        slack = SLACK_WITH_PIECES * bool(self._splits)
+        plan = best_plan(
+            problems, self._constraints, True, measure if is_measured else None, self._is_count_kept, slack
+        )
         return Layout(bound(plan), self._device.type, costs.sources, costs.uncosted)
 
 

@@ -64,11 +64,13 @@ def best_plan(
     in_seconds: bool = False,
     measure: Measure | None = None,
     prefer_first: bool = False,
+    slack: float = 0.0,
 ) -> Plan:
     """The fastest plan found for any of the problems, which differ in their rising number of micro-batches.
 
     With `in_seconds` the costs are estimates for a real model, so the effort follows what a step takes. With
-    `prefer_first` the other problems count only if the limit makes the first one recompute or offload.
+    `prefer_first` the other problems count only if the limit makes the first one recompute or offload. `slack` is
+    a further share of the step that may be given up for less memory.
     """
     problems = iter(problems)
     first = next(problems)
@@ -80,9 +82,8 @@ def best_plan(
         def advance(done: float) -> None:
             bar.update(min(done, 0.99 * total - bar.n))
 
-        planner = _Planner(
-            chain([first], problems), constraints, engine, MEASUREMENT_TOLERANCE * in_seconds, prefer_first, advance
-        )
+        tolerance = MEASUREMENT_TOLERANCE * in_seconds + slack
+        planner = _Planner(chain([first], problems), constraints, engine, tolerance, prefer_first, advance)
         best = planner.search(work)
         if measure is not None:
             best = planner.corrected(best, measure, work)
