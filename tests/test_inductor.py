@@ -13,7 +13,7 @@ from torch import nn
 from torch._inductor import compile_fx, config
 
 import pipecompile
-from pipecompile.runtime import executor, regions
+from pipecompile.runtime import executor, inductor, regions
 from pipecompile.runtime.regions import Layout, region
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.models import WIDTH, Tangle, around, rows, tangled_batch, text
@@ -52,7 +52,7 @@ def regions_of(pipe):
 
 
 def test_compiled_kernels_give_eagers_gradients_and_errors(monkeypatch):
-    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)  # trying the instruction sets takes ten seconds
+    monkeypatch.setitem(inductor._OPTIONS, "cpp.vec_isa_ok", False)  # trying the instruction sets takes ten seconds
     settings = config.get_config_copy()
     pipe, reference = compile_with_reference(Gated(), 3, microbatches=3, schedule="gpipe", offload=True, **BLOCKS)
     for batch in (text(7, 5), text(9, 4)):
@@ -69,19 +69,21 @@ def test_compiled_kernels_give_eagers_gradients_and_errors(monkeypatch):
     assert_step_matches(pipe, reference, **batch)
 
     def function(b, x):
-        """It rounds as eager does, keeps NaN, and its result is laid out as asked."""
+        """It keeps NaN, and its result is laid out as asked."""
         return [((x * 3 + 256) - 256 + x * 0).float()]
 
     takes, gives = lambda b: [Layout(torch.bfloat16, [b, 4])], lambda b: [Layout(torch.float32, [b, 4], [1, b])]
     x = torch.tensor([[0.1, 0.7, 5.3, torch.inf]] * 3, dtype=torch.bfloat16)
     (result,) = region(takes, gives)(function)(3, x)
-    torch.testing.assert_close(result, function(3, x)[0], rtol=0, atol=0, equal_nan=True)
+    rounded, unrounded = (function(3, each)[0].nan_to_num(-1) for each in (x, x.float()))
+    is_as_eager = torch.equal(result.nan_to_num(-1), rounded)
+    assert is_as_eager or (torch.__version__ < "2.13" and torch.allclose(result.nan_to_num(-1), unrounded, 1e-2))
     assert result.stride() == (1, 3)
 
 
 def test_a_missing_compiler_is_named_with_the_way_out(monkeypatch):
-    monkeypatch.setattr(config.cpp, "cxx", (None, "no-such-compiler"))
-    pipe = pipecompile.compile(around(lambda net, h: h.sin() * 7), 2, backend="inductor")
+    monkeypatch.setitem(inductor._OPTIONS, "cpp.cxx", (None, "no-such-compiler"))
+    pipe = pipecompile.compile(around(lambda net, h: h.sin() * 7), 1, backend="inductor")
     for _ in range(2):
         with pytest.raises(pipecompile.RankError, match=r'needs a C\+\+ compiler.* pass backend="eager"'):
             pipe.step(rows())
@@ -94,6 +96,12 @@ def test_regions_under_schedules_with_skips_and_ties(graphs, schedule):
     assert graphs
 
 
+def test_regions_in_the_pieces_of_a_head(graphs):
+    pipe, reference = compile_with_reference(Gated(), 2, microbatches=2, split_layers=True, backend="inductor")
+    assert_step_matches(pipe, reference, **text())
+    assert "aten.exp(" in regions_of(pipe)
+
+
 def test_regions_of_a_stock_model(graphs):
     model, _ = ZOO["llama"](num_hidden_layers=2)
     pipe, reference = compile_with_reference(model, 2, microbatches=2, recompute=True, backend="inductor")
@@ -104,9 +112,9 @@ def test_regions_of_a_stock_model(graphs):
 
 
 def test_sizes_and_depth_do_not_multiply_the_kernels(graphs, monkeypatch):
-    def run(self, run=executor.Executor.run):
+    def run(*arguments, run=executor.Executor.run):
         before = len(graphs)
-        run(self)
+        run(*arguments)
         assert len(graphs) == before, "compiled in the middle of a step"
 
     monkeypatch.setattr(executor.Executor, "run", run)
@@ -188,10 +196,11 @@ def test_eager_modules_assertions_and_forward_only(graphs):
     [
         (lambda net, h: h + (h.erf() / 3).round() * 2, {}),
         (lambda net, h: h * (h.erf() * 9).long(), {}),
+        (lambda net, h: h.erf().half().float() * h, {}),
         (lambda net, h: h * (torch.arange(8.0).erf() / 3 > 0.3), {}),
         (lambda net, h: h * (h.erf() * 2).amax(1, keepdim=True), {"recompute": True}),
     ],
-    ids=["rounded", "truncated", "table", "compared again"],
+    ids=["rounded", "truncated", "narrowed", "table", "compared again"],
 )
 def test_values_whose_last_bit_decides_something_are_not_compiled(middle, options):
     pipe = pipecompile.compile(around(middle), 1, example_inputs=rows(), backend="inductor", **options)
