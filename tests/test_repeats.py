@@ -4,6 +4,7 @@ import torch
 import pipecompile
 from pipecompile.capture.repeats import Repeats
 from pipecompile.ir.graph import body, info
+from tests.eager import check
 from tests.models import around, rows
 
 
@@ -24,3 +25,12 @@ def test_remembered_calls_give_the_graph_and_guards_of_fresh_ones(monkeypatch, m
         traces.append((pipe.stages[0].code, [info(node).type for node in body(trace.joint.graph)], trace.guards))
         monkeypatch.setattr(Repeats, "_key", lambda *call: None)
     assert traces[0] == traces[1]
+
+
+def test_a_call_in_inference_mode_does_not_stand_for_one_outside_it():
+    def middle(net, h):
+        with torch.inference_mode():
+            frozen, table = (h + h).neg(), torch.ones(8).cumsum(0)
+        return (h + h).neg() * torch.ones(8).cumsum(0) + frozen + table
+
+    check(around(middle), rows())

@@ -155,8 +155,8 @@ def without_function_modes() -> AbstractContextManager[None]:
 
 
 def is_only_shape(value: Any) -> bool:
-    """Whether it is a dense fake tensor with no lazy sign and no known value."""
-    is_fake = isinstance(value, FakeTensor) and value.constant is None
+    """Whether it is a dense fake tensor with no lazy sign and no known value, made outside inference mode."""
+    is_fake = isinstance(value, FakeTensor) and value.constant is None and not value.is_inference()
     return is_fake and value.layout == torch.strided and not (value.is_conj() or value.is_neg())
 
 

@@ -38,7 +38,7 @@ class Repeats:
 
     def _key(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
         """None if the call must be made every time. A custom operator's code may do anything."""
-        if func.namespace != "aten":
+        if func.namespace != "aten" or torch.is_inference_mode_enabled():
             return None
         try:
             return func, self._describe(args), self._describe(list(kwargs.items())), torch.get_default_dtype()
