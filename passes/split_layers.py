@@ -74,7 +74,8 @@ class _Splitter:
     def _mark_gradient(self, node: Node, axis: int, bounds: Bounds) -> bool:
         """Mark the way from a split layer's backward pass to its weight's gradient. False if there is none."""
         site, name = self._pieces.sites.get(info(node).position), op_name(node)
-        axes = {} if name == "embedding_dense_backward" and axis == 0 else operand_axes(node, axis)
+        is_lookup = name == "embedding_dense_backward" and not arguments(node)["scale_grad_by_freq"]
+        axes = {} if is_lookup and axis == 0 else operand_axes(node, axis)
         if not info(node).phase.is_backward or axes is None:
             return False
         if name in (*PRODUCTS, "sum", "embedding_dense_backward"):

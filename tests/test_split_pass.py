@@ -224,6 +224,22 @@ def test_an_embedding_that_scales_by_frequency_reads_its_pieces_joined():
     check(Net(LOSSES["mean"], tied=True, scale_grad_by_freq=True), {"embed.weight": BOUNDS})
 
 
+class _LookUpByFrequency(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, table, ids):
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.ops.aten.embedding_dense_backward(gradient, *ctx.saved_tensors, VOCAB, -1, True), None
+
+
+def test_a_custom_backward_that_scales_by_frequency_still_does():
+    model = Net(lambda m, h, y: entropy(m.head(h + _LookUpByFrequency.apply(m.head.weight, y.clamp(min=0))), y))
+    check(model, HEAD)
+
+
 def test_with_no_counted_label_the_gradients_are_zero():
     model, (ids, labels) = Net(LOSSES["mean"]), batch()
     loss, gradients = run(split_joint(model, (ids, labels), HEAD), model, (ids, labels.fill_(-100)), HEAD)
