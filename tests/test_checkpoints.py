@@ -198,6 +198,25 @@ def test_odd_tensors_and_several_optimizers(tmp_path, monkeypatch):
     assert_identical(dict(load_plainly(Odd().bfloat16(), tmp_path).state_dict()), dict(resumed.pipe.state_dict()))
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_going_back_to_a_checkpoint_resets_a_buffer_that_had_not_changed_by_then(tmp_path, device):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+        def reset_parameters(self):
+            self.calls.zero_()
+
+    def build():
+        return around(lambda net, h: h * net.counter.calls.add_(1).clone(), counter=Counter())
+
+    run = Run(2, build, batch=lambda: {"x": rows()}, device=device)
+    run.save(tmp_path)
+    losses = run.train(2)
+    assert run.load(tmp_path).train(2) == losses
+
+
 def test_a_non_persistent_buffer_that_training_left_alone_keeps_the_new_models_value(tmp_path):
     def build(value):
         model = around(lambda net, h: h * net.table)

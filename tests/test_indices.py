@@ -1,5 +1,7 @@
 """The check of indices that comes before each step on a GPU. It runs on the host, so it is tested there."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -53,3 +55,24 @@ def test_gathering_and_indexing(look_up, allowed):
     for wrong in (allowed - 1, WIDTH):
         with pytest.raises(pipecompile.RankError, match=f"{wrong} is out of bounds"):
             check(pipe, rows(), torch.full([7], wrong))
+
+
+def test_indices_that_are_looked_up_by_others():
+    order = torch.arange(WIDTH).flip(0)
+    pipe = pipecompile.compile(Net(lambda net, x, at: net.chain(x).gather(1, order[at][:, None]).mean()), 2)
+    with pytest.raises(pipecompile.RankError, match=f"{WIDTH} is out of bounds"):
+        check(pipe, rows(), torch.full([7], WIDTH))
+
+
+def test_a_refused_batch_clears_the_gradients_and_leaves_the_buffers_of_the_step_before(monkeypatch):
+    def body(net, x, at):
+        return net.chain(x * net.calls.add_(1).clone()).gather(1, at[:, None]).mean()
+
+    pipe = pipecompile.compile(Net(body, calls=torch.zeros(())), 2)
+    pipe.step(rows(), torch.full([7], 0))
+    as_if_on_cuda = copy.copy(pipe._session.cluster)
+    as_if_on_cuda.device = torch.device("cuda")
+    monkeypatch.setattr(pipe._session.runner, "_cluster", as_if_on_cuda)
+    with pytest.raises(pipecompile.RankError, match="would fail"):
+        pipe.step(rows(), torch.full([7], WIDTH))
+    assert (pipe.state_dict()["calls"], pipe.gradients()) == (1, {})

@@ -177,6 +177,16 @@ def test_bad_arguments(options, error, message):
         pipecompile.compile(mlp(), 4, **options)
 
 
+def test_joining_reads_batch_axes_as_a_step_does():
+    part = {"memory": [torch.ones(5, 2)], "sample": {"ids": torch.ones(5, 2), "mask": torch.ones(5, 5)}}
+    whole = joined([part, part], {"memory": 1, "sample": 1, "sample.mask": None}, {})
+    assert [each.shape for each in (*whole["memory"], *whole["sample"].values())] == [(5, 4), (5, 4), (5, 5)]
+    with pytest.raises(ValueError, match="cannot tell which tensor"):
+        joined([(torch.ones(5, 2),)] * 2, {"source": 1}, {})
+    with pytest.raises(ValueError, match="'ids' differs between the replicas"):
+        joined([{"ids": torch.arange(count).numpy()} for count in (2, 3)], {}, {})
+
+
 def test_parts_are_joined_and_padded():
     parts = [
         {"ids": torch.ones(count, length), "pair": (torch.zeros(2, count), "same"), "scale": torch.tensor(2.0)}

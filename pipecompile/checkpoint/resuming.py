@@ -57,6 +57,7 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
     weights = session.weights
     session.gradients.zero(list(session.gradients.holders), set_to_none=True)
     weights.load_blueprints({name: _blueprint(saved, weights.in_model[name]) for name, saved in tensors.items()})
+    weights.revert(sorted(keys.optional & weights.stepped - tensors.keys()))
     weights.stepped |= keys.optional & tensors.keys()
     session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
     names = {key: name for name, key in keys.of.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -55,9 +55,14 @@ class IndexCheck:
             "input": batch.tensors,
             "constant": self._executable.staged.trace.constants,
         }
-        values = interpret(
-            self._nodes, lambda kind, name: sources[kind][name], batch.sizes, (use.indices for use in self._uses)
-        )
+
+        def compute(nodes: Iterable[Node], uses: Iterable[_Use]) -> list[Tensor]:
+            return interpret(nodes, lambda kind, name: sources[kind][name], batch.sizes, (use.indices for use in uses))
+
+        try:
+            values: Iterable[Tensor] = compute(self._nodes, self._uses)
+        except (IndexError, RuntimeError):  # some indices are looked up by others, so find the first that are wrong
+            values = (compute(ancestors([use.indices]), [use])[0] for use in self._uses)
         for use, indices in zip(self._uses, values, strict=True):
             size = concrete(use.size, batch.sizes)
             is_wrong = (indices < -size * use.wraps) | (indices >= size)

@@ -57,9 +57,9 @@ class Runner:
         share, depth = self._shares(executable, batch, scale), executable.plan.ranks
         program = self._loaded[executable, len(self.code_folders)]
         facts = {"model's modes or other arguments (compiled version)": program, "scale": scale}
+        if self._cluster.device.type == "cuda":
+            self._check_indices(executable, batch)
         try:
-            if self._cluster.device.type == "cuda":
-                self._check_indices(executable, batch)
             outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds), lambda: facts)
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
@@ -92,7 +92,12 @@ class Runner:
                 each: check for each, check in self._index_checks.items() if each in self._loaded.values()
             }
             self._index_checks[key] = IndexCheck(executable)
-        self._index_checks[key](batch)
+        try:
+            self._index_checks[key](batch)
+        except RankError:  # no rank has begun this step, so `Rank.undo` would take back the one before
+            if executable.staged.training:
+                self._gradients.zero(self._gradients.holders, set_to_none=True)
+            raise
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
         """A generator that the model has not been seen to use is left alone, but its seed still changes."""

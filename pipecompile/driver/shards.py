@@ -5,37 +5,67 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pipecompile.capture.batch import Axes
 
 Padding = Mapping[str | int, float]
+_Path = tuple[Any, ...]
+"""The keys and indices that lead to a value."""
 
 
-def joined(parts: Sequence[Any], axes: Axes, padding: Padding, name: Any = "the batch") -> Any:
+def joined(parts: Sequence[Any], axes: Axes, padding: Padding) -> Any:
     """Tensors are concatenated, within any dictionaries, tuples and lists. All else must be equal."""
-    first = parts[0]
-    if isinstance(first, Mapping) and all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts):
-        return {key: joined([part[key] for part in parts], axes, padding, key) for key in first}
-    if isinstance(first, (tuple, list)) and all(
-        type(part) is type(first) and len(part) == len(first) for part in parts
-    ):
-        items = [joined(each, axes, padding, index) for index, each in enumerate(zip(*parts, strict=True))]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    if all(isinstance(part, Tensor) for part in parts):
-        if (axis := axes.get(name, 0)) is not None and first.ndim:
-            return _concatenated(parts, axis % first.ndim, padding.get(name), name)
-        if all(torch.equal(part, first) for part in parts):
+    paths: list[_Path] = []
+
+    def join(parts: Sequence[Any], path: _Path) -> Any:
+        first, name = parts[0], path[-1] if path else "the batch"
+        if all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts):
+            return {key: join([part[key] for part in parts], (*path, key)) for key in first}
+        if all(
+            isinstance(part, (tuple, list)) and (type(part), len(part)) == (type(first), len(first)) for part in parts
+        ):
+            items = [join(each, (*path, index)) for index, each in enumerate(zip(*parts, strict=True))]
+            return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+        if all(isinstance(part, Tensor) for part in parts):
+            paths.append(path)
+            if (axis := _entry(axes, path, 0)) is not None and first.ndim:
+                return _concatenated(parts, axis % first.ndim, _entry(padding, path, None), name)
+        if all(_is_same(part, first) for part in parts):
             return first
-    elif not any(isinstance(part, (Tensor, Mapping, tuple, list)) for part in parts) and all(
-        part == first for part in parts
-    ):
-        return first
-    raise ValueError(
-        f"{name!r} differs between the replicas, and is not a tensor with rows. Leave it out, and add the whole "
-        "batch's value after join_batch()."
-    )
+        raise ValueError(
+            f"{name!r} differs between the replicas, and is not a tensor with rows. Leave it out, and add the whole "
+            "batch's value after join_batch()."
+        )
+
+    whole = join(parts, ())
+    unmatched = [key for key, axis in axes.items() if axis != 0 and not any(key in _names(path) for path in paths)]
+    if unmatched and any(not any(isinstance(key, str) for key in path) for path in paths):
+        raise ValueError(
+            f"batch_axes names {unmatched[0]!r}, and join_batch() cannot tell which tensor that is. Pass it a "
+            "dictionary with the names of the model's arguments as keys."
+        )
+    return whole
+
+
+def _names(path: _Path) -> list[Any]:
+    """As in `batch_axes`, a container's name covers what it holds, and "a.b" goes inside. The closest comes first."""
+    spans = (path[start:stop] for start in range(len(path)) for stop in range(len(path), start, -1))
+    return [".".join(map(str, span)) if span[1:] else span[0] for span in spans]
+
+
+def _entry(table: Mapping[Any, Any], path: _Path, default: Any) -> Any:
+    return next((table[name] for name in _names(path) if name in table), default)
+
+
+def _is_same(part: Any, first: Any) -> bool:
+    if isinstance(part, Tensor) and isinstance(first, Tensor):
+        return torch.equal(part, first)
+    if isinstance(part, np.ndarray) or isinstance(first, np.ndarray):
+        return np.array_equal(part, first)
+    return not any(isinstance(each, (Tensor, Mapping, tuple, list)) for each in (part, first)) and bool(part == first)
 
 
 def _concatenated(parts: Sequence[Tensor], axis: int, fill: float | None, name: Any) -> Tensor:

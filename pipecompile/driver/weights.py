@@ -53,6 +53,8 @@ class Weights:
         """Values given to `load` that no rank holds yet."""
         self._blueprints = dict(blueprints)
         """For tensors that no rank holds yet and whose values are not the model's: how to make them, or an error."""
+        self._first = _without(blueprints, dict(model.named_parameters()))
+        """Those of buffers that `compile` was given."""
         self._ahead = {name for name in blueprints if not self.in_model[name].is_meta}
         """The names whose values here are newer than the model's."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
@@ -140,6 +142,14 @@ class Weights:
         self._loaded = _without(self._loaded, blueprints)
         self._stamp(blueprints)
         self._ahead |= blueprints.keys()
+
+    def revert(self, names: Sequence[str]) -> None:
+        """Undo what steps did to these buffers: they get the model's values, or on the meta device their first ones."""
+        model, first = self.in_model, self._first
+        self.load({name: model[name].detach() for name in names if not model[name].is_meta})
+        hollow = (name for name in names if model[name].is_meta)
+        self.load_blueprints({name: each for name in hollow if isinstance(each := first.get(name), Blueprint)})
+        self.stepped.difference_update(names)
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
         """New values of buffers that the ranks hold, from a step's epilogue."""
@@ -246,6 +256,7 @@ class Weights:
         self._homes.rename(moved)
         self._stamps, self.stepped = renamed(self._stamps, moved), {labels.get(each, each) for each in self.stepped}
         self._loaded, self._blueprints = renamed(self._loaded, moved), renamed(self._blueprints, moved)
+        self._first = renamed(self._first, moved)
         self._ahead = set(renamed(dict.fromkeys(self._ahead), moved))
 
         lost = [name for name in gone if name in self._ahead and name not in self.in_model]
