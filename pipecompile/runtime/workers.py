@@ -166,7 +166,7 @@ class Workers:
         return [replies[rank] for rank in range(self._ranks)]
 
     def _ask(self, is_slow: bool) -> Inquiry:
-        inquiry = Inquiry(self._ranks, self._timeout, is_slow)
+        inquiry = Inquiry(self._ranks, self._timeout, is_slow and not any(map(_is_stopped, self._processes)))
         for link in self._questions.values():
             link.send(pickle.dumps(inquiry.number))
         return inquiry
@@ -193,6 +193,13 @@ class Workers:
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
         hint = "The system does that when memory runs out." if status == -signal.SIGKILL else "See its output above."
         return Failure(rank, f"{how}. {hint}", True)
+
+
+def _is_stopped(process: subprocess.Popen[bytes]) -> bool:
+    """By a signal. Then its silence is not that of slow work."""
+    with suppress(ChildProcessError, AttributeError):  # it has ended, or the system cannot tell
+        return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    return False
 
 
 def _threads_per_rank(ranks: int) -> int:
