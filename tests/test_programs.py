@@ -91,4 +91,4 @@ def test_damaged_programs_are_rejected(damage, message):
 
 def test_the_strict_transport_notices_two_ranks_that_both_send_first():
     with pytest.raises(RankError, match="deadlock"):
-        StrictCluster(2).call(lambda rank, peer: rank._send(torch.ones(1), peer), lambda rank: (1 - rank,))
+        StrictCluster(2).call(lambda rank, peer: rank._transport.send(torch.ones(1), peer), lambda rank: (1 - rank,))

@@ -34,6 +34,8 @@ HELD_BYTES = 2**28
 LEAST_ROUNDS, ENOUGH_SECONDS = 4, 0.02
 """Every call is timed once in each round, so a machine's drift touches them all alike. When the span is over, only
 calls that have had fewer rounds and less time than this go on."""
+LONG_CALL = 0.1
+"""A call that would take more than this share of the span is not timed, if a shorter call of its operator is."""
 SPAN_PASSES = 4
 """The span is no longer than this many micro-batches would take."""
 ANCHORS = 3
@@ -70,6 +72,8 @@ def time_nodes(
     # An operator without a result is an assertion, which made-up operands may fail.
     needs = {key: size for key, size in needs.items() if calls[distinct[key]].target._schema.returns}
     needs = {key: size for key, size in needs.items() if estimates[key] <= MAX_SECONDS and size <= MAX_BYTES}
+    quickest = {op_name(distinct[key]): key for key in reversed(needs)}.values()
+    needs = {key: size for key, size in needs.items() if estimates[key] <= LONG_CALL * span or key in quickest}
     if needs.keys() - known.keys():
         repeats = Counter(keys.values())
         anchors = sorted(needs.keys() & known.keys(), key=lambda key: -repeats[key] * known[key])[:ANCHORS]

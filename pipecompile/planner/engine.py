@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from pipecompile.planner import memory, offloading, simulator
@@ -12,7 +12,7 @@ from pipecompile.planner.simulator import Floats, Times
 
 INTERPRETED_TASKS = 20_000
 """A single simulation of more tasks than this is worth compiling the simulator for."""
-_LOOPS: tuple[Any, ...] = (simulator.run, memory.levels, offloading.place)
+_LOOPS: tuple[Any, ...] = (simulator.run_loop, memory.levels_loop, offloading.place)
 
 
 class Engine(NamedTuple):
@@ -25,7 +25,11 @@ class Engine(NamedTuple):
     place: Callable[..., Any]
 
 
-INTERPRETED = Engine(1.2e-5, *_LOOPS)
+def _engine(seconds_per_task: float, run: Any, levels: Any, place: Any) -> Engine:
+    return Engine(seconds_per_task, partial(simulator.run, run), partial(memory.levels, levels), place)
+
+
+INTERPRETED = _engine(1.2e-5, *_LOOPS)
 
 
 @cache
@@ -39,9 +43,9 @@ def compiled() -> Engine:
             if helper.__module__ == module.__name__:
                 register_jitable(helper)
     try:
-        return Engine(2e-7, *(numba.njit(cache=True)(loop) for loop in _LOOPS))
+        return _engine(2e-7, *(numba.njit(cache=True)(loop) for loop in _LOOPS))
     except RuntimeError:  # there is no folder that its cache could be written to
-        return Engine(2e-7, *(numba.njit(loop) for loop in _LOOPS))
+        return _engine(2e-7, *(numba.njit(loop) for loop in _LOOPS))
 
 
 def engine_for(tasks: int) -> Engine:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from pipecompile.planner.simulator import (
     ACTION,
-    RANK,
     RELEASE,
     RELOAD,
     STAGE,
@@ -16,23 +18,28 @@ from pipecompile.planner.simulator import (
     Ints,
     Stages,
     W,
+    first_steps,
     is_due,
     target_of,
 )
 
 
-def levels(stages: Stages, order: Ints, microbatches: int, steps: Ints) -> Floats:
+def levels(loop: Callable[..., None], stages: Stages, order: Ints, microbatches: int, steps: Ints) -> Floats:
     """For each task, by flat index, the most that its rank holds beyond its weights during it and the wait before it.
 
     `order` has the tasks by end time, and may have each R as one more kind. As in the generated programs, memory
     changes hands between tasks: a reload's is taken at the host step, and an offload's given up at the release; both
     ends hold a message from when its producer ends until its consumer does.
     """
+    ranks, result = len(stages.first) - 1, np.zeros(stages.duration.size * microbatches)
+    by_rank = np.zeros(ranks), np.zeros(ranks), np.zeros(ranks, np.bool_), np.zeros(ranks, np.int64)
+    loop(stages, order, microbatches, steps, (*by_rank, first_steps(steps, ranks)), result)
+    return result
+
+
+def levels_loop(stages: Stages, order: Ints, microbatches: int, steps: Ints, by_rank: Any, result: Floats) -> None:
     kinds, count = stages.duration.shape
-    ranks = len(stages.first) - 1
-    result = np.zeros(kinds * count * microbatches)
-    held, peak, redone = np.zeros(ranks), np.zeros(ranks), np.zeros(ranks, np.bool_)
-    position, next_step = np.zeros(ranks, np.int64), np.searchsorted(steps[:, RANK], np.arange(ranks))
+    held, peak, redone, position, next_step = by_rank
     for index in order:
         kind, stage = divmod(index // microbatches, count)
         rank, kept = stages.rank[stage], stages.kept[stage]
@@ -62,7 +69,6 @@ def levels(stages: Stages, order: Ints, microbatches: int, steps: Ints) -> Float
                 held[rank] -= size
             elif action == RELOAD:
                 _change(held, peak, rank, size, 0.0)
-    return result
 
 
 def _change(held: Floats, peak: Floats, rank: int, amount: float, working: float) -> None:

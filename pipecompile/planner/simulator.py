@@ -8,6 +8,7 @@ Arrays of tasks are indexed [kind, stage, micro-batch]. Micro-batches pass throu
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -75,30 +76,67 @@ class Policy(NamedTuple):
     """The same share, once the rank has taken in its last micro-batch."""
 
 
-def run(stages: Stages, keys: Floats, policy: Policy, budget: Floats, steps: Ints) -> Times:
+class _Progress(NamedTuple):
+    ready: Floats
+    """When each task's input is there."""
+    following: Ints
+    """[kind, stage]: the next micro-batch."""
+    room: Floats
+    free_at: Floats
+    wake: Floats
+    link_free_at: Floats
+    copied_at: Floats
+    path_free_at: Floats
+    position: Ints
+    next_step: Ints
+
+
+def run(loop: Callable[..., int], stages: Stages, keys: Floats, policy: Policy, budget: Floats, steps: Ints) -> Times:
     """No rank starts a task that would take its activations above `budget`, were none recomputed or offloaded.
+
+    `loop` is `run_loop`, compiled or not. The arrays are made here, since numba would take seconds to learn how.
+    """
+    kinds, count, microbatches = keys.shape
+    ranks = len(budget)
+    progress = _Progress(
+        ready=np.full((kinds, count, microbatches + 1), math.inf),
+        following=np.zeros((kinds, count), np.int64),
+        room=budget * (1 + 1e-12),
+        free_at=np.zeros(ranks),
+        wake=np.zeros(ranks),
+        link_free_at=np.zeros((ranks, ranks)),
+        copied_at=np.zeros((count, microbatches)),
+        path_free_at=np.zeros((3, ranks)),
+        position=np.zeros(ranks, np.int64),
+        next_step=first_steps(steps, ranks),
+    )
+    progress.ready[F, 0, :microbatches] = 0.0
+    starts, ends, started = np.zeros(keys.shape), np.zeros(keys.shape), np.empty(keys.size, np.int64)
+    times = Times(starts, ends, started, np.zeros((count, microbatches)), np.zeros(len(steps)))
+    return times._replace(started=started[: loop(stages, keys, policy, steps, progress, times)])
+
+
+def first_steps(steps: Ints, ranks: int) -> Ints:
+    return steps[:, RANK].searchsorted(np.arange(ranks)) if len(steps) else np.zeros(ranks, np.int64)
+
+
+def run_loop(stages: Stages, keys: Floats, policy: Policy, steps: Ints, progress: _Progress, times: Times) -> int:
+    """Returns how many tasks have run.
 
     R runs just before its B, as soon as the rank is free, and so may not have to wait for the gradient.
     """
     kinds, count, microbatches = keys.shape
-    ranks = len(budget)
-    ready = np.full((kinds, count, microbatches + 1), math.inf)
-    ready[F, 0, :microbatches] = 0.0
-    following = np.zeros((kinds, count), np.int64)
-    starts, ends = np.zeros(keys.shape), np.zeros(keys.shape)
-    started = np.empty(keys.size, np.int64)
-    room = budget * (1 + 1e-12)
-    free_at, wake = np.zeros(ranks), np.zeros(ranks)
-    link_free_at = np.zeros((ranks, ranks))
-    redo_starts, copy_starts = np.zeros((count, microbatches)), np.zeros(len(steps))
-    copied_at, path_free_at = np.zeros((count, microbatches)), np.zeros((3, ranks))
-    position, next_step = np.zeros(ranks, np.int64), np.searchsorted(steps[:, RANK], np.arange(ranks))
+    ready, following, room, free_at, wake, link_free_at, copied_at, path_free_at, position, next_step = progress
+    starts, ends, started, redo_starts, copy_starts = times
     done = 0
     while True:
-        rank = int(wake.argmin())
+        rank = 0
+        for other in range(1, len(wake)):
+            if wake[other] < wake[rank]:
+                rank = other
         now = wake[rank]
         if now == math.inf:
-            return Times(starts, ends, started[:done], redo_starts, copy_starts)
+            return done
         if is_due(steps, next_step[rank], rank, position[rank]):
             step = next_step[rank]
             next_step[rank] += 1
