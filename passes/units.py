@@ -77,11 +77,7 @@ class Terrain:
         self._positions = sorted(self._operators)
         self._previous = {after: before for before, after in pairwise(self._positions)}
 
-        length = max((info(node).position for node in placed), default=0) + 1
-        forward = [node for node in placed if info(node).phase is Phase.F]
-        self.forward_bytes = _live_bytes(forward, sizes, length, overhead=0)
-        """By position: the bytes of activations that would cross a cut there."""
-        self._price = _live_bytes(placed, sizes, length, overhead=MESSAGE_BYTES)
+        self._price = _live_bytes(placed, sizes, _length(placed), overhead=MESSAGE_BYTES)
 
     def units(self, at_least: int = 1, forced: Collection[int] = ()) -> Units:
         """With too few layers for `at_least` units, any operator may begin one."""
@@ -170,6 +166,15 @@ class Terrain:
 
 def _only_prepares(node: Node) -> bool:
     return is_view(node) or op_name(node) == "_to_copy"
+
+
+def forward_bytes(placed: Sequence[Node], sizes: Sizes) -> list[int]:
+    """By position: the bytes of activations that would cross a cut there. `placed` has the nodes that do not float."""
+    return _live_bytes([node for node in placed if info(node).phase is Phase.F], sizes, _length(placed), overhead=0)
+
+
+def _length(placed: Sequence[Node]) -> int:
+    return max((info(node).position for node in placed), default=0) + 1
 
 
 def _live_bytes(nodes: Iterable[Node], sizes: Sizes, length: int, overhead: int) -> list[int]:

@@ -72,7 +72,7 @@ def test_skips_frozen_layers_and_late_inputs():
 
 def test_a_replica_has_neighbouring_ranks_its_own_rows_and_a_part_of_the_optimizer(monkeypatch):
     pipe, seen, run = pipecompile.compile(model := mlp(), 4, replicas=2, microbatches=2, schedule="1f1b"), {}, Rank.run
-    monkeypatch.setattr(Rank, "run", lambda rank, share, seeds: run(rank, seen.setdefault(rank.index, share), seeds))
+    monkeypatch.setattr(Rank, "run", lambda rank, share, *rest: run(rank, seen.setdefault(rank.index, share), *rest))
     optimizer = pipe.optimizer(torch.optim.Adam(model.parameters()))
     pipe.step(x := rows(7))
     optimizer.step()

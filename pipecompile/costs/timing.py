@@ -24,6 +24,7 @@ from pipecompile.costs.rehearsal import Call, Rehearsal
 from pipecompile.ir.graph import is_eager, operands, tensor_type
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import Sizes, concrete
+from pipecompile.runtime.heap import heap_for_step, release_heap
 
 MAX_SECONDS = 1.0
 MAX_BYTES = 2**30
@@ -59,10 +60,12 @@ def time_nodes(
     span: float,
 ) -> Timings:
     """An operator that cannot be timed gets its formula, scaled by how far the formula was off for its kind."""
-    seconds = estimate_all(nodes, sizes, NOMINAL[device.type])
     calls = {node: Call.of(node, sizes) for node in nodes if not (is_free(node) or is_eager(node) or node in skip)}
     keys = {node: repr(call) for node, call in calls.items()}
     distinct = {key: node for node, key in keys.items()}
+    seconds = estimate_all(
+        [*distinct.values(), *(node for node in nodes if node not in calls)], sizes, NOMINAL[device.type]
+    )
     estimates = {key: seconds[node] for key, node in distinct.items()}
 
     busy = min(ranks, _cores() // threads) if device.type == "cpu" else 1
@@ -98,7 +101,7 @@ def time_nodes(
     }
     for node, key in keys.items():
         seconds[node] = known.get(key) or estimates[key] * error.get(op_name(node), 1.0)
-    return Timings(seconds, {node for node, key in keys.items() if key in known})
+    return Timings({node: seconds[node] for node in nodes}, {node for node, key in keys.items() if key in known})
 
 
 def _operand_bytes(node: Node, sizes: Sizes) -> int:
@@ -132,10 +135,16 @@ def _as_on_a_rank(device: torch.device, threads: int) -> Iterator[None]:
     before, gpus = torch.get_num_threads(), [device] if device.type == "cuda" else []
     torch.set_num_threads(threads)
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), torch.random.fork_rng(gpus):
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng(gpus),
+            heap_for_step(is_frugal=False),
+        ):
             yield
     finally:
         torch.set_num_threads(before)
+        release_heap()
         if gpus:
             torch.cuda.empty_cache()  # a worker is about to need that GPU's memory
 

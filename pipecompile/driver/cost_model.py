@@ -21,12 +21,12 @@ from pipecompile.ir.operators import op_name
 from pipecompile.ir.pieces import Splits, pieces_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
 from pipecompile.passes.recompute import cheap_to_remake, remaking
-from pipecompile.passes.units import Terrain, Units, floating_nodes
+from pipecompile.passes.units import Units, floating_nodes, forward_bytes
 from pipecompile.planner.problem import Problem
 from pipecompile.runtime.operators import SOFTMAX_GRADIENT
 
 TIMING_SECONDS, PIECES_SECONDS = 2.0, 1.0
-"""For timing a model; and for the pieces of its split layers, when the rest is known."""
+"""For timing a model; and for the pieces of its split layers, when the rest is known. Two sizes get a third each."""
 
 
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
@@ -72,7 +72,7 @@ class CostModel:
         """Whether the user's estimates of memory take the place of some of the graph's."""
         self._timings: dict[int, Timings] = {}
         if options.hardware is None:
-            span = (PIECES_SECONDS if splits else TIMING_SECONDS) / len(timed_counts)
+            span = (PIECES_SECONDS if splits else TIMING_SECONDS) / (2 * len(timed_counts) - 1)
             for count in timed_counts:
                 sizes = microbatch_sizes(joint.sizes, count)
                 self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, options.gpus, given, span)
@@ -91,7 +91,7 @@ class CostModel:
     def problem(self, microbatches: int, hardware: tuple[Hardware, ...]) -> Problem:
         joint, units = self._joint, self._units
         sizes = microbatch_sizes(joint.sizes, microbatches)
-        crossing = Terrain(joint, sizes).forward_bytes
+        crossing = forward_bytes(self._nodes, sizes)
         layers, ties = layer_costs(
             self._seconds(sizes),
             units.of,

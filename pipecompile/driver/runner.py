@@ -56,17 +56,18 @@ class Runner:
             scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
         share, depth = self._shares(executable, batch, scale), executable.plan.ranks
         program = self._loaded[executable, len(self.code_folders)]
+        step = next(self._keys)
         facts = {"model's modes or other arguments (compiled version)": program, "scale": scale}
         if self._cluster.device.type == "cuda":
             self._check_indices(executable, batch)
         try:
-            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds), lambda: facts)
+            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds, step), lambda: facts)
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
                     check_shared(trace.joint.eager[name], results, outcomes[rank % depth].shared[name])
         except (RankError, CaptureError):
             with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
-                self._cluster.call(Rank.undo, lambda rank: (training,))
+                self._cluster.call(Rank.undo, lambda rank: (step, training))
             if training:
                 self._gradients.forget()
             raise

@@ -30,7 +30,7 @@ CORRECTIONS = 4
 """How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
 WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 10.0
 """For a real model, whose costs are only estimates, it takes no longer than this many steps would, nor than this."""
-FEW_RANKS_SECONDS, SECONDS_PER_RANK = 2.0, 0.5
+FEW_RANKS_SECONDS, SECONDS_PER_RANK = 1.5, 0.4
 """Nor than the larger of these: on a few ranks a longer search gains less than the estimates are off."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.3, 5.0
 MEASUREMENT_TOLERANCE = 0.005

@@ -24,15 +24,21 @@ def heap_for_step(is_frugal: bool) -> Iterator[None]:
         return
     if is_frugal:
         library.mallopt(_MMAP_THRESHOLD, _FRUGAL_BYTES)
-        library.malloc_trim(0)
+        release_heap()
     else:
         library.mallopt(_MMAP_MAX, 0)
-    library.mallopt(_TRIM_THRESHOLD, 2 * _USUAL_BYTES if is_frugal else _KEPT_BYTES)
+        library.mallopt(_TRIM_THRESHOLD, _KEPT_BYTES)
     try:
         yield
     finally:
         library.mallopt(_MMAP_THRESHOLD, _USUAL_BYTES)
         library.mallopt(_MMAP_MAX, _USUAL_MAPPINGS)
+
+
+def release_heap() -> None:
+    if (library := _glibc()) is not None:
+        library.mallopt(_TRIM_THRESHOLD, 2 * _USUAL_BYTES)
+        library.malloc_trim(0)
 
 
 @cache

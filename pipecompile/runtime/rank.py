@@ -60,7 +60,8 @@ class Rank:
         self._programs: dict[int, LoadedProgram] = {}
         self.optimizers: dict[int, OptimizerShard] = {}
         self._eager: Mapping[str, EagerCall] = {}
-        self._replaced: dict[str, Tensor] = {}
+        self._replaced: dict[int, dict[str, Tensor]] = {}
+        """The buffers from before the latest step, under its number."""
         self._executor: Executor | None = None
 
     @property
@@ -120,14 +121,14 @@ class Rank:
     def compile_more(self, key: int, sizes: StepSizes, rows: Sequence[range]) -> Progress:
         return self._programs[key].compile_more(self.state.device, [sizes_for(each, sizes) for each in rows])
 
-    def run(self, share: Share, seeds: Seeds) -> Outcome:
+    def run(self, share: Share, seeds: Seeds, step: int) -> Outcome:
         """Run one step."""
         self._replaced = {}
         if not share.rows:
             return Outcome({}, {})
         data = self._execute(share, seeds)
         tensors = self.state.tensors
-        self._replaced = {name: tensors[name] for name in data.updates}
+        self._replaced[step] = {name: tensors[name] for name in data.updates}
         tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
         return Outcome(data.outputs, data.shared)
 
@@ -178,9 +179,9 @@ class Rank:
         self._executor = None
         return data
 
-    def undo(self, gradients: bool) -> None:
+    def undo(self, step: int, gradients: bool) -> None:
         """After a step that failed on some rank: put the buffers back, and drop gradients that are incomplete."""
-        self.state.tensors.update(self._replaced)
+        self.state.tensors.update(self._replaced.get(step, {}))
         if gradients:
             self.zero_grad(list(self.state.tensors), set_to_none=True)
 
