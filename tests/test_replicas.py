@@ -72,7 +72,7 @@ def test_skips_frozen_layers_and_late_inputs():
 
 def test_a_replica_has_neighbouring_ranks_its_own_rows_and_a_part_of_the_optimizer(monkeypatch):
     pipe, seen, run = pipecompile.compile(model := mlp(), 4, replicas=2, microbatches=2, schedule="1f1b"), {}, Rank.run
-    monkeypatch.setattr(Rank, "run", lambda rank, share, seeds: run(rank, seen.setdefault(rank.index, share), seeds))
+    monkeypatch.setattr(Rank, "run", lambda rank, share, *rest: run(rank, seen.setdefault(rank.index, share), *rest))
     optimizer = pipe.optimizer(torch.optim.Adam(model.parameters()))
     pipe.step(x := rows(7))
     optimizer.step()
@@ -175,6 +175,16 @@ def test_the_plan_and_the_profile_are_of_one_pipeline_and_its_rows():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         pipecompile.compile(mlp(), 4, **options)
+
+
+def test_joining_reads_batch_axes_as_a_step_does():
+    part = {"memory": [torch.ones(5, 2)], "sample": {"ids": torch.ones(5, 2), "mask": torch.ones(5, 5)}}
+    whole = joined([part, part], {"memory": 1, "sample": 1, "sample.mask": None}, {})
+    assert [each.shape for each in (*whole["memory"], *whole["sample"].values())] == [(5, 4), (5, 4), (5, 5)]
+    with pytest.raises(ValueError, match="cannot tell which tensor"):
+        joined([(torch.ones(5, 2),)] * 2, {"source": 1}, {})
+    with pytest.raises(ValueError, match="'ids' differs between the replicas"):
+        joined([{"ids": torch.arange(count).numpy()} for count in (2, 3)], {}, {})
 
 
 def test_parts_are_joined_and_padded():
