@@ -214,7 +214,7 @@ def test_a_model_without_a_loss_runs_forward():
 
     model, x = Net(body), rows(7, 3)
     pipe = pipecompile.compile(model, 3, example_inputs=x)
-    assert list(pipe.stages[1].graphs) == ["forward"]
+    assert [list(stage.graphs) for stage in pipe.stages] == [["forward"]] * len(pipe.stages)
     torch.testing.assert_close(pipe(x), model(x))
 
 

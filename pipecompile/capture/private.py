@@ -286,6 +286,12 @@ def python_source(expression: sympy.Basic) -> str:
     return PythonPrinter().doprint(expression)
 
 
+class _PythonOperations(PythonReferenceAnalysis):
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+
 def trace_expression(expression: sympy.Basic, symbols: Mapping[sympy.Symbol, torch.fx.Proxy]) -> Any:
     """Apply a size expression to proxies, which adds its operations to their graph."""
-    return sympy_interp(PythonReferenceAnalysis, dict(symbols), expression)
+    return sympy_interp(_PythonOperations, dict(symbols), expression)
