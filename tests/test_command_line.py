@@ -72,7 +72,8 @@ def test_a_config_gives_json_and_a_plan_that_compile_takes(plan, tmp_path):
 
 
 def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
-    status, out, _ = plan("nets.py:with_inputs --gpus 2 --batch 4 --length 5 --optimizer-bytes 0 --out o --ir")
+    flags = "--gpus 2 --batch 4 --length 5 --optimizer-bytes 0 --split-layers off --out o --ir"
+    status, out, _ = plan(f"nets.py:with_inputs {flags}")
     assert status == 0 and out.startswith("Sequential on 2 h100 ranks") and "length 5" in out
     files = {file.name for file in (tmp_path / "o").iterdir()}
     assert {"plan.json", "stage_1.py", "rank_1.py", "stage_1.onnx", "manifest.json", "report.html", "ir"} <= files

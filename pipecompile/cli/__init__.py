@@ -54,7 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _planned(options: Namespace) -> Pipeline:
-    flags = {name: getattr(options, name) for name in (*_PASSED_ON, "memory_limit", "optimizer_bytes", "replicas")}
+    flags = {
+        name: getattr(options, name)
+        for name in (*_PASSED_ON, "memory_limit", "optimizer_bytes", "replicas", "split_layers")
+    }
     if options.hardware is not None:
         flags["device"] = "cpu"  # nothing is timed or run, so this machine's devices do not matter
     given = compile_arguments(options.model, options.batch, options.length, options.dtype, options.meta)

@@ -47,6 +47,7 @@ def parser() -> ArgumentParser:
     add("--split-at", action="append", metavar="MODULE", help="a stage begins at it; may be repeated")
     add("--recompute", type=_switch, metavar="{auto,on,off}", help="compute activations again, instead of holding them")
     add("--offload", type=_switch, metavar="{auto,on,off}", help="let activations wait in the host's memory")
+    add("--split-layers", type=_switch, metavar="{auto,on,off}", help="cut layers that are too large into pieces")
     add("--optimizer-bytes", type=float, metavar="N", help="of state per trainable parameter (default: 8)")
 
     add = plan.add_argument_group("the output").add_argument
