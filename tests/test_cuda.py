@@ -1,6 +1,8 @@
-"""The CUDA and NCCL paths. One GPU runs the first tests, with all ranks on it; NCCL needs two."""
+"""The CUDA and NCCL paths. One GPU runs most tests, with all ranks on it; the last ones need two."""
 
 import copy
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import pipecompile
 from benchmarks.transformer import Transformer
 from pipecompile.runtime.executor import Executor
 from tests.eager import assert_same_tensors, assert_step_matches
-from tests.launching import run, torchrun
+from tests.launching import PYTHON, run, torchrun
 from tests.models import TiedLM, text
 from tests.zoo import ZOO
 
@@ -52,10 +54,10 @@ def test_attention_dropout_repeats_under_a_seed():
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_the_host_never_waits_for_the_device_within_a_step(autocast, monkeypatch):
-    def strictly(executor, run=Executor.run):
+    def strictly(*arguments, run=Executor.run):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            run(executor)
+            run(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -73,6 +75,20 @@ def test_an_index_out_of_range_is_not_fatal(name):
     with pytest.raises(pipecompile.RankError, match="99 is out of bounds"):
         pipe.step(**batch | {name: torch.full_like(batch[name], 99)})
     assert_step_matches(pipe, reference, **batch)
+
+
+def test_two_nodes_train_over_nccl():
+    """NCCL lets two ranks share a GPU if it takes them for two machines."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+
+    def node(index):
+        settings = [f"NCCL_HOSTID=node{index}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
+        launcher = [*PYTHON, "-m", "torch.distributed.run", *job, f"--node-rank={index}"]
+        return run("env", *settings, *launcher, "tests/nccl_script.py")
+
+    with ThreadPoolExecutor(2) as nodes:
+        assert [output.splitlines()[-1] for output in nodes.map(node, range(2))] == ["rank 0 is done", "rank 1 is done"]
 
 
 @two_gpus
