@@ -18,6 +18,7 @@ NOMINAL = {
         link_bandwidth=1e9,
         link_load=1.0,  # the same cores do the copying
         jitter=0.15,  # a core's speed follows what its neighbours do
+        speed=0.95,  # a step goes at the pace of the core that is slower at the time, and runs Python between calls
         network_latency=1e-3,
         network_bandwidth=1e9,
         host_bandwidth=1.5e9,
