@@ -2,6 +2,7 @@
 
 import ast
 import weakref
+from itertools import pairwise
 
 import pytest
 import sympy
@@ -116,6 +117,20 @@ def test_timings_are_cached_and_a_damaged_cache_is_ignored(monkeypatch, tmp_path
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
     TimingCache("unwritable").add({"a": 1.0})
     assert TimingCache("unwritable").read() == {}
+
+
+def test_new_timings_are_scaled_to_cached_ones_only_by_calls_that_matter(monkeypatch, tmp_path):
+    def step_time(cache, slowdown, *widths):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
+        monkeypatch.setattr(timing, "_time_calls", lambda calls, *limits: dict.fromkeys(calls, 1e-3 * slowdown))
+        model = nn.Sequential(*(nn.Linear(*pair) for pair in pairwise(widths)))
+        inputs = {"example_inputs": torch.ones(512, widths[0]), "example_target": torch.ones(512)}
+        return pipecompile.compile(model, 1, loss_fn=lambda y, t: y.mean(), microbatches=1, **inputs).plan.step_time
+
+    step_time("unlike", 1, 2, 2, 2)
+    assert step_time("unlike", 4, 500, 500, 500, 2) > 0.75 * step_time("empty", 4, 500, 500, 500, 2)
+    step_time("alike", 1, 500, 500, 500)
+    assert step_time("alike", 4, 500, 500, 500, 2) == pytest.approx(step_time("other", 1, 500, 500, 500, 2))
 
 
 def test_plan_ranks_and_report(pipe):

@@ -39,8 +39,9 @@ LONG_CALL = 0.1
 """A call that would take more than this share of the span is not timed, if a shorter call of its operator is."""
 SPAN_PASSES = 4
 """The span is no longer than this many micro-batches would take."""
-ANCHORS = 3
-"""This many known calls are timed again with new ones, to tell how the machine's speed has changed since."""
+ANCHORS, LEAST_ANCHORED = 3, 0.1
+"""This many known calls are timed again with new ones, to tell how the machine's speed has changed since. They tell
+nothing unless they are this share of the model: a scalar's sum, which any two models have in common, is all noise."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,16 @@ def time_nodes(
     needs = {key: size for key, size in needs.items() if estimates[key] <= LONG_CALL * span or key in quickest}
     if needs.keys() - known.keys():
         repeats = Counter(keys.values())
-        anchors = sorted(needs.keys() & known.keys(), key=lambda key: -repeats[key] * known[key])[:ANCHORS]
+        weights = {key: repeats[key] * estimates[key] for key in needs}
+        anchors = sorted(needs.keys() & known.keys(), key=lambda key: -weights[key])[:ANCHORS]
+        if sum(map(weights.__getitem__, anchors)) < LEAST_ANCHORED * sum(weights.values()):
+            anchors = []
         needs = {key: size for key, size in needs.items() if key not in known or key in anchors}
         rehearsals = {
             key: Rehearsal(calls[distinct[key]], device, may_hold=total <= HELD_BYTES)
             for key, total in zip(needs, accumulate(needs.values()), strict=True)
         }
-        span = min(span, SPAN_PASSES * sum(repeats[key] * estimates[key] for key in needs))
+        span = min(span, SPAN_PASSES * sum(map(weights.__getitem__, needs)))
         with _as_on_a_rank(device, threads), _neighbours((busy - 1) * (span > 10 * ENOUGH_SECONDS), threads):
             fresh = _time_calls(rehearsals, span, BUDGET_SECONDS[device.type])
         anchors = [key for key in anchors if key in fresh]
