@@ -144,7 +144,7 @@ class Executor:
         for payload, (buffer, wait) in zip(channel.payloads, self._posted.pop((name, microbatch)), strict=True):
             wait()
             if self._failure is None:
-                value = buffer.permute([payload.order.index(axis) for axis in range(buffer.ndim)])
+                value = _permuted(buffer, [payload.order.index(axis) for axis in range(buffer.ndim)])
                 inbox[payload.name] = value.cpu() if payload.on_cpu else value
 
     def _compute(self, task: Compute) -> None:
@@ -181,7 +181,11 @@ class Executor:
         shape = self._loaded.shape(payload, self._sizes[microbatch])
         if list(value.shape) != shape or value.dtype != payload.dtype:
             raise RuntimeError(f"{payload.name} is {value.dtype}{list(value.shape)}, not {payload.dtype}{shape}")
-        return value.permute(payload.order).contiguous().to(self._data.state.device)
+        return _permuted(value, payload.order).contiguous().to(self._data.state.device)
+
+
+def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor if list(order) == sorted(order) else tensor.permute(order)
 
 
 def sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:

@@ -27,6 +27,7 @@ from pipecompile.runtime.state import State, renamed
 from pipecompile.runtime.transport import Transport
 
 T = TypeVar("T")
+_without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 class Share(NamedTuple):
@@ -171,6 +172,8 @@ class Rank:
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
+                # Even with grad mode off, autograd's bookkeeping is a good part of a small operator's time.
+                nullcontext() if self._eager or program.backend != "eager" else _without_autograd(),
             ):
                 self._executor = Executor(loaded, data, self._transport, self.index, share.rows, share.sizes, stopwatch)
                 self._executor.run(copy_inputs)

@@ -110,7 +110,8 @@ class DistributedTransport:
         assert tensor.is_contiguous()
         if tensor.numel() == 0:
             return lambda: None
-        data = as_bytes(tensor)  # so that no backend's list of dtypes matters
+        # gloo moves any memory. NCCL has a list of dtypes.
+        data = as_bytes(tensor) if tensor.is_cuda else tensor
         work = self._blocking(peer, lambda group: getattr(group, operation)([data], peer, 0))
 
         def wait(data: Tensor = data) -> None:  # holds the memory until the transfer is over
