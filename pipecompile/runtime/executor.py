@@ -185,7 +185,7 @@ class Executor:
 
 
 def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    return tensor if list(order) == sorted(order) else tensor.permute(order)
+    return tensor if list(order) == sorted(order) else tensor.permute(list(order))
 
 
 def sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:
