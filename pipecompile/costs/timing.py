@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import statistics
 import threading
 import time
 from collections import Counter, defaultdict
@@ -130,8 +129,8 @@ def _time_calls(rehearsals: Mapping[str, Rehearsal], span: float, budget: float)
 
 
 def _typical(times: Sequence[float]) -> float:
-    """A step is a sum, so it follows the mean. Times at which the process was not running are left out."""
-    return statistics.fmean(each for each in times if each <= 1.5 * statistics.median_low(times))
+    """The lower quartile. What disturbs a machine during these seconds says little about later steps."""
+    return sorted(times)[len(times) // 4]
 
 
 @contextmanager
