@@ -46,7 +46,7 @@ class Homes:
     def missing(self, executable: Executable, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
         """By label, the ranks that need a tensor and lack it. One that is not used goes with the one before it."""
         used = executable.ranks_using("weight", "grad", "accumulate", "buffer", "update")
-        self._adopt(dict(executable.staged.layout.binding.splits), used, tensors)
+        self._adopt(executable.staged.layout.splits, used, tensors)
         replicas, missing, neighbour = executable.replicas, {}, 0
         for name, tensor in tensors.items():
             for piece in self.pieces(name):

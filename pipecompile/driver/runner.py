@@ -58,9 +58,9 @@ class Runner:
         program = self._loaded[executable, len(self.code_folders)]
         step = next(self._keys)
         facts = {"model's modes or other arguments (compiled version)": program, "scale": scale}
-        if self._cluster.device.type == "cuda":
-            self._check_indices(executable, batch)
         try:
+            if self._cluster.device.type == "cuda":
+                self._index_check(executable, program)(batch)
             outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds, step), lambda: facts)
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
@@ -86,19 +86,13 @@ class Runner:
         )
         return profile_of(executable.plan, measured)
 
-    def _check_indices(self, executable: Executable, batch: Batch) -> None:
-        key = self._loaded[executable, len(self.code_folders)]
+    def _index_check(self, executable: Executable, key: int) -> IndexCheck:
         if key not in self._index_checks:
             self._index_checks = {
                 each: check for each, check in self._index_checks.items() if each in self._loaded.values()
             }
             self._index_checks[key] = IndexCheck(executable)
-        try:
-            self._index_checks[key](batch)
-        except RankError:  # no rank has begun this step, so `Rank.undo` would take back the one before
-            if executable.staged.training:
-                self._gradients.zero(self._gradients.holders, set_to_none=True)
-            raise
+        return self._index_checks[key]
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
         """A generator that the model has not been seen to use is left alone, but its seed still changes."""
