@@ -13,6 +13,7 @@ from pipecompile.runtime.executor import Executor
 from tests.eager import assert_same_tensors, assert_step_matches
 from tests.launching import PYTHON, run, torchrun
 from tests.models import TiedLM, text
+from tests.nccl_script import check_training
 from tests.zoo import ZOO
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -94,16 +95,7 @@ def test_two_nodes_train_over_nccl():
 @two_gpus
 @pytest.mark.processes
 def test_workers_train_over_nccl():
-    model = TiedLM()
-    reference = copy.deepcopy(model)
-    with pipecompile.compile(model, 2, device="cuda") as pipe:
-        optimizers = [pipe.optimizer(torch.optim.Adam(model.parameters())), torch.optim.Adam(reference.parameters())]
-        for count in (6, 1, 9):
-            assert_step_matches(pipe, reference, **text(count))
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        assert_same_tensors(pipe.state_dict(), reference.state_dict())
+    check_training(2)
 
 
 @two_gpus
