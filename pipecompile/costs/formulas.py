@@ -5,14 +5,17 @@ from __future__ import annotations
 import sympy
 from torch.fx import Node
 
-from pipecompile.ir.graph import info, is_eager, method, operands, result_types, tensor_type
-from pipecompile.ir.operators import arguments, is_getitem, is_view, op_name
+from pipecompile.costs.arithmetic import counted_flops
+from pipecompile.costs.memory_bound import FILLS, is_memory_bound
+from pipecompile.ir.graph import TensorType, info, is_eager, method, operands, result_types, tensor_type
+from pipecompile.ir.operators import is_getitem, is_view, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
 CHEAP_FLOPS_PER_BYTE = 2
 
-_LEFT_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "addmv": 1}
-_LOOKUPS = ("embedding", "index", "index_select", "gather")
+_ROW_READS = ("embedding", "index", "_unsafe_index", "index_select", "gather", "take")
+_BAG_READS = ("_embedding_bag", "_embedding_bag_forward_only")
+_ADDITIONS = ("ctx.accumulate", "index_add_")
 
 
 def is_free(node: Node) -> bool:
@@ -20,28 +23,20 @@ def is_free(node: Node) -> bool:
     return is_view(node) or is_getitem(node) or method(node) not in (None, "accumulate")
 
 
+def is_guessed(node: Node) -> bool:
+    """Whether nothing is known of an operator's work, so that it is priced as if it only moved its data."""
+    return not (is_free(node) or is_eager(node) or is_memory_bound(node)) and counted_flops(node) is None
+
+
 def flops(node: Node) -> sympy.Expr:
-    """A multiplication and an addition count as two; any other operator does one per element of its result."""
-    name, given = op_name(node), arguments(node)
+    """An operator that has no formula of its own does one per element of its result."""
     if is_free(node):
         return sympy.S.Zero
     if is_eager(node):
         return info(node).flops
-    if name in _LEFT_FACTOR:
-        left, right = (
-            tensor_type(factor) for factor in node.args[_LEFT_FACTOR[name] :][:2] if isinstance(factor, Node)
-        )
-        return 2 * left.numel * (right.shape[-1] if len(right.shape) > 1 else 1)
-    if name in ("convolution", "convolution_backward"):
-        wide = given["input"] if given["transposed"] else given.get("grad_output", node)
-        passes = sum(given["output_mask"][:2]) if "output_mask" in given else 1
-        return 2 * passes * tensor_type(wide).numel * sympy.Mul(*tensor_type(given["weight"]).shape[1:])
-    if name.startswith("_scaled_dot_product"):
-        query, key, value = (tensor_type(given[part]).shape for part in ("query", "key", "value"))
-        scores = sympy.Mul(*query[:-1], key[-2])
-        products = 3 * query[-1] + 2 * value[-1] if name.endswith("backward") else query[-1] + value[-1]
-        return 2 * scores * products
-    if name in ("ctx.accumulate", "index_add_"):
+    if (counted := counted_flops(node)) is not None:
+        return counted
+    if op_name(node) in _ADDITIONS:
         return tensor_type(operands(node)[-1]).numel
     return sympy.Add(*(result.numel for result in result_types(node)))
 
@@ -50,16 +45,34 @@ def traffic(node: Node) -> sympy.Expr:
     """Bytes read and written. A lookup touches only the rows that it needs."""
     if is_free(node):
         return sympy.S.Zero
-    name, read = op_name(node), operands(node)
-    if name in _LOOKUPS:
-        touched = [node, node]
-    elif name in ("ctx.accumulate", "index_add_"):
-        touched = [read[-1]] * 3
-    else:
-        touched = [*read, node]
-    return sympy.Add(*(result.numel * result.dtype.itemsize for each in touched for result in result_types(each)))
+    name = op_name(node)
+    read = [value for operand in operands(node) for value in result_types(operand)]
+    if name in _ADDITIONS:
+        return _stored_bytes(read[-1]) + 2 * _dense_bytes(read[-1])
+    if name == "pipecompile::addmm_":  # it writes its total, whatever it returns
+        return sympy.Add(*map(_stored_bytes, read), _dense_bytes(read[0]))
+    written = sympy.Add(*map(_dense_bytes, result_types(node)))
+    if name in FILLS:
+        return written
+    if name in _ROW_READS:
+        return 2 * written
+    if name in _BAG_READS:
+        return flops(node) * read[0].dtype.itemsize + written
+    return sympy.Add(*map(_stored_bytes, read), written)
 
 
 def is_cheap(node: Node, sizes: Sizes) -> bool:
-    """Whether computing a value again takes about as long as moving it would."""
-    return not is_eager(node) and concrete(flops(node), sizes) <= CHEAP_FLOPS_PER_BYTE * concrete(traffic(node), sizes)
+    """Whether computing a value again is known to take about as long as moving it would."""
+    if is_eager(node) or is_guessed(node):
+        return False
+    return concrete(flops(node), sizes) <= CHEAP_FLOPS_PER_BYTE * concrete(traffic(node), sizes)
+
+
+def _dense_bytes(value: TensorType) -> sympy.Expr:
+    return value.numel * value.dtype.itemsize
+
+
+def _stored_bytes(value: TensorType) -> sympy.Expr:
+    """An axis that is expanded has a stride of 0, and takes no memory."""
+    stored = (size for size, stride in zip(value.shape, value.strides, strict=True) if stride != 0)
+    return sympy.Mul(*stored) * value.dtype.itemsize

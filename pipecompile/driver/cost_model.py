@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from pipecompile.costs.annotate import held_for, layer_costs
 from pipecompile.costs.estimates import estimate_all
-from pipecompile.costs.formulas import is_free
+from pipecompile.costs.formulas import is_free, is_guessed
 from pipecompile.costs.overrides import Overrides
 from pipecompile.costs.timing import Timings, time_nodes
 from pipecompile.driver.options import Options
@@ -23,7 +23,6 @@ from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
 from pipecompile.passes.recompute import cheap_to_remake, remaking
 from pipecompile.passes.units import Units, floating_nodes, forward_bytes
 from pipecompile.planner.problem import Problem
-from pipecompile.runtime.operators import SOFTMAX_GRADIENT
 
 TIMING_SECONDS, PIECES_SECONDS = 2.0, 1.0
 """For timing a model; and for the pieces of its split layers, when the rest is known. Two sizes get a third each."""
@@ -79,14 +78,13 @@ class CostModel:
         timed = {node for timings in self._timings.values() for node in timings.timed}
 
         seconds = self._seconds(microbatch_sizes(joint.sizes, timed_counts[0]))
-        guessed = [node for node in self._nodes if node not in given and node not in timed and not is_free(node)]
-        total = sum(seconds[node] for node in (*given, *timed, *guessed))
-        shares = {"given": given, "timed here": timed, "from formulas": guessed}
+        estimated = [node for node in self._nodes if node not in given and node not in timed and not is_free(node)]
+        total = sum(seconds[node] for node in (*given, *timed, *estimated))
+        shares = {"given": given, "timed here": timed, "from formulas": estimated}
         self.sources = {name: sum(seconds[node] for node in nodes) / total for name, nodes in shares.items() if nodes}
         """The share of the model, by its estimated time, whose cost comes from each source."""
-        foreign = (node for node in guessed if "::" in op_name(node) and node.target is not SOFTMAX_GRADIENT)
-        self.uncosted = tuple(dict.fromkeys(map(op_name, foreign)))
-        """Operators from outside aten, which have no formula, that were neither timed nor given."""
+        self.uncosted = tuple(dict.fromkeys(op_name(node) for node in estimated if is_guessed(node)))
+        """Operators that have no formula, and were neither timed nor given."""
 
     def problem(self, microbatches: int, hardware: tuple[Hardware, ...]) -> Problem:
         joint, units = self._joint, self._units
