@@ -1,13 +1,69 @@
-import pytest
-import torch
+"""Choose the device, and run every pipeline in this process. See docs/testing.md.
 
-from pipecompile.driver import launch
-from tests.strict import StrictCluster
+Nothing here imports torch before `pytest_configure`, because the fake GPU must be installed first.
+"""
+
+import pytest
+
+from tests import fake_cuda
+
+MODEL_FILES = {
+    "test_attention.py",
+    "test_eager_modules.py",
+    "test_interacting_rows.py",
+    "test_precision.py",
+    "test_trim_backward.py",
+    "test_zoo.py",
+}
+"""Their tests have the marker `models`."""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda", "fake-cuda"],
+        default="cpu",
+        help="where the pipelines of the tests marked `models` or `cuda_trace` run",
+    )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "processes: runs on real worker processes, not on the strict transport")
+    device = config.getoption("device")
+    if device == "fake-cuda":
+        try:
+            fake_cuda.install()
+        except RuntimeError as error:
+            raise pytest.UsageError(f"--device fake-cuda: {error}") from error
+
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda needs a GPU. Without one, use --device fake-cuda.")
+    config.addinivalue_line("filterwarnings", "error::pipecompile.PipeCompileWarning")  # naming it imports torch
     torch.set_num_threads(1)
+    if torch.cuda.is_available():
+        # TF32 keeps ten bits, too few for a comparison with the CPU. cuDNN's convolutions use it by default.
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    device = config.getoption("device")
+    for item in items:
+        if item.path.name in MODEL_FILES:
+            item.add_marker(pytest.mark.models)
+        if device == "cpu" and item.get_closest_marker("cuda_trace"):
+            item.add_marker(pytest.mark.skip(reason="needs --device cuda or --device fake-cuda"))
+        if device == "fake-cuda" and item.get_closest_marker("processes"):
+            item.add_marker(pytest.mark.skip(reason="other processes do not have the fake GPU"))
+
+
+@pytest.fixture
+def device(request):
+    """Where this test's pipelines run, unless they name a device: "cpu" or "cuda"."""
+    follows_option = any(map(request.node.get_closest_marker, ("models", "cuda_trace")))
+    return "cuda" if follows_option and request.config.getoption("device") != "cpu" else "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,11 +74,16 @@ def private_timing_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def strict_ranks(request, monkeypatch):
-    """Every pipeline runs in this process on the strict transport, on the CPU unless it asks for CUDA."""
+def strict_ranks(request, monkeypatch, device):
+    """Every pipeline runs in this process on the strict transport, with all its ranks on one device."""
+    import torch
+
+    from pipecompile.driver import launch
+    from tests.strict import StrictCluster
+
     torch.manual_seed(0)
     if request.node.get_closest_marker("processes") is None:
         checked = launch.device_type
-        monkeypatch.setattr(launch, "device_type", lambda device, ranks: checked(device or "cpu", ranks))
+        monkeypatch.setattr(launch, "device_type", lambda asked, ranks: checked(asked or device, ranks))
         monkeypatch.setattr(launch, "open_cluster", lambda options, kind: StrictCluster(options.gpus, kind))
         monkeypatch.setattr(launch, "check_devices", lambda options, kind: None)

@@ -78,5 +78,5 @@ class Parts:
 def assert_loop_matches(pipe, reference, *args, loss_fn=None, tolerance=TOLERANCE, **kwargs):
     loss = pipe.step(*args, **kwargs)
     expected = eager_loop(reference, pipe.plan.microbatches, *args, loss_fn=loss_fn, **kwargs)
-    torch.testing.assert_close(loss, expected, rtol=tolerance, atol=0)
+    torch.testing.assert_close(loss, expected.cpu(), rtol=tolerance, atol=0)
     assert_same_tensors(pipe.gradients(), gradients_of(reference), tolerance)

@@ -17,7 +17,7 @@ def backward_code(pipe):
 )
 def test_a_norms_derivative_is_not_expanded(norm):
     pipe = check(around(lambda net, h: h + norm(net, h), norm=nn.RMSNorm(WIDTH)), rows(7, 3))
-    assert "addcmul" in backward_code(pipe)
+    assert "addcmul" in backward_code(pipe) or "_fused_rms_norm_backward" in backward_code(pipe)  # CUDA's own kernel
     assert ", 1.0)" not in backward_code(pipe)
 
 

@@ -1,0 +1,131 @@
+"""Replace every CUDA kernel by the CPU's, or by a stand-in, which works on the same memory."""
+
+import warnings
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tests.fake_cuda import attention, stand_ins
+
+aten = torch.ops.aten
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+STAND_INS = stand_ins.KERNELS | attention.KERNELS
+
+LAUNCH_NOTHING = {
+    *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "is_pinned", "_efficientzerotensor"),
+    *("_local_scalar_dense", "_fused_sdp_choice", "_use_cudnn_ctc_loss"),
+}
+"""These keep PyTorch's own code, as views do."""
+LAUNCH_DIRECTLY = {"copy_", "convolution", "convolution_backward"}
+"""These have one function for all devices, which reaches CUDA without another operator."""
+TAKE_CPU_TENSORS = {
+    *("copy_", "_foreach_copy_", "index", "index_put_", "_index_put_impl_", "_ctc_loss", "_ctc_loss_backward"),
+}
+"""Any other operator takes only scalars from the CPU."""
+
+_library = torch.library.Library("aten", "IMPL")
+
+
+def register():
+    with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
+        for operator in cuda_operators():
+            _library.impl(operator, partial(run, operator), "CUDA")
+
+
+def cuda_operators():
+    for full_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = full_name.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace != "aten" or name in LAUNCH_NOTHING:
+            continue
+        if name in LAUNCH_DIRECTLY or torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
+            operator = getattr(getattr(aten, name), overload or "default")
+            if not operator.is_view:
+                yield operator
+
+
+def run(operator, /, *args, **kwargs):
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        call = Call(operator)
+        args = call.to_host(args)
+        kwargs = {name: call.to_host(value, is_output=name in call.outputs) for name, value in kwargs.items()}
+        with cuda_random_numbers(operator, kwargs):
+            results = STAND_INS.get(operator, operator)(*args, **kwargs)
+        return call.to_device(results)
+
+
+class Call:
+    """Translates one call's arguments to the CPU, and its results back."""
+
+    def __init__(self, operator):
+        self.operator = operator
+        self.outputs = {argument.name for argument in operator._schema.arguments if argument.is_out}
+        self.originals = {}
+        """By the id of a tensor that the CPU's kernel is given: the one that the caller gave."""
+
+    def to_host(self, value, is_output=False):
+        if isinstance(value, (list, tuple)):
+            return [self.to_host(item, is_output) for item in value]
+        if isinstance(value, torch.device):
+            return CPU
+        if not isinstance(value, Tensor):
+            return value
+        if value.is_cuda:
+            host = torch.empty(value.shape, dtype=value.dtype) if is_output else host_view(value)
+            if is_output and value.numel():
+                host.copy_(host_view(value))
+        elif value.ndim == 0 or self.operator._opname in TAKE_CPU_TENSORS:
+            host = value
+        else:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {self.operator} got one on the CPU")
+        self.originals[id(host)] = value
+        return host
+
+    def to_device(self, result):
+        if isinstance(result, (list, tuple)):
+            return type(result)([self.to_device(item) for item in result])
+        if isinstance(result, stand_ins.OnHost):
+            return result.tensor
+        if not isinstance(result, Tensor):
+            return result
+        tensor = self.originals.get(id(result))
+        if tensor is None:
+            tensor = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=CUDA)
+        elif tensor.shape != result.shape:  # an `out=` argument
+            tensor.resize_(result.shape)
+        if tensor.data_ptr() != result.data_ptr():
+            host_view(tensor).copy_(result)
+        return tensor
+
+
+def host_view(tensor):
+    """A CPU tensor at the same address. It does not keep the memory alive."""
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    view = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(view, tensor.is_conj())
+    torch._C._set_neg(view, tensor.is_neg())
+    return view
+
+
+@contextmanager
+def cuda_random_numbers(operator, kwargs):
+    """A random kernel follows and advances CUDA's generator, and leaves the CPU's as it was."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        yield
+        return
+    generator = kwargs.get("generator") or torch.cuda.default_generators[0]
+    if "generator" in kwargs:
+        kwargs["generator"] = None
+    state = torch.get_rng_state()
+    torch.default_generator.manual_seed(hash((generator.initial_seed(), generator.get_offset())) % 2**63)
+    unused = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        if not torch.equal(torch.get_rng_state(), unused):
+            generator.set_offset(generator.get_offset() + 4)
+        torch.set_rng_state(state)
