@@ -40,6 +40,7 @@ from contenders import (
     timed,
     torchrun,
 )
+from jobs import note
 from peer_sweep import STAGES_PER_RANK, sweep
 from workloads import MORE_WORKLOADS, WORKLOADS
 
@@ -71,6 +72,7 @@ def read_arguments():
     parser.add_argument("--steps", type=positive, default=9)
     parser.add_argument("--sweep", action="store_true", help="search the peer's setups even where good ones are known")
     parser.add_argument("--setups", nargs="+", type=setup, help="the peer's, in place of a sweep, as in 1F1B:8")
+    parser.add_argument("--notes", metavar="FOLDER", help="gets a JSON file for each workload, as soon as it has run")
     scale = parser.add_argument_group("sizes, in place of each workload's own")
     for name in ("--width", "--length", "--vocab", "--microbatches"):
         scale.add_argument(name, type=positive)
@@ -173,6 +175,8 @@ def main():
     seconds, plans = {}, {}
     for name in args.workloads:
         seconds[name], plans[name] = measure(name, device, args)
+        if args.notes and dist.get_rank() == 0:
+            note(args.notes, name, seconds={who: seconds[name][who] for who in args.contenders})
     report(seconds, plans, args.contenders)
     dist.destroy_process_group()
 

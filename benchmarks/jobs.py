@@ -19,6 +19,11 @@ def clean_up_at_sigterm():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
 
 
+def search_path():
+    """For PYTHONPATH: this checkout, and then whatever was there."""
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -62,9 +67,10 @@ class Job:
         """`script` is the file and its arguments."""
         self.folder, self.nodes = Path(folder), []
         for node, launcher in enumerate(launchers):
-            environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+            environment = os.environ | {"PYTHONPATH": search_path(), "OMP_NUM_THREADS": "1"}
             if len(launchers) > 1:
-                environment["NCCL_HOSTID"] = f"node-{node}"  # so that NCCL lets two nodes share a GPU
+                # NCCL lets two nodes share a GPU if it takes them for two machines.
+                environment |= {"NCCL_HOSTID": f"node-{node}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
             with open(self.folder / f"node_{node}.log", "w") as log:
                 self.nodes.append(
                     subprocess.Popen(
@@ -88,6 +94,11 @@ class Job:
 
     def log(self):
         return "\n".join(file.read_text() for file in sorted(self.folder.glob("node_*.log")))
+
+    def last_error(self):
+        """The script's own, if it has raised one. torchrun's report of that comes later in the log."""
+        errors = [line for line in self.log().splitlines() if "Error" in line and "ChildFailedError" not in line]
+        return errors[-1] if errors else "it has raised no error"
 
     def __enter__(self):
         return self

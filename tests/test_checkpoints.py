@@ -20,6 +20,7 @@ import pipecompile
 from pipecompile import CheckpointError, PipeCompileWarning
 from pipecompile.runtime import saved
 from pipecompile.runtime.rank import Rank
+from tests.gpu import needs_gpu
 from tests.launching import PYTHON, run
 from tests.models import WIDTH, Net, TiedLM, around, mlp, rows, text
 from tests.resuming import QUICK, Run, assert_identical
@@ -368,6 +369,7 @@ def test_the_weights_load_without_pipecompile(tmp_path):
     script = """
 import sys, torch, torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from tests.gpu import needs_gpu
 from tests.models import TiedLM
 model = TiedLM()
 state = model.state_dict()
@@ -385,7 +387,7 @@ assert "pipecompile" not in sys.modules
     assert_identical(everything, weights)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_run_on_a_gpu_resumes_there_and_on_the_cpu(tmp_path, fused):
     def start(ranks, rate=0.0, **options):

@@ -1,23 +1,22 @@
-"""The CUDA and NCCL paths. One GPU runs most tests, with all ranks on it; the last ones need two."""
+"""The CUDA and NCCL paths. One GPU runs them, with all ranks on it; only the last test needs two."""
 
 import copy
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import pipecompile
+from benchmarks.gpu import nccl
 from benchmarks.transformer import Transformer
 from pipecompile.runtime.executor import Executor
 from tests.eager import assert_same_tensors, assert_step_matches
-from tests.launching import PYTHON, run, torchrun
+from tests.gpu import GPU_MARKS
+from tests.launching import run, torchrun
 from tests.models import TiedLM, text
-from tests.nccl_script import check_training
+from tests.nccl_script import CASES
 from tests.zoo import ZOO
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+pytestmark = GPU_MARKS
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5", "mixtral"])
@@ -78,26 +77,12 @@ def test_an_index_out_of_range_is_not_fatal(name):
     assert_step_matches(pipe, reference, **batch)
 
 
-def test_two_nodes_train_over_nccl():
-    """NCCL lets two ranks share a GPU if it takes them for two machines."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-
-    def node(index):
-        settings = [f"NCCL_HOSTID=node{index}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
-        launcher = [*PYTHON, "-m", "torch.distributed.run", *job, f"--node-rank={index}"]
-        return run("env", *settings, *launcher, "tests/nccl_script.py")
-
-    with ThreadPoolExecutor(2) as nodes:
-        assert [output.splitlines()[-1] for output in nodes.map(node, range(2))] == ["rank 0 is done", "rank 1 is done"]
+@pytest.mark.parametrize("launch", nccl.LAUNCHES)
+def test_two_ranks_train_over_nccl(launch):
+    with nccl.training(launch, "cuda") as job:
+        assert {case: nccl.error_of(job, case, 300) for case in CASES} == dict.fromkeys(CASES)
 
 
-@two_gpus
-@pytest.mark.processes
-def test_workers_train_over_nccl():
-    check_training(2)
-
-
-@two_gpus
-def test_quickstart_under_torchrun_over_nccl():
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_quickstart_on_two_gpus():
     assert "2 CUDA ranks" in run(*torchrun(2), "examples/quickstart.py")

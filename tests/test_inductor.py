@@ -16,12 +16,12 @@ import pipecompile
 from pipecompile.runtime import executor, inductor, regions
 from pipecompile.runtime.regions import Layout, region
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
+from tests.gpu import needs_gpu
 from tests.models import WIDTH, Tangle, around, rows, tangled_batch, text
 from tests.zoo import ZOO
 
 CPU = torch.device("cpu")
 BLOCKS = {"split_at": ["blocks.1", "blocks.2"], "backend": "inductor"}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class Gated(nn.Module):

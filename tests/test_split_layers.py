@@ -14,6 +14,7 @@ from torch import nn
 import pipecompile
 from pipecompile import LayerCost, Plan, PlanError, RankError
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference
+from tests.gpu import needs_gpu
 from tests.onnx_chain import check_files, largest_error
 from tests.random_plans import random_plan
 from tests.test_random_graphs import RandomModel
@@ -124,7 +125,7 @@ def test_a_tied_head_keeps_its_cuts_when_autocast_ends():
     assert [stage.pieces for stage in pipe.stages] == held
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_pieces_on_one_gpu(autocast):
     pipe, reference = one_stage_per_unit(LM(), 2, text(), split_layers={"head": 4}, device="cuda", autocast=autocast)

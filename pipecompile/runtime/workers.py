@@ -93,9 +93,12 @@ class Workers:
         started: Future[None] = Future()
         threading.Thread(target=self._keep, args=(store.fileno(), started), name="pipecompile", daemon=True).start()
         started.result()
-        devices = [torch.device("cuda", at) if self.device.type == "cuda" else self.device for at in range(self._ranks)]
-        setups = [(path, rank, self._ranks, each, self.threads, self._timeout) for rank, each in enumerate(devices)]
+        ranks = self._ranks
+        setups = [(path, rank, ranks, self._device_of(rank), self.threads, self._timeout) for rank in range(ranks)]
         self._exchange(list(map(pickle.dumps, setups)), is_slow=True)
+
+    def _device_of(self, rank: int) -> torch.device:
+        return torch.device("cuda", rank) if self.device.type == "cuda" else self.device
 
     def _keep(self, store: int, started: Future[None]) -> None:
         """Linux kills a worker when the thread that started it ends, so that must not be one of the script's."""
