@@ -1,6 +1,6 @@
 """The graph passes, one to a file, in the order in which they run. This folder installs as `pipecompile.passes`.
 
-simplify ... fuse_accumulation   the same for any cuts: `prepare_graph` below
+simplify ... hoist_casts         the same for any cuts: `prepare_graph` below
 split_layers                     layers that are too large to balance become pieces, if the planner wants that
 units                            where a cut may fall; the planner then chooses among those places
 split_backward                   B and W; from here to seed_random the passes follow a plan: `stage_graphs` below
@@ -24,6 +24,7 @@ from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.count_labels import count_labels
 from pipecompile.passes.epilogue import pool_statistics
 from pipecompile.passes.fuse_accumulation import fuse_accumulation
+from pipecompile.passes.hoist_casts import hoist_casts
 from pipecompile.passes.offload import offload
 from pipecompile.passes.partition import partition
 from pipecompile.passes.recompute import recompute
@@ -45,6 +46,7 @@ GRAPH_PASSES = (
     split_batch,
     trim_backward,
     fuse_accumulation,
+    hoist_casts,
 )
 
 Observer = Callable[[str, Joint | StageGraphs], object]

@@ -18,7 +18,8 @@ from pipecompile.ir.operators import arguments, has_tag, is_random, op_name
 Axes = dict[Node, int]
 """The operands that are taken in pieces, each with the axis. The others are taken whole."""
 
-PRODUCTS = ("mm", "addmm", "addmm_", "bmm")
+_IN_PLACE_PRODUCTS = ("addmm_", "pipecompile::addmm_")
+PRODUCTS = ("mm", "addmm", "bmm", *_IN_PLACE_PRODUCTS)
 SHAPE_ARGUMENTS = {"reshape": "shape", "expand": "size", "full": "size"} | dict.fromkeys(
     ("slice_backward", "select_backward"), "input_sizes"
 )
@@ -46,7 +47,7 @@ def summed_axes(node: Node) -> list[Axes]:
     """The ways of taking the operands in pieces such that the pieces' results add up."""
     if op_name(node) == "sum":
         return [{operands(node)[0]: axis} for axis in summed_dims(node)]
-    if op_name(node) not in PRODUCTS or op_name(node) == "addmm_" or not _is_plain_product(node):
+    if op_name(node) not in PRODUCTS or op_name(node) in _IN_PLACE_PRODUCTS or not _is_plain_product(node):
         return []
     left, right = factors(node)
     return [{left: _rank(left) - 1, right: _rank(right) - 2}]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.fx import Node
 
 from pipecompile.ir.graph import Joint, amend, body, info, insert, label, method, operands, tensor_type
-from pipecompile.ir.operators import is_getitem, is_view, op_name, remove_dead_nodes
+from pipecompile.ir.operators import cast_source, is_getitem, is_view, op_name, remove_dead_nodes
 
 
 def separate_gradients(joint: Joint) -> Joint:
@@ -13,6 +13,8 @@ def separate_gradients(joint: Joint) -> Joint:
 
     accumulate(w, add(from_head, from_embedding))
     becomes   accumulate(w, from_head) ... accumulate(w, from_embedding)
+
+    Autocast's cast of a gradient to its weight's dtype is dropped, since accumulating does that too.
     """
     for node in body(joint.graph):
         if method(node) == "accumulate":
@@ -29,6 +31,8 @@ def _terms(gradient: Node) -> list[Node]:
         node = pending.pop()
         if _is_plain_sum(node):
             pending.extend(operands(node))
+        elif (narrow := cast_source(node, widening=True)) is not None and info(narrow).phase.is_backward:
+            pending.append(narrow)
         else:
             terms.append(node)
     return terms

@@ -135,7 +135,8 @@ class _Splitter:
         for index, piece in enumerate(pieces_of(label(node), self._splits)):
             assert piece.rows is not None
             op = Writer(self._pieces, info(node), (info(node).position, index))
-            parts.append(op.add(node.target, (piece.label,), self._pieces.narrowed(whole, 0, len(piece.rows))))
+            part = self._pieces.narrowed(whole, 0, len(piece.rows))
+            parts.append(op.add(node.target, (piece.label,), part, **node.kwargs))
         self._pieces.join(node, Parts(0, self._splits[label(node)], parts, True))
 
     def _accumulate(self, node: Node) -> None:

@@ -22,6 +22,7 @@ from pipecompile.driver.options import (
     with_model_options,
     with_split_layers,
 )
+from pipecompile.driver.precision import Precision
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.loading.blueprints import draft_blueprints
@@ -51,6 +52,8 @@ def compile(
     recompute: bool | str = "auto",
     offload: bool | str = "auto",
     autocast: torch.dtype | None = None,
+    master_weights: bool = False,
+    grad_dtype: torch.dtype | str = "auto",
     replicas: int = 1,
     hardware: Hardware | str | Sequence[Hardware | str] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
@@ -84,6 +87,10 @@ def compile(
             so only as far as the limit needs.
         offload: Likewise, whether they wait in the host's memory; on CPU ranks, in a temporary file.
         autocast: torch.bfloat16, or torch.float16, which also scales the loss. An enclosing autocast is honoured too.
+        master_weights: Whether the optimizer steps a float32 copy of each 16-bit weight. Checkpoints hold that copy,
+            and `optimizer_bytes` does not include it.
+        grad_dtype: What the gradients of 16-bit weights add up in. "auto" is float32, or the weights' dtype where only
+            that fits, with a warning. A parameter's own `grad_dtype` wins.
         replicas: Data-parallel copies of the pipeline, each `gpus // replicas` ranks deep. They share out a batch's
             rows. `microbatches` counts for each, and a list in `memory_limit` or `hardware` describes each.
         hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
@@ -107,6 +114,7 @@ def compile(
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
     options = with_call_options(options, model, autocast, batch_axes, backend)
     options = with_split_layers(options, model, split_layers)
+    options = replace(options, precision=Precision.of(master_weights, grad_dtype))
     if options.plan is not None:
         check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)

@@ -47,7 +47,7 @@ class Inspectable:
     ) -> None:
         self._subject, self._options = subject, options
         self._compiler = Compiler(subject, options, cluster)
-        self._session = Session(subject.model, cluster, blueprints)
+        self._session = Session(subject.model, cluster, blueprints, options.precision)
         self._has_weight_files = any(map(_reads_files, blueprints.values()))
         self._batch: Batch | None = None
         """That of `_session.latest`, for exports that trace again."""

@@ -209,6 +209,20 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
     return list((parameter._backward_hooks or {}).values())
 
 
+def own_grad_dtype(parameter: Tensor) -> torch.dtype | None:
+    """The `grad_dtype` that the user has set. One that was never set reads as the tensor's dtype, and follows it."""
+    if parameter.grad_dtype != parameter.dtype:
+        return parameter.grad_dtype
+    if parameter.itemsize != 2 or parameter.is_inference():
+        return None
+    data = parameter.data
+    parameter.data = data.new_empty(0, dtype=torch.float32)
+    try:
+        return data.dtype if parameter.grad_dtype == data.dtype else None
+    finally:
+        parameter.data = data
+
+
 def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 

@@ -10,6 +10,7 @@ import copy
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ from pipecompile.checkpoint.manifest import Entries
 from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
 from pipecompile.driver.loss_scale import LossScale
 from pipecompile.driver.optimizer import PipelineOptimizer
+from pipecompile.driver.precision import Precision
 from pipecompile.driver.session import Session
 from pipecompile.errors import CheckpointError
+from pipecompile.ir.dtypes import MASTER_DTYPE
 from pipecompile.loading.matching import dtype_family
 from pipecompile.runtime import checkpoints, plain_data
 from pipecompile.runtime.blueprint import Blueprint, Call, View
@@ -56,7 +59,9 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
 
     weights = session.weights
     session.gradients.zero(list(session.gradients.holders), set_to_none=True)
-    weights.load_blueprints({name: _blueprint(saved, weights.in_model[name]) for name, saved in tensors.items()})
+    weights.load_blueprints(
+        {name: _blueprint(saved, weights.in_model[name], session.precision) for name, saved in tensors.items()}
+    )
     weights.revert(sorted(keys.optional & weights.stepped - tensors.keys()))
     weights.stepped |= keys.optional & tensors.keys()
     session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
@@ -208,8 +213,16 @@ def _shared_out(records: Iterable[Record], ranks: int) -> list[list[Record]]:
     return shares
 
 
-def _blueprint(saved: SavedTensor, like: Tensor) -> Blueprint:
-    """In the dtype and the memory order of the model's tensor."""
-    layout = torch.empty_like(like, device="meta")
+def _blueprint(saved: SavedTensor, like: Tensor, precision: Precision) -> Blueprint:
+    """For the model's tensor. What was saved with more bits than that has becomes its master weight."""
+    blueprint = _reading(saved, like, like.dtype)
+    if precision.has_master(like) and like.requires_grad and saved.dtype.itemsize > like.itemsize:
+        return replace(blueprint, master=_reading(saved, like, MASTER_DTYPE))
+    return blueprint
+
+
+def _reading(saved: SavedTensor, like: Tensor, dtype: torch.dtype) -> Blueprint:
+    """In the memory order of the model's tensor."""
+    layout = torch.empty_like(like, device="meta", dtype=dtype)
     view = View(0, layout.untyped_storage().nbytes(), layout.dtype, tuple(layout.shape), layout.stride(), 0)
     return Blueprint((Call(saved.read, (), {}, (view,)),), (view,))

@@ -48,7 +48,8 @@ def _write_state(
     started = [each.key for each in optimizers if each.is_on_ranks]
 
     def arguments(rank: int) -> tuple[Any, ...]:
-        return folder.data_file(draft, rank), [label for label in owners if owners[label] == rank], started
+        own = [label for label in owners if owners[label] == rank]
+        return folder.data_file(draft, rank), own, started, "masters"  # a weight is only its master's rounded value
 
     written = on_ranks(cluster, checkpoints.write, arguments)
     pieces = {label: saved for part in written for label, saved in part.tensors.items()}
@@ -75,7 +76,7 @@ def _whole(weights: Weights, name: str, pieces: Mapping[str, SavedTensor], file:
     """Before the first step no rank holds a tensor. Then it passes through this process."""
     if weights.is_placed(name):
         return SavedTensor.cat([pieces[label] for label in weights.labels([name])])
-    return file.add_tensor(weights.read([name])[name])
+    return file.add_tensor(weights.read([name], masters=True)[name])
 
 
 def _states(

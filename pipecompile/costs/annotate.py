@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
+import torch
 from torch.fx import Node
 
 from pipecompile.costs.footprint import allocated
@@ -12,7 +13,7 @@ from pipecompile.costs.overrides import Override
 from pipecompile.ir.costs import LayerCost, Tie
 from pipecompile.ir.graph import SOURCES, Phase, TensorType, info, label, method, operands, tensor_type
 from pipecompile.ir.operators import is_getitem, storage_of
-from pipecompile.ir.sizes import Sizes
+from pipecompile.ir.sizes import Sizes, concrete
 
 _TIMES = [phase.value for phase in (Phase.F, Phase.B, Phase.W)]
 """LayerCost's fields are named after the phases."""
@@ -24,15 +25,16 @@ def layer_costs(
     unit_of: Callable[[Node], int],
     output_bytes: Sequence[int],
     sizes: Sizes,
-    trained: Container[str],
-    optimizer_bytes: float,
+    trained: Mapping[str, tuple[float, float]],
+    stored: Mapping[str, torch.dtype],
     overrides: Sequence[Override],
     remade: Mapping[Node, Sequence[Node]],
 ) -> tuple[tuple[LayerCost, ...], tuple[Tie, ...]]:
     """`seconds` holds the nodes that belong to a unit, and `output_bytes` what crosses the end of each unit.
 
     An override replaces its nodes' times, and those of their sizes that it gives as more than 0. `remade` has the
-    saved values that are cheap to make again, each with the nodes that do so.
+    saved values that are cheap to make again, each with the nodes that do so. By label, `stored` has each
+    parameter's dtype, and `trained` the bytes per element of its gradient and of its optimizer's state.
     """
     fields: list[dict[str, float]] = [defaultdict(float, forward=0.0, output_bytes=size) for size in output_bytes]
     replaced: dict[str, set[Node]] = defaultdict(set)
@@ -78,12 +80,18 @@ def layer_costs(
             own["saved_bytes"] += 0 if is_getitem(node) else allocated(node, sizes)
 
     ties = []
-    for source, users in _users(estimated("parameter_bytes"), unit_of).items():
-        tensor = tensor_type(source)
-        size = tensor.nbytes(sizes)
-        if label(source) in trained:
-            fields[users[0]]["parameter_bytes"] += 2 * size + optimizer_bytes * (size // tensor.dtype.itemsize)
-            ties += [Tie(tuple(users), size)] * (len(users) > 1)
+    for name, sources in _users(estimated("parameter_bytes"), unit_of).items():
+        users = sorted(set().union(*sources.values()))
+        tensor = tensor_type(next(iter(sources)))
+        elements = concrete(tensor.numel, sizes)
+        size = elements * stored.get(name, tensor.dtype).itemsize
+        for cast in (source for source in sources if source.kwargs):
+            fields[min(sources[cast])]["parameter_bytes"] += tensor_type(cast).nbytes(sizes)
+        if name in trained:
+            gradient, state = (elements * each for each in trained[name])
+            fields[users[0]]["parameter_bytes"] += size + gradient + state
+            if len(users) > 1:
+                ties.append(Tie(tuple(users), int(size + gradient) // 2))
         else:
             for unit in users:
                 fields[unit]["parameter_bytes"] += size
@@ -120,11 +128,11 @@ def _temporaries(nodes: Sequence[Node], held: Container[Node], sizes: Sizes) -> 
                     live.pop(value, None)
 
 
-def _users(nodes: Iterable[Node], unit_of: Callable[[Node], int]) -> dict[Node, list[int]]:
-    """The units that read each parameter and buffer."""
-    users: dict[Node, set[int]] = defaultdict(set)
+def _users(nodes: Iterable[Node], unit_of: Callable[[Node], int]) -> dict[str, dict[Node, set[int]]]:
+    """By the label of each parameter and buffer: its source nodes, one for each dtype, and the units that read them."""
+    users: dict[str, dict[Node, set[int]]] = defaultdict(lambda: defaultdict(set))
     for node in nodes:
         for source in _sources(node):
             if method(source) in ("weight", "buffer"):
-                users[source].add(unit_of(node))
-    return {source: sorted(units) for source, units in users.items()}
+                users[label(source)][source].add(unit_of(node))
+    return users

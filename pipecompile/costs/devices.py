@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from pipecompile.ir.costs import Hardware
+from pipecompile.ir.costs import CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES, Hardware
 
 USABLE_SHARE = 0.95
-"""Of a device's memory. The rest goes to its context, libraries' workspaces and fragmentation."""
+"""Of a device's memory. The rest is for fragmentation, kernels' scratch space and the script's own process."""
 
 NOMINAL = {
     "cpu": Hardware(
@@ -35,6 +35,8 @@ NOMINAL = {
         network_latency=5e-5,
         network_bandwidth=5e9,
         host_bandwidth=1.5e10,
+        context_memory=CUDA_CONTEXT_BYTES,
+        connection_memory=NCCL_PEER_BYTES,
         task_overhead=5e-5,
         message_overhead=5e-5,
         flops=1e14,

@@ -23,6 +23,7 @@ from pipecompile.driver.tracing import best_trace
 from pipecompile.errors import warn
 from pipecompile.ir.replicas import Replicas, sizes_for_replica
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths
+from pipecompile.planner.planning import DoesNotFitError
 from pipecompile.planner.replay import adapted
 from pipecompile.runtime.cluster import Cluster
 
@@ -42,6 +43,8 @@ class _Entry:
 class Compiler:
     def __init__(self, subject: Subject, options: Options, cluster: Cluster) -> None:
         self._subject, self._options, self._cluster = subject, options, cluster
+        self._given = options
+        """`_options` differs from these if the gradients have had to become narrower."""
         self._entries: list[_Entry] = []
         self._layout: Layout | None = None
         self._is_planned_unsplit = False
@@ -51,6 +54,25 @@ class Compiler:
         self.traces = 0
 
     def executable(self, batch: Batch, training: bool, read: Reader) -> Executable:
+        try:
+            return self._executable(batch, training, read)
+        except DoesNotFitError:
+            if (narrower := self._options.precision.narrower(self._subject.model)) is None:
+                raise
+        self.start_over()
+        self._options = replace(self._given, precision=narrower)
+        try:
+            executable = self._executable(batch, training, read)
+        except BaseException:
+            self.start_over()
+            raise
+        self._warn_once(
+            "float32 gradients do not fit in memory, so those of 16-bit weights add up in 16 bits, which loses "
+            "precision with every micro-batch. Raise gpus or memory_limit, or accept it by passing that grad_dtype."
+        )
+        return executable
+
+    def _executable(self, batch: Batch, training: bool, read: Reader) -> Executable:
         dtype = self._options.autocast
         with nullcontext() if dtype is None else torch.autocast(self._subject.device.type, dtype):
             entry = self._entry(batch, training, read)
@@ -81,7 +103,7 @@ class Compiler:
     def start_over(self) -> None:
         """Let the next call choose the cuts anew. Only while no rank holds weights."""
         self._entries.clear()
-        self._layout = None
+        self._layout, self._options = None, self._given
 
     def _entry(self, batch: Batch, training: bool, read: Reader) -> _Entry:
         key = (batch.key, training, _ambient_modes(self._subject.device))

@@ -53,8 +53,14 @@ class CostModel:
     ) -> None:
         self._joint, self._units, self._options = joint, units, options
         self._overrides = Overrides(options.costs, model)
-        trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
-        self._trained = {piece.label for name in trained for piece in pieces_of(name, splits)}
+        self._stored: dict[str, torch.dtype] = {}
+        self._trained: dict[str, tuple[float, float]] = {}
+        for name, parameter in model.named_parameters():
+            for piece in pieces_of(name, splits):
+                self._stored[piece.label] = parameter.dtype
+                if parameter.requires_grad:
+                    each = options.precision.training_bytes(parameter, options.optimizer_bytes)
+                    self._trained[piece.label] = each.gradient, each.state
         floating = floating_nodes(joint)
         self._nodes = [node for node in body(joint.graph) if node not in floating]
         saved = held_for(self._nodes, (Phase.B, Phase.W))
@@ -96,7 +102,7 @@ class CostModel:
             [*(crossing[start] for start in units.starts), 0],
             sizes,
             self._trained,
-            self._options.optimizer_bytes,
+            self._stored,
             self._overrides.match(joint, self._nodes, sizes),
             self._remade,
         )

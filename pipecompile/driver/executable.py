@@ -11,6 +11,7 @@ from pipecompile.emit.rank_code import rank_source
 from pipecompile.emit.stage_code import stage_source
 from pipecompile.ir.graph import Phase, body, label, method, tensor_type
 from pipecompile.ir.operators import is_random
+from pipecompile.ir.pieces import pieces_of
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Program
 from pipecompile.ir.replicas import Replicas
@@ -75,6 +76,10 @@ def build_programs(staged: Staged, plan: Plan, replicas: Replicas, backend: str)
     draws = frozenset(["torch"] * any(map(is_random, nodes))).union(*(call.draws for call in joint.eager.values()))
     constants = (node for node in nodes if method(node) == "constant")
     cpu_constants = frozenset(label(node) for node in constants if tensor_type(node).device.type == "cpu")
+    splits = staged.layout.splits
+    gradient_dtypes = {
+        piece.label: dtype for name, dtype in joint.gradient_dtypes.items() for piece in pieces_of(name, splits)
+    }
     saves = bool(plan.recomputed or plan.host_steps)
     programs = tuple(
         Program(
@@ -87,6 +92,7 @@ def build_programs(staged: Staged, plan: Plan, replicas: Replicas, backend: str)
             split_inputs=joint.split_inputs,
             cpu_constants=cpu_constants,
             draws=draws,
+            gradient_dtypes=gradient_dtypes,
             is_frugal=saves or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
             backend=backend,
         )

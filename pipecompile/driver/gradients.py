@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.loss_scale import LossScale
+from pipecompile.driver.precision import Precision
 from pipecompile.driver.weights import Weights
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.moves import Mover, in_rounds
@@ -19,8 +20,8 @@ from pipecompile.runtime.state import renamed
 
 
 class Gradients:
-    def __init__(self, weights: Weights, cluster: Cluster) -> None:
-        self._weights, self._cluster = weights, cluster
+    def __init__(self, weights: Weights, cluster: Cluster, precision: Precision) -> None:
+        self._weights, self._cluster, self._precision = weights, cluster, precision
         self.holders: dict[str, set[int]] = {}
         """By the label of each parameter or piece that has a gradient, the ranks that have a part of it."""
         self.applied: set[str] = set()
@@ -70,7 +71,10 @@ class Gradients:
         self.collect()
         weights = self._weights
         names = [name for name in weights.in_model if any(label in self.holders for label in weights.labels([name]))]
-        return weights.fetch(names, gradients=True)
+        gradients = weights.fetch(names, "gradients")
+        for name, gradient in gradients.items():
+            gradients[name] = gradient.to(self._precision.visible_dtype(weights.in_model[name]))
+        return gradients
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         """By the formula of `torch.nn.utils.clip_grad_norm_`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ from pipecompile.passes.units import Terrain, Units
 from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
 from pipecompile.planner.problem import Problem
 from pipecompile.planner.replay import unlimited
+from pipecompile.quantities import format_bytes
 
 USUAL_MICROBATCHES_PER_RANK = 4
 SLACK_WITH_PIECES = 0.015
@@ -71,7 +73,10 @@ def usual_microbatches(rows: int, ranks: int) -> int:
 def choose_layout(
     joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device, threads: int
 ) -> Layout:
-    """Without a `count` of micro-batches, that is chosen too."""
+    """Without a `count` of micro-batches, that is chosen too.
+
+    While narrower gradients remain to be tried, this raises DoesNotFitError where it would otherwise only warn.
+    """
     if options.plan is not None:
         return _following(options.plan, joint, count, model, options, device)
     hardware = options.limited(options.hardware or (this_machine(device, options.gpus),) * options.ranks)
@@ -79,7 +84,7 @@ def choose_layout(
     try:
         return _first_that_fits(variants, hardware)
     except DoesNotFitError as error:
-        if options.memory_limit is not None or options.hardware is not None:
+        if options.memory_limit is not None or options.hardware is not None or options.precision.narrower(model):
             raise
         warn(f"the plan ignores this machine's memory, because by estimate {error}")
         return _first_that_fits(variants, unlimited(hardware))
@@ -137,7 +142,7 @@ class _Variant:
             return _bound(plan, joint, cuts, self._model, self._options, self._splits)
 
         def measure(plan: Plan) -> list[float]:
-            return peak_memory(joint, bound(plan), self._model)
+            return peak_memory(joint, bound(plan), self._model, self._options, self._device)
 
         problems = (self._problem(each, hardware) for each in self._counts)
         is_measured = joint.trains and not costs.has_given_sizes
@@ -182,7 +187,8 @@ def _following(
     joint = split_layers(joint, dict(plan.binding.splits) if plan.binding else {})
     usual = count or usual_microbatches(joint.sizes[BATCH], options.ranks)
     terrain = Terrain(joint, microbatch_sizes(joint.sizes, usual))
-    if plan.binding is None:
+    is_from_table = plan.binding is None  # its memory may be in any unit
+    if is_from_table:
         plan = _bound(plan, joint, terrain.name(_units_for(plan, terrain).starts), model, options, {})
     layout = Layout(plan, device.type)
     if missing := terrain.unknown(layout.cuts):
@@ -190,7 +196,29 @@ def _following(
             f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
             "does not have. Compile without plan=, and save pipe.plan."
         )
+    if not is_from_table and joint.trains and (excess := _excess(layout, joint, model, options, device)):
+        if options.precision.narrower(model):
+            raise DoesNotFitError(excess)
+        warn(f"{excess}. It runs as it is; compile without plan= for one that fits.")
     return layout
+
+
+def _excess(layout: Layout, joint: Joint, model: nn.Module, options: Options, device: torch.device) -> str | None:
+    """A given plan may have been made with other options, or by a release that counted less."""
+    plan, binding = layout.plan, layout.binding
+    if all(each.memory == math.inf for each in plan.hardware):
+        return None
+    if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
+        limits = tuple(each.memory for each in plan.hardware)
+        present = options.hardware or (this_machine(device, options.gpus),) * options.ranks
+        plan = replace(plan, hardware=replace(options, memory_limit=limits).limited(present))
+    sizes = {symbol.name: size for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items()}
+    sizes |= {name: min(size, sizes[name]) for name, size in binding.sizes if name in sizes}
+    plan = replace(plan, binding=replace(binding, sizes=tuple(sizes.items())))
+    for rank, need in enumerate(peak_memory(joint, plan, model, options, device)):
+        if need > (limit := plan.hardware[rank].memory) * (1 + 1e-12):
+            return f"the given plan needs {format_bytes(need)} on rank {rank}, which has {format_bytes(limit)}"
+    return None
 
 
 def _bound(plan: Plan, joint: Joint, cuts: tuple[Cut, ...], model: nn.Module, options: Options, splits: Splits) -> Plan:

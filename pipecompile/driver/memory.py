@@ -2,48 +2,98 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from pipecompile.costs.footprint import Footprint
+from pipecompile.driver.options import Options
 from pipecompile.ir.graph import Joint, label, method, tensor_type
 from pipecompile.ir.pieces import pieces_of
-from pipecompile.ir.plan import Binding, Plan
+from pipecompile.ir.plan import Plan
+from pipecompile.ir.program import Channel
 from pipecompile.ir.sizes import size_symbol
 from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.lower import lower
+from pipecompile.runtime.optimizer import CHUNK_ELEMENTS
+
+_HOLDING = ("weight", "grad", "accumulate", "buffer", "update")
 
 
-def peak_memory(joint: Joint, plan: Plan, model: nn.Module) -> list[float]:
+def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, device: torch.device) -> list[float]:
+    """What a rank holds throughout, and on top of that a step's tensors or the update's, whichever are more."""
     assert plan.binding is not None
     sizes = {size_symbol(name): size for name, size in plan.binding.sizes}
     stages, channels = stage_graphs(joint, plan, sizes)
     footprint, by_name = Footprint(stages, plan.placement, sizes, joint.sizes), {each.name: each for each in channels}
-    needs = _model_state(stages, plan, model, plan.binding)
-    given = {
-        (rank, method(node), label(node)): tensor_type(node).nbytes(joint.sizes)
-        for stage, rank in zip(stages, plan.placement, strict=True)
-        for node in stage.nodes()
-        if method(node) in ("input", "constant")
-    }
-    for (rank, *_), size in given.items():
-        needs[rank] += size
+    lasting, updating = _model_state(stages, plan, model, options, device)
+    peers = _peers(stages, channels, plan)
+    needs = []
     for rank, program in enumerate(lower(plan, stages, channels)):
-        needs[rank] += footprint.peak(rank, program, by_name)
+        own = [stage for stage in stages if plan.placement[stage.index] == rank]
+        casts, inputs = _source_bytes(own, joint)
+        stepping = inputs + footprint.peak(rank, program, by_name)
+        reserved = plan.hardware[rank].reserved(len(peers[rank]))
+        needs.append(reserved + lasting[rank] + casts + max(stepping, updating[rank]))
     return needs
 
 
-def _model_state(stages: Sequence[StageGraphs], plan: Plan, model: nn.Module, binding: Binding) -> list[float]:
-    """Weights, buffers, gradients and optimizer state. A tensor that is not used goes with the one before it."""
-    holders = ranks_using(stages, plan.placement, "weight", "grad", "accumulate", "buffer", "update")
+def _source_bytes(stages: Sequence[StageGraphs], joint: Joint) -> tuple[int, int]:
+    """Of the weights' copies in other dtypes; and of the whole batch's inputs and the constants."""
+    casts, inputs = {}, {}
+    for node in (node for stage in stages for node in stage.nodes()):
+        if method(node) == "weight" and node.kwargs:
+            casts[label(node), tensor_type(node).dtype] = tensor_type(node).nbytes(joint.sizes)
+        elif method(node) in ("input", "constant"):
+            inputs[method(node), label(node)] = tensor_type(node).nbytes(joint.sizes)
+    return sum(casts.values()), sum(inputs.values())
+
+
+def _model_state(
+    stages: Sequence[StageGraphs], plan: Plan, model: nn.Module, options: Options, device: torch.device
+) -> tuple[list[float], list[float]]:
+    """By rank: weights, buffers, gradients, master weights and optimizer state; and the update's temporaries.
+
+    A tensor that is not used goes with the one before it.
+    """
+    assert plan.binding is not None
+    holders = ranks_using(stages, plan.placement, *_HOLDING)
     trainers = ranks_using(stages, plan.placement, "grad", "accumulate")
-    needs, ranks = [0.0] * plan.ranks, [0]
+    lasting, largest, in_chunk = ([0.0] * plan.ranks for _ in range(3))
+    room = [CHUNK_ELEMENTS[device.type]] * plan.ranks
+    ranks = [0]
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        for piece in pieces_of(name, dict(binding.splits)):
-            ranks, part = holders.get(piece.label, ranks[:1]), piece.of(tensor)
-            for rank in (*ranks, *trainers.get(piece.label, ())):
-                needs[rank] += part.nbytes
-            needs[ranks[0]] += binding.optimizer_bytes * part.numel() * (piece.label in trainers)
-    return needs
+        for piece in pieces_of(name, dict(plan.binding.splits)):
+            ranks, elements = holders.get(piece.label, ranks[:1]), piece.of(tensor).numel()
+            for rank in ranks:
+                lasting[rank] += elements * tensor.itemsize
+            if piece.label not in trainers:
+                continue
+            owner, each = ranks[0], options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
+            for rank in trainers[piece.label]:
+                lasting[rank] += elements * each.gradient
+            lasting[owner] += elements * each.state
+
+            # The optimizer steps a chunk of parameters at a time, or one that is larger than a chunk.
+            in_chunk[owner] += min(elements, room[owner]) * (each.scratch + each.widened_gradient)
+            room[owner] = max(room[owner] - elements, 0)
+            alone = each.scratch * (2 if device.type == "cpu" else 1) + each.widened_gradient  # no foreach there
+            received = each.gradient if len(ranks) > 1 or options.replicas > 1 else 0
+            largest[owner] = max(largest[owner], elements * max(alone, received))
+    return lasting, list(map(max, largest, in_chunk))
+
+
+def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Plan) -> dict[int, set[int]]:
+    """The ranks of its own replica with which each one exchanges activations, weights or gradients."""
+    pairs = [(plan.placement[each.source.stage], plan.placement[each.target.stage]) for each in channels]
+    for owner, *others in ranks_using(stages, plan.placement, "grad", "accumulate", "update").values():
+        pairs += [(owner, other) for other in others]
+    peers: dict[int, set[int]] = defaultdict(set)
+    for first, second in pairs:
+        if first != second:
+            peers[first].add(second)
+            peers[second].add(first)
+    return peers

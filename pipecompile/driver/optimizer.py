@@ -26,13 +26,16 @@ from pipecompile.runtime.optimizer import Common, Group, common_state, settings_
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import SavedTensor, value_of
 
+MASTER_WEIGHT = "master_weight"
+"""The entry of a parameter's state in which a state dict has its master weight."""
+
 
 class PipelineOptimizer(Optimizer):
     """It shares its groups with the optimizer that it was made from, so a scheduler may hold either."""
 
     def __init__(self, original: Optimizer, session: Session) -> None:
         self._session = session
-        self._recipe = recipe_for(original)
+        self._recipe = replace(recipe_for(original), master_weights=session.precision.master_weights)
         super().__init__(original.param_groups, original.defaults)
         # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
         self.state.update({key: state for key, state in original.state.items() if not _is_hollow(state)})
@@ -94,6 +97,7 @@ class PipelineOptimizer(Optimizer):
             session.begin(insist=False)
             self._follow_assignments()
             found = self.whole_state(session.cluster.call(Rank.optimizer_state, lambda rank: (self.key,)))
+            found = self._with_masters(found)
         else:
             waiting = self.waiting_state().items()
             found = {name: {key: value_of(value) for key, value in state.items()} for name, state in waiting}
@@ -108,12 +112,28 @@ class PipelineOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         shared = self.param_groups
-        super().load_state_dict(copy.deepcopy(state_dict))
+        super().load_state_dict(state_dict := copy.deepcopy(state_dict))
+        self._undo_rounding(state_dict)
         for group, loaded in zip(shared, self.param_groups, strict=True):
             group.clear()
             group.update(loaded)
         self.param_groups = shared
         self._sent = None
+
+    def _with_masters(self, state: dict[str, dict[Any, Any]]) -> dict[str, dict[Any, Any]]:
+        """An optimizer without state, such as plain SGD, has master weights too."""
+        weights, precision = self._session.weights, self._session.precision
+        names = [name for group in self.names() for name in group if precision.has_master(weights.in_model[name])]
+        stepped = [name for name in names if name in state or not weights.stepped.isdisjoint(weights.labels([name]))]
+        masters = weights.read(stepped, masters=True)
+        return state | {name: state.get(name, {}) | {MASTER_WEIGHT: each.float()} for name, each in masters.items()}
+
+    def _undo_rounding(self, loaded: dict[str, Any]) -> None:
+        """`Optimizer.load_state_dict` casts state to its parameter's dtype, where it needs the master weight's."""
+        for group, saved in zip(self.param_groups, loaded["param_groups"], strict=False):
+            for parameter, index in zip(group["params"], saved["params"], strict=False):
+                if self._session.precision.has_master(parameter) and index in loaded["state"]:
+                    self.state[parameter] = loaded["state"][index]
 
     def resume(self, common: Common, state: Mapping[str, dict[Any, Any]]) -> None:
         """Take what a checkpoint holds, with the state by the parameters' names."""
@@ -162,7 +182,11 @@ class PipelineOptimizer(Optimizer):
         weights, cluster = self._session.weights, self._session.cluster
         names = [] if self._recipe.is_elementwise else [name for group in self.names() for name in group]
         wholes = [
-            Whole(self.homes(name)[0][1], [(piece, weights.owner(piece.label)) for piece in weights.pieces(name)])
+            Whole(
+                home=self.homes(name)[0][1],
+                owners=[(piece, weights.owner(piece.label)) for piece in weights.pieces(name)],
+                has_master=self._recipe.master_weights,
+            )
             for name in names
             if weights.is_placed(name) and weights.pieces(name)[0].rows is not None
         ]
@@ -175,7 +199,7 @@ class PipelineOptimizer(Optimizer):
     def _check_memory(self) -> None:
         session = self._session
         if session.latest is not None:
-            check_state_fits(self, self._recipe, session.weights.in_model, session.latest)
+            check_state_fits(self, self._recipe, session.weights.in_model, session.latest, session.precision)
 
     def _has_scheduler(self) -> bool:
         return hasattr(self.step, "_wrapped_by_lr_sched")
@@ -194,7 +218,10 @@ class PipelineOptimizer(Optimizer):
         self._check_memory()
         self._check_rates()
         session = self._session
-        groups, state = self._groups(), self.waiting_state()
+        groups, state = self._groups(), {name: dict(entries) for name, entries in self.waiting_state().items()}
+        masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
+        if self._recipe.master_weights:
+            session.weights.restore_masters({name: value_of(master) for name, master in masters.items()})
         attributes = {**self._recipe.attributes, **copy.deepcopy(self._attributes)}
         recipe = replace(self._recipe, attributes=attributes, state=common_state(self))
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipecompile.driver.executable import Executable
+from pipecompile.driver.precision import Precision
 from pipecompile.errors import PlanError
 from pipecompile.ir.pieces import pieces_of
 from pipecompile.quantities import format_bytes
@@ -18,10 +19,10 @@ from pipecompile.runtime.optimizer import Recipe, settings_of
 
 
 def check_state_fits(
-    optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable
+    optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable, precision: Precision
 ) -> None:
     plan, binding = executable.plan, executable.staged.layout.binding
-    sizes, splits = _state_bytes(optimizer, recipe), dict(binding.splits)
+    sizes, splits = _state_bytes(optimizer, recipe, precision), dict(binding.splits)
     trainers = executable.ranks_using("grad", "accumulate")
     needs, state, elements = list(plan.peak_memory), 0, 0
     joined: dict[int, str] = {}
@@ -35,7 +36,8 @@ def check_state_fits(
             needs[rank] -= binding.optimizer_bytes * count
             needs[rank if recipe.is_elementwise else home] += size * count / tensor.numel()
         if name in splits and not recipe.is_elementwise:
-            needs[home], joined[home] = needs[home] + 2 * tensor.nbytes, name
+            needs[home] += 2 * tensor.numel() * precision.optimizer_dtype(tensor).itemsize
+            joined[home] = name
         state, elements = state + size, elements + tensor.numel()
     for rank, (need, hardware) in enumerate(zip(needs, plan.hardware, strict=True)):
         if need > max(hardware.memory, plan.peak_memory[rank]) * (1 + 1e-12):
@@ -49,22 +51,22 @@ def check_state_fits(
             )
 
 
-def _state_bytes(optimizer: Optimizer, recipe: Recipe) -> dict[int, int]:
+def _state_bytes(optimizer: Optimizer, recipe: Recipe, precision: Precision) -> dict[int, int]:
     """By each parameter's id. One step on the meta device shows the state without allocating it."""
     sizes = {}
     for group in optimizer.param_groups:
         known: dict[tuple[torch.Size, torch.dtype], int | None] = {}
         for parameter in group["params"]:
-            key = parameter.shape, parameter.dtype
+            key = parameter.shape, precision.optimizer_dtype(parameter)
             if key not in known:
-                known[key] = _trial(recipe, settings_of(group), parameter)
+                known[key] = _trial(recipe, settings_of(group), *key)
             if (size := known[key]) is not None:
                 sizes[id(parameter)] = size
     return sizes
 
 
-def _trial(recipe: Recipe, settings: Mapping[str, object], like: Tensor) -> int | None:
-    parameter = nn.Parameter(torch.empty_like(like, device="meta"))
+def _trial(recipe: Recipe, settings: Mapping[str, object], shape: torch.Size, dtype: torch.dtype) -> int | None:
+    parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
     parameter.grad = torch.empty_like(parameter)
     trial = copy.deepcopy(recipe).build()
     plain = {flag: False for flag in ("fused", "foreach", "capturable") if flag in settings}

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pipecompile.driver.precision import Precision
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
 from pipecompile.ir.pieces import MAX_PIECES
@@ -47,6 +48,7 @@ class Options:
     autocast: torch.dtype | None = None
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
     backend: str = "eager"
+    precision: Precision = field(default_factory=Precision)
     replicas: int = 1
     nodes: tuple[str, ...] = ()
     """The machine of each process that runs the script."""
@@ -63,9 +65,17 @@ class Options:
         """The hardware with `memory_limit`, if there is one, as its memory; and on the machines that the job has."""
         if len(set(self.nodes)) > 1:
             hardware = on_nodes(hardware, self.nodes)
-        if self.memory_limit is None:
-            return tuple(hardware)
-        return tuple(replace(each, memory=limit) for each, limit in zip(hardware, self.memory_limit, strict=True))
+        limits = self.memory_limit or (None,) * self.ranks
+        return tuple(self._with_limit(each, limit) for each, limit in zip(hardware, limits, strict=True))
+
+    def _with_limit(self, device: Hardware, limit: float | None) -> Hardware:
+        """A limit that leaves the device room for its context and all its connections is for the tensors alone."""
+        device = replace(device, context_memory=device.reserved(self.replicas - 1))
+        if limit is None:
+            return device
+        if limit + device.reserved(self.ranks - 1) <= device.memory:
+            return replace(device, memory=limit, context_memory=0, connection_memory=0)
+        return replace(device, memory=limit)
 
 
 def planning_options(

@@ -12,6 +12,7 @@ from torch import nn
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
+from pipecompile.driver.precision import Precision
 from pipecompile.driver.runner import Runner
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError
@@ -22,12 +23,14 @@ from pipecompile.runtime.saved import OpenFile, SavedTensor
 
 
 class Session:
-    def __init__(self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str]) -> None:
-        self.model, self.cluster = model, cluster
+    def __init__(
+        self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str], precision: Precision
+    ) -> None:
+        self.model, self.cluster, self.precision = model, cluster, precision
         self.latest: Executable | None = None
         """Of the latest step, or of the first batch before any step."""
         self.weights = Weights(model, cluster, blueprints)
-        self.gradients = Gradients(self.weights, cluster)
+        self.gradients = Gradients(self.weights, cluster, precision)
         self.runner = Runner(self.weights, self.gradients, cluster)
         self.model_guard = StaleModelGuard(model, self.weights)
         self.optimizer_guard = OptimizerGuard(model, self.gradients)

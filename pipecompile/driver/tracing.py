@@ -71,4 +71,5 @@ def _prepared(trace: Trace, subject: Subject, options: Options) -> Trace:
                 f"{held / total:.0%} of the parameters. Turn that feature off, as layer drop can be, or move that "
                 "code into a small submodule."
             )
-    return replace(trace, joint=prepare_graph(trace.joint))
+    joint = replace(trace.joint, gradient_dtypes=options.precision.gradient_dtypes(model))
+    return replace(trace, joint=prepare_graph(joint))

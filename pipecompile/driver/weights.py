@@ -17,7 +17,7 @@ from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.moves import Mover, in_rounds
 from pipecompile.runtime.rank import Rank
-from pipecompile.runtime.state import renamed
+from pipecompile.runtime.state import Kind, renamed
 
 T = TypeVar("T")
 CHUNK_BYTES = 2**27
@@ -89,11 +89,12 @@ class Weights:
             self._store(self.read(names), missing)
             self._now_held(names, missing)
 
-    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The present values. Those that no rank holds yet are not copies."""
+    def read(self, names: Iterable[str], masters: bool = False) -> dict[str, Tensor]:
+        """The present values, or their master weights where they have any. Those no rank holds yet are not copies."""
         names = list(names)
-        values = self.fetch(list(filter(self.is_placed, names)))
-        values |= {name: blueprint.build(name) for name, blueprint in self._blueprints_of(names).items()}
+        values = self.fetch(list(filter(self.is_placed, names)), "masters" if masters else "values")
+        for name, blueprint in self._blueprints_of(names).items():
+            values[name] = (blueprint.master if masters and blueprint.master else blueprint).build(name)
         local = self.in_model | self._loaded
         for chunk in self._chunks([name for name in names if name not in values]):
             values |= self._from_first({name: local[name].detach() for name in chunk})
@@ -107,11 +108,11 @@ class Weights:
             return isinstance(self._blueprints[name], Blueprint)
         return self.is_placed(name) or name in self._loaded or not self.in_model[name].is_meta
 
-    def fetch(self, names: Sequence[str], gradients: bool = False) -> dict[str, Tensor]:
+    def fetch(self, names: Sequence[str], kind: Kind) -> dict[str, Tensor]:
         """Whole tensors, from their owners. A gradient that does not exist is left out."""
 
-        def request(labels: list[str], rank: int) -> tuple[list[str], bool]:
-            return [label for label in labels if self.owner(label) == rank], gradients
+        def request(labels: list[str], rank: int) -> tuple[list[str], Kind]:
+            return [label for label in labels if self.owner(label) == rank], kind
 
         values: dict[str, Tensor] = {}
         for chunk in self._chunks(names):
@@ -142,6 +143,16 @@ class Weights:
         self._loaded = _without(self._loaded, blueprints)
         self._stamp(blueprints)
         self._ahead |= blueprints.keys()
+
+    def restore_masters(self, masters: Mapping[str, Tensor]) -> None:
+        """For weights that the ranks hold. Each takes effect only where it rounds to the weight."""
+
+        def arguments(names: list[str], rank: int) -> tuple[dict[str, Tensor]]:
+            own = (piece for name in names for piece in self.pieces(name) if self.owner(piece.label) == rank)
+            return ({piece.label: piece.of(masters[piece.name]) for piece in own},)
+
+        for names in self._chunks(filter(self.is_placed, masters)):
+            self._cluster.call(Rank.restore_masters, partial(arguments, names))
 
     def revert(self, names: Sequence[str]) -> None:
         """Undo what steps did to these buffers: they get the model's values, or on the meta device their first ones."""
@@ -183,7 +194,8 @@ class Weights:
         written = [name for name, tensor in model.items() if name in self._stamps and self._was_written(name, tensor)]
         self._check_meta_writes([name for name in written if model[name].is_meta], insist)
         written = [name for name in written if not model[name].is_meta]
-        self._upload({name: model[name] for name in written if self.is_placed(name) and name not in self._ahead})
+        taken = {name: model[name] for name in written if self.is_placed(name) and name not in self._ahead}
+        self._upload(taken, keeps_masters=True)  # the model may only have been moved, or given the same values again
         conflicts = [
             name
             for names in self._chunks(name for name in written if name in self._ahead)
@@ -272,31 +284,33 @@ class Weights:
     def _stamp(self, names: Iterable[str]) -> None:
         self._stamps |= {name: (self.in_model[name], _Stamp.of(self.in_model[name])) for name in names}
 
-    def _upload(self, values: Mapping[str, Tensor]) -> None:
+    def _upload(self, values: Mapping[str, Tensor], keeps_masters: bool = False) -> None:
         if resized := [name for name, value in values.items() if not self._homes.fits(name, value)]:
             labels = self.labels(resized)
             self._cluster.call(Rank.drop, lambda rank: (labels,))
             self._homes.forget(resized)
         for names in self._chunks(name for name in values if name not in resized):
-            self._store(self._from_first({name: values[name] for name in names}), self.holders)
+            self._store(self._from_first({name: values[name] for name in names}), self.holders, keeps_masters)
 
     def _from_first(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._cluster.from_first(lambda: values)
 
-    def _store(self, values: Mapping[str, Tensor], ranks: Mapping[str, list[int]]) -> None:
+    def _store(self, values: Mapping[str, Tensor], ranks: Mapping[str, list[int]], keeps_masters: bool = False) -> None:
         parts = {piece.label: piece.of(value) for name, value in values.items() for piece in self.pieces(name)}
         parameters = self._parameters(values)
-        self._cluster.call(
-            Rank.store,
-            lambda rank: ({label: parts[label] for label in parts if rank in ranks.get(label, ())}, parameters),
-        )
+
+        def arguments(rank: int) -> tuple[object, ...]:
+            return {label: parts[label] for label in parts if rank in ranks.get(label, ())}, parameters, keeps_masters
+
+        self._cluster.call(Rank.store, arguments)
 
     def _build(self, blueprints: Mapping[str, Blueprint], ranks: Mapping[str, list[int]]) -> None:
         def arguments(rank: int) -> tuple[object, ...]:
             mine = {
                 name: [each for each in self.pieces(name) if rank in ranks.get(each.label, ())] for name in blueprints
             }
-            return [(blueprints[name], pieces) for name, pieces in mine.items() if pieces], parameters
+            owned = {label for label in parameters if ranks.get(label, [])[:1] == [rank]}
+            return [(blueprints[name], pieces) for name, pieces in mine.items() if pieces], parameters, owned
 
         parameters = self._parameters(blueprints)
         self._cluster.call(Rank.build, arguments)

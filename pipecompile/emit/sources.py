@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pipecompile.capture.trace import Trace
@@ -41,7 +42,8 @@ def export_ir(folder: Path, trace: Trace, executable: Executable, once: Once) ->
         texts[name].append(ir_text(result))
 
     observe("capture", trace.joint)
-    joint = prepare_graph(trace.joint, observe)
+    gradient_dtypes = executable.staged.trace.joint.gradient_dtypes
+    joint = prepare_graph(replace(trace.joint, gradient_dtypes=gradient_dtypes), observe)
     if splits := executable.staged.layout.splits:
         observe("split_layers", joint := split_layers(joint, splits))
     stage_graphs(joint, executable.plan, cost_sizes(executable), observe)

@@ -10,6 +10,8 @@ from itertools import groupby
 from typing import Any
 
 MAX_NUMBER = 1e30
+CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES = 768 * 2**20, 384 * 2**20
+"""docs/memory.md has their sources."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class Hardware:
     ranks_per_switch: int = 1
     """This many neighbours share a path to the host, which carries one transfer each way."""
     memory: float = math.inf
+    context_memory: float = 0
+    """The part of `memory` that the process takes without any tensor: the CUDA context and the libraries' kernels."""
+    connection_memory: float = 0
+    """What it takes for each rank that this one talks to: NCCL's buffers."""
     speed: float = 1.0
     """Layers' times are divided by it."""
     task_overhead: float = 0.0
@@ -87,6 +93,8 @@ class Hardware:
     def __post_init__(self) -> None:
         for name in ("link_latency", "task_overhead", "message_overhead", "host_load", "link_load", "jitter"):
             _check_number(self, name)
+        for name in ("context_memory", "connection_memory"):
+            _check_number(self, name)
         for name in ("ranks_per_switch", *["ranks_per_node"] * (self.ranks_per_node is not None)):
             _check_number(self, name, positive=True)
             if not isinstance(getattr(self, name), int):
@@ -98,6 +106,10 @@ class Hardware:
         for name in ("speed", "flops", "float32_flops", "memory_bandwidth", "network_bandwidth"):
             if name == "speed" or getattr(self, name) is not None:
                 _check_number(self, name, positive=True)
+
+    def reserved(self, peers: int) -> float:
+        """The memory that is not left for tensors."""
+        return self.context_memory + peers * self.connection_memory
 
     @classmethod
     def preset(cls, name: str) -> Hardware:
@@ -114,6 +126,8 @@ class Hardware:
             host_bandwidth=host,
             ranks_per_switch=ranks_per_switch,
             memory=gibibytes * 2**30,
+            context_memory=CUDA_CONTEXT_BYTES,
+            connection_memory=NCCL_PEER_BYTES,
             task_overhead=5e-5,
             message_overhead=3e-5,
             flops=flops,
@@ -139,6 +153,7 @@ class Tie:
 
     layers: tuple[int, ...]
     size: float
+    """The mean of the weight's bytes and its gradient's. Each further rank that uses it holds both."""
 
 
 def nodes_of(hardware: Sequence[Hardware]) -> list[int]:

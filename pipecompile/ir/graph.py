@@ -5,6 +5,8 @@ Operators are `call_function` nodes. All contact with the outside is a `call_met
     sources  ctx.input(name), ctx.weight(name), ctx.buffer(name), ctx.constant(name), ctx.grad(name)
     sinks    ctx.output(index, value), ctx.update(name, value), ctx.accumulate(name, value)
 
+`ctx.weight(name, dtype=...)` is a copy in another dtype, which the rank keeps until the weight changes.
+
 A module that cannot be traced is `ctx.eager(name, operands, shapes)`, with `ctx.eager_backward(name, operands,
 gradients)` as its derivative. These two count as operators.
 
@@ -130,6 +132,8 @@ class Joint:
     mixing: Mixing | None = None
     epilogue: Graph | None = None
     """What the driver computes after a step, from the outputs with negative indices."""
+    gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """For the parameters whose gradients add up in another dtype than their own."""
 
     @property
     def trains(self) -> bool:

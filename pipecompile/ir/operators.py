@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from pipecompile.ir.graph import SOURCES, body, is_eager, method, operands
+from pipecompile.ir.graph import SOURCES, body, is_eager, method, operands, tensor_type
+
+_SAME_LAYOUT = (None, torch.preserve_format)
 
 
 def schema(target: Any) -> Any:
@@ -66,6 +68,16 @@ def storage_of(node: Node) -> Node:
     while is_view(node):
         node = operands(node)[0]
     return node
+
+
+def cast_source(node: Node, widening: bool = False) -> Node | None:
+    """The operand of a node that only turns one floating-point dtype into another; with `widening`, without loss."""
+    if op_name(node) != "_to_copy" or not operands(node) or node.kwargs.get("memory_format") not in _SAME_LAYOUT:
+        return None
+    old, new = tensor_type(operands(node)[0]), tensor_type(node)
+    if old.device != new.device or not (old.dtype.is_floating_point and new.dtype.is_floating_point):
+        return None
+    return operands(node)[0] if not widening or old.dtype.itemsize < new.dtype.itemsize else None
 
 
 def is_random(node: Node) -> bool:

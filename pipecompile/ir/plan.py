@@ -104,6 +104,8 @@ class Plan:
     host_steps: tuple[HostStep, ...] = field(repr=False, default=())
     correction: tuple[float, ...] = field(repr=False, default=())
     """Per rank, by how much the generated programs' peak exceeds what the layers' costs add up to."""
+    reserved_memory: tuple[float, ...] = field(repr=False, default=())
+    """Per rank, the part of `peak_memory` that is not tensors: the CUDA context and NCCL's buffers."""
 
     @property
     def ranks(self) -> int:

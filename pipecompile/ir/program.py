@@ -89,6 +89,8 @@ class Program:
     """The constants that stay on the CPU when the rank has a GPU."""
     draws: frozenset[str]
     """The fields of `Seeds` whose generators any stage uses."""
+    gradient_dtypes: Mapping[str, torch.dtype]
+    """By label, for the parameters whose gradients add up in another dtype than their own."""
     is_frugal: bool
     """Whether memory is short, so that giving it back to the system is worth the page faults."""
     folder: str | None = None

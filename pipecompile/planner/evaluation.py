@@ -204,6 +204,7 @@ class Outcome:
             recomputed=tuple(recomputed.tolist()) if recomputed is not None and recomputed.any() else (),
             host_steps=tuple(steps),
             correction=problem.correction,
+            reserved_memory=tuple(problem.reserved_memory(partition).tolist()),
         )
 
     def _timeline(self) -> tuple[Event, ...]:

@@ -205,11 +205,14 @@ def _does_not_fit(least: Outcome, constraints: Constraints, margin: float) -> Do
     rank, name = int(least.excess.argmax()), constraints.schedule
     needed = least.fixed[rank] + least.activations[rank]
     weights = least.fixed[rank] - (least.problem.correction or [0.0] * least.problem.ranks)[rank]
+    reserved = least.problem.reserved_memory(least.candidate.partition)[rank]
+    weights -= reserved
+    outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
     ways = ["Raise gpus or memory_limit", "use smaller micro-batches" if name == "auto" else "use schedule='auto'"]
     ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
     return DoesNotFitError(
         f"no {'' if name == 'auto' else f'{name} '}plan fits {format_bytes(least.problem.hardware[rank].memory)} per "
         f"rank; the least found is {format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
-        f"weights, gradients and optimizer state take {format_bytes(weights)} and activations "
-        f"{format_bytes(max(0.0, needed - weights))}. {', or '.join(ways)}."
+        f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and activations "
+        f"{format_bytes(max(0.0, needed - weights - reserved))}. {', or '.join(ways)}."
     )

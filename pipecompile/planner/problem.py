@@ -151,7 +151,17 @@ class Problem:
         fixed = sum_by_rank(stages, sums[PARAMETERS]) + (self.correction or 0.0)
         for size, _, holder in self._copies(partition):
             fixed[holder] += 2 * size  # a weight and its gradient, but no optimizer state
-        return stages, fixed
+        return stages, fixed + self.reserved_memory(partition)
+
+    def reserved_memory(self, partition: Partition) -> Floats:
+        """What each rank takes beside its tensors. It talks to its stages' neighbours, and about tied weights."""
+        peers = np.zeros(self.ranks)
+        if self.per_rank("connection_memory").any():
+            links = [*pairwise(partition.placement), *(ends for _, *ends in self._copies(partition))]
+            pairs = {frozenset(link) for link in links}
+            ends = [rank for pair in pairs if len(pair) == 2 for rank in pair]
+            peers += np.bincount(ends, minlength=self.ranks) if ends else 0
+        return self.per_rank("context_memory") + peers * self.per_rank("connection_memory")
 
     def _recomputing(self, firsts: Ints, recomputed: Ints) -> tuple[Floats, Floats]:
         """What each stage stores, and the work of its R. A run of wholly recomputed layers stores only its input."""

@@ -33,7 +33,7 @@ from pipecompile.planner.replay import replay
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.quantities import format_bytes
 
-FORMAT, VERSION = "pipecompile plan", 1
+FORMAT, VERSION = "pipecompile plan", 2
 MAX_FILE_BYTES = 2**28
 
 _TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{{1,9}})")

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from pipecompile.errors import CaptureError
@@ -42,6 +43,7 @@ class StepData:
     rows: int
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
+    gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     prepared: dict[str, Rows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
@@ -63,8 +65,9 @@ class Context:
     def input(self, name: str) -> Tensor:
         return self._step.inputs[name].part(self._rows)
 
-    def weight(self, name: str) -> Tensor:
-        return self._step.state.tensors[name]
+    def weight(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        state = self._step.state
+        return state.tensors[name] if dtype is None else state.cast(name, dtype)
 
     buffer = weight
 
@@ -72,11 +75,11 @@ class Context:
         return self._step.constants[name]
 
     def grad(self, name: str) -> Tensor:
-        return self._step.state.grad(name)
+        return self._step.state.grad(name, self._step.gradient_dtypes.get(name))
 
     def accumulate(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._step.state.accumulate(name, gradient)
+            self._step.state.accumulate(name, gradient, self._step.gradient_dtypes.get(name))
 
     def output(self, index: int, value: Tensor) -> None:
         self._step.outputs.setdefault(index, []).append(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from pipecompile.ir.pieces import Piece
 from pipecompile.runtime.state import State
 from pipecompile.runtime.transport import Transport
+
+_GRADIENT_DTYPES = (None, *sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)}, key=str))
 
 
 class Move(NamedTuple):
@@ -28,6 +31,8 @@ class Whole(NamedTuple):
 
     home: int
     owners: Sequence[tuple[Piece, int]]
+    has_master: bool
+    """If so, it is put together from the pieces' master weights."""
 
     @property
     def name(self) -> str:
@@ -63,49 +68,64 @@ class Mover:
 
     def copy_weights(self, moves: Sequence[Move]) -> None:
         for source, target, labels in self._mine(moves):
-            for tensor in map(self._state.tensors.__getitem__, labels):
+            for label in labels:
+                tensor = self._state.tensors[label]
                 self._copy(tensor, source, tensor, target)
+                if self._index == target:
+                    self._state.written(label)
 
     def collect_gradients(self, moves: Sequence[Move]) -> None:
         """The source gives its gradient up, so that a further step does not count it twice."""
         tensors = self._state.tensors
         for source, target, labels in self._mine(moves):
-            # A module that runs eagerly may not have used a parameter.
-            flags = torch.tensor([tensors[label].grad is not None for label in labels], device=self._state.device)
-            self._copy(flags, source, flags, target)
-            for label in (label for label, has_one in zip(labels, flags.tolist(), strict=True) if has_one):
+            # Only the source knows their dtypes, and a module that runs eagerly may not have used a parameter.
+            dtypes = [getattr(tensors[label].grad, "dtype", None) for label in labels]
+            codes = torch.tensor(list(map(_GRADIENT_DTYPES.index, dtypes)), device=self._state.device)
+            self._copy(codes, source, codes, target)
+            for label, code in zip(labels, codes.tolist(), strict=True):
+                if (dtype := _GRADIENT_DTYPES[code]) is None:
+                    continue
                 if self._index == source:
                     self._copy(tensors[label].grad, source, None, target)
                     tensors[label].grad = None
                 else:
-                    part = torch.empty_like(tensors[label], memory_format=torch.contiguous_format)
+                    part = torch.empty_like(tensors[label], dtype=dtype, memory_format=torch.contiguous_format)
                     self._copy(None, source, part, target)
-                    self._state.accumulate(label, part)
+                    self._state.accumulate(label, part, dtype)
+                    del part
 
     def join(self, wholes: Sequence[Whole]) -> None:
         """Put each weight and its gradient together, under the weight's own name, until `part`."""
-        tensors = self._state.tensors
         for each in wholes:
-            whole = self._blank(each) if self._index == each.home else None
-            used = torch.zeros(len(each.owners), dtype=torch.bool, device=self._state.device)
-            for (piece, owner), flag in zip(each.owners, used.split(1), strict=True):
-                mine = tensors[piece.label] if self._index == owner else None
-                gradient = None if mine is None else torch.zeros_like(mine) if mine.grad is None else mine.grad
-                self._copy(flag.new_full([1], mine is not None and mine.grad is not None), owner, flag, each.home)
-                for source, target in ((mine, whole), (gradient, None if whole is None else whole.grad)):
-                    self._copy(source, owner, None if target is None else piece.of(target), each.home)
-            if whole is not None and not used.any():
-                whole.grad = None
+            with self._updating(each):
+                self._join(each)
+
+    def _join(self, each: Whole) -> None:
+        whole = self._blank(each) if self._index == each.home else None
+        used = torch.zeros(len(each.owners), dtype=torch.bool, device=self._state.device)
+        for (piece, owner), flag in zip(each.owners, used.split(1), strict=True):
+            mine = self._state.tensors[piece.label] if self._index == owner else None
+            gradient = None if mine is None else torch.zeros_like(mine) if mine.grad is None else mine.grad
+            self._copy(flag.new_full([1], mine is not None and mine.grad is not None), owner, flag, each.home)
+            for source, target in ((mine, whole), (gradient, None if whole is None else whole.grad)):
+                self._copy(source, owner, None if target is None else piece.of(target), each.home)
+        if whole is not None and not used.any():
+            whole.grad = None
 
     def part(self, wholes: Sequence[Whole]) -> None:
         """Give the pieces their new values. The parameter stays, without its data, since an optimizer knows it."""
         tensors = self._state.tensors
         for each in wholes:
             whole = tensors[each.name] if self._index == each.home else None
-            for piece, owner in each.owners:
-                self._copy(None if whole is None else piece.of(whole), each.home, tensors.get(piece.label), owner)
+            with self._updating(each):
+                for piece, owner in each.owners:
+                    self._copy(None if whole is None else piece.of(whole), each.home, tensors.get(piece.label), owner)
             if whole is not None:
                 whole.grad, whole.data = None, whole.new_empty(0)
+
+    def _updating(self, each: Whole) -> AbstractContextManager[None]:
+        own = [piece.label for piece, owner in each.owners if owner == self._index]
+        return self._state.updating(own, each.has_master)
 
     def _blank(self, each: Whole) -> Tensor:
         first, last = self._state.tensors[each.owners[0][0].label], each.owners[-1][0].rows

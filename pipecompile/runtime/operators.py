@@ -1,4 +1,4 @@
-"""Operators of our own: where PyTorch's save tensors whose shapes depend on values, or would copy a large one."""
+"""Operators of our own, where PyTorch's would save tensors whose shapes depend on values, or make a large temporary."""
 
 from __future__ import annotations
 
@@ -54,3 +54,29 @@ def _gradient_shape(exponentials: Tensor, scale: Tensor, *others: Any) -> Tensor
 
 
 SOFTMAX_GRADIENT = torch.ops.pipecompile.softmax_gradient.default
+
+BLOCK_ELEMENTS, LEAST_BLOCK_ROWS = 2**21, 256
+"""Where no kernel adds a product into a wider total, it is made in blocks of this size."""
+
+
+def _addmm_in_blocks(total: Tensor, left: Tensor, right: Tensor) -> None:
+    rows = max(LEAST_BLOCK_ROWS, BLOCK_ELEMENTS // max(total.shape[1], 1))
+    for block, factor in zip(total.split(rows), left.split(rows), strict=True):
+        block.add_(torch.mm(factor, right))
+
+
+def _addmm_with_cublas(total: Tensor, left: Tensor, right: Tensor) -> None:
+    adds_in_half = left.dtype is torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    if torch.version.hip or adds_in_half:  # PyTorch has no float32 output for these
+        _addmm_in_blocks(total, left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+# `custom_op` would add more to each call than a small product takes.
+_library = torch.library.Library("pipecompile", "FRAGMENT")
+_library.define("addmm_(Tensor(a!) self, Tensor mat1, Tensor mat2) -> ()")
+_library.impl("addmm_", _addmm_in_blocks, "CompositeExplicitAutograd")
+_library.impl("addmm_", _addmm_with_cublas, "CUDA")
+MIXED_ADDMM = torch.ops.pipecompile.addmm_.default
+"""`self += mat1 @ mat2`, for 16-bit factors and a float32 total."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,10 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from pipecompile.runtime.saved import value_of
+from pipecompile.runtime.state import State
+
+CHUNK_ELEMENTS = {"cuda": 2**25, "cpu": 2**20}
+"""Parameters are stepped this many elements at a time, since a foreach step has a temporary for each of them."""
 
 _ELEMENTWISE = (
     optim.SGD,
@@ -36,6 +40,7 @@ class Recipe:
     attributes: Mapping[str, Any]
     state: Mapping[Any, Any] = field(default_factory=dict)
     """The entries of its `state` that belong to no parameter."""
+    master_weights: bool = False
 
     @property
     def is_elementwise(self) -> bool:
@@ -69,22 +74,59 @@ class Common(NamedTuple):
 
 
 class OptimizerShard:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, held: State) -> None:
         self.optimizer = recipe.build()
+        self._recipe, self._held = recipe, held
         self._first_numbers = copy.deepcopy(_numbers(self.optimizer))
         self._parameters: dict[str, Tensor] = {}
 
-    def set_groups(self, groups: Sequence[Group], tensors: Mapping[str, Tensor]) -> None:
-        mine = self.optimizer.param_groups
+    def set_groups(self, groups: Sequence[Group]) -> None:
+        mine, tensors = self.optimizer.param_groups, self._held.tensors
         mine[:] = [*mine[: len(groups)], *({} for _ in groups[len(mine) :])]
         for target, group in zip(mine, groups, strict=True):
             target.update(group.settings, params=[tensors[name] for name in group.names])
         self._parameters = {name: tensors[name] for group in groups for name in group.names}
 
-    def state(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        return {
-            name: self.optimizer.state[tensor] for name, tensor in tensors.items() if tensor in self.optimizer.state
-        }
+    def step(self) -> None:
+        names = [name for name, parameter in self._parameters.items() if parameter.grad is not None]
+        if self._recipe.is_elementwise:
+            self._step_in_chunks(names)
+        elif self._parameters:  # it may count its steps, so it takes exactly one
+            with self._held.updating(names, self._recipe.master_weights):
+                self.optimizer.step()
+
+    def _step_in_chunks(self, names: Sequence[str]) -> None:
+        groups = self.optimizer.param_groups
+        members = [group["params"] for group in groups]
+        group_of = {id(parameter): index for index, parameters in enumerate(members) for parameter in parameters}
+        try:
+            for chunk in self._chunks(names):
+                for group in groups:
+                    group["params"] = []
+                for parameter in map(self._parameters.__getitem__, chunk):
+                    groups[group_of[id(parameter)]]["params"].append(parameter)
+                with self._held.updating(chunk, self._recipe.master_weights):
+                    self.optimizer.step()
+        finally:
+            for group, parameters in zip(groups, members, strict=True):
+                group["params"] = parameters
+
+    def _chunks(self, names: Sequence[str]) -> Iterator[list[str]]:
+        chunk: list[str] = []
+        elements = 0
+        for name in names:
+            size = self._parameters[name].numel()
+            if chunk and elements + size > CHUNK_ELEMENTS[self._held.device.type]:
+                yield chunk
+                chunk, elements = [], 0
+            chunk.append(name)
+            elements += size
+        if chunk:
+            yield chunk
+
+    def state(self) -> dict[str, Any]:
+        state = self.optimizer.state
+        return {name: state[tensor] for name, tensor in self._held.tensors.items() if tensor in state}
 
     def common(self) -> Common | None:
         """Groups of which this rank has no parameter are left out. With no parameter at all it never steps."""
@@ -101,7 +143,8 @@ class OptimizerShard:
             for index, name in enumerate(self._parameters)
             if name in state
         }
-        self.optimizer.load_state_dict(packed)
+        with self._held.updating(state.keys() & self._parameters.keys(), self._recipe.master_weights):
+            self.optimizer.load_state_dict(packed)
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

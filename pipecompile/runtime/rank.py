@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
@@ -23,7 +24,7 @@ from pipecompile.runtime.loader import LoadedProgram, Progress
 from pipecompile.runtime.moves import Mover
 from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
 from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
-from pipecompile.runtime.state import State, renamed
+from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
 
 T = TypeVar("T")
@@ -72,27 +73,39 @@ class Rank:
 
     # Weights
 
-    def store(self, tensors: Mapping[str, Tensor], parameters: frozenset[str]) -> None:
+    def store(self, tensors: Mapping[str, Tensor], parameters: frozenset[str], keeps_masters: bool) -> None:
         for name, tensor in tensors.items():
+            master = self.state.master(name) if keeps_masters else None
             self.state.store(name, tensor, name in parameters)
+            if master is not None:
+                self.state.restore_master(name, master)
 
-    def build(self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]], parameters: frozenset[str]) -> None:
+    def restore_masters(self, masters: Mapping[str, Tensor]) -> None:
+        for name, master in masters.items():
+            self.state.restore_master(name, master)
+
+    def build(
+        self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]], parameters: frozenset[str], owned: Container[str]
+    ) -> None:
         for blueprint, pieces in blueprints:
             whole = blueprint.build(pieces[0].name)
             for piece in pieces:
                 self.state.store(piece.label, piece.of(whole), piece.label in parameters, piece.rows is not None)
             del whole
+            if blueprint.master is not None and (own := [piece for piece in pieces if piece.label in owned]):
+                master = blueprint.master.build(own[0].name)
+                self.restore_masters({piece.label: piece.of(master) for piece in own})
 
-    def fetch(self, names: Sequence[str], gradients: bool) -> dict[str, Tensor]:
-        tensors = self.state.gradients() if gradients else self.state.tensors
+    def fetch(self, names: Sequence[str], kind: Kind) -> dict[str, Tensor]:
+        tensors = self.state.read(kind)
         return {name: tensors[name] for name in names if name in tensors}
 
     def drop(self, names: Sequence[str]) -> None:
         for name in names:
-            self.state.tensors.pop(name, None)
+            self.state.drop(name)
 
     def rename(self, names: Mapping[str, str]) -> None:
-        self.state.tensors = renamed(self.state.tensors, names)
+        self.state.rename(names)
 
     def move(self, action: Callable[[Mover, T], None], moves: T) -> None:
         with _in_step():
@@ -137,11 +150,11 @@ class Rank:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each."""
         if not share.rows:
             return [], 0
-        state = self.state
-        with state.other_gradients(trained):
+        state, dtypes = self.state, self._programs[share.program].program.gradient_dtypes
+        with state.other_gradients({name: dtypes.get(name) for name in trained}):
             shards = self.optimizers.values()
             moments = [each for shard in shards for entry in shard.optimizer.state.values() for each in entry.values()]
-            held = [*state.tensors.values(), *state.gradients().values(), *moments, *share.inputs.values()]
+            held = [*state.held(), *moments, *share.inputs.values()]
             failure: TaskError | None = None
             try:
                 with MemoryGauge(state.device, [*held, *self._programs[share.program].constants.values()]) as gauge:
@@ -166,9 +179,11 @@ class Rank:
             def copy_inputs() -> None:
                 for name, tensor in share.inputs.items():
                     held = own if name in share.trimmed else whole
-                    inputs[name] = Rows(tensor.detach().to(device).contiguous(), program.split_inputs.get(name), held)
+                    inputs[name] = Rows(_on_device(tensor, device), program.split_inputs.get(name), held)
 
-            data = StepData(self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager)
+            data = StepData(
+                self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager, program.gradient_dtypes
+            )
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
@@ -191,11 +206,13 @@ class Rank:
     # Gradients
 
     def gradient_norms(self, norm_type: float, names: Container[str] | None = None) -> Tensor:
-        norms = [
-            torch.linalg.vector_norm(gradient, norm_type, dtype=torch.promote_types(gradient.dtype, torch.float32))
-            for name, gradient in self.state.gradients().items()
-            if gradient.numel() and (names is None or name in names)
-        ]
+        by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        for name, gradient in self.state.gradients().items():
+            if gradient.numel() and (names is None or name in names):
+                by_dtype[gradient.dtype].append(gradient)
+        norms: list[Tensor] = []
+        for dtype, gradients in by_dtype.items():
+            norms += torch._foreach_norm(gradients, norm_type, dtype=torch.promote_types(dtype, torch.float32))
         return torch.stack(norms) if norms else torch.empty(0)
 
     def scale_gradients(self, factor: float) -> None:
@@ -213,21 +230,28 @@ class Rank:
     # Optimizers
 
     def start_optimizer(self, key: int, recipe: Recipe, groups: Sequence[Group], state: Mapping[str, Any]) -> None:
-        shard = self.optimizers[key] = OptimizerShard(recipe)
-        shard.set_groups(groups, self.state.tensors)
+        shard = self.optimizers[key] = OptimizerShard(recipe, self.state)
+        shard.set_groups(groups)
         shard.load_state(state)
 
     def step_optimizer(self, key: int, groups: Sequence[Group]) -> None:
         shard = self.optimizers[key]
-        shard.set_groups(groups, self.state.tensors)
-        if any(group.names for group in groups):
-            shard.optimizer.step()
+        shard.set_groups(groups)
+        shard.step()
 
     def optimizer_state(self, key: int) -> dict[str, Any]:
-        return self.optimizers[key].state(self.state.tensors)
+        return self.optimizers[key].state()
 
     def keep_optimizers(self, keys: Sequence[int]) -> None:
         self.optimizers = {key: shard for key, shard in self.optimizers.items() if key in keys}
+
+
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, since a copy from any other would make the host wait for the last update."""
+    tensor = tensor.detach().contiguous()
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 @contextmanager

@@ -1,15 +1,18 @@
-"""The parameters and buffers that one rank holds."""
+"""The parameters and buffers that one rank holds, with their gradients and their copies in other dtypes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from pipecompile.ir.dtypes import MASTER_DTYPE, is_half
+
 T = TypeVar("T")
+Kind = Literal["values", "gradients", "masters"]
 
 
 def renamed(table: Mapping[str, T], names: Mapping[str, str]) -> dict[str, T]:
@@ -22,47 +25,130 @@ class State:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.tensors: dict[str, Tensor] = {}
+        self._masters: dict[str, Tensor] = {}
+        """Only a weight's owner has its master, which always rounds to the weight."""
+        self._casts: dict[str, dict[torch.dtype, Tensor]] = {}
+
+    def read(self, kind: Kind) -> dict[str, Tensor]:
+        """Among the "masters", a tensor that has none stands for itself."""
+        if kind == "gradients":
+            return self.gradients()
+        return self.tensors | self._masters if kind == "masters" else self.tensors
+
+    def held(self) -> list[Tensor]:
+        casts = (cast for by_dtype in self._casts.values() for cast in by_dtype.values())
+        return [*self.tensors.values(), *self.gradients().values(), *self._masters.values(), *casts]
+
+    # Values
 
     def store(self, name: str, value: Tensor, is_parameter: bool, is_shared: bool = True) -> None:
         """A parameter stays the same object, since an optimizer may know it."""
+        self.written(name)
         copy = value.detach().to(self.device, copy=is_shared)
         old = self.tensors.get(name)
         if not is_parameter:
             self.tensors[name] = copy
         elif old is None:
             self.tensors[name] = nn.Parameter(copy, requires_grad=copy.is_floating_point() or copy.is_complex())
+            self.tensors[name].grad_dtype = None  # allows any
         else:
-            gradient, old.grad = old.grad, None
+            if old.shape != copy.shape:
+                old.grad = None
             old.data = copy
-            if gradient is not None and gradient.shape == copy.shape:
-                old.grad = gradient.to(copy.dtype)
 
-    def grad(self, name: str) -> Tensor:
-        parameter = self.tensors[name]
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        return parameter.grad
+    def written(self, name: str) -> None:
+        """Forget what was derived from a tensor's old value."""
+        self._casts.pop(name, None)
+        self._masters.pop(name, None)
 
-    def accumulate(self, name: str, gradient: Tensor) -> None:
-        parameter = self.tensors[name]
-        if parameter.grad is None:
-            parameter.grad = torch.empty_like(parameter).copy_(gradient)
-        else:
-            parameter.grad.add_(gradient)
+    def drop(self, name: str) -> None:
+        self.written(name)
+        self.tensors.pop(name, None)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        for name in set(names.values()).difference(names):
+            self.written(name)
+        self.tensors, self._masters = renamed(self.tensors, names), renamed(self._masters, names)
+        self._casts = renamed(self._casts, names)
+
+    def cast(self, name: str, dtype: torch.dtype) -> Tensor:
+        """A copy of a weight, made at its first use after each change."""
+        casts = self._casts.setdefault(name, {})
+        if dtype not in casts:
+            casts[dtype] = self.tensors[name].detach().to(dtype)
+        return casts[dtype]
+
+    # Master weights
+
+    def master(self, name: str) -> Tensor | None:
+        return self._masters.get(name)
+
+    def restore_master(self, name: str, master: Tensor) -> None:
+        """Take it where it rounds to the weight. Elsewhere the weight has been given a newer value."""
+        weight = self.tensors[name].detach()
+        if is_half(weight.dtype) and master.shape == weight.shape:
+            master = master.to(self.device, MASTER_DTYPE)
+            restored = torch.empty_like(weight, dtype=MASTER_DTYPE)
+            self._masters[name] = torch.where(master.to(weight.dtype) == weight, master, weight, out=restored)
 
     @contextmanager
-    def other_gradients(self, names: Iterable[str]) -> Iterator[None]:
+    def updating(self, names: Iterable[str], master_weights: bool) -> Iterator[None]:
+        """Show these parameters as an optimizer should see them, and let it write to them.
+
+        Each has a gradient of its own dtype. With `master_weights` a 16-bit one holds its master for the while.
+        """
+        weights: dict[str, Tensor] = {}
+        gradients: dict[str, Tensor] = {}
+        try:
+            for name in names:
+                parameter, master = self.tensors[name], self.master(name)
+                if master_weights and is_half(parameter.dtype):
+                    master = parameter.data.to(MASTER_DTYPE) if master is None else master
+                    weights[name], parameter.data = parameter.data, master
+                self.written(name)
+                if (gradient := parameter.grad) is not None and gradient.dtype != parameter.dtype:
+                    parameter.grad = gradient.to(parameter.dtype)
+                    if gradient.itemsize < parameter.itemsize:  # whichever is smaller stays afterwards
+                        gradients[name] = gradient
+            yield
+        finally:
+            for name, weight in weights.items():
+                parameter = self.tensors[name]
+                self._masters[name] = parameter.data
+                parameter.data = weight.copy_(parameter.data)
+            for name, gradient in gradients.items():
+                self.tensors[name].grad = gradient
+
+    # Gradients. Without a `dtype` they have their parameter's.
+
+    def grad(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        parameter = self.tensors[name]
+        if (gradient := parameter.grad) is None:
+            gradient = parameter.grad = torch.zeros_like(parameter, dtype=dtype)
+        elif gradient.dtype != (dtype or parameter.dtype):
+            gradient = parameter.grad = gradient.to(dtype or parameter.dtype)
+        return gradient
+
+    def accumulate(self, name: str, gradient: Tensor, dtype: torch.dtype | None = None) -> None:
+        parameter = self.tensors[name]
+        if parameter.grad is None:
+            parameter.grad = torch.empty_like(parameter, dtype=dtype).copy_(gradient)
+        else:
+            self.grad(name, dtype).add_(gradient)
+
+    @contextmanager
+    def other_gradients(self, dtypes: Mapping[str, torch.dtype | None]) -> Iterator[None]:
         """Give these parameters zero gradients for a while. The real ones wait on the host."""
         real = {name: gradient.cpu() for name, gradient in self.gradients().items()}
         try:
             for name in real:
                 self.tensors[name].grad = None
-            for name in names:
-                self.grad(name)
+            for name, dtype in dtypes.items():
+                self.grad(name, dtype)
             yield
         finally:
             for name, tensor in self.tensors.items():
                 tensor.grad = real[name].to(self.device) if name in real else None
 
     def gradients(self) -> dict[str, Tensor]:
-        return {name: tensor.grad for name, tensor in self.tensors.items() if tensor.grad is not None}
+        return {name: gradient for name, tensor in self.tensors.items() if (gradient := tensor.grad) is not None}

@@ -1,0 +1,102 @@
+"""The plan counts every copy of a weight, the optimizer's temporaries, and what CUDA and NCCL take."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import pipecompile
+from pipecompile.runtime import optimizer as rank_optimizer
+from pipecompile.runtime.probe import MemoryGauge
+from tests.models import Net, TiedLM, text
+
+BF16, MIB = torch.bfloat16, 2**20
+WIDTH, LAYERS = 256, 8
+ELEMENTS = LAYERS * WIDTH**2
+
+
+def wide(dtype):
+    layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+    model = Net(lambda net, x: net.layers(x).float().square().mean(), layers=layers)
+    del model.a, model.b, model.c, model.d
+    return model.to(dtype), torch.randn(4, WIDTH, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "bytes_held"),
+    [
+        (torch.float32, {}, 4 + 4 + 8),
+        (torch.float32, {"autocast": BF16}, 4 + 2 + 4 + 8),
+        (BF16, {"optimizer_bytes": 4}, 2 + 4 + 4),
+        (BF16, {"master_weights": True}, 2 + 4 + 4 + 8),
+        (BF16, {"master_weights": True, "grad_dtype": BF16}, 2 + 2 + 4 + 8),
+    ],
+)
+def test_a_whole_iteration_stays_within_the_plan(dtype, options, bytes_held, monkeypatch):
+    monkeypatch.setitem(rank_optimizer.CHUNK_ELEMENTS, "cpu", 2 * WIDTH**2)
+    model, x = wide(dtype)
+    pipe = pipecompile.compile(model, 1, microbatches=2, **options)
+    optimizer = pipe.optimizer(torch.optim.AdamW(model.parameters(), foreach=True))
+    pipe.step(x)
+    optimizer.step()
+    optimizer.zero_grad()
+    pipe.step(x)
+    assert sum(layer.parameter_bytes for layer in pipe.plan.layers) == bytes_held * ELEMENTS
+
+    rank = pipe._session.cluster.ranks[0]
+    (shard,) = rank.optimizers.values()
+    moments = [each for state in shard.state().values() for each in state.values()]
+    with torch.no_grad(), MemoryGauge(torch.device("cpu"), iter([*rank.state.held(), *moments])) as gauge:
+        shard.step()
+    peak = max(gauge.peak, pipe.profile(x).peak_memory[0])
+    assert 0.94 * pipe.plan.peak_memory[0] < peak < 1.0001 * pipe.plan.peak_memory[0]
+    assert peak < (bytes_held + 2.1) * ELEMENTS  # a foreach step on all of them at once would take 4 more
+
+
+def test_gradients_narrow_with_a_warning_where_only_that_fits():
+    model, x = wide(BF16)
+    options = {"example_inputs": x, "optimizer_bytes": 0, "memory_limit": 5 * ELEMENTS}
+    with pytest.warns(pipecompile.PipeCompileWarning, match="float32 gradients do not fit"):
+        pipe = pipecompile.compile(model, 1, **options)
+    pipe.step(x)
+    assert pipe.profile(x).peak_memory[0] < 5 * ELEMENTS
+    assert pipecompile.compile(model, 1, grad_dtype=BF16, **options).plan.peak_memory[0] < 5 * ELEMENTS
+    with pytest.raises(pipecompile.PlanError, match="no plan fits"):
+        pipecompile.compile(model, 1, grad_dtype=torch.float32, **options)
+    with pytest.raises(pipecompile.PlanError, match="no plan fits"):
+        pipecompile.compile(model, 1, **options | {"memory_limit": 3 * ELEMENTS})
+
+
+def test_a_stored_plan_that_no_longer_fits_keeps_its_cuts_and_warns(tmp_path):
+    model, x = wide(BF16)
+    options = {"optimizer_bytes": 0, "memory_limit": 2.9 * ELEMENTS}
+    plan = pipecompile.compile(model, 2, example_inputs=x, grad_dtype=BF16, **options).plan
+    plan.save(path := tmp_path / "plan.json")
+    pipecompile.compile(model, 2, plan=path, grad_dtype=BF16).step(x)
+    for given, message in (({}, "gradients do not fit"), ({"grad_dtype": BF16, "master_weights": True}, "needs")):
+        pipe = pipecompile.compile(model, 2, plan=path, **given)
+        with pytest.warns(pipecompile.PipeCompileWarning, match=message):
+            pipe.step(x)
+        assert pipe.plan == plan
+
+
+@pytest.mark.parametrize(("replicas", "peers"), [(1, [2, 2, 2, 2]), (3, [4, 4, 4, 4])])
+def test_the_context_and_each_peer_take_memory(replicas, peers):
+    """The first and the last rank talk to each other too, about the tied weight."""
+    h100 = pipecompile.Hardware.preset("h100")
+    options = {"example_inputs": text(12), "schedule": "1f1b", "microbatches": 2, "replicas": replicas}
+    plan = pipecompile.compile(TiedLM(), 4 * replicas, hardware=h100, **options).plan
+    assert list(plan.reserved_memory) == [h100.context_memory + count * h100.connection_memory for count in peers]
+    assert all(0 < peak - reserved < MIB for peak, reserved in zip(plan.peak_memory, plan.reserved_memory, strict=True))
+
+    small = dataclasses.replace(h100, memory=plan.reserved_memory[0])
+    with pytest.raises(pipecompile.PlanError, match="the CUDA context and NCCL's buffers"):
+        pipecompile.compile(TiedLM(), 4 * replicas, hardware=small, **options)
+
+
+def test_a_limit_far_below_the_devices_memory_is_for_the_tensors_alone():
+    plan = pipecompile.compile(TiedLM(), 2, example_inputs=text(), hardware="h100", memory_limit="1MiB").plan
+    assert plan.reserved_memory == (0, 0) and max(plan.peak_memory) <= MIB
+    plan = pipecompile.compile(TiedLM(), 2, example_inputs=text(), hardware="h100", memory_limit="78GiB").plan
+    assert min(plan.reserved_memory) > 384 * MIB
