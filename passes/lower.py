@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from pipecompile.ir.graph import Phase
 from pipecompile.ir.plan import HOST_ACTIONS, Event, Plan
 from pipecompile.ir.program import HOST_TRANSFERS, Channel, Compute, Endpoint, HostTransfer, Instruction, Transfer
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.late_receives import late_receives
 
 
 class _Message(NamedTuple):
@@ -32,8 +33,9 @@ def lower(
     F(1, 0)   becomes   post_recv("F0>F1", 0); wait_recv("F0>F1", 0); forward(1, 0); post_send("F1>F2", 0)
 
     The order is that in which the simulated tasks end. A receive is posted before the first task that ends after
-    its producer does, so the data arrives during that task. A send is waited for once its consumer should have
-    ended. NCCL matches transfers by order alone and may block in any of them; this is safe even then.
+    its producer does, so the data arrives during that task; on GPUs it may come just after that task instead (see
+    `late_receives`). A send is waited for once its consumer should have ended. NCCL matches transfers by order alone
+    and may block in any of them; this is safe even then.
     """
     turn = {
         (Endpoint(event.kind[0], event.stage), event.microbatch): index for index, event in enumerate(plan.timeline)
@@ -44,16 +46,18 @@ def lower(
         for microbatch in range(plan.microbatches)
     ]
     messages.sort(key=lambda message: message.produced)
-    return tuple(tuple(_instructions(rank, plan, stages, messages)) for rank in range(plan.ranks))
+    on_gpus = any(not payload.on_cpu for channel in channels for payload in channel.payloads)
+    late = late_receives(plan, [(each.produced, each.consumed) for each in messages]) if on_gpus else {}
+    return tuple(tuple(_instructions(rank, plan, stages, messages, late)) for rank in range(plan.ranks))
 
 
 def _instructions(
-    rank: int, plan: Plan, stages: Sequence[StageGraphs], messages: Sequence[_Message]
+    rank: int, plan: Plan, stages: Sequence[StageGraphs], messages: Sequence[_Message], late: Mapping[int, int]
 ) -> Iterator[Instruction]:
     # What to do when the walk along the timeline passes each event.
     before: dict[int, list[Transfer]] = defaultdict(list)
     after: dict[int, list[Transfer]] = defaultdict(list)
-    for message in messages:
+    for number, message in enumerate(messages):
         source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))
         if source == target == rank:
             after[message.produced].append(message.transfer("hand_over"))
@@ -61,7 +65,7 @@ def _instructions(
             after[message.produced].append(message.transfer("post_send"))
             after[message.consumed].append(message.transfer("wait_send"))
         elif target == rank:
-            after[message.produced].append(message.transfer("post_recv"))
+            after[late.get(number, message.produced)].append(message.transfer("post_recv"))
             before[message.consumed].append(message.transfer("wait_recv"))
 
     positions = count(1)

@@ -2,7 +2,8 @@
 
 Each rank is a thread, and only one runs at a time, so runs repeat. Posting a transfer blocks until the peer posts
 the other half. Shapes and dtypes must match, a receive buffer holds garbage until it is waited for, a send buffer
-must not change until then, and each transfer is waited for exactly once. A deadlock raises at once.
+must not change until then, and each transfer is waited for exactly once. A deadlock raises at once. So does
+a transfer in a direction that `open_connections` has not used, for which NCCL would allocate memory.
 """
 
 import threading
@@ -11,6 +12,7 @@ import torch
 
 from pipecompile.runtime import wire
 from pipecompile.runtime.cluster import results, serve
+from pipecompile.runtime.connections import open_connections
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.transport import as_bytes
 
@@ -52,6 +54,10 @@ class StrictTransport:
     def _meet(self, action, peer, data):
         cluster = self.cluster
         assert peer != self.rank
+        direction = (self.rank, peer) if action == "send" else (peer, self.rank)
+        if cluster.is_opening:
+            cluster.opened.add(direction)
+        assert direction in cluster.opened, "the connection from rank {} to rank {} was not opened".format(*direction)
         theirs = cluster.blocked.get(peer)
         if theirs is not None and theirs["peer"] == self.rank and theirs["action"] != action:
             del cluster.blocked[peer]
@@ -80,11 +86,14 @@ class StrictCluster:
         self.turn = threading.Condition()
         self.blocked = {}
         self.busy = 0
+        self.opened = set()
+        self.is_opening = False
 
     def call(self, command, arguments, facts=dict):
         replies = [None] * len(self.ranks)
         requests = [wire.loads(wire.dumps(arguments(rank))) for rank in range(len(self.ranks))]
         self.busy = len(self.ranks)
+        self.is_opening = command is open_connections
 
         def work(index):
             with self.turn:

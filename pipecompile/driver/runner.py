@@ -14,6 +14,7 @@ import torch
 
 from pipecompile.capture.batch import Batch
 from pipecompile.driver import agreement
+from pipecompile.driver.connections import Connections
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
@@ -28,7 +29,6 @@ from pipecompile.ir.profile import Profile
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.context import check_shared
 from pipecompile.runtime.foreign_operators import ForeignOperator
-from pipecompile.runtime.moves import Mover
 from pipecompile.runtime.rank import Rank, Share
 
 MAX_LOADED = 32
@@ -47,7 +47,7 @@ class Runner:
         self._regions = RegionCompiler(cluster)
         self._adopted: Executable | None = None
         self._index_checks: dict[int, IndexCheck] = {}
-        self._connected: set[tuple[int, int]] = set()
+        self._connections = Connections(weights, gradients, cluster)
 
     def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
         trace, training = executable.staged.trace, executable.staged.training
@@ -152,12 +152,6 @@ class Runner:
                 drop,
             ),
         )
-
-        placement = executable.plan.placement
-        ends = [(placement[each.source.stage], placement[each.target.stage]) for each in executable.staged.channels]
-        links = (zip(*(executable.replicas.ranks([end]) for end in sorted(pair)), strict=True) for pair in ends)
-        if pairs := sorted({pair for each in links for pair in each if pair[0] != pair[1]} - self._connected):
-            self._cluster.call(Rank.move, lambda rank: (Mover.connect, pairs))
-            self._connected.update(pairs)
+        self._connections.open_for([executable, *(loaded for loaded, _ in self._loaded)])
         self._loaded[executable, len(self.code_folders)] = key
         return key

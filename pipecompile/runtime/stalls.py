@@ -31,6 +31,7 @@ _TRAINING = {
     **dict.fromkeys(("fetch", "store"), "copying weights or buffers"),  # in chunks; a step may do it for its buffers
     "step_optimizer": "the optimizer's step",
     "move": "an exchange of weights or gradients",
+    "open_connections": "connecting to the other ranks",
 }
 """The commands of a training loop."""
 _SLOW_WORK = {"from_first": "planning or other work for all ranks"}

@@ -1,0 +1,34 @@
+"""Open the connections between ranks before a step needs them.
+
+NCCL allocates a direction's buffers at its first message, outside PyTorch's allocator. In a step that would be near the
+peak of memory, and a failure there ends the ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from pipecompile.runtime.rank import OutOfStepError, Rank
+
+
+def open_connections(rank: Rank, pairs: Sequence[tuple[int, int]]) -> None:
+    """Both directions of each pair. Every rank is given the same list, which makes it their global order.
+
+    One byte is enough: at a direction's first message NCCL connects all its channels, whatever the size.
+    """
+    mine = [pair for pair in pairs if rank.index in pair]
+    if not mine:
+        return
+    device, transport = rank.state.device, rank._transport
+    try:
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # after earlier steps the allocator may hold all that is free
+        token = torch.zeros(1, dtype=torch.uint8, device=device)
+        for first, second in mine:
+            for source, target in ((first, second), (second, first)):
+                wait = transport.send(token, target) if rank.index == source else transport.recv(token, source)
+                wait()
+    except Exception as error:
+        raise OutOfStepError from error
