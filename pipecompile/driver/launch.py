@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import platform
+from collections.abc import Sequence
 
 import torch
 
@@ -16,6 +17,7 @@ from pipecompile.runtime.torchrun import Torchrun, launched_ranks
 from pipecompile.runtime.workers import Workers
 
 logger = logging.getLogger("pipecompile")
+_WAY_OUT = 'Lower gpus, or compile with device="cpu" to run the ranks as CPU processes.'
 
 
 def device_type(device: object, ranks: int) -> str:
@@ -31,10 +33,8 @@ def device_type(device: object, ranks: int) -> str:
 
 
 def open_cluster(options: Options, kind: str) -> Cluster:
-    """Starts no process. Without the GPU that it should use, this process traces and times on the CPU."""
-    launched = launched_ranks()
-    index = 0 if launched is None else _local("LOCAL_RANK", int(os.environ["RANK"]))
-    device = torch.device("cuda", index) if kind == "cuda" and index < _gpus() else torch.device("cpu")
+    """Starts no process. On a machine without a GPU it traces and times on the CPU, and `check_devices` raises."""
+    launched, device = launched_ranks(), _own_device(kind)
     if launched is None:
         return Workers(options.gpus, device, options.timeout)
     cluster = Torchrun(device, options.timeout)  # first, so that a rank with another count is not waited for
@@ -44,17 +44,18 @@ def open_cluster(options: Options, kind: str) -> Cluster:
             f"gpus={options.gpus}, but torchrun started {launched} processes. Make them equal, or run the script "
             "with plain python."
         )
+    if kind == "cuda":
+        gpus = cluster.gather(_identity(device))
+        _check_all_or_none(gpus)
+        cluster.refusal = _shared_gpu(gpus)
     return cluster
 
 
 def check_devices(options: Options, kind: str) -> None:
-    """Raise unless there is a GPU for each rank on this machine."""
-    needed = options.gpus if launched_ranks() is None else _local("LOCAL_WORLD_SIZE", 1)
+    """Raise unless this process sees a GPU for each rank that it runs."""
+    needed = options.gpus if launched_ranks() is None else 1
     if kind == "cuda" and _gpus() < needed:
-        raise PipeCompileError(
-            f"{needed} ranks need a GPU each, and this machine has {_gpus()}. Lower gpus, or compile with "
-            'device="cpu" to run the ranks as CPU processes.'
-        )
+        raise PipeCompileError(f"{options.gpus} ranks need a GPU each, and this machine has {_gpus()}. {_WAY_OUT}")
 
 
 def node() -> str:
@@ -66,5 +67,34 @@ def _gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def _local(variable: str, default: int) -> int:
-    return int(os.environ.get(variable, default))
+def _own_device(kind: str) -> torch.device:
+    """A launcher may show each process all the GPUs of its node, or only its own."""
+    if kind != "cuda" or not _gpus():
+        return torch.device("cpu")
+    if launched_ranks() is None:
+        return torch.device("cuda", 0)
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", os.environ["RANK"])) % _gpus())
+
+
+def _identity(device: torch.device) -> str | None:
+    """Equal for two ranks if NCCL would refuse them. It lets them share a GPU if their NCCL_HOSTID differs."""
+    if device.type != "cuda":
+        return None
+    host = os.environ.get("NCCL_HOSTID", platform.node())
+    return f"GPU {torch.cuda.get_device_properties(device).uuid} of {host}"
+
+
+def _check_all_or_none(gpus: Sequence[str | None]) -> None:
+    if None in gpus and any(gpus):
+        raise PipeCompileError(
+            f"rank {gpus.index(None)} sees no GPU, and other ranks do. Check its CUDA_VISIBLE_DEVICES and its driver, "
+            'or compile with device="cpu".'
+        )
+
+
+def _shared_gpu(gpus: Sequence[str | None]) -> str | None:
+    """The error, if two ranks have the same one."""
+    for rank, gpu in enumerate(gpus):
+        if gpu is not None and (first := gpus.index(gpu)) != rank:
+            return f"{len(gpus)} ranks need a GPU each, and ranks {first} and {rank} both have {gpu}. {_WAY_OUT}"
+    return None

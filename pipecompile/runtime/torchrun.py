@@ -48,6 +48,8 @@ class Torchrun:
     def __init__(self, device: torch.device, timeout: float) -> None:
         self.device = device
         self.threads = torch.get_num_threads()
+        self.refusal: str | None = None
+        """Why the ranks cannot run, which is then the same in every process. Compiling and inspecting still work."""
         self._timeout = timeout
         self._mesh = meet(timeout)
         self._index, self._ranks = self._mesh.index, len(self._mesh.lines) + 1
@@ -57,6 +59,8 @@ class Torchrun:
         self._finalizer = weakref.finalize(self, _close, os.getpid(), self._mesh, self._watch, self._observer)
 
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
+        if self.refusal is not None:
+            raise PipeCompileError(self.refusal)
         mine: list[Any] = []
 
         def prepare() -> Mapping[str, object]:
