@@ -24,6 +24,7 @@ from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.count_labels import count_labels
 from pipecompile.passes.epilogue import pool_statistics
 from pipecompile.passes.fuse_accumulation import fuse_accumulation
+from pipecompile.passes.fuse_rms_norm import fuse_rms_norm
 from pipecompile.passes.hoist_casts import hoist_casts
 from pipecompile.passes.offload import offload
 from pipecompile.passes.partition import partition
@@ -44,6 +45,7 @@ GRAPH_PASSES = (
     split_convolutions,
     pool_statistics,
     split_batch,
+    fuse_rms_norm,
     trim_backward,
     fuse_accumulation,
     hoist_casts,
