@@ -58,7 +58,7 @@ def test_gradients_are_eagers_whether_or_not_it_is_fused(middle, expected):
     assert kernels(pipe) == expected
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "deepseek_v3", "gemma2"])
 def test_a_bfloat16_decoder_is_as_exact_as_in_eager(name):
     model, inputs = ZOO[name](num_hidden_layers=1)
     model, exact = model.bfloat16(), {}

@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 
 def saved_without_rows(pipe):
     """The shapes of the saved matrices that do not grow with the batch."""
-    nodes = (node for stage in pipe.stages for graph in stage.graphs.values() for node in graph.graph.nodes)
+    nodes = (node for stage in pipe.stages for node in stage.module.graph.nodes)
     types = (node.args[2].meta["info"].type for node in nodes if node.target in ("save", "checkpoint"))
     return [each.shape for each in types if len(each.shape) > 1 and not each.numel.free_symbols]
 
