@@ -3,8 +3,11 @@
 python examples/finetune.py [TEXT_FILE] [--out FOLDER]
 torchrun --nproc-per-node 2 examples/finetune.py
 
-`--unsplit` runs the same training without pipecompile, and should print the same losses. So should `--meta`, with
-which no process loads the whole model, until `--out` saves it.
+The model is in bfloat16, and the optimizer steps float32 master weights. On a CPU without bfloat16 instructions
+`--dtype float32` is faster.
+
+`--unsplit` runs the same training without pipecompile, and should print the same losses, but for rounding. So should
+`--meta`, with which no process loads the whole model, until `--out` saves it.
 """
 
 import argparse
@@ -30,6 +33,7 @@ parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 text file (defau
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
 parser.add_argument("--gpus", type=positive, default=int(os.environ.get("WORLD_SIZE", 2)))
 parser.add_argument("--device", choices=["cpu", "cuda"])
+parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the weights")
 parser.add_argument("--steps", type=positive, default=10)
 parser.add_argument("--batch", type=positive, default=8, help="paragraphs per step")
 parser.add_argument("--length", type=positive, default=96, help="the most tokens in a row")
@@ -65,31 +69,49 @@ def batches():
         yield {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
+dtype = getattr(torch, args.dtype)
 if args.meta:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=dtype)
 else:
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-if args.unsplit:
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).train()
+if args.unsplit:  # an eager loop has to keep the master weights itself
     model.to(args.device or "cpu")
-decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-others = [parameter for parameter in model.parameters() if parameter.ndim <= 1]
+    stepped = [weight.detach().to(torch.float32, copy=True) for weight in model.parameters()]
+else:
+    stepped = list(model.parameters())
+decayed = [parameter for parameter in stepped if parameter.ndim > 1]
+others = [parameter for parameter in stepped if parameter.ndim <= 1]
 opt = torch.optim.AdamW([{"params": decayed}, {"params": others, "weight_decay": 0.0}], lr=args.lr)
 if not args.unsplit:
-    pipe = pipecompile.compile(model, gpus=args.gpus, device=args.device, weights=args.model if args.meta else None)
+    weights = args.model if args.meta else None
+    pipe = pipecompile.compile(model, gpus=args.gpus, device=args.device, master_weights=True, weights=weights)
     opt = pipe.optimizer(opt)
 scheduler = get_cosine_schedule_with_warmup(opt, num_warmup_steps=args.steps // 10, num_training_steps=args.steps)
 
+
+def update(batch):
+    loss = pipe.step(**batch)
+    norm = pipe.clip_grad_norm_(1.0)
+    opt.step()
+    return loss, norm
+
+
+def update_unsplit(batch):
+    loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
+    loss.backward()
+    for weight, master in zip(model.parameters(), stepped, strict=True):
+        master.grad, weight.grad = weight.grad.float(), None
+    norm = torch.nn.utils.clip_grad_norm_(stepped, 1.0)
+    opt.step()
+    for weight, master in zip(model.parameters(), stepped, strict=True):
+        weight.detach().copy_(master)
+    return loss, norm
+
+
 progress = tqdm(batches(), total=args.steps, unit="step", disable=not is_first)
 for step, batch in enumerate(progress):
-    if args.unsplit:
-        loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    else:
-        loss = pipe.step(**batch)
-        norm = pipe.clip_grad_norm_(1.0)
-    opt.step()
+    loss, norm = update_unsplit(batch) if args.unsplit else update(batch)
     scheduler.step()
     opt.zero_grad()
     if is_first:

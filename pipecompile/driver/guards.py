@@ -89,7 +89,9 @@ class OptimizerGuard:
             )
 
     def _is_stranded(self, optimizer: Optimizer) -> bool:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        held = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if all(parameter.grad is not None for parameter in held.values()):
+            return False  # as for each chunk that a rank steps, which must not walk the model
         ours = [parameter for parameter in self._model.parameters() if id(parameter) in held]
         return bool(ours) and all(parameter.grad is None for parameter in ours)
 
