@@ -12,12 +12,14 @@ from torch import Tensor
 
 from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.conditions import REVISION
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import NoLossError, Subject
 from pipecompile.driver.compiler import Compiler
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.layout import USUAL_MICROBATCHES_PER_RANK
 from pipecompile.driver.options import Options
+from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
 from pipecompile.emit import sources
 from pipecompile.emit.files import PathLike, checked_path, on_first_rank, write_text
@@ -48,6 +50,7 @@ class Inspectable:
         self._subject, self._options = subject, options
         self._compiler = Compiler(subject, options, cluster)
         self._session = Session(subject.model, cluster, blueprints, options.precision)
+        self._revisions = Revisions(self._session.weights)
         self._has_weight_files = any(map(_reads_files, blueprints.values()))
         self._batch: Batch | None = None
         """That of `_session.latest`, for exports that trace again."""
@@ -138,7 +141,7 @@ class Inspectable:
             raise TypeError(f"weights must be True, False or None, not {weights!r}")
         path, executable = checked_path(folder, "folder"), self._inspected()
         batch = replace(self._traced_batch(bare=True), outputs=())
-        on_cpu = replace(self._subject, device=torch.device("cpu"))
+        on_cpu = replace(self._subject, device=torch.device("cpu"), rewrites_attention=False)
         traced = partial(eval_trace, self._subject.model, batch, partial(self._capture, on_cpu, False))
         is_wanted = self._has_values() if weights is None else weights
         export(path, executable, self._summary(), traced, self._values() if is_wanted else None, self._once)
@@ -208,6 +211,8 @@ class Inspectable:
         return capture(subject, batch, training, partial(self._read, batch))
 
     def _read(self, batch: Batch, kind: str, name: str) -> Tensor:
+        if kind == REVISION:
+            return torch.tensor(self._revisions.of(name), device="cpu")
         return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
 
     def _inspected(self) -> Executable:

@@ -22,6 +22,8 @@ from pipecompile.ir.sizes import ROWS, Sizes
 
 Reader = Callable[[str, str], Tensor]
 """From a source's `ctx` method and name to its real value."""
+REVISION = "revision"
+"""Given to a Reader in place of a method, it asks for a number that changes whenever that buffer does."""
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 
@@ -33,6 +35,10 @@ class Condition:
     value: Any
     place: str
 
+    @property
+    def complaint(self) -> str:
+        return f"a value that Python reads at {self.place} changed"
+
     def holds(self, read: Reader, sizes: Sizes) -> bool:
         value = evaluate(self.graph, read, sizes)
         if isinstance(value, Tensor):
@@ -42,15 +48,19 @@ class Condition:
 
 def depends_on(node: Node) -> str | None:
     """What keeps a value from being known before the step, if anything does."""
-    for ancestor in ancestors([node]):
-        if method(ancestor) == "weight":
-            return f"the parameter {label(ancestor)}"
-        if is_random(ancestor):
-            return "a random number"
-        if is_eager(ancestor):
-            return f"the result of {label(ancestor)}"
-        if method(ancestor) == "input" and label(ancestor) == LOSS_GRADIENT:
-            return "a gradient"
+    return next(filter(None, map(unknown_source, ancestors([node]))), None)
+
+
+def unknown_source(node: Node) -> str | None:
+    """What a node is, if its value is not known before the step even when its operands are."""
+    if method(node) == "weight":
+        return f"the parameter {label(node)}"
+    if is_random(node):
+        return "a random number"
+    if is_eager(node):
+        return f"the result of {label(node)}"
+    if method(node) == "input" and label(node) == LOSS_GRADIENT:
+        return "a gradient"
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import sympy
@@ -20,6 +21,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from torch.utils._sympy.functions import IntTrueDiv
@@ -164,6 +166,48 @@ def for_real(compute: Callable[[], T]) -> T:
     """Compute with real tensors in the middle of a trace."""
     with _no_modes(), no_python_dispatcher():
         return compute()
+
+
+class _KernelFoundError(Exception):
+    pass
+
+
+class _UntilAttentionKernel(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name.startswith("_scaled_dot_product") or name == "bmm":
+            raise _KernelFoundError(None if name == "bmm" else name)
+        return func(*args, **(kwargs or {}))
+
+
+def fused_attention_kernel(shapes: SymbolicShapes, arguments: Mapping[str, Any]) -> str | None:
+    """The fused operator that `scaled_dot_product_attention` calls for these fake tensors, if any. None is recorded."""
+    no_checkpoint = torch.autograd.graph.saved_tensors_hooks(lambda saved: None, lambda saved: saved)
+    try:
+        with _no_modes(), torch.enable_grad(), no_checkpoint, shapes.mode, _UntilAttentionKernel():
+            F.scaled_dot_product_attention(**arguments)
+    except _KernelFoundError as found:
+        return found.args[0]
+    except RuntimeError:  # no kernel that is turned on takes them
+        pass
+    return None
+
+
+def attention_settings(device: torch.device) -> tuple[Any, ...]:
+    """What chooses attention's kernel, besides its arguments."""
+    cuda = torch.backends.cuda
+    kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return kernels, tuple(torch._C._get_sdp_priority_order()), autocast
+
+
+def multi_head_attention_body(*args: Any, **kwargs: Any) -> Any:
+    """`F.multi_head_attention_forward`, which does not hand itself to a function mode, so the mode sees its calls."""
+    original: Any = F.multi_head_attention_forward
+    names = {**original.__globals__, "has_torch_function": lambda tensors: False}
+    function = FunctionType(original.__code__, names, original.__name__, original.__defaults__, original.__closure__)
+    function.__kwdefaults__ = original.__kwdefaults__
+    return function(*args, **kwargs)
 
 
 def mark_as_parameter(tensor: Any) -> None:

@@ -141,13 +141,9 @@ class Recorder(private.TorchDispatchMode):
         return self.constants[name] if kind == "constant" else self._read(kind, name)
 
     def finish(self) -> None:
-        """Give the nodes their types, now that it is known which sizes the model has fixed."""
+        """Give the nodes their final types, now that it is known which sizes the model has fixed."""
         for node in body(self.graph):
-            value = self._fakes.get(node)
-            if isinstance(value, (tuple, list)):
-                node.meta["info"] = replace(info(node), type=tuple(map(self._type, value)))
-            else:
-                node.meta["info"] = replace(info(node), type=self._type(value))
+            self._set_type(node)
 
     def operator(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
         return self._describe(self.graph.call_function(func, *self.arguments((tuple(args), kwargs))))
@@ -158,6 +154,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _bind(self, node: Node, result: Any) -> None:
         self._fakes[node] = result
+        self._set_type(node)
         if isinstance(result, Tensor):
             if result.layout != torch.strided:
                 raise self.error(f"{node.target} gives a sparse tensor", "Use dense tensors (sparse=False)")
@@ -198,6 +195,10 @@ class Recorder(private.TorchDispatchMode):
         if expression.free_symbols:
             return expression
         return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(argument)](expression)
+
+    def _set_type(self, node: Node) -> None:
+        value = self._fakes.get(node)
+        amend(node, type=tuple(map(self._type, value)) if isinstance(value, (tuple, list)) else self._type(value))
 
     def _type(self, value: Any) -> TensorType | None:
         if not isinstance(value, Tensor):

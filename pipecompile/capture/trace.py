@@ -13,6 +13,7 @@ from torch.fx import Graph
 from pipecompile.capture import private
 from pipecompile.capture.batch import Batch, Shapes
 from pipecompile.capture.conditions import Condition, Reader, count_by_row
+from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.ir.graph import Joint, Origin
 from pipecompile.ir.sizes import concrete, has_rows
@@ -30,7 +31,7 @@ class Trace:
     constants: Mapping[str, Tensor]
     constant_versions: tuple[int, ...]
     guards: tuple[sympy.Basic, ...]
-    conditions: tuple[Condition, ...]
+    conditions: tuple[Condition | MaskCondition, ...]
     masks: Sequence[tuple[sympy.Symbol, Graph]]
     """How the inputs give each mask, and the symbol that counts what it selects. Masks that share one must agree."""
     selects_too_few: bool
@@ -63,23 +64,33 @@ class Trace:
             batch = self.bind(batch)
         except (RuntimeError, IndexError):
             return "a mask selects otherwise than it did"
-        return (self._broken_guard(batch) if self.masks else None) or self._broken_condition(batch, read)
+        if self.masks and (reason := self._broken_guard(batch)):
+            return reason
+        return self._broken_condition(self.conditions, batch, read)
 
     def mismatch_of_part(self, part: Batch, read: Reader) -> str | None:
         """Likewise for some rows of a bound batch. The graph also serves a single row, or no selected element."""
         sizes = {symbol: max(size, 2) if has_rows(symbol) else size for symbol, size in part.sizes.items()}
-        return self._broken_guard(replace(part, sizes=sizes)) or self._broken_condition(part, read)
+        needed = [condition for condition in self.conditions if condition not in self.kept_masks]
+        return self._broken_guard(replace(part, sizes=sizes)) or self._broken_condition(needed, part, read)
+
+    @property
+    def kept_masks(self) -> list[MaskCondition]:
+        """The attention masks that this graph builds, and that the graph for another batch may do without."""
+        return [each for each in self.conditions if isinstance(each, MaskCondition) and each.is_kept]
 
     def _broken_guard(self, batch: Batch) -> str | None:
         known = (guard for guard in self.guards if guard.free_symbols <= batch.sizes.keys())
         broken = next((guard for guard in known if not concrete(guard, batch.sizes)), None)
         return None if broken is None else f"the model's code depends on the size condition {broken}"
 
-    def _broken_condition(self, batch: Batch, read: Reader) -> str | None:
-        broken = next(
-            (each for each in self.conditions if not each.holds(self._reader(batch, read), batch.sizes)), None
-        )
-        return None if broken is None else f"a value that Python reads at {broken.place} changed"
+    def _broken_condition(
+        self, conditions: Sequence[Condition | MaskCondition], batch: Batch, read: Reader
+    ) -> str | None:
+        for condition in conditions:
+            if not condition.holds(self._reader(batch, read), batch.sizes):
+                return condition.complaint
+        return None
 
     def _reader(self, batch: Batch, read: Reader | None) -> Reader:
         def read_any(kind: str, name: str) -> Tensor:

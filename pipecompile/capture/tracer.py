@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from pipecompile.capture import private
+from pipecompile.capture.attention import AttentionRewriter, Scope
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.eager import EagerModules
@@ -26,6 +28,7 @@ from pipecompile.ir.graph import LOSS_GRADIENT, Phase, body
 from pipecompile.ir.structure import Structure, take_apart
 
 LossFunction = Callable[[Any, Any], Tensor]
+_NOT_FROM_REWRITING = (CaptureError, *private.DEPENDS_ON_VALUES)
 
 
 class NoLossError(CaptureError):
@@ -39,6 +42,8 @@ class Subject:
     model: nn.Module
     loss_fn: LossFunction | None
     device: torch.device
+    rewrites_attention: bool = True
+    """Off for a graph that must serve every mask, as an exported one must."""
 
 
 class Tracer:
@@ -54,11 +59,17 @@ class Tracer:
     ) -> None:
         """Of the batch's symbols only those in `symbols` stay symbolic."""
         self._subject, self._batch, self._training = subject, batch, training
-        self._meta_constants = meta_constants
+        self._symbols, self._read, self._lessons, self._meta_constants = symbols, read, lessons, meta_constants
+        self._start(Scope.ALL if subject.rewrites_attention else Scope.NOTHING)
+
+    def _start(self, scope: Scope) -> None:
+        """Begin with an empty graph."""
+        subject, batch, symbols, lessons = self._subject, self._batch, self._symbols, self._lessons
         self.shapes = private.SymbolicShapes()
         self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
         self._modules = ModuleStack(subject.model)
-        self.recorder = Recorder(self.shapes, self._modules, read, batch, lessons)
+        self.recorder = Recorder(self.shapes, self._modules, self._read, batch, lessons)
+        self._attention = AttentionRewriter(self.recorder, scope)
         self.eager = EagerModules(subject.model, lessons, self.recorder, self._modules)
         self.calls: dict[str, list[list[torch.Size]]] = {}
         self.outputs: Structure | None = None
@@ -70,8 +81,24 @@ class Tracer:
         return self.shapes.expression(self._sizes[symbol])
 
     def trace(self) -> list[Node]:
-        """Record the whole call. Returns the nodes of the model's forward pass."""
-        return self._record_call(complete=True)
+        """Record the whole call. Returns the nodes of the model's forward pass.
+
+        Only what follows attention shows whether it could be rewritten: the model may return the probabilities, or
+        take a second derivative, which fused kernels lack. Then this starts again, and rewrites less.
+        """
+        subject = self._subject
+        state = Snapshot({"model": subject.model, "loss": subject.loss_fn, "batch": self._batch.structure.references})
+        while True:
+            try:
+                forward = self._record_call(complete=True)
+                if not self._attention.has_gone_too_far():
+                    return forward
+            except RuntimeError as error:
+                if self._attention.used is Scope.NOTHING or isinstance(error, _NOT_FROM_REWRITING):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
+            state.restore()
+            self._start(Scope(self._attention.used - 1))
 
     def repeat(self) -> list[Node]:
         """Record the call once more, with nothing reading its results. Returns the nodes of its forward pass."""
@@ -112,7 +139,7 @@ class Tracer:
             state = {id(s.real): s.tensor for s in stand_ins.of_kind("weight", "buffer")}
             try:
                 with private.swapped(model, state) as contents, self.eager.intercepted(stand_ins):
-                    with stand_ins:
+                    with self._attention, stand_ins:
                         result = self._run_model(inputs)
                     recorder.values.end_trial(now=True)
                     self.eager.check_aliases()
@@ -161,7 +188,7 @@ class Tracer:
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
         self.recorder.phase = Phase.B
         written = {s.name: private.unwrap(s.tensor) for s in stand_ins.of_kind("weight", "buffer")}
-        with torch.autocast(self._subject.device.type, enabled=False), stand_ins:
+        with torch.autocast(self._subject.device.type, enabled=False), self._attention, stand_ins:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
             self.recorder.source("input", LOSS_GRADIENT, seed)
             private.backward(loss, private.wrap(seed).to(loss.dtype).reshape(loss.shape))

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from pipecompile.capture import conditions, private
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.lessons import Lessons, Survived
+from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.origins import model_site
 from pipecompile.ir.graph import ancestors, info, method
 from pipecompile.ir.sizes import ROWS, has_rows, row_symbols, selection_symbol
@@ -33,7 +34,7 @@ class Values:
         self._recorder, self._lessons = recorder, lessons
         self.batch = batch
         """With the counts of the masks so far."""
-        self.conditions: list[conditions.Condition] = []
+        self.conditions: list[conditions.Condition | MaskCondition] = []
         self.masks: list[tuple[sympy.Symbol, Graph]] = []
         self.selects_too_few = False
         """Whether a mask selects under two elements, which makes their number a constant."""

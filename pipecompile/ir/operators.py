@@ -6,12 +6,16 @@ import operator
 from functools import cache
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from pipecompile.ir.graph import SOURCES, body, is_eager, method, operands, tensor_type
 
 _SAME_LAYOUT = (None, torch.preserve_format)
+
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
 
 def schema(target: Any) -> Any:
@@ -50,6 +54,23 @@ def set_argument(node: Node, name: str, value: Any) -> None:
         node.update_arg(index, value)
     else:
         node.update_kwarg(name, value)
+
+
+def fill_value(node: Node) -> Any:
+    """The number with which an operator fills its result, reading at most a shape. None for other operators."""
+    name = op_name(node)
+    if name in ("full", "full_like", "new_full"):
+        return arguments(node)["fill_value"]
+    if node.target is torch.ops.aten.fill.Scalar:
+        return arguments(node)["value"]
+    return _FILLS.get(name)
+
+
+def reads_sizes(node: Node) -> bool:
+    """Whether a symbolic size is among its arguments."""
+    given: list[Any] = []
+    map_aggregate((node.args, node.kwargs), given.append)
+    return any(isinstance(value, sympy.Basic) and value.free_symbols for value in given)
 
 
 def is_getitem(node: Node) -> bool:

@@ -1,0 +1,295 @@
+"""Give attention the best kernel that the batch allows, while the model is traced.
+
+    attention(q, repeat(k), repeat(v), mask=tril(ones))      softmax(masked_fill(q @ k.mT, future, -inf)) @ v
+    becomes   attention(q, k, v, is_causal=True, enable_gqa=True)
+
+The graph so far says how the operands were made, and the batch says what the mask holds. Attention is then called
+anew, so PyTorch chooses the kernel and autograd writes the backward pass. What the model had built becomes dead code.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.fx import Node
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from pipecompile.capture import conditions, private
+from pipecompile.capture.attention_patterns import HEADS, attention_softmax, repeated_heads, same_elements
+from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, hiding_limit, standalone
+from pipecompile.capture.recorder import Recorder
+from pipecompile.ir.graph import ancestors, body, info, method, tensor_type
+from pipecompile.ir.operators import has_effect, reads_sizes
+from pipecompile.ir.structure import take_apart
+
+_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
+_SUMS_OF_PRODUCTS = (torch.baddbmm, Tensor.baddbmm)
+_REPEATS = (
+    *(Tensor.expand, Tensor.expand_as, Tensor.broadcast_to, torch.broadcast_to),
+    *(Tensor.repeat, Tensor.repeat_interleave, torch.repeat_interleave),
+)
+_READ_GRADIENTS = (Tensor.register_hook, Tensor.retain_grad, vars(Tensor.__base__)["grad_fn"].__get__)
+_SLOWEST_FUSED_KERNEL = "_scaled_dot_product_efficient_attention"
+
+
+class Scope(enum.IntEnum):
+    """What may be rewritten."""
+
+    NOTHING = 0
+    CALLS = 1
+    """Calls of `scaled_dot_product_attention`."""
+    ALL = 2
+    """Also attention that is spelled out."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """The arguments of `scaled_dot_product_attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def run(self) -> Tensor:
+        return F.scaled_dot_product_attention(**vars(self))
+
+
+class AttentionRewriter(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, scope: Scope) -> None:
+        super().__init__()
+        self._recorder, self._scope = recorder, scope
+        self.used = Scope.NOTHING
+        """The least scope that allows the rewrites so far."""
+        self._tensors: dict[Node, Tensor] = {}
+        """Those that a rewritten call may need as operands."""
+        self._conditions: dict[Hashable, MaskCondition | None] = {}
+        self._kernels: dict[Hashable, str | None] = {}
+        self._fused_products: set[Node] = set()
+        self._bypassed: set[Any] = set()
+        self._watched: set[Any] = set()
+        """The autograd nodes that no gradient reaches any more, and those whose gradient the model asks for."""
+
+    def has_gone_too_far(self) -> bool:
+        """Whether the model went on to use something that a rewrite had taken out, such as the probabilities."""
+        if self._bypassed & self._watched:
+            return True
+        if not self._fused_products:
+            return False
+        live = ancestors(node for node in body(self._recorder.graph) if has_effect(node))
+        return not self._fused_products.isdisjoint(live)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._scope is Scope.NOTHING:
+            return func(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            with self:
+                return private.multi_head_attention_body(*args, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            return self._attend(_Call(*args, **kwargs))
+        if func in _PRODUCTS or func in _SUMS_OF_PRODUCTS or func in _REPEATS:
+            self._tensors |= {self._recorder.node_of(each): each for each in args if _is_traced(each)}
+        elif func in _READ_GRADIENTS or func is torch.autograd.grad:
+            self._watched.update(each.grad_fn for each in take_apart(args)[1] if isinstance(each, Tensor))
+        result = func(*args, **kwargs)
+        if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(_is_traced, args)):
+            fused = self._fuse(*args, result)
+            return result if fused is None else fused
+        return result
+
+    def _attend(self, call: _Call) -> Tensor:
+        if not all(_is_traced(each) and each.ndim == 4 for each in (call.query, call.key, call.value)):
+            return call.run()
+        better = self._with_grouped_heads(self._without_mask(call))
+        if better is not call:
+            self.used = max(self.used, Scope.CALLS)
+        return better.run()
+
+    def _without_mask(self, call: _Call) -> _Call:
+        """attention(q, k, v, tril(ones))   becomes   attention(q, k, v, is_causal=True)"""
+        mask = call.attn_mask
+        if mask is None or call.is_causal or not _is_valid_mask(mask, call):
+            return call
+        node = self._recorder.node_of(mask)
+        found = Mask(node, "shows") if mask.dtype == torch.bool else Mask(node, "adds", hiding_limit(mask.dtype))
+        return self._with_patterns(replace(call, attn_mask=None), [found]) or call
+
+    def _with_patterns(self, call: _Call, masks: Sequence[Mask]) -> _Call | None:
+        """A call without a mask that applies these masks, if their patterns allow that and it gets a fused kernel."""
+        if self._kernel(call) is None:
+            return None
+        patterns = [self._pattern(mask, call) for mask in masks]
+        if Pattern.OTHER in patterns:
+            return None
+        call = replace(call, is_causal=Pattern.CAUSAL in patterns)
+        return call if self._kernel(call) else None
+
+    def _pattern(self, mask: Mask, call: _Call) -> Pattern:
+        """It becomes a condition of the trace."""
+        recorder = self._recorder
+        queries, keys = (recorder.shapes.expression(each.shape[-2]) for each in (call.query, call.key))
+        if (mask, queries, keys) not in self._conditions:
+            node = standalone(mask.node)
+            condition = node and self._condition(MaskCheck(mask._replace(node=node), queries, keys), mask.node)
+            self._conditions[mask, queries, keys] = condition
+        condition = self._conditions[mask, queries, keys]
+        return Pattern.OTHER if condition is None else condition.pattern
+
+    def _condition(self, check: MaskCheck, mask: Node) -> MaskCondition | None:
+        recorder = self._recorder
+        if check.signature not in self._conditions:
+            pattern = private.for_real(lambda: check.pattern(recorder.read, recorder.values.batch.sizes))
+            condition = self._conditions[check.signature] = MaskCondition(check, pattern, str(info(mask).origin))
+            recorder.values.conditions.append(condition)
+        return self._conditions[check.signature]
+
+    def _with_grouped_heads(self, call: _Call) -> _Call:
+        """attention(q, repeat(k), repeat(v))   becomes   attention(q, k, v, enable_gqa=True)"""
+        key, value = self._unrepeated(call.key), self._unrepeated(call.value)
+        if key is None or value is None or key[0].shape[HEADS] != value[0].shape[HEADS]:
+            return call
+        if call.query.shape[HEADS] != call.key.shape[HEADS] or call.query.shape[HEADS] != call.value.shape[HEADS]:
+            return call
+        grouped = replace(call, key=key[0], value=value[0], enable_gqa=True)
+        kernel = self._kernel(grouped)
+        if kernel is None or (kernel == _SLOWEST_FUSED_KERNEL and self._kernel(call) != kernel):
+            return call
+        self._bypassed |= key[1] | value[1]
+        return grouped
+
+    def _unrepeated(self, tensor: Tensor) -> tuple[Tensor, set[Any]] | None:
+        """A tensor with each head once, and the autograd nodes of the repetition."""
+        repetition = repeated_heads(self._recorder.node_of(tensor))
+        if repetition is None or (source := self._tensor_of(repetition.source)) is None:
+            return None
+        if source.dtype != tensor_type(repetition.source).dtype:
+            return None
+        if (bypassed := _autograd_nodes_between([source], tensor)) is None:
+            return None
+        once = source.reshape([self._recorder.shapes.size(size) for size in repetition.shape]).permute(repetition.axes)
+        for dtype in repetition.dtypes:
+            once = once.to(dtype)
+        return once, bypassed
+
+    def _fuse(self, probabilities: Tensor, value: Tensor, result: Tensor) -> Tensor | None:
+        """softmax(q @ kT * scale + causal) @ v   becomes   attention(q, k, v, is_causal=True, scale=scale)"""
+        if probabilities.ndim not in (3, 4) or value.ndim != probabilities.ndim:
+            return None
+        softmax = attention_softmax(self._recorder.node_of(probabilities), self._number)
+        if softmax is None or tensor_type(softmax.product).dtype != result.dtype:
+            return None
+        query, key = map(self._tensor_of, softmax.factors)
+        if query is None or key is None or not self._are_operands(query, key, value, probabilities):
+            return None
+        if (bypassed := _autograd_nodes_between([query, key], probabilities)) is None:
+            return None
+        query, key, value = (_as_heads(each, probabilities).to(result.dtype) for each in (query, key.mT, value))
+        plain = _Call(query, key, value, dropout_p=softmax.dropout, scale=softmax.scale)
+        if (call := self._with_patterns(plain, softmax.masks)) is None:
+            return None
+        self.used = Scope.ALL
+        self._bypassed |= bypassed
+        self._fused_products.add(softmax.product)
+        return self._with_grouped_heads(call).run().reshape(result.shape).contiguous()
+
+    def _are_operands(self, query: Tensor, key: Tensor, value: Tensor, probabilities: Tensor) -> bool:
+        """Whether each has one matrix for each matrix of probabilities. `key` is transposed."""
+        node_of = self._recorder.node_of
+        q, k, v, p = (tensor_type(node_of(each)) for each in (query, key, value, probabilities))
+        if min(len(q.shape), len(k.shape)) < 3 or v.shape[:-2] != p.shape[:-2]:
+            return False
+        (queries, keys), features = p.shape[-2:], q.shape[-1]
+        fits = (q.shape[-2], *k.shape[-2:]) == (queries, features, keys)
+        return fits and q.numel * keys == k.numel * queries == p.numel * features
+
+    def _tensor_of(self, node: Node) -> Tensor | None:
+        """One of the model's tensors that has this node's elements, and has not been written to since."""
+        for earlier in same_elements(node):
+            if (tensor := self._tensors.get(earlier)) is not None:
+                return tensor if self._recorder.node_of(tensor) is earlier else None
+        return None
+
+    def _number(self, argument: Any) -> float | None:
+        if not isinstance(argument, Node):
+            return float(argument) if isinstance(argument, (int, float)) else None
+        if tensor_type(argument).numel != 1 or (node := standalone(argument)) is None:
+            return None
+        if any(method(each) in ("input", "buffer") or reads_sizes(each) for each in body(node.graph)):
+            return None
+        return private.for_real(lambda: float(conditions.evaluate(node.graph, self._recorder.read, {})))
+
+    def _kernel(self, call: _Call) -> str | None:
+        """The fused kernel that PyTorch would choose. Its answer must not change when a checkpoint is recomputed."""
+        recorder, options = self._recorder, dict(vars(call))
+        layouts = {
+            name: tensor_type(recorder.node_of(each)) for name, each in options.items() if isinstance(each, Tensor)
+        }
+        learns_mask = call.attn_mask is not None and call.attn_mask.requires_grad
+        key = repr(options | layouts), learns_mask, private.attention_settings(call.query.device)
+        if key not in self._kernels:
+            for name in layouts:
+                like = options[name]
+                options[name] = recorder.shapes.empty(like.shape, like.stride(), like.dtype, like.device)
+                options[name].requires_grad_(name != "attn_mask" or learns_mask)
+            self._kernels[key] = private.fused_attention_kernel(recorder.shapes, options)
+        return self._kernels[key]
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, Tensor) and private.is_wrapped(value)
+
+
+def _is_valid_mask(mask: Tensor, call: _Call) -> bool:
+    """A mask that PyTorch refuses is left for it to refuse."""
+    query = call.query
+    if not _is_traced(mask) or mask.device != query.device or not 2 <= mask.ndim <= 4:
+        return False
+    is_cast = mask.is_floating_point() and torch.is_autocast_enabled(query.device.type)
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype) and not is_cast:
+        return False
+    scores = (*query.shape[:-1], call.key.shape[-2])[-mask.ndim :]
+    return all(size == 1 or size == full for size, full in zip(mask.shape, scores, strict=True))
+
+
+def _as_heads(operand: Tensor, probabilities: Tensor) -> Tensor:
+    """As [rows, heads, tokens, features], with the features next to each other, as fused kernels need them."""
+    if operand.ndim != probabilities.ndim or operand.shape[0] != probabilities.shape[0]:
+        operand = operand.reshape(*probabilities.shape[:-2], *operand.shape[-2:])
+    if operand.ndim == 3:
+        operand = operand.unsqueeze(HEADS)
+    return operand if operand.stride(-1) == 1 else operand.contiguous()
+
+
+def _autograd_nodes_between(sources: Sequence[Tensor], result: Tensor) -> set[Any] | None:
+    """None unless PyTorch's own formulas lead the gradient from the result to the sources, and nowhere else.
+
+    The graph does not show that: a custom function or a `no_grad` region records the same operators.
+    """
+    if not torch.is_grad_enabled():
+        return set()
+    wanted = {get_gradient_edge(source)[:2] for source in sources if source.requires_grad}
+    pending = [get_gradient_edge(result)[:2]] if result.requires_grad else []
+    between, reached = set(), set()
+    while pending:
+        function, _ = edge = pending.pop()
+        if edge in wanted:
+            reached.add(edge)
+        elif isinstance(function, BackwardCFunction) or not function.next_functions:
+            return None
+        elif function not in between:
+            between.add(function)
+            pending.extend(earlier for earlier in function.next_functions if earlier[0] is not None)
+    return between if reached == wanted else None

@@ -1,0 +1,167 @@
+"""Find out whether an attention mask is plain causal, or hides nothing, for the batch at hand."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from pipecompile.capture.conditions import REVISION, Reader, unknown_source
+from pipecompile.capture.mask_bounds import FUTURE, MOST_ELEMENTS, PAST, StoredBounds, UnboundedError, mask_bounds
+from pipecompile.errors import PipeCompileError
+from pipecompile.ir.graph import body, context, label, method, new_graph, operands, tensor_type
+from pipecompile.ir.operators import fill_value
+from pipecompile.ir.sizes import Sizes, concrete
+
+REMEMBERED_BATCHES = 1024
+VANISHING_SCORE = -1e8
+
+
+class Pattern(enum.Enum):
+    CAUSAL = enum.auto()
+    """Query i sees the keys up to i."""
+    FULL = enum.auto()
+    """Each query sees all keys."""
+    OTHER = enum.auto()
+    """Anything else, or not known."""
+
+
+class Mask(NamedTuple):
+    """A tensor that says which keys each query sees."""
+
+    node: Node
+    form: Literal["shows", "hides", "adds"]
+    """Whether True shows a key or hides it, or the mask is added to the scores."""
+    limit: float = 0.0
+    """A number that is added hides a key if it is at most this."""
+
+
+def hiding_limit(dtype: torch.dtype) -> float:
+    """A score that is this far below the others gets a probability of exactly 0."""
+    return max(torch.finfo(dtype).min, VANISHING_SCORE)
+
+
+@dataclass(eq=False)
+class MaskCheck:
+    """Gives a mask's pattern for any batch. It remembers the answers by the sizes and the values that the mask reads."""
+
+    mask: Mask
+    """In a graph of its own."""
+    queries: sympy.Expr
+    keys: sympy.Expr
+    _patterns: dict[Hashable, Pattern] = field(default_factory=dict)
+    _revisions: tuple[int, ...] = ()
+    _stored: StoredBounds = field(default_factory=dict)
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for the masks of layers that each make the same one."""
+        index = {node: at for at, node in enumerate(self.mask.node.graph.nodes)}
+        steps = [(node.target, repr(map_arg((node.args, node.kwargs), lambda each: [index[each]]))) for node in index]
+        return tuple(steps), self.mask.form, self.mask.limit, self.queries, self.keys
+
+    def pattern(self, read: Reader, sizes: Sizes) -> Pattern:
+        revisions = tuple(int(read(REVISION, name)) for name in self._sources["buffer"])
+        if revisions != self._revisions:
+            self._revisions, self._patterns, self._stored = revisions, {}, {}
+        inputs = [read("input", name) for name in self._sources["input"]]
+        if any(tensor.is_meta for tensor in inputs):
+            return Pattern.OTHER
+        if any(tensor.numel() > MOST_ELEMENTS for tensor in inputs):
+            return self._find(read, sizes)
+        key = (*sizes.items(), *map(_digest, inputs))
+        if key not in self._patterns:
+            if len(self._patterns) == REMEMBERED_BATCHES:
+                self._patterns.clear()
+            self._patterns[key] = self._find(read, sizes)
+        return self._patterns[key]
+
+    @cached_property
+    def _sources(self) -> dict[str, list[str]]:
+        nodes = body(self.mask.node.graph)
+        return {kind: [label(node) for node in nodes if method(node) == kind] for kind in ("input", "buffer")}
+
+    def _find(self, read: Reader, sizes: Sizes) -> Pattern:
+        queries, keys = concrete(self.queries, sizes), concrete(self.keys, sizes)
+        try:
+            with torch.autocast("cpu", enabled=False):
+                low, high = mask_bounds(self.mask.node, queries, keys, read, sizes, self._stored)
+        except (UnboundedError, RuntimeError, IndexError, PipeCompileError):
+            return Pattern.OTHER  # the graph then makes the mask as the model does, and reports any error in that
+        if self.mask.form == "adds":
+            is_shown, is_hidden = (low == 0) & (high == 0), high.double() <= self.mask.limit
+        elif self.mask.form == "shows":
+            is_shown, is_hidden = low, ~high
+        else:
+            is_shown, is_hidden = ~high, low
+        if is_shown.all():
+            return Pattern.FULL
+        is_square = self.queries == self.keys  # otherwise the fastest kernels refuse `is_causal`
+        if is_square and is_shown[:, PAST].all() and is_hidden[:-1, FUTURE].all():
+            return Pattern.CAUSAL
+        return Pattern.OTHER
+
+
+@dataclass(frozen=True)
+class MaskCondition:
+    """A trace serves the batches whose mask has the traced pattern."""
+
+    check: MaskCheck
+    pattern: Pattern
+    place: str
+
+    @property
+    def is_kept(self) -> bool:
+        """A graph that keeps the mask is right for any pattern, though another graph may be faster."""
+        return self.pattern is Pattern.OTHER
+
+    @property
+    def complaint(self) -> str:
+        return f"the attention mask at {self.place} has another pattern"
+
+    def holds(self, read: Reader, sizes: Sizes) -> bool:
+        return self.check.pattern(read, sizes) is self.pattern
+
+
+def standalone(node: Node) -> Node | None:
+    """A copy of a value in a graph of its own; or None if it needs weights or random numbers.
+
+    tril(new_ones(hidden, [s, s]))   becomes   tril(full([s, s], 1)), which does not need `hidden`
+    """
+    graph = new_graph()
+    copies = {context(node.graph): context(graph)}
+    pending = [node]
+    while pending:
+        present = pending[-1]
+        if present in copies:
+            pending.pop()
+        elif unknown_source(present):
+            return None
+        elif fill_value(present) is not None:
+            copies[present] = _as_full(present, graph)
+        elif missing := [operand for operand in operands(present) if operand not in copies]:
+            pending.extend(missing)
+        else:
+            copies[present] = graph.node_copy(present, copies.__getitem__)
+    return copies[node]
+
+
+def _as_full(fill: Node, graph: Graph) -> Node:
+    result = tensor_type(fill)
+    full = graph.call_function(torch.ops.aten.full.default, (result.shape, fill_value(fill)), {"dtype": result.dtype})
+    full.meta["info"] = fill.meta["info"]
+    return full
+
+
+def _digest(tensor: Tensor) -> bytes:
+    data = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return hashlib.sha256(data.view(torch.uint8).numpy().data).digest()

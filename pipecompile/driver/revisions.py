@@ -1,0 +1,25 @@
+"""Tell whether a buffer may have changed, without fetching it from its rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pipecompile.capture import private
+from pipecompile.driver.weights import Weights
+
+
+class Revisions:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._seen: dict[str, tuple[Any, ...]] = {}
+        self._counts: dict[str, int] = {}
+
+    def of(self, name: str) -> int:
+        """A number that stays the same only while the buffer's value does."""
+        weights = self._weights
+        tensor, stamp = weights.in_model[name], weights._stamps.get(name)  # each load makes a new stamp
+        state = id(tensor), id(stamp), tensor.data_ptr(), private.version(tensor)
+        if name in weights.stepped or name not in self._seen or self._seen[name][0] != state:
+            self._seen[name] = state, tensor, stamp  # held, so that no other object gets their ids
+            self._counts[name] = self._counts.get(name, 0) + 1
+        return self._counts[name]
