@@ -31,6 +31,7 @@ from pipecompile.passes.partition import partition
 from pipecompile.passes.recompute import recompute
 from pipecompile.passes.seed_random import seed_random
 from pipecompile.passes.separate_gradients import separate_gradients
+from pipecompile.passes.share_masks import share_masks
 from pipecompile.passes.simplify import simplify
 from pipecompile.passes.split_backward import split_backward
 from pipecompile.passes.split_batch import split_batch
@@ -46,6 +47,7 @@ GRAPH_PASSES = (
     pool_statistics,
     split_batch,
     fuse_rms_norm,
+    share_masks,
     trim_backward,
     fuse_accumulation,
     hoist_casts,

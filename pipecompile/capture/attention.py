@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
 from torch.fx import Node
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -78,6 +77,7 @@ class AttentionRewriter(TorchFunctionMode):
         self._conditions: dict[Hashable, MaskCondition | None] = {}
         self._kernels: dict[Hashable, str | None] = {}
         self._fused_products: set[Node] = set()
+        self._has_own_derivative = self._drops_without_gradients = False
         self._bypassed: set[Any] = set()
         self._watched: set[Any] = set()
         """The autograd nodes that no gradient reaches any more, and those whose gradient the model asks for."""
@@ -86,6 +86,8 @@ class AttentionRewriter(TorchFunctionMode):
         """Whether the model went on to use something that a rewrite had taken out, such as the probabilities."""
         if self._bypassed & self._watched:
             return True
+        if self._has_own_derivative and self._drops_without_gradients:
+            return True  # a checkpoint's two runs may then use different kernels, and so drop different elements
         if not self._fused_products:
             return False
         live = ancestors(node for node in body(self._recorder.graph) if has_effect(node))
@@ -158,6 +160,7 @@ class AttentionRewriter(TorchFunctionMode):
 
     def _with_grouped_heads(self, call: _Call) -> _Call:
         """attention(q, repeat(k), repeat(v))   becomes   attention(q, k, v, enable_gqa=True)"""
+        self._recorder.update_types()
         key, value = self._unrepeated(call.key), self._unrepeated(call.value)
         if key is None or value is None or key[0].shape[HEADS] != value[0].shape[HEADS]:
             return call
@@ -188,6 +191,7 @@ class AttentionRewriter(TorchFunctionMode):
         """softmax(q @ kT * scale + causal) @ v   becomes   attention(q, k, v, is_causal=True, scale=scale)"""
         if probabilities.ndim not in (3, 4) or value.ndim != probabilities.ndim:
             return None
+        self._recorder.update_types()
         softmax = attention_softmax(self._recorder.node_of(probabilities), self._number)
         if softmax is None or tensor_type(softmax.product).dtype != result.dtype:
             return None
@@ -195,12 +199,14 @@ class AttentionRewriter(TorchFunctionMode):
         if query is None or key is None or not self._are_operands(query, key, value, probabilities):
             return None
         if (bypassed := _autograd_nodes_between([query, key], probabilities)) is None:
+            self._has_own_derivative = True
             return None
         query, key, value = (_as_heads(each, probabilities).to(result.dtype) for each in (query, key.mT, value))
         plain = _Call(query, key, value, dropout_p=softmax.dropout, scale=softmax.scale)
         if (call := self._with_patterns(plain, softmax.masks)) is None:
             return None
         self.used = Scope.ALL
+        self._drops_without_gradients |= softmax.dropout > 0 and not torch.is_grad_enabled()
         self._bypassed |= bypassed
         self._fused_products.add(softmax.product)
         return self._with_grouped_heads(call).run().reshape(result.shape).contiguous()
@@ -280,8 +286,8 @@ def _autograd_nodes_between(sources: Sequence[Tensor], result: Tensor) -> set[An
     """
     if not torch.is_grad_enabled():
         return set()
-    wanted = {get_gradient_edge(source)[:2] for source in sources if source.requires_grad}
-    pending = [get_gradient_edge(result)[:2]] if result.requires_grad else []
+    wanted = {(source.grad_fn, source.output_nr) for source in sources if source.requires_grad}
+    pending: list[Any] = [(result.grad_fn, result.output_nr)] if result.grad_fn else []
     between, reached = set(), set()
     while pending:
         function, _ = edge = pending.pop()

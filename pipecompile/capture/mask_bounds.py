@@ -127,7 +127,8 @@ class _Walk:
                 if not tensor_type(operand).shape:  # a tensor without axes has less say in the result's dtype
                     tensors[operand] = tensors[operand][0, 0]
             args, kwargs = map_aggregate(
-                (node.args, node.kwargs), lambda value: tensors[value] if isinstance(value, Node) else self._plain(value)
+                (node.args, node.kwargs),
+                lambda value: tensors[value] if isinstance(value, Node) else self._plain(value),
             )
             assert callable(node.target)
             return node.target(*args, **kwargs)

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 
 from pipecompile.capture.conditions import REVISION, Reader, unknown_source
 from pipecompile.capture.mask_bounds import FUTURE, MOST_ELEMENTS, PAST, StoredBounds, UnboundedError, mask_bounds
-from pipecompile.errors import PipeCompileError
+from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.ir.graph import body, context, label, method, new_graph, operands, tensor_type
 from pipecompile.ir.operators import fill_value
 from pipecompile.ir.sizes import Sizes, concrete
@@ -52,15 +52,15 @@ def hiding_limit(dtype: torch.dtype) -> float:
 
 @dataclass(eq=False)
 class MaskCheck:
-    """Gives a mask's pattern for any batch. It remembers the answers by the sizes and the values that the mask reads."""
+    """Gives a mask's pattern for any batch, and remembers it by the sizes and the values that the mask reads."""
 
     mask: Mask
     """In a graph of its own."""
     queries: sympy.Expr
     keys: sympy.Expr
-    _patterns: dict[Hashable, Pattern] = field(default_factory=dict)
+    _patterns: dict[Hashable, Pattern] = field(default_factory=dict, repr=False)
     _revisions: tuple[int, ...] = ()
-    _stored: StoredBounds = field(default_factory=dict)
+    _stored: StoredBounds = field(default_factory=dict, repr=False)
 
     @cached_property
     def signature(self) -> Hashable:
@@ -95,6 +95,8 @@ class MaskCheck:
         try:
             with torch.autocast("cpu", enabled=False):
                 low, high = mask_bounds(self.mask.node, queries, keys, read, sizes, self._stored)
+        except RankError:
+            raise
         except (UnboundedError, RuntimeError, IndexError, PipeCompileError):
             return Pattern.OTHER  # the graph then makes the mask as the model does, and reports any error in that
         if self.mask.form == "adds":

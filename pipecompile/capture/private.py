@@ -111,6 +111,10 @@ class SymbolicShapes:
                 found.append(symbol <= bounds.upper)
         return tuple(dict.fromkeys(map(self._rename, found)))
 
+    def replacements(self) -> dict[sympy.Symbol, sympy.Basic]:
+        """The symbols that tracing has replaced by numbers or by other symbols. Sizes change only when these do."""
+        return dict(self._env.replacements)
+
     def is_fixed(self, symbol: sympy.Symbol) -> bool:
         return any(self._ours.get(theirs) == symbol for theirs in self._env.replacements)
 

@@ -50,6 +50,7 @@ class Recorder(private.TorchDispatchMode):
         self._anchor = Info(None, Origin(), Phase.F, 0)
         self._draws: dict[int, int] = {}
         self._seed = 0
+        self._replacements = shapes.replacements()
 
     @contextmanager
     def watching_seed(self) -> Iterator[None]:
@@ -142,8 +143,14 @@ class Recorder(private.TorchDispatchMode):
 
     def finish(self) -> None:
         """Give the nodes their final types, now that it is known which sizes the model has fixed."""
-        for node in body(self.graph):
-            self._set_type(node)
+        self.update_types()
+
+    def update_types(self) -> None:
+        """A node's type is that of the moment when it was recorded, and the model may have fixed a size since."""
+        if (fixed := self.shapes.replacements()) != self._replacements:
+            self._replacements = fixed
+            for node in body(self.graph):
+                self._set_type(node)
 
     def operator(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
         return self._describe(self.graph.call_function(func, *self.arguments((tuple(args), kwargs))))
