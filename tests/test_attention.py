@@ -21,7 +21,7 @@ from pipecompile.driver.weights import Weights
 from pipecompile.ir.graph import Phase, body, method, operands, tensor_type
 from pipecompile.ir.operators import arguments, op_name
 from pipecompile.ir.sizes import length_symbol
-from tests.eager import assert_step_matches, compile_with_reference
+from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference, eager_step, gradients_of
 from tests.zoo import GQA, VOCAB, ZOO, causal_inputs
 
 WIDTH, HEADS, LONGEST = 32, 4, 24
@@ -496,8 +496,10 @@ def test_bfloat16_on_cuda_calls_a_causal_kernel_with_each_key_once(implementatio
     model = qwen3(num_hidden_layers=2, attn_implementation=implementation)
     options = {"autocast": torch.bfloat16} if autocast else {}
     reference = copy.deepcopy(model)
-    pipe = pipecompile.compile(model if autocast else model.bfloat16(), 2, microbatches=2, **options)
-    assert_loss = reference(**(inputs := unpadded(4, 16))).loss
-    torch.testing.assert_close(pipe.step(**inputs).float(), assert_loss.detach(), rtol=1e-2, atol=0)
+    pipe = pipecompile.compile(model if autocast else model.bfloat16(), 2, split_at=["model.layers.1"], **options)
+    inputs = unpadded(4, 16)
+    torch.testing.assert_close(pipe.step(**inputs).float(), eager_step(reference, **inputs), rtol=1e-2, atol=0)
+    gradients = {name: gradient.float() for name, gradient in pipe.gradients().items()}
+    assert_same_tensors(gradients, gradients_of(reference), tolerance=0.05)
     assert kernels(pipe) == [("causal", 2)] * 2
     assert all(re.search(r"_scaled_dot_product_(flash|cudnn)_attention", stage.code) for stage in pipe.stages)
