@@ -20,7 +20,10 @@ def test_quickstart_prints_its_plan_and_learns():
     assert losses(output)[-1] < losses(output)[0] / 10
 
 
-def test_finetune_follows_the_unsplit_run_and_saves(tmp_path):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("bfloat16", 0.02), pytest.param("float32", 1e-3, marks=pytest.mark.slow)]
+)
+def test_finetune_follows_the_unsplit_run_and_saves(dtype, tolerance, tmp_path):
     words = [f"w{index}" for index in range(VOCAB)]
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -30,9 +33,9 @@ def test_finetune_follows_the_unsplit_run_and_saves(tmp_path):
     (tmp_path / "text").write_text("\n\n".join(" ".join(words[3 : 10 + count]) for count in range(20)))
 
     command = [*PYTHON, "examples/finetune.py", tmp_path / "text", "--model", tmp_path / "in", "--device=cpu"]
-    command += ["--length=20", "--lr=0.01"]
+    command += ["--length=20", "--lr=0.01", f"--dtype={dtype}"]
     split = losses(run(*command, "--out", tmp_path / "out"))
     assert len(split) == 10 and split[-1] < split[0] - 1
-    assert split == pytest.approx(losses(run(*command, "--unsplit")), abs=1e-3)
+    assert split == pytest.approx(losses(run(*command, "--unsplit")), abs=tolerance)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert not saved.lm_head.weight.equal(model.lm_head.weight)
+    assert not saved.lm_head.weight.equal(model.lm_head.weight.to(saved.dtype))

@@ -25,6 +25,12 @@ def test_a_plan_of_version_1_still_opens_and_runs():
     assert [stage.parameter_names[0] for stage in pipe.stages[1:3]] == ["blocks.1.0.weight", "blocks.2.0.weight"]
 
 
+def test_a_plan_of_version_2_still_opens_and_runs():
+    plan = Plan.load(VERSION_1.with_name("plan_version_2.json"))
+    assert plan.reserved_memory == (2**30 + 2**28,) * 2
+    assert_step_matches(*compile_with_reference(TiedLM(), 2, plan=plan), **text())
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_round_trip(seed, tmp_path):
     plan = random_plan(random.Random(seed), layers=7, ranks=3, microbatches=4)

@@ -60,12 +60,6 @@ class Mover:
     def __init__(self, index: int, state: State, transport: Transport) -> None:
         self._index, self._state, self._transport = index, state, transport
 
-    def connect(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """NCCL opens a connection at its first use, which takes memory and blocks both ends."""
-        token = torch.zeros(1, device=self._state.device)
-        for low, high in pairs:
-            self._copy(token, low, token, high)
-
     def copy_weights(self, moves: Sequence[Move]) -> None:
         for source, target, labels in self._mine(moves):
             for label in labels:
