@@ -11,6 +11,7 @@ MODEL_FILES = {
     "test_attention.py",
     "test_eager_modules.py",
     "test_interacting_rows.py",
+    "test_layers.py",
     "test_precision.py",
     "test_trim_backward.py",
     "test_zoo.py",
@@ -64,6 +65,18 @@ def device(request):
     """Where this test's pipelines run, unless they name a device: "cpu" or "cuda"."""
     follows_option = any(map(request.node.get_closest_marker, ("models", "cuda_trace")))
     return "cuda" if follows_option and request.config.getoption("device") != "cpu" else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def surviving_cuda_context(request):
+    """On a GPU a kernel's failed assertion is the end of the process, even if the error is caught."""
+    yield
+    if request.config.getoption("device") == "fake-cuda":
+        from tests.fake_cuda.kernels import failed_assertions
+
+        failures = failed_assertions.copy()
+        failed_assertions.clear()
+        assert not failures, "a CUDA kernel would have failed an assertion"
 
 
 @pytest.fixture(scope="session", autouse=True)

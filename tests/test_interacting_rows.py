@@ -14,7 +14,7 @@ from tests.models import WIDTH, Net, around, rows
 
 
 def contrastive(net, x):
-    return F.cross_entropy(net.chain(x) @ net.a(x).T, torch.arange(len(x)))
+    return F.cross_entropy(net.chain(x) @ net.a(x).T, torch.arange(len(x), device=x.device))
 
 
 def balanced(net, x):

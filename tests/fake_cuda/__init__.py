@@ -4,6 +4,7 @@ runtime.cpp   takes the place of the CUDA runtime, so PyTorch makes real CUDA te
 kernels.py    runs every CUDA operator with the CPU's kernel, on that same memory
 stand_ins.py  the operators that the CPU lacks or does differently
 attention.py  the fused attention kernels, with what they demand of their operands
+recurrent.py  the fused cells, which also serve in place of cuDNN's recurrent layers
 
 All above the kernels is PyTorch's own: the choice of kernels, autocast, the caching allocator, the generator.
 """

@@ -1,5 +1,6 @@
 """Replace every CUDA kernel by the CPU's, or by a stand-in, which works on the same memory."""
 
+import re
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -7,15 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tests.fake_cuda import attention, stand_ins
+from tests.fake_cuda import attention, recurrent, stand_ins
 
 aten = torch.ops.aten
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-STAND_INS = stand_ins.KERNELS | attention.KERNELS
+STAND_INS = stand_ins.KERNELS | attention.KERNELS | recurrent.KERNELS
 
 LAUNCH_NOTHING = {
     *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "is_pinned", "_efficientzerotensor"),
-    *("_local_scalar_dense", "_fused_sdp_choice", "_use_cudnn_ctc_loss"),
+    *("_local_scalar_dense", "_fused_sdp_choice", "_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"),
 }
 """These keep PyTorch's own code, as views do."""
 LAUNCH_DIRECTLY = {"copy_", "convolution", "convolution_backward"}
@@ -25,6 +26,11 @@ TAKE_CPU_TENSORS = {
 }
 """Any other operator takes only scalars from the CPU."""
 
+DEVICE_ASSERTION = re.compile(r"out of bounds|index out of range|elements of source|between 0 and 1|multinomial")
+"""What a CPU kernel raises where CUDA's fails an assertion, which ends the CUDA context."""
+
+failed_assertions = []
+"""A program that catches such an error goes on here, but not on a GPU. So conftest.py fails a test that leaves one."""
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -32,6 +38,7 @@ def register():
     with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
         for operator in cuda_operators():
             _library.impl(operator, partial(run, operator), "CUDA")
+    recurrent.bypass_cudnn()
 
 
 def cuda_operators():
@@ -47,13 +54,35 @@ def cuda_operators():
 
 
 def run(operator, /, *args, **kwargs):
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-        call = Call(operator)
-        args = call.to_host(args)
-        kwargs = {name: call.to_host(value, is_output=name in call.outputs) for name, value in kwargs.items()}
-        with cuda_random_numbers(operator, kwargs):
-            results = STAND_INS.get(operator, operator)(*args, **kwargs)
-        return call.to_device(results)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+            return run_on_host(operator, args, kwargs)
+    except (IndexError, RuntimeError) as error:
+        if DEVICE_ASSERTION.search(str(error)):
+            failed_assertions.append(f"{operator}: {error}")
+        error.__traceback__ = None  # a real kernel has no Python frames, so messages name the line that called it
+        raise
+
+
+def run_on_host(operator, args, kwargs):
+    call = Call(operator)
+    args = call.to_host(with_tensors_for_numbers(operator, args))
+    kwargs = {name: call.to_host(value, is_output=name in call.outputs) for name, value in kwargs.items()}
+    with cuda_random_numbers(operator, kwargs):
+        results = STAND_INS.get(operator, operator)(*args, **kwargs)
+    return call.to_device(results)
+
+
+def with_tensors_for_numbers(operator, args):
+    """The 3 of `x % 3` reaches a Python kernel as a number, which few operators take back in place of a tensor."""
+    if torch._C._should_allow_numbers_as_tensors(operator._opname):
+        return args
+    converted = list(args)
+    for index, (value, formal) in enumerate(zip(args, operator._schema.arguments, strict=False)):
+        if isinstance(value, (int, float, complex)) and isinstance(formal.type, torch.TensorType):
+            tensor = next(each for each in reversed(args) if isinstance(each, Tensor))
+            converted[index] = torch.tensor(value, dtype=torch.result_type(tensor, value), device=CPU)
+    return converted
 
 
 class Call:

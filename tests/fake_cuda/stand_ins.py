@@ -84,6 +84,30 @@ def rms_norm_backward(gradient, x, shape, rstd, weight, wanted):
     return narrowed((of_x, of_weight), x)
 
 
+def batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps):
+    results = aten.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
+    return *results, torch.empty(0, dtype=torch.uint8)
+
+
+def batch_norm_backward(x, gradient, weight, running_mean, running_var, mean, rstd, eps, reserve):
+    statistics = (running_mean, running_var, mean, rstd)
+    return aten.native_batch_norm_backward(gradient, x, weight, *statistics, True, eps, [True] * 3)
+
+
+def grid_sampler(x, grid):
+    """cuDNN's is bilinear, pads with zeros and aligns the corners."""
+    return aten.grid_sampler_2d(x, grid, 0, 0, True)
+
+
+def grid_sampler_backward(x, grid, gradient):
+    return aten.grid_sampler_2d_backward(gradient, x, grid, 0, 0, True, [True, True])
+
+
+def in_float32(operator, *args):
+    """For a CPU kernel that takes no half precision."""
+    return operator(*(widened(each) if isinstance(each, torch.Tensor) else each for each in args)).to(args[0].dtype)
+
+
 def histc(x, *args):
     """It takes integers too."""
     return aten.histc(x.double(), *args).to(x.dtype)
@@ -106,5 +130,11 @@ KERNELS = {
     aten.native_layer_norm_backward.default: layer_norm_backward,
     aten._fused_rms_norm.default: rms_norm,
     aten._fused_rms_norm_backward.default: rms_norm_backward,
+    aten.cudnn_batch_norm.default: batch_norm,
+    aten.cudnn_batch_norm_backward.default: batch_norm_backward,
+    aten.cudnn_grid_sampler.default: grid_sampler,
+    aten.cudnn_grid_sampler_backward.default: grid_sampler_backward,
+    aten.avg_pool3d.default: partial(in_float32, aten.avg_pool3d),
+    aten.avg_pool3d_backward.default: partial(in_float32, aten.avg_pool3d_backward),
     aten.histc.default: histc,
 }
