@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
-from tests.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference
+from tests.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
 from tests.models import WIDTH, Net, around, halve, rows
 
 
@@ -44,7 +44,7 @@ def with_buffer(net, h):
 
 def packed(net, h):
     lengths = (h[:, :, 0] > 0).sum(1).clamp(min=1)
-    sequences = nn.utils.rnn.pack_padded_sequence(h, lengths, batch_first=True, enforce_sorted=False)
+    sequences = nn.utils.rnn.pack_padded_sequence(h, lengths.cpu(), batch_first=True, enforce_sorted=False)
     return nn.utils.rnn.pad_packed_sequence(net.gru(sequences)[0], batch_first=True, total_length=h.shape[1])[0]
 
 
@@ -63,7 +63,7 @@ EXACT = {
     "a loop over experts": experts,
     "item of a parameter": lambda net, h: net.b(h) * net.a.bias[0].item(),
     "nonzero": lambda net, h: h.index_put(tuple((h > 0).nonzero().T), h[h > 0].sin()),
-    "numpy": lambda net, h: h * torch.from_numpy(np.sin(h.detach().numpy())),
+    "numpy": lambda net, h: h * torch.from_numpy(np.sin(h.detach().cpu().numpy())).to(h.device),
     "a written argument": in_place,
     "a buffer": with_buffer,
     "a packed sequence": packed,
@@ -271,3 +271,49 @@ def test_dropout_under_the_models_own_checkpoint_repeats_its_masks():
         results.append(pipe.gradients())
     for result in results[1:]:
         assert_same_tensors(result, results[0])
+
+
+def in_mixed_precision(model, x, device):
+    """One step of the pipeline and of the eager model on the same device, both under autocast."""
+    pipe, reference = compile_with_reference(model, 2, microbatches=3, autocast=torch.bfloat16)
+    pipe.step(x)
+    with torch.autocast(device, torch.bfloat16):
+        loss = reference.to(device)(x.to(device))
+    loss.backward()
+    assert_same_tensors(pipe.gradients(), gradients_of(reference), 3e-2)
+    return pipe
+
+
+@pytest.mark.parametrize("last", [torch.tanh, torch.exp, lambda h: h.softmax(-1)], ids=["tanh", "exp", "softmax"])
+def test_a_module_is_tried_under_the_autocast_of_its_device(last, device):
+    """CUDA's autocast gives float32 for exp and softmax, and the CPU's does not."""
+    model = inside(lambda net, h: last(net.b(h) * net.a.bias[0].item()))
+    assert eager_modules(in_mixed_precision(model, rows(7, 5), device)) == ["inner"]
+
+
+def test_autocast_does_not_hide_rows_that_mix_slightly():
+    model = inside(lambda net, h: net.b(h).float() * net.a.bias[0].item() + h.float().mean(0) / 1000)
+    with pytest.warns(PipeCompileWarning, match="may mix the rows"):
+        assert pipecompile.compile(model, 2, autocast=torch.bfloat16, example_inputs=rows()).plan.microbatches == 1
+
+
+@pytest.mark.cuda_trace
+def test_a_module_that_takes_only_cuda_tensors():
+    def kernel(net, h):
+        if not (h.is_cuda and net.b.weight.is_cuda):
+            raise ValueError("this kernel has no version for the CPU")
+        return net.b(h) * net.a.bias[0].item()
+
+    pipe, reference = compile_with_reference(inside(kernel), 2, microbatches=3)
+    assert_step_matches(pipe, reference.cuda(), rows().cuda())
+
+
+def test_a_result_that_a_module_leaves_on_the_cpu():
+    inner = Net(lambda net, h: torch.from_numpy(np.sin(h.detach().cpu().numpy())))
+    check(around(lambda net, h: h * net.inner(h).to(h.device), inner=inner), rows())
+
+
+def test_a_trial_whose_shorter_operands_put_an_index_out_of_range_does_no_harm():
+    inner = Net(lambda net, h, order: h[:, order[0]] * net.a.bias[0].item())
+    model = Net(lambda net, x, order: net.b(net.inner(net.a(x), order)).square().mean(), inner=inner)
+    check(model, rows(7, 5), torch.arange(5).flip(0).repeat(7, 1), gpus=2)

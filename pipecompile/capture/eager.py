@@ -153,10 +153,10 @@ class _Opaque(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, label: str, call: EagerCall, findings: Findings, *operands: Any) -> Any:
         ctx.set_materialize_grads(False)
-        device = next(each.device for each in operands if isinstance(each, Tensor))
         shapes = [[recorder.shapes.size(size) for size in shape] for shape in findings.shapes]
         fakes = [
-            recorder.shapes.empty(shape, None, dtype, device) for shape, dtype in zip(shapes, call.dtypes, strict=True)
+            recorder.shapes.empty(shape, None, dtype, device)
+            for shape, dtype, device in zip(shapes, call.dtypes, findings.devices, strict=True)
         ]
         ctx.operands = recorder.arguments(list(operands))
         amend(recorder.eager("eager", (label, ctx.operands, recorder.arguments(shapes)), fakes), flops=findings.flops)

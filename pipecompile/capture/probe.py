@@ -15,7 +15,8 @@ from torch.fx import Node
 from pipecompile.capture import private
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.recorder import Recorder
-from pipecompile.capture.trials import CPU, Findings, Trials
+from pipecompile.capture.trial_conditions import trying_on
+from pipecompile.capture.trials import Findings, Trials
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.graph import ancestors, method
 from pipecompile.ir.interpreter import interpret
@@ -57,13 +58,28 @@ class Prober:
                 per_row = max(concrete(numel, {**batch.sizes, ROWS: 1}) for numel in numels)
                 rows = min(batch.rows, MOST_ROWS, max(LEAST_ROWS, TRIAL_ELEMENTS // max(per_row, 1)))
                 batch = private.for_real(partial(batch.part, range(rows)))
-            values = private.for_real(partial(self._real, arguments, batch))
-            trials = Trials(call, values, shapes, arguments, batch.sizes, is_thorough=not is_large)
+            device = self._device_for(arguments)
+
+            def run(values: list[Any]) -> Findings:
+                with trying_on(device):
+                    return Trials(call, values, shapes, arguments, batch.sizes, device, not is_large).run(is_second)
+
             with private.compiling(False), ThreadPoolExecutor(1) as thread:  # a new thread is free of tracing's modes
-                self._known[key] = thread.submit(trials.run, is_second).result()
+                values = private.for_real(partial(self._real, arguments, batch, device))
+                self._known[key] = thread.submit(run, values).result()
+            del values
+            if device.type == "cuda":
+                torch.cuda.empty_cache()  # a worker is about to need that GPU's memory
         return self._known[key]
 
-    def _real(self, arguments: Sequence[Any], batch: Batch) -> list[Any]:
+    def _device_for(self, arguments: Sequence[Any]) -> torch.device:
+        """The GPU, if any of the work that leads to these arguments is traced there."""
+        nodes = ancestors(each for each in arguments if isinstance(each, Node))
+        fakes = (self._recorder.fake_of(node) for node in nodes)
+        return next((fake.device for fake in fakes if fake is not None and not fake.is_cpu), torch.device("cpu"))
+
+    def _real(self, arguments: Sequence[Any], batch: Batch, device: torch.device) -> list[Any]:
+        """Each tensor is where it will be in a step, so the module meets the same kernels and the same autocast."""
         recorder, nodes = self._recorder, [each for each in arguments if isinstance(each, Node)]
 
         def cost(node: Node) -> int:
@@ -78,14 +94,11 @@ class Prober:
         near = [node for node in nodes if cost(node) <= MOST_PREFIX_WEIGHTS]
         prefix = ancestors(near)
         devices = {each: fake.device for each in prefix if (fake := recorder.fake_of(each)) is not None}
-        device = next((each for each in devices.values() if each != CPU), CPU)
-        with private.compiling(False), eager.seeded(Seeds(), device):
-            results = interpret(prefix, call, batch.sizes, near, devices.__getitem__)
-            values = {node: value.to(CPU) for node, value in zip(near, results, strict=True)}
+        with private.compiling(False), eager.seeded(Seeds(), device), trying_on(device):
+            values = dict(zip(near, interpret(prefix, call, batch.sizes, near, devices.__getitem__), strict=True))
             for node in nodes:
                 if node not in values and (fake := recorder.fake_of(node)) is not None:
                     shape = [concrete(recorder.shapes.expression(size), batch.sizes) for size in fake.shape]
-                    values[node] = (torch.rand(shape) if fake.is_floating_point() else torch.randint(2, shape)).to(
-                        fake.dtype
-                    )
+                    made_up = torch.rand(shape) if fake.is_floating_point() else torch.randint(2, shape)
+                    values[node] = made_up.to(fake.device, fake.dtype)
         return [values[each] if isinstance(each, Node) else concrete(each, batch.sizes) for each in arguments]

@@ -25,7 +25,6 @@ from pipecompile.runtime import eager
 
 SMALL_BUFFER = 2**16
 """A buffer with fewer elements is handed back after every call, in case a branch that was not tried writes it."""
-CPU = torch.device("cpu")
 Shape = tuple[sympy.Expr, ...]
 
 
@@ -45,6 +44,7 @@ class Findings:
     """Those that it sets or changes."""
     flops: sympy.Expr
     differentiable: tuple[bool, ...]
+    devices: tuple[torch.device, ...]
     aliases: tuple[tuple[int, int], ...]
     """The results that share memory with an operand, each with that operand."""
     shapes: tuple[Shape, ...] = ()
@@ -64,10 +64,11 @@ class Trials:
         shapes: Sequence[Shape],
         arguments: Sequence[Any],
         sizes: Sizes,
+        device: torch.device,
         is_thorough: bool,
     ) -> None:
         self._call, self._values, self._shapes, self._arguments, self._sizes = call, values, shapes, arguments, sizes
-        self._is_thorough = is_thorough
+        self._device, self._is_thorough = device, is_thorough
         self._dimensions = {size for shape in shapes for size in shape}
         self._dimensions |= {each for each in arguments if isinstance(each, sympy.Expr)}
 
@@ -83,7 +84,27 @@ class Trials:
         shorter = {symbol: size - 1 for symbol, size in lengths(self._sizes).items() if size > 2}
         shapes = self._shapes_of([(self._sizes, whole), *parts], self._attempt({**self._sizes, **shorter}))
         findings = replace(findings, shapes=shapes)
-        return self._with_rows(findings, whole, [run for _, run in parts]) if is_split else findings
+        if not is_split:
+            return findings
+        findings = self._with_rows(findings, whole, [run for _, run in parts])
+        may_be_rounding = bool(parts) and (findings.mixes_rows or not findings.shares_results)
+        return self._judged_in_float32(findings) if may_be_rounding and self._call.autocast is not None else findings
+
+    def _judged_in_float32(self, findings: Findings) -> Findings:
+        """Under autocast the parts differ from the whole by rounding. A tolerance that wide would hide mixing."""
+        values = [each.float() if isinstance(each, Tensor) and _is_half(each) else each for each in self._values]
+        call = replace(self._call, autocast=None)
+        trials = Trials(call, values, self._shapes, self._arguments, self._sizes, self._device, self._is_thorough)
+        try:
+            exact = trials.run(is_second=True)
+        except UnfitError:  # its kernels may take half precision only
+            return findings
+        return replace(
+            findings,
+            mixes_rows=exact.mixes_rows,
+            shares_results=exact.shares_results,
+            draws_for_batch=exact.draws_for_batch,
+        )
 
     def _first_run(self, is_second: bool) -> tuple[eager.Run, Findings]:
         call, watched, originals = self._call, {}, self._values
@@ -96,10 +117,12 @@ class Trials:
             watched.update({key: Snapshot({"": value}, follows_code=False) for key, value in others.items()})
 
         try:
-            with eager.seeded(Seeds(), CPU), FlopCounterMode(display=False) as counter:
-                before = _generator_states()
+            with eager.seeded(Seeds(), self._device), FlopCounterMode(display=False) as counter:
+                before = _generator_states(self._device)
                 run = eager.run_module(call, self._values, watch)
-                draws = frozenset(name for name, state in _generator_states().items() if state != before[name])
+                draws = frozenset(
+                    name for name, state in _generator_states(self._device).items() if state != before[name]
+                )
         except Exception as error:
             if is_second:
                 raise UnfitError((), f"it carries Python state from one call to the next ({error})") from error
@@ -132,14 +155,15 @@ class Trials:
             map(sympy.prod, filter(lambda shape: any(map(has_rows, shape)), self._shapes)), key=self._size, default=1
         )
         flops = counter.get_total_flops() // max(self._size(largest), 1) * sympy.sympify(largest)
-        return run, Findings(run.results, dtypes, written, draws, attributes, flops, differentiable, aliases)
+        devices = tuple(each.device for each in results)
+        return run, Findings(run.results, dtypes, written, draws, attributes, flops, differentiable, devices, aliases)
 
     def _is_repeatable(self, first: eager.Run) -> bool:
         def restore(module: nn.Module) -> None:
             for (path, name), value in first.attributes.items():
                 vars(module.get_submodule(path))[name] = value
 
-        with suppress(Exception), eager.seeded(Seeds(), CPU):
+        with suppress(Exception), eager.seeded(Seeds(), self._device):
             second = eager.run_module(self._call, self._values, restore)
             return second.results == first.results and all(map(_is_close, second.leaves, first.leaves))
         return False
@@ -161,7 +185,7 @@ class Trials:
         return run and (sizes, run)
 
     def _try(self, values: Sequence[Any]) -> eager.Run | None:
-        with suppress(Exception), eager.seeded(Seeds(), CPU):
+        with suppress(Exception), eager.seeded(Seeds(), self._device):
             return eager.run_module(self._call, values)
         return None
 
@@ -234,7 +258,7 @@ class Trials:
 
     def _gradients_add_up(self, runs: list[eager.Run], results: list[list[Tensor]], rows: list[int | None]) -> bool:
         """A gate that starts at zero hides mixing from the forward pass, and so does a hook."""
-        with suppress(Exception), eager.seeded(Seeds(), CPU), torch.enable_grad():
+        with suppress(Exception), eager.seeded(Seeds(), self._device), torch.enable_grad():
             terms = []
             for axis, whole, *parts in zip(rows, *results, strict=True):
                 if axis is not None and whole.requires_grad:
@@ -274,6 +298,10 @@ class Trials:
         return True
 
 
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float16, torch.bfloat16)
+
+
 def _is_close(found: Tensor, expected: Tensor, tolerance: float = 1e-5) -> bool:
     if found.shape != expected.shape or not expected.is_floating_point():
         return torch.equal(found, expected)
@@ -285,9 +313,10 @@ def _is_close(found: Tensor, expected: Tensor, tolerance: float = 1e-5) -> bool:
     return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
-def _generator_states() -> dict[str, Any]:
+def _generator_states(device: torch.device) -> dict[str, Any]:
+    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
     return {
-        "torch": torch.get_rng_state().tolist(),
+        "torch": (torch.get_rng_state().tolist(), on_gpu),
         "python": random.getstate(),
         "numpy": pickle.dumps(np.random.get_state()),
     }

@@ -1,0 +1,71 @@
+"""The conditions under which a module is tried on a GPU, where a wrong guess must do no harm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipecompile.capture import private
+
+_ASSERTING = frozenset(
+    {"index", "index_put", "_index_put_impl", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
+    | {"gather", "scatter", "scatter_add", "scatter_reduce", "take", "put", "masked_scatter", "repeat_interleave"}
+    | {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "nll_loss_forward", "nll_loss2d_forward"}
+    | {"max_unpool2d", "max_unpool3d", "multi_margin_loss", "multilabel_margin_loss_forward"}
+    | {"binary_cross_entropy", "multinomial", "bernoulli", "_assert_async"}
+)
+"""Their CUDA kernels assert on their operands' values: mostly, that an index is in range."""
+_READING_FLOATS = ("binary_cross_entropy", "multinomial", "bernoulli", "_assert_async")
+
+
+@contextmanager
+def trying_on(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), _without_tf32(), _CheckedOnCpu():
+        yield
+
+
+class _CheckedOnCpu(private.TorchDispatchMode):
+    """Trials cut their operands short, and so may put an index out of range. On the CPU that is an exception, but a
+    failed assertion in a kernel ends the CUDA context. So an operator that could fail so runs on the CPU first.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if func.namespace == "aten" and name in _ASSERTING:
+            copy = _copied if name in _READING_FLOATS else _with_integers_copied
+            cpu_args, cpu_kwargs = private.tree_map_only(Tensor, copy, (args, kwargs))
+            cpu_kwargs.pop("generator", None)
+            with torch.random.fork_rng([]):
+                func(*cpu_args, **cpu_kwargs)
+        return func(*args, **kwargs)
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)
+
+
+def _with_integers_copied(tensor: Tensor) -> Tensor:
+    """Of a weight or an activation only the shape matters."""
+    return torch.empty(tensor.shape, device="cpu") if tensor.is_floating_point() else _copied(tensor)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Trials compare a batch with its parts, for which other kernels may be chosen. TF32 would set them apart."""
+    cudnn: Any = torch.backends.cudnn
+    rounding = [each for each in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn) if each.fp32_precision == "tf32"]
+    for backend in rounding:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend in rounding:
+            backend.fp32_precision = "tf32"
