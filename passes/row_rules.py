@@ -79,7 +79,7 @@ _ALONG_ALL_BUT_FIRST = _names("""
     upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa
     _upsample_bicubic2d_aa reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
     replication_pad3d im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle grid_sampler_2d grid_sampler_3d
-    nll_loss_forward nll_loss2d_forward""")
+    max_unpool2d max_unpool3d nll_loss_forward nll_loss2d_forward""")
 _SAME_PLACE = _names("gather scatter scatter_add scatter_reduce")
 _LOOKUPS = _names("index _unsafe_index index_put _unsafe_index_put")
 _KEEP_NUMBERS = _names("reshape unsqueeze expand t transpose permute clone _to_copy repeat")

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture import private
 from pipecompile.capture.recorder import Recorder
-from pipecompile.runtime.operators import ctc_loss
+from pipecompile.capture.substitutes import SUBSTITUTES
 
 _READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
@@ -76,14 +75,8 @@ class StandIns(TorchFunctionMode):
         if func in _READ_IN_PYTHON:
             value = self._recorder.values.read(torch.clone, args[0])
             return private.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
-        if func in (torch.masked_select, Tensor.masked_select) and len(args) == 2:  # its derivative fixes all sizes
-            values, mask = torch.broadcast_tensors(*args)
-            return values[mask]
-        if func is F.ctc_loss and (loss := _ctc_loss(*args, **kwargs)) is not None:
-            return loss
-        if func is torch.lstm:  # oneDNN's kernel keeps what its backward needs only in grad mode, which ranks turn off
-            with torch.backends.mkldnn.flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
-                return func(*args, **kwargs)
+        if func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
+            return result
         return func(*args, **kwargs)
 
     def swap(self, tensor: Tensor) -> Tensor:
@@ -102,25 +95,6 @@ class StandIns(TorchFunctionMode):
                 raise self._recorder.error(FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT)
             self.add("constant", "", tensor)
         return self.by_id[id(tensor)].tensor
-
-
-def _ctc_loss(
-    log_probs: Tensor,
-    targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
-    blank: int = 0,
-    reduction: str = "mean",
-    zero_infinity: bool = False,
-) -> Tensor | None:
-    if log_probs.ndim != 3 or not isinstance(input_lengths, Tensor) or not isinstance(target_lengths, Tensor):
-        return None
-    device = log_probs.device
-    wide = log_probs.float() if torch.is_autocast_enabled(device.type) and log_probs.itemsize < 4 else log_probs
-    losses, _ = ctc_loss(wide, targets.to(device), input_lengths, target_lengths, blank, zero_infinity)
-    if reduction == "mean":
-        return (losses / target_lengths.to(device).clamp(min=1)).mean()
-    return {"sum": losses.sum(), "none": losses}[reduction]
 
 
 FOREIGN_GRADIENT = "the loss uses a tensor that requires a gradient but is not one of the model's parameters"

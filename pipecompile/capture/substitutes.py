@@ -1,0 +1,113 @@
+"""What is traced in place of the PyTorch functions whose own kernels cannot be captured.
+
+A substitute takes its function's arguments. It returns NotImplemented where the function itself will do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from pipecompile.runtime.operators import ctc_loss
+
+
+def _masked_select(input: Tensor, mask: Tensor, out: Tensor | None = None) -> Any:
+    """Its derivative would fix all sizes."""
+    if out is not None:
+        return NotImplemented
+    values, mask = torch.broadcast_tensors(input, mask)
+    return values[mask]
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Any:
+    """It would save a tensor whose shape depends on the lengths."""
+    if log_probs.ndim != 3 or not isinstance(input_lengths, Tensor) or not isinstance(target_lengths, Tensor):
+        return NotImplemented
+    device = log_probs.device
+    wide = _widened(log_probs) if torch.is_autocast_enabled(device.type) else log_probs
+    losses, _ = ctc_loss(wide, targets.to(device), input_lengths, target_lengths, blank, zero_infinity)
+    if reduction == "mean":
+        return (losses / target_lengths.to(device).clamp(min=1)).mean()
+    return {"sum": losses.sum(), "none": losses}[reduction]
+
+
+def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:
+    """Its derivative would fix the number of rows. So make one grid, which no row moves, and move it for each."""
+    axes = len(size) - 2
+    if not theta.is_floating_point() or theta.shape != (size[0], axes, axes + 1):  # then it raises
+        return NotImplemented
+    identity = torch.eye(axes, axes + 1, device=theta.device, dtype=theta.dtype)
+    with torch.autocast(theta.device.type, enabled=False):
+        grid = F.affine_grid(identity[None], [1, *size[1:]], align_corners)
+    points = F.pad(grid.reshape(1, -1, axes), (0, 1), value=1.0)
+    return (points.expand(theta.shape[0], -1, -1) @ theta.mT).view(theta.shape[0], *size[2:], axes)
+
+
+def _without(library: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function with one of `torch.backends` turned off, so that it takes PyTorch's own kernels."""
+    was_enabled, library.enabled = library.enabled, False
+    try:
+        return function(*args, **kwargs)
+    finally:
+        library.enabled = was_enabled
+
+
+def _lstm_cell(input: Tensor, hx: Sequence[Tensor], *weights: Any, **named_weights: Any) -> Any:
+    """CUDA's fused cells have no complete rules for their shapes, so these two are written out."""
+    if not input.is_cuda:
+        return NotImplemented
+    from_input, from_hidden, dtype = _gates(input, hx[0], *weights, **named_weights)
+    admit, forget, candidate, emit = (from_input + from_hidden).chunk(4, 1)
+    cell = forget.sigmoid() * hx[1].to(dtype) + admit.sigmoid() * candidate.tanh()
+    return (emit.sigmoid() * cell.tanh()).to(dtype), cell.to(dtype)
+
+
+def _gru_cell(input: Tensor, hx: Tensor, *weights: Any, **named_weights: Any) -> Any:
+    if not input.is_cuda:
+        return NotImplemented
+    from_input, from_hidden, dtype = _gates(input, hx, *weights, **named_weights)
+    input_reset, input_update, input_candidate = from_input.chunk(3, 1)
+    hidden_reset, hidden_update, hidden_candidate = from_hidden.chunk(3, 1)
+    reset, update = (input_reset + hidden_reset).sigmoid(), (input_update + hidden_update).sigmoid()
+    candidate = (input_candidate + reset * hidden_candidate).tanh()
+    return (candidate + update * (hx.to(dtype) - candidate)).to(dtype)
+
+
+def _gates(
+    input: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+) -> tuple[Tensor, Tensor, torch.dtype]:
+    """A cell's two products, in the precision in which the fused kernel goes on, and the dtype of its results."""
+    from_input, from_hidden = F.linear(input, w_ih, b_ih), F.linear(hidden, w_hh, b_hh)
+    return _widened(from_input), _widened(from_hidden), from_input.dtype
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
+    torch.masked_select: _masked_select,
+    Tensor.masked_select: _masked_select,
+    F.ctc_loss: _ctc_loss,
+    F.affine_grid: _affine_grid,
+    torch.lstm_cell: _lstm_cell,
+    torch.gru_cell: _gru_cell,
+    # oneDNN's kernel keeps what its backward needs only in grad mode, which ranks turn off.
+    torch.lstm: partial(_without, torch.backends.mkldnn, torch.lstm),
+    # cuDNN's sampler has no rule for its shapes.
+    F.grid_sample: partial(_without, torch.backends.cudnn, F.grid_sample),
+    torch.grid_sampler: partial(_without, torch.backends.cudnn, torch.grid_sampler),
+}
