@@ -8,9 +8,7 @@ import functools
 import logging
 import operator
 import random
-import site
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipecompile.capture.libraries import is_installed
 from pipecompile.capture.private import SYMBOLIC, gradient_hooks, has_accumulation_hooks, is_wrapped, version
 
 MAX_DEPTH = 3
@@ -31,7 +30,6 @@ MAX_ITEMS = 10_000
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
 _CODE: tuple[type, ...] = (nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, *_RANDOM)
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 Contents = dict[Any, Any]
 
@@ -320,7 +318,7 @@ def _is_users(file: str | None, module: str | None) -> bool:
     """Whether code is the user's own. Installed libraries' globals and class attributes are taken as fixed."""
     if (module or "").split(".")[0] in ("pipecompile", "torch", *sys.stdlib_module_names):
         return False
-    return file is None or not file.startswith(_LIBRARIES)
+    return file is None or not is_installed(file)
 
 
 @functools.lru_cache(maxsize=1024)

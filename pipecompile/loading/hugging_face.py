@@ -12,6 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from pipecompile.errors import PipeCompileError
+
+OLDEST_TRANSFORMERS = (5, 10)
+"""It is an optional dependency, so an installer may never have seen this bound."""
 Conversion = Callable[[Callable[[str], Tensor]], Mapping[str, Tensor]]
 """From a function that reads a key of the files, to tensors under the model's keys."""
 
@@ -42,8 +46,19 @@ def unwrapped(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
+def _check_version() -> None:
+    version = sys.modules["transformers"].__version__
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TRANSFORMERS:
+        oldest = ".".join(map(str, OLDEST_TRANSFORMERS))
+        raise PipeCompileError(
+            f"reading and writing a transformers model's weights needs transformers {oldest} or newer, and this is "
+            f'{version}. Run pip install "transformers>={oldest}".'
+        )
+
+
 def conversions(core: Any, keys: Collection[str], wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Conversion]]:
     """What `from_pretrained` would do with these keys, as conversions, each with the first key that it makes."""
+    _check_version()
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
@@ -86,6 +101,7 @@ def saved_keys(core: nn.Module, names: Mapping[str, str]) -> list[str]:
 
 def as_published(core: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The keys and the layout that `save_pretrained` would give a state dict: `conversions` in reverse."""
+    _check_version()
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(core, state)
