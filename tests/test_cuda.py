@@ -1,6 +1,7 @@
 """The CUDA and NCCL paths. One GPU runs them, with all ranks on it; only the last test needs two."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -32,11 +33,13 @@ def test_saving_memory_on_one_gpu_changes_no_gradient_and_lowers_the_peak(saving
     model, batch = Transformer(4, 256, 4, 64, dropout=0.1), torch.randint(64, (2, 32, 512))
     gradients, peaks = [], []
     for options in ({}, saving):
+        gc.collect()
+        others = torch.cuda.memory_allocated()  # what earlier tests have left in this process
         with pipecompile.compile(model, 1, microbatches=8, schedule="gpipe", device="cuda", **options) as pipe:
             torch.manual_seed(0)
             pipe.step(*batch)
             gradients.append(pipe.gradients())
-            peaks.append(pipe.profile(*batch).peak_memory[0])
+            peaks.append(pipe.profile(*batch).peak_memory[0] - others)
     assert_same_tensors(*gradients)
     assert peaks[1] < 0.6 * peaks[0]
 

@@ -1,5 +1,6 @@
-"""What the part `nccl` runs on two ranks: the memory of a connection, and a product's time beside a posted receive."""
+"""What the part `nccl` runs on two ranks: a connection's memory, and a product's time beside a transfer that waits."""
 
+import itertools
 import os
 import statistics
 import sys
@@ -12,82 +13,110 @@ from benchmarks.jobs import note
 from pipecompile.runtime.transport import DistributedTransport
 
 MIB = 2**20
-MESSAGE_BYTES = 64 * MIB
+MESSAGE_BYTES = 32 * MIB
+"""The activations of 4,096 tokens at a width of 4,096, in bfloat16."""
 
 
-def used_memory(device):
-    """Outside PyTorch's allocator, by all processes on the device."""
-    if device.type != "cuda":
-        return 0
-    free, total = torch.cuda.mem_get_info(device)
-    return total - free - torch.cuda.memory_reserved(device)
+class Pair:
+    """One of the two ranks."""
+
+    def __init__(self, folder, kind):
+        self.rank = int(os.environ["RANK"])
+        self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device("cpu")
+        self.shares_device = os.environ["LOCAL_WORLD_SIZE"] == "1"
+        self.store, self.meetings = dist.FileStore(f"{folder}/store", 2), itertools.count()
+        self.transport = DistributedTransport(self.store, self.rank, 2, self.device, 60, "127.0.0.1")
+
+    def post(self, message, source):
+        if self.rank == source:
+            return self.transport.send(message, 1 - source)
+        return self.transport.recv(message, source)
+
+    def finish_work(self):
+        """Of this stream only, since a wait for the device would include a posted transfer."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def meet(self):
+        self.finish_work()
+        meeting = next(self.meetings)
+        self.store.set(f"meeting {meeting}, rank {self.rank}", "here")
+        self.store.wait([f"meeting {meeting}, rank {1 - self.rank}"])
+
+    def used_mib(self):
+        """Outside PyTorch's allocator, for each rank. Only differences mean anything."""
+        if self.device.type != "cuda":
+            return 0.0
+        self.meet()
+        free, total = torch.cuda.mem_get_info(self.device)
+        self.meet()
+        ranks = 2 if self.shares_device else 1
+        return ((total - free) / ranks - torch.cuda.memory_reserved(self.device)) / MIB
 
 
-def product_seconds(left, right, result):
-    """It waits for its own stream only, since a wait for the device would include the receive."""
+def connection_memory(pair, message):
+    """After one byte each way, as `open_connections` sends, large messages should need nothing more."""
+    levels = [pair.used_mib()]
+    for sent in (message[:1], message):
+        for source in (0, 1):
+            pair.post(sent, source)()
+        levels.append(pair.used_mib())
+    return {"opening_mib": levels[1] - levels[0], "later_mib": levels[2] - levels[1]}
+
+
+def product_seconds(pair, left, right, result):
     times = []
     for _ in range(7):
         start = time.perf_counter()
         for _ in range(10):
             torch.mm(left, right, out=result)
-        if left.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        pair.finish_work()
         times.append((time.perf_counter() - start) / 10)
     return statistics.median(times)
 
 
-def main(folder, kind):
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if kind == "cuda" else torch.device("cpu")
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    ranks_on_device = 2 if os.environ["LOCAL_WORLD_SIZE"] == "1" else 1
-    transport = DistributedTransport(dist.FileStore(f"{folder}/store", 2), rank, 2, device, 60)
-    message = torch.zeros(MESSAGE_BYTES, dtype=torch.uint8, device=device)
-    size = 8192 if kind == "cuda" else 64
-    operands = [torch.randn(size, size, dtype=torch.bfloat16, device=device) for _ in range(3)]
+def slowdowns(pair, message):
+    """Rank 0 multiplies. Rank 1 rests, and posts its half of the transfer only afterwards."""
+    size = 8192 if pair.device.type == "cuda" else 64
+    operands = [torch.randn(size, size, dtype=torch.bfloat16, device=pair.device) for _ in range(3)]
+    figures = {}
+    pair.meet()
+    if pair.rank == 0:
+        product_seconds(pair, *operands)  # the clock rate settles
+        alone = product_seconds(pair, *operands)
+        figures["product_ms"] = 1e3 * alone
+    for name, source in (("ratio_beside_a_receive", 1), ("ratio_beside_a_send", 0)):
+        if pair.rank == 0:
+            wait = pair.post(message, source)
+            figures[name] = product_seconds(pair, *operands) / alone
+        pair.meet()
+        if pair.rank == 1:
+            wait = pair.post(message, source)
+        wait()
+        pair.meet()
+    return figures
 
-    def post(source):
-        return transport.send(message, 1 - rank) if rank == source else transport.recv(message, source)
 
-    def settle():
-        if kind == "cuda":
-            torch.cuda.synchronize()
-        dist.barrier()
-
-    settle()
-    before = used_memory(device)
-    settle()
-    for source in (0, 1):
-        post(source)()
-    settle()
-    figures = {
-        "ranks_on_device": ranks_on_device,
-        "mib_per_rank": (used_memory(device) - before) / ranks_on_device / MIB,
-    }
-
-    if rank == 0:
-        product_seconds(*operands)  # the clock rate settles
-        alone = product_seconds(*operands)
-        wait = post(source=1)
-        beside = product_seconds(*operands)
-        figures |= {"product_ms": 1e3 * alone, "beside_a_receive_ms": 1e3 * beside, "ratio": beside / alone}
-    dist.barrier()  # only now does rank 1 send
-    if rank == 1:
-        wait = post(source=1)
-    wait()
-    settle()
-
+def bandwidth(pair, message, count=8):
+    pair.post(message, source=1)()  # so that both ends start together
+    pair.finish_work()
     start = time.perf_counter()
-    for _ in range(4):
-        post(source=1)()
-    settle()
-    figures["gb_per_second"] = 4 * MESSAGE_BYTES / (time.perf_counter() - start) / 1e9
-    if rank == 0:
+    for _ in range(count):
+        pair.post(message, source=1)()
+    pair.finish_work()
+    return {"gb_per_second": count * message.nbytes / (time.perf_counter() - start) / 1e9}
+
+
+def main(folder, kind):
+    pair = Pair(folder, kind)
+    message = torch.zeros(MESSAGE_BYTES, dtype=torch.uint8, device=pair.device)
+    figures = {"shared_device": pair.shares_device}
+    for measure in (connection_memory, slowdowns, bandwidth):
+        figures |= measure(pair, message)
+    pair.meet()
+    if pair.rank == 0:
         note(folder, "connection", figures=figures)
-    transport.abort()
-    dist.destroy_process_group()
+    pair.transport.abort()
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ def main(name, words):
     args = read_arguments(words)
     if args.device == "cuda" and not torch.cuda.is_available():
         return NO_GPU
+    if args.device == "cpu":
+        torch.set_num_threads(1)  # on a busy machine threads that wait for each other make small work far slower
     clean_up_at_sigterm()
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)  # at the time limit, say where every thread is
