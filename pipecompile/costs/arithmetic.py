@@ -127,8 +127,8 @@ def _trilinear(node: Node) -> sympy.Expr:
 def _distances(node: Node, per_feature: int) -> sympy.Expr:
     given = arguments(node)
     points = given["x1"] if "x1" in given else given["self"]
-    pairs = tensor_type(given.get("grad", node)).numel
-    return per_feature * pairs * _shape(points)[-1]
+    pairs = node.args[0] if op_name(node).endswith("backward") else node  # the distances, or their gradient
+    return per_feature * sympy.Mul(*_shape(pairs)) * _shape(points)[-1]
 
 
 def _recurrence(node: Node) -> sympy.Expr:

@@ -49,7 +49,7 @@ def traffic(node: Node) -> sympy.Expr:
     read = [value for operand in operands(node) for value in result_types(operand)]
     if name in _ADDITIONS:
         return _stored_bytes(read[-1]) + 2 * _dense_bytes(read[-1])
-    if name == "pipecompile::addmm_":  # it writes its total, whatever it returns
+    if name in ("addmm_", "pipecompile::addmm_"):  # they have no result, but write their total
         return sympy.Add(*map(_stored_bytes, read), _dense_bytes(read[0]))
     written = sympy.Add(*map(_dense_bytes, result_types(node)))
     if name in FILLS:

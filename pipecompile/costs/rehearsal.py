@@ -1,17 +1,20 @@
-"""Call an operator on made-up operands, which lie in memory as the real ones will."""
+"""Call an operator on made-up operands, and take the time."""
 
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves
 
-from pipecompile.ir.graph import SOURCES, info, is_eager, method, operands, tensor_type
+from pipecompile.costs.operand_rules import is_state, valid_values
+from pipecompile.costs.operands import Operand, Values
+from pipecompile.ir.graph import SOURCES, TensorType, info, method, operands, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem, is_view, storage_of
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -20,34 +23,10 @@ CUDA_LAUNCHES = 8
 
 
 @dataclass(frozen=True)
-class Operand:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-    is_cold: bool
-    """A weight, a gradient or what an earlier task has saved: it will not be in the processor's caches."""
+class State:
+    """One of the results of the call's forward kernel."""
 
-    def make(self) -> Tensor:
-        """Zero is a valid index, and a half is in the domain of logarithms and probabilities."""
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        value = 0.5 if self.dtype.is_floating_point else self.dtype == torch.bool
-        storage = torch.full([max(reach, 1)], value, dtype=self.dtype, device=self.device)
-        if self.device.type == "cuda" and self.dtype.is_floating_point and self.dtype.itemsize > 1:
-            storage.uniform_(0.1, 0.9)  # equal numbers draw less power, and so run faster
-        return storage.as_strided(self.shape, self.strides)
-
-
-@dataclass(frozen=True)
-class Result:
-    """State that a kernel leaves for its derivative, such as attention's seed. Made up, it could crash the process."""
-
-    call: Call
     index: int
-
-    def make(self) -> Tensor:
-        args, kwargs = self.call.arguments()
-        return self.call.target(*args, **kwargs)[self.index]
 
 
 @dataclass(frozen=True)
@@ -57,27 +36,57 @@ class Call:
     kwargs: Any
     is_saved: bool = False
     """Whether its result outlives its task."""
+    forward: Call | None = None
+    """Makes the `State` among its arguments."""
 
     @classmethod
-    def of(cls, node: Node, sizes: Sizes) -> Call:
+    def of(cls, node: Node, sizes: Sizes) -> Call | None:
+        """None if no operands can be made up that the operator is sure to accept."""
+        chosen = valid_values(node, sizes)
+        if chosen is None:
+            return None
+        if method(node) == "accumulate":
+            term = tensor_type(operands(node)[0])
+            total = _operand(term.dense() if 0 in term.strides else term, sizes, is_cold=True)
+            return cls(
+                torch.ops.aten.add_.Tensor, (total, _operand(term, sizes, _is_cold(operands(node)[0], node))), {}
+            )
+
+        makers = {operands(operand)[0] for operand in operands(node) if is_state(operand, node)}
+        forward = cls.of(next(iter(makers)), sizes) if len(makers) == 1 else None
+        if makers and forward is None:
+            return None
+
         def describe(argument: Any) -> Any:
             if not isinstance(argument, Node):
                 return concrete(argument, sizes)
-            value, maker = tensor_type(argument), storage_of(argument)
-            if _is_state(argument) and info(argument).phase is not info(node).phase:
-                return Result(cls.of(operands(argument)[0], sizes), int(str(argument.args[1])))
-            shape, strides = (tuple(concrete(size, sizes) for size in part) for part in (value.shape, value.strides))
-            is_cold = method(maker) in SOURCES or info(maker).phase is not info(node).phase
-            return Operand(shape, strides, value.dtype, value.device, is_cold)
+            if is_state(argument, node):
+                return State(int(str(argument.args[1])))
+            return _operand(tensor_type(argument), sizes, _is_cold(argument, node), chosen.get(argument))
 
-        if method(node) == "accumulate":
-            gradient = describe(operands(node)[0])
-            return cls(torch.ops.aten.add_.Tensor, (gradient, gradient), {})
         args, kwargs = map_aggregate((node.args, dict(node.kwargs)), describe)
-        return cls(node.target, args, kwargs, _is_saved(node))
+        return cls(node.target, args, kwargs, _is_saved(node), forward)
 
-    def arguments(self) -> Any:
-        return map_aggregate((self.args, self.kwargs), _made)
+    def operands(self) -> Iterator[Operand]:
+        """With those of its forward kernel."""
+        yield from (leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Operand))
+        if self.forward is not None:
+            yield from self.forward.operands()
+
+    def made(self, wanted: Callable[[Operand], bool] = lambda operand: True) -> Call:
+        """With tensors in the place of the state and of the wanted operands."""
+        results = self.forward.made().run() if self.forward is not None else ()
+
+        def make(argument: Any) -> Any:
+            if isinstance(argument, State):
+                return results[argument.index]
+            return argument.make() if isinstance(argument, Operand) and wanted(argument) else argument
+
+        args, kwargs = map_aggregate((self.args, self.kwargs), make)
+        return replace(self, args=args, kwargs=kwargs, forward=None)
+
+    def run(self) -> Any:
+        return self.target(*self.args, **self.kwargs)
 
 
 class Rehearsal:
@@ -85,37 +94,40 @@ class Rehearsal:
 
     def __init__(self, call: Call, device: torch.device, may_hold: bool) -> None:
         self._call, self._device, self._may_hold = call, device, may_hold and device.type == "cpu"
-        self._arguments: Any = None
         self._result: Any = None
 
     def run(self) -> float:
-        call, is_cuda = self._call, self._device.type == "cuda"
-        if self._arguments is None:
-            self._arguments = map_aggregate((call.args, call.kwargs), self._held)
-        args, kwargs = map_aggregate(self._arguments, _made)
+        is_cuda = self._device.type == "cuda"
+        if self._may_hold:
+            self._call = self._call.made(lambda operand: operand.is_cold)
+        call = self._call.made()
         if is_cuda:
             torch.cuda.synchronize(self._device)
         launches, start = CUDA_LAUNCHES if is_cuda else 1, time.perf_counter()
         for _ in range(launches):
-            result = call.target(*args, **kwargs)
+            result = call.run()
         if is_cuda:
             torch.cuda.synchronize(self._device)
         seconds = (time.perf_counter() - start) / launches
         self._result = result if call.is_saved and self._may_hold else None
         return seconds
 
-    def _held(self, argument: Any) -> Any:
-        is_lasting = isinstance(argument, Result) or (isinstance(argument, Operand) and argument.is_cold)
-        return argument.make() if is_lasting and self._may_hold else argument
+
+def bytes_needed(node: Node, call: Call, sizes: Sizes) -> int:
+    """For a rehearsal's operands and its results."""
+    made = sum(operand.reach * operand.dtype.itemsize for operand in call.operands())
+    return made + sum(result.nbytes(sizes) for result in result_types(node))
 
 
-def _made(argument: Any) -> Any:
-    return argument.make() if isinstance(argument, (Operand, Result)) else argument
+def _operand(value: TensorType, sizes: Sizes, is_cold: bool, values: Values = None) -> Operand:
+    shape = tuple(concrete(size, sizes) for size in value.shape)
+    strides = tuple(concrete(stride, sizes) for stride in value.strides)
+    return Operand(shape, strides, value.dtype, value.device, is_cold, values)
 
 
-def _is_state(node: Node) -> bool:
-    is_part = is_getitem(node) and not is_view(node) and not is_eager(operands(node)[0])
-    return is_part and not tensor_type(node).dtype.is_floating_point
+def _is_cold(operand: Node, reader: Node) -> bool:
+    maker = storage_of(operand)
+    return method(maker) in SOURCES or info(maker).phase is not info(reader).phase
 
 
 def _is_saved(node: Node) -> bool:

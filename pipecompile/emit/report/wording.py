@@ -54,7 +54,10 @@ def findings(summary: Summary) -> Iterator[str]:
     if not summary.training:
         yield "This is the forward pass alone, since these inputs gave no loss."
     if summary.uncosted:
-        yield f"No cost is known for {', '.join(summary.uncosted)}, beyond moving the data. Give one in costs=."
+        yield (
+            f"No cost is known for {', '.join(summary.uncosted)}, so the plan guesses: it counts only the data moved. "
+            "Give a cost in costs=."
+        )
     if summary.eager_modules:
         yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
     yield from _splits(summary)

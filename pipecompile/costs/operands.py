@@ -1,0 +1,67 @@
+"""Made-up operands for timing an operator. They lie in memory as the real ones will."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Below:
+    """Random indices from 0 to `limit` - 1. Equal ones would make atomic additions queue up."""
+
+    limit: int
+
+
+@dataclass(frozen=True)
+class Exactly:
+    """The elements of a vector."""
+
+    elements: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class HeavyDiagonal:
+    """Matrices whose diagonal outweighs the rest of its row, so that they are positive definite."""
+
+
+Values = Below | Exactly | HeavyDiagonal | None
+"""With None, floats lie between 0 and 1, as probabilities must, and integers are 1, which any number divides by."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    is_cold: bool
+    """A weight, a gradient or what an earlier task has saved: it will not be in the processor's caches."""
+    values: Values = None
+
+    @property
+    def reach(self) -> int:
+        """The elements of memory from its first to its last."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def make(self) -> Tensor:
+        if isinstance(self.values, Exactly):
+            return torch.tensor(self.values.elements, dtype=self.dtype, device=self.device)
+        tensor = self._storage().as_strided(self.shape, self.strides)
+        if isinstance(self.values, HeavyDiagonal):
+            tensor.diagonal(dim1=-2, dim2=-1).fill_(max(self.shape[-2:]))
+        return tensor
+
+    def _storage(self) -> Tensor:
+        if isinstance(self.values, Below) and self.values.limit > 1:
+            return torch.randint(self.values.limit, [self.reach], device=self.device).to(self.dtype)
+        if not (self.dtype.is_floating_point or self.dtype.is_complex):
+            return torch.full([self.reach], self.values is None, dtype=self.dtype, device=self.device)
+        storage = torch.full([self.reach], 0.5, dtype=self.dtype, device=self.device)
+        if self.device.type == "cuda" and self.dtype.is_floating_point and self.dtype.itemsize > 1:
+            storage.uniform_(0.1, 0.9)  # equal numbers draw less power, and so run faster
+        return storage
