@@ -7,7 +7,6 @@ An iteration is forward and backward on a new batch, clipping, AdamW and clearin
     master    The weights are bfloat16, and AdamW steps a float32 copy of them.
 """
 
-import copy
 import math
 import statistics
 from contextlib import closing
@@ -59,9 +58,9 @@ KERNELS_SHOWN = 30
 
 
 class Eager:
-    def __init__(self, model, recipe, args):
+    def __init__(self, recipe, args):
         self.device, self.recipe = args.device, recipe
-        self.model = copy_on(args.device, model)
+        self.model = make_model(recipe, args.device)
         self.weights = list(self.model.parameters())
         self.stepped = [weight.detach().float() for weight in self.weights] if recipe == "master" else self.weights
         self.optimizer = adamw(self.stepped, args)
@@ -81,7 +80,7 @@ class Eager:
         self.optimizer.zero_grad()
         return loss.item()
 
-    def planned(self):
+    def more_figures(self, batch):
         return {}
 
     def close(self):
@@ -89,14 +88,16 @@ class Eager:
 
 
 class Compiled(Eager):
-    def __init__(self, model, recipe, args):
-        super().__init__(model, recipe, args)
+    def __init__(self, recipe, args):
+        super().__init__(recipe, args)
         # Inductor needs a C++ compiler for the CPU, and a minute even for the miniature.
         self.model = torch.compile(self.model, backend="inductor" if args.device == "cuda" else "aot_eager")
 
 
 class Ours:
-    def __init__(self, model, recipe, args):
+    def __init__(self, recipe, args):
+        self.device = args.device
+        model = make_model(recipe, args.device).cpu()
         given = {name: dtype_or_itself(value) for name, value in args.options}
         self.pipe = pipecompile.compile(model, 1, device=args.device, **OPTIONS[recipe] | given)
         self.optimizer = self.pipe.optimizer(adamw(model.parameters(), args))
@@ -108,9 +109,15 @@ class Ours:
         self.optimizer.zero_grad()
         return loss.item()
 
-    def planned(self):
+    def more_figures(self, batch):
+        """The plan is for a step that finds gradients already there. A lone micro-batch after zero_grad finds none."""
         plan = self.pipe.plan
-        return {"microbatches": plan.microbatches, "planned_step_seconds": plan.step_time, **planned_figures(plan)}
+        figures = {"microbatches": plan.microbatches, "planned_step_seconds": plan.step_time, **planned_figures(plan)}
+        self.pipe.step(**batch)
+        self.iterate(batch)
+        if self.device == "cuda":
+            figures["accumulating_peak_gib"] = memory_figures(self.device)["peak_gib"]
+        return figures
 
     def close(self):
         self.pipe.close()
@@ -125,14 +132,11 @@ def run(args, results):
     if "compile" in args.contenders and "bf16" in args.recipes:
         runs.append(("bf16", "compile"))  # last, since it is slow to compile
     batches = make_batches(args)
-    models, found = {}, {}
+    found = {}
     for recipe, who in runs:
         with results.attempt(f"{recipe}, {who}"):
-            dtype = torch.float32 if recipe == "autocast" else torch.bfloat16
-            if dtype not in models:
-                models[dtype] = make_model(args.device, dtype)
             release_memory(args.device)
-            with closing(CONTENDERS[who](models[dtype], recipe, args)) as contender:
+            with closing(CONTENDERS[who](recipe, args)) as contender:
                 figures = found[recipe, who] = measure(contender, batches, args.device)
                 results.figures(f"{recipe}, {who}", **figures)
                 judge(results, recipe, who, found, args.device)
@@ -140,20 +144,14 @@ def run(args, results):
                     print_kernels(contender, batches[0], args.device)
 
 
-def make_model(device, dtype):
-    """It is initialized on the device, which is far quicker, and waits on the CPU."""
+def make_model(recipe, device):
+    """The same weights each time. A GPU draws them far more quickly than the CPU would."""
+    dtype = torch.float32 if recipe == "autocast" else torch.bfloat16
     sizes = LLAMA_1B if device == "cuda" else MINIATURE
     config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, use_cache=False)
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    return model.cpu().train()
-
-
-def copy_on(device, model):
-    """Without a second copy on the CPU."""
-    copies = {id(weight): torch.nn.Parameter(weight.detach().to(device, copy=True)) for weight in model.parameters()}
-    return copy.deepcopy(model, copies).to(device)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
 
 
 def make_batches(args):
@@ -177,13 +175,14 @@ def measure(contender, batches, device):
     losses, times = [], []
     for index, batch in enumerate(batches):
         if index == 1:  # the first iteration also compiles, and times operators
+            release_memory(device)
             reset_peak(device)
         start = clock(device)
         losses.append(contender.iterate(batch))
         times.append(clock(device) - start)
     seconds = statistics.median(times[WARM_UP_ITERATIONS:])
     figures = {"seconds": seconds, "first_seconds": times[0], **memory_figures(device)}
-    return figures | contender.planned() | {"losses": losses}
+    return figures | contender.more_figures(batches[0]) | {"losses": losses}
 
 
 def judge(results, recipe, who, found, device):
@@ -193,7 +192,10 @@ def judge(results, recipe, who, found, device):
         agree = all(math.isclose(loss, expected, rel_tol=LOSS_TOLERANCE) for loss, expected in pairs)
         results.check(f"{recipe}, {who}, losses", agree, f"they are not within {LOSS_TOLERANCE:.0%} of eager's")
     if who == "ours" and device == "cuda":
-        check_peak(results, f"{recipe}, ours", figures)
+        planned = figures["planned_peak_gib"]
+        check_peak(results, f"{recipe}, ours, accumulating", figures["accumulating_peak_gib"], planned)
+        ratio = figures["peak_gib"] / planned
+        results.figures(f"{recipe}, ours, one step for each update, peak against the plan", ratio=ratio)
         if eager is not None:
             speed = eager["seconds"] / figures["seconds"]
             results.check(f"{recipe}, ours, speed against eager", speed >= 1, "it is slower than eager", ratio=speed)

@@ -31,7 +31,7 @@ def run(args, results):
             figures = measure(model, batch, way, args.device)
             results.figures(way, width=width, length=length, **figures)
             if args.device == "cuda":
-                check_peak(results, way, figures)
+                check_peak(results, way, figures["peak_gib"], figures["planned_peak_gib"])
             if way == "plain":
                 plain = figures
             elif plain is not None:

@@ -54,7 +54,7 @@ def planned_figures(plan):
     }
 
 
-def check_peak(results, name, figures):
-    ratio = figures["peak_gib"] / figures["planned_peak_gib"]
+def check_peak(results, name, peak, planned):
+    ratio = peak / planned
     error = f"the peak is not within {PEAK_TOLERANCE:.0%} of the plan's"
     results.check(f"{name}, peak against the plan", abs(ratio - 1) <= PEAK_TOLERANCE, error, ratio=ratio)
