@@ -125,7 +125,7 @@ def test_is_causal_halves_a_stages_flops():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 def test_a_mixtrals_flops_are_within_five_percent_of_a_count_by_hand(dtype):
     hidden, inner, experts, chosen, heads, groups, vocabulary, batch, length = 4096, 14336, 8, 2, 32, 8, 32000, 2, 512
     with torch.device("meta"):

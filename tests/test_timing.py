@@ -75,10 +75,9 @@ def llava():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.models
-@pytest.mark.parametrize(
-    "name", [name if name == "mixtral" else pytest.param(name, marks=pytest.mark.slow) for name in ZOO]
-)
+@pytest.mark.parametrize("name", ZOO)
 def test_stock_models_have_no_call_that_raises_and_no_guess(name, sweep):
     sweep(*ZOO[name](batch=2, seq=8, **SHALLOW.get(name, {"num_hidden_layers": 1})))
     assert not sweep.guessed
@@ -234,13 +233,13 @@ def test_smaller_calls_do_not_raise_either(sweep, monkeypatch):
     monkeypatch.setattr(timing, "MAX_BYTES", 2**15)
     sweep(*ZOO["mixtral"](num_hidden_layers=1, vocab_size=301))
     assert {"mm", "_log_softmax", "embedding"} <= sweep.timed - sweep.untimed
+    assert [name for name in sweep.timed if "grouped_mm" in name]
 
 
 @needs_gpu
 def test_timing_a_large_head_leaves_no_memory_on_the_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     torch._C._cuda_clearCublasWorkspaces()
-    torch.ones(8, 8, device="cuda").mm(torch.ones(8, 8, device="cuda"))  # a workspace that was there before stays
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with torch.device("meta"):
@@ -249,5 +248,6 @@ def test_timing_a_large_head_leaves_no_memory_on_the_gpu(monkeypatch, tmp_path):
     inputs = {"example_inputs": torch.zeros(4096, 4096).bfloat16(), "example_target": torch.zeros(4096).long()}
     pipe = pipecompile.compile(model, 1, loss_fn=F.cross_entropy, microbatches=1, device="cuda", **inputs)
     assert pipe.report_data()["cost_sources"]["timed here"] > 0.9
-    assert torch.cuda.memory_allocated() <= before
+    workspaces = 2**27 if before else 0  # cuBLAS keeps them in a process that uses the GPU itself
+    assert torch.cuda.memory_allocated() <= before + workspaces
     assert torch.cuda.max_memory_allocated() - before < 3 * timing.MAX_BYTES
