@@ -26,6 +26,7 @@ from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths
 from pipecompile.planner.planning import DoesNotFitError
 from pipecompile.planner.replay import adapted
 from pipecompile.runtime.cluster import Cluster
+from pipecompile.runtime.settings import operator_settings
 
 MAX_TRACES = 16
 """The least recently used trace makes room for a new one."""
@@ -117,7 +118,9 @@ class Compiler:
         reading = batch.with_axes(self._axes[batch.key]) if batch.key in self._axes else batch
         with _without_collector():
             reading = reading if reading.read_as(reading.shapes) else batch
-            entry = _Entry(key, best_trace(self._subject, self._options, reading, training, read))
+            trace = best_trace(self._subject, self._options, reading, training, read)
+        # A process's first attention on CUDA may itself reorder the kernels' priority, so the modes are read again.
+        entry = _Entry((batch.key, training, _ambient_modes(self._subject.device)), trace)
         if entry.trace.joint.split_inputs != reading.axes:
             self._axes[batch.key] = entry.trace.joint.split_inputs
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
@@ -168,9 +171,4 @@ def _without_collector() -> Iterator[None]:
 
 def _ambient_modes(device: torch.device) -> Hashable:
     """The settings outside the model that choose which operators it calls."""
-    cuda = torch.backends.cuda
-    return (
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        torch.get_default_dtype(),
-        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()),
-    )
+    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type), operator_settings()
