@@ -9,10 +9,11 @@ from torch.fx import Graph, Node
 
 from pipecompile.costs.formulas import is_cheap
 from pipecompile.ir.graph import SOURCES, Phase, ancestors, body, context, info, method, new_graph, operands
-from pipecompile.ir.operators import remove_dead_nodes, storage_of
+from pipecompile.ir.operators import is_random, remove_dead_nodes, storage_of
 from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.share_masks import masks_of
 
 _ALWAYS_THERE = (*SOURCES, "prepared")
 
@@ -32,6 +33,7 @@ def recompute(stage: StageGraphs, level_of: Callable[[Node], int], sizes: Sizes)
     light = [node for node in cheap_to_remake(body(forward), saved, sizes) if level_of(node) == REDO_CHEAP]
     again = {node for node in body(forward) if not method(node) and level_of(node) == REDO_ALL}
     again.update(node for node in remaking(light, saved) if not method(node))
+    again.update(_making_masks(again, body(forward), sizes))
 
     def is_checkpoint(node: Node) -> bool:
         return storage_of(node) not in again and method(storage_of(node)) not in _ALWAYS_THERE
@@ -66,6 +68,17 @@ def cheap_to_remake(forward: Iterable[Node], saved: Container[Node], sizes: Size
 def remaking(values: Iterable[Node], saved: Container[Node]) -> list[Node]:
     """The nodes that make these values from other saved ones."""
     return ancestors(values, skip=lambda operand: operand in saved)
+
+
+def _making_masks(readers: Iterable[Node], forward: Iterable[Node], sizes: Sizes) -> list[Node]:
+    """The nodes that make these readers' attention masks from the inputs. A mask is too large for a checkpoint."""
+    from_inputs: set[Node] = set()
+    for node in forward:
+        is_made = not method(node) and from_inputs.issuperset(operands(node)) and not is_random(node)
+        if (is_made and is_cheap(node, sizes)) or method(node) in ("input", "buffer", "constant", "prepared"):
+            from_inputs.add(node)
+    masks = [mask for reader in readers for mask in masks_of(reader, from_inputs)]
+    return [node for node in ancestors(masks) if not method(node)]
 
 
 def _graph_of(nodes: Iterable[Node], checkpoints: Container[Node], saves: Collection[Node]) -> Graph:

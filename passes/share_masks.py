@@ -24,17 +24,17 @@ def share_masks(joint: Joint) -> Joint:
     copies = _Copies()
     for reader in body(joint.graph):
         if reader not in floating:
-            for mask in _masks_of(reader, floating):
+            for mask in masks_of(reader, floating):
                 reader.replace_input_with(mask, copies.for_reader(mask, reader))
     remove_dead_nodes(joint.graph)
     return joint
 
 
-def _masks_of(node: Node, floating: Container[Node]) -> list[Node]:
+def masks_of(node: Node, among: Container[Node]) -> list[Node]:
     """Those of fused kernels, and the square ones of attention that is spelled out."""
     masks = []
     for name, value in arguments(node).items():
-        if isinstance(value, Node) and value in floating:
+        if isinstance(value, Node) and value in among:
             shape = tensor_type(value).shape
             is_square = len(shape) >= 2 and shape[-1] == shape[-2] != 1
             if name in ("attn_mask", "attn_bias") or (name in ("mask", "condition") and is_square):

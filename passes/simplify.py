@@ -9,14 +9,13 @@ from torch.fx import Node
 
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, amend, body, info, insert, method, operands, tensor_type
-from pipecompile.ir.operators import arguments, is_view, op_name, remove_dead_nodes
+from pipecompile.ir.operators import fill_value, is_view, op_name, remove_dead_nodes
 
 aten = torch.ops.aten
 
 _IDENTITIES = {"detach", "alias", "lift_fresh", "lift_fresh_copy"}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _LAZY_SIGNS: dict[Any, Any] = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
-_FILLS = {"zeros_like": 0, "ones_like": 1, "empty_like": 0, "new_zeros": 0, "new_ones": 1, "new_empty": 0}
 
 
 def simplify(joint: Joint) -> Joint:
@@ -88,12 +87,12 @@ def _is_whole(node: Node) -> bool:
 
 def _fill(node: Node) -> Node | None:
     name = op_name(node)
-    if name not in (*_FILLS, "full_like", "new_full"):
+    value = 0 if name in ("empty_like", "new_empty") else fill_value(node)
+    if value is None or not (name.startswith("new_") or name.endswith("_like")):
         return None
     result = tensor_type(node)
     if result.strides != result.dense().strides:
         return None
-    value = _FILLS[name] if name in _FILLS else arguments(node)["fill_value"]
     return insert(
         node, aten.full.default, (_plain(result.shape), value), result, dtype=result.dtype, device=result.device
     )

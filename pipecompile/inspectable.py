@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipecompile.capture.answers import REVISION
 from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import Batch
-from pipecompile.capture.conditions import REVISION
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import NoLossError, Subject
 from pipecompile.driver.compiler import Compiler

@@ -13,14 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import pipecompile
+from pipecompile.capture.answers import REVISION
 from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import read_batch
 from pipecompile.capture.masks import MaskCheck, Pattern
 from pipecompile.capture.tracer import Subject
 from pipecompile.driver.weights import Weights
-from pipecompile.ir.graph import Phase, body, method, operands, tensor_type
+from pipecompile.ir.graph import Phase, body, info, method, operands, tensor_type
 from pipecompile.ir.operators import arguments, op_name
+from pipecompile.ir.plan import KEEP, REDO_ALL
 from pipecompile.ir.sizes import length_symbol
+from pipecompile.passes import stage_graphs
+from pipecompile.passes.recompute import recompute
 from tests.eager import assert_same_tensors, assert_step_matches, compile_with_reference, eager_step, gradients_of
 from tests.zoo import GQA, VOCAB, ZOO, causal_inputs
 
@@ -105,8 +109,13 @@ def kinds(pipe):
 
 
 def squares(nodes):
-    types = (node.meta["info"].type for node in nodes)
+    types = (info(node).type for node in nodes)
     return [each for each in types if getattr(each, "shape", ())[-2:] == (LENGTH, LENGTH)]
+
+
+def cases(table, quick=()):
+    """A table's names. Only the `quick` ones run by default."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in table]
 
 
 def stepped(model, *batch, **keywords):
@@ -118,16 +127,20 @@ def stepped(model, *batch, **keywords):
 # Masks
 
 
+def forward_trace(model, *args, **kwargs):
+    batch, buffers = read_batch(model, args, kwargs), dict(model.named_buffers())
+
+    def read(kind, name):
+        return torch.tensor(0) if kind == REVISION else (batch.tensors | buffers)[name]
+
+    return capture(Subject(model, None, torch.device("cpu")), batch, False, read)
+
+
 def trace_of(make, *extras, length=7):
-    model, batch = Decoder(with_mask(make)), (tokens(length=length), *extras)
-    read = read_batch(model, batch, {})
-    sources = {**read.tensors, "lower": model.lower}
-    return capture(
-        Subject(model, None, torch.device("cpu")),
-        read,
-        False,
-        lambda kind, name: sources[name].sum().long() if kind == "revision" else sources[name],
-    )
+    """Of attention alone, which is quicker to trace than a decoder."""
+    model = Decoder(with_mask(make))
+    model.forward = lambda q, *rest: model.attend(model, *[q[:, None].expand(-1, HEADS, -1, -1)] * 3, *rest)
+    return forward_trace(model, tokens(length=length), *extras)
 
 
 def scattered(model, q):
@@ -194,6 +207,7 @@ def test_a_batch_whose_rows_are_sometimes_padded():
     assert kinds(pipe) == ["causal"] and pipe._compiler.traces == 2
 
 
+@pytest.mark.slow
 def test_a_window_that_only_long_rows_outgrow():
     pipe, reference = stepped(Decoder(with_mask(lambda m, q: tril(q) & ~tril(q, -9))), tokens(length=5))
     for length, kind in ((9, "causal"), (10, "mask"), (3, "causal")):
@@ -202,6 +216,7 @@ def test_a_window_that_only_long_rows_outgrow():
     assert pipe._compiler.traces == 2
 
 
+@pytest.mark.slow
 def test_cross_attention_keeps_its_triangle():
     def attend(model, q, k, v):
         mask = torch.ones(q.shape[2], 4, dtype=torch.bool, device=q.device).tril(1)
@@ -210,10 +225,16 @@ def test_cross_attention_keeps_its_triangle():
     assert kinds(stepped(Decoder(attend), tokens())[0]) == ["mask"]
 
 
+@pytest.mark.slow
 def test_a_mask_of_the_wrong_shape_is_still_refused():
     model = Decoder(with_mask(lambda m, q: torch.ones(5, 5, dtype=torch.bool, device=q.device)))
     with pytest.raises((pipecompile.CaptureError, pipecompile.RankError)):
         pipecompile.compile(model, 2, hardware="h100").step(tokens())
+
+
+@pytest.mark.slow
+def test_a_row_as_long_as_the_buffer():
+    assert kinds(stepped(Decoder(spelled_out, layers=2), tokens(length=LONGEST))[0]) == ["causal"] * 2
 
 
 def test_a_buffer_is_followed_and_read_only_when_it_changes(monkeypatch):
@@ -234,6 +255,7 @@ def test_a_buffer_is_followed_and_read_only_when_it_changes(monkeypatch):
         assert_step_matches(pipe, reference, tokens(length=length))
 
 
+@pytest.mark.slow
 def test_a_buffer_that_the_forward_pass_changes():
     def attend(model, q, k, v):
         result = spelled_out(model, q, k, v)
@@ -257,12 +279,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_the_check_of_long_rows_builds_no_mask(monkeypatch):
     model, _ = ZOO["mistral"](num_hidden_layers=2, sliding_window=2**15)
-    trace = capture(
-        Subject(model, None, torch.device("cpu")),
-        (first := read_batch(model, (), unpadded())),
-        False,
-        lambda kind, name: first.tensors[name],
-    )
+    trace = forward_trace(model, **unpadded())
     assert len(trace.conditions) == 1
     inputs = unpadded(2, 2**15)
     with LargestTensor() as largest:
@@ -288,8 +305,21 @@ def test_a_mask_that_remains_is_made_once_and_never_saved(attend):
     for phase in (Phase.F, Phase.B):
         assert [op_name(node) for node in nodes_of(pipe, phase)].count("tril") == 1
     saved = [operands(node)[0] for node in nodes_of(pipe) if method(node) == "save"]
-    assert len(squares(saved)) == len(squares(node for node in saved if len(tensor_type(node).shape) > 2))
-    assert not (kernels(pipe) and squares(saved))
+    assert all(square.dtype != torch.bool and not kernels(pipe) for square in squares(saved))  # only probabilities
+
+
+@pytest.mark.slow
+def test_recomputation_makes_a_mask_again():
+    """The first layers keep their activations and the last one does not."""
+    model = Decoder(with_mask(lambda m, q: tril(q, 1)), layers=3)
+    pipe = pipecompile.compile(model, 1, microbatches=2, hardware="h100", example_inputs=(tokens(),))
+    staged = pipe._inspected().staged
+    stage = stage_graphs(staged.trace.joint, pipe.plan, staged.trace.joint.sizes)[0][0]
+    *_, last = (node for node in body(stage.graphs[Phase.F]) if op_name(node).startswith("_scaled_dot_product"))
+    start = info(last).position
+    stage = recompute(stage, lambda node: REDO_ALL if info(node).position >= start else KEEP, staged.trace.joint.sizes)
+    assert "tril" in map(op_name, body(stage.graphs[Phase.R]))
+    assert not squares(operands(node)[0] for node in body(stage.graphs[Phase.F]) if method(node) == "checkpoint")
 
 
 # Grouped heads
@@ -304,7 +334,7 @@ REPEATS = {
 }
 
 
-@pytest.mark.parametrize("name", REPEATS)
+@pytest.mark.parametrize("name", cases(REPEATS, ["before a transpose"]))
 def test_repeated_keys_are_passed_once(name, device):
     repeat, heads = REPEATS[name]
 
@@ -334,6 +364,11 @@ def batched(model, q, k, v):
 def two_masks(model, q, k, v):
     weights = torch.where(tril(q), q @ k.mT / torch.tensor(8.0).sqrt(), LEAST) + q.new_zeros(q.shape[2])
     return weights.softmax(-1) @ v
+
+
+def by_einsum(model, q, k, v):
+    weights = torch.einsum("b h i d, b h j d -> b h i j", q, k) * 0.3
+    return torch.einsum("bhij,bhjd->bhid", weights.masked_fill(~tril(q), LEAST).softmax(-1), v)
 
 
 class Doubled(torch.autograd.Function):
@@ -374,6 +409,8 @@ FORMS = {
     "in place": (in_place, ["causal"]),
     "batched": (batched, ["causal"]),
     "two masks": (two_masks, ["causal"]),
+    "einsum": (by_einsum, ["causal"]),
+    "reentrant checkpoint": (lambda *given: checkpoint(spelled_out, *given, use_reentrant=True), ["causal"]),
     "no mask": (lambda m, q, k, v: scores(q, k).softmax(-1) @ v, ["full"]),
     "checkpoint": (lambda *given: checkpoint(spelled_out, *given, use_reentrant=False), ["causal"]),
     "capped": (lambda m, q, k, v: scores(q, k).tanh().softmax(-1) @ v, []),
@@ -392,7 +429,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", cases(FORMS, ["custom derivative", "also returned"]))
 def test_spelled_out_attention_is_fused_only_where_that_is_the_same(name):
     attend, expected = FORMS[name]
     pipe, reference = compile_with_reference(Decoder(attend), 1, microbatches=1, hardware="h100")
@@ -400,6 +437,7 @@ def test_spelled_out_attention_is_fused_only_where_that_is_the_same(name):
     assert kinds(pipe) == expected
 
 
+@pytest.mark.slow
 def test_dropout_is_fused_where_the_kernel_takes_it(device):
     model = Decoder(lambda m, q, k, v: F.dropout(causal_probabilities(q, k), 0.25) @ v)
     pipe = pipecompile.compile(model, 1, hardware="h100", example_inputs=(tokens(),))
@@ -418,6 +456,7 @@ class Stack(nn.Module):
         return self.second(self.first(x, x, x, attn_mask=future)[0], future)[..., 0].square().mean()
 
 
+@pytest.mark.slow
 def test_pytorchs_own_layers():
     pipe, _ = stepped(Stack(), torch.randn(3, 7, WIDTH))
     assert kinds(pipe) == ["causal", "causal"]
@@ -433,6 +472,7 @@ def padded_variants():
         yield inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_padded_and_unpadded_batches_take_turns(implementation):
     model, inputs = ZOO["llama"](num_hidden_layers=1, attn_implementation=implementation)
@@ -445,6 +485,7 @@ def test_padded_and_unpadded_batches_take_turns(implementation):
     assert pipe._compiler.traces == 2
 
 
+@pytest.mark.slow
 def test_packed_rows_keep_their_mask():
     model, _ = ZOO["llama"](num_hidden_layers=1)
     ids = unpadded()["input_ids"]
@@ -455,6 +496,7 @@ def test_packed_rows_keep_their_mask():
     assert kinds(pipe) == ["mask"]
 
 
+@pytest.mark.slow
 def test_onnx_files_serve_padded_batches(tmp_path):
     from tests.onnx_chain import run_chain
 
@@ -477,7 +519,7 @@ GROWING = {
 }
 
 
-@pytest.mark.parametrize("name", GROWING)
+@pytest.mark.parametrize("name", cases(GROWING, ["spelled out"]))
 def test_four_times_the_length_stores_four_times_the_bytes(name):
     def stored(length):
         model = GROWING[name]()

@@ -10,6 +10,7 @@ anew, so PyTorch chooses the kernel and autograd writes the backward pass. What 
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +28,6 @@ from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, h
 from pipecompile.capture.recorder import Recorder
 from pipecompile.ir.graph import ancestors, body, info, method, tensor_type
 from pipecompile.ir.operators import has_effect, reads_sizes
-from pipecompile.ir.structure import take_apart
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 _SUMS_OF_PRODUCTS = (torch.baddbmm, Tensor.baddbmm)
@@ -74,7 +74,7 @@ class AttentionRewriter(TorchFunctionMode):
         """The least scope that allows the rewrites so far."""
         self._tensors: dict[Node, Tensor] = {}
         """Those that a rewritten call may need as operands."""
-        self._conditions: dict[Hashable, MaskCondition | None] = {}
+        self._patterns: dict[Hashable, Pattern] = {}
         self._kernels: dict[Hashable, str | None] = {}
         self._fused_products: set[Node] = set()
         self._has_own_derivative = self._drops_without_gradients = False
@@ -102,13 +102,15 @@ class AttentionRewriter(TorchFunctionMode):
                 return private.multi_head_attention_body(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             return self._attend(_Call(*args, **kwargs))
+        if func is torch.einsum and self._scope is Scope.ALL and not kwargs and (factors := _as_matmul(*args)):
+            func, args = torch.matmul, factors
         if func in _PRODUCTS or func in _SUMS_OF_PRODUCTS or func in _REPEATS:
             self._tensors |= {self._recorder.node_of(each): each for each in args if _is_traced(each)}
         elif func in _READ_GRADIENTS or func is torch.autograd.grad:
-            self._watched.update(each.grad_fn for each in take_apart(args)[1] if isinstance(each, Tensor))
+            private.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
         result = func(*args, **kwargs)
         if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(_is_traced, args)):
-            fused = self._fuse(*args, result)
+            fused = self._fuse(args[0], args[1], result)
             return result if fused is None else fused
         return result
 
@@ -140,23 +142,19 @@ class AttentionRewriter(TorchFunctionMode):
         return call if self._kernel(call) else None
 
     def _pattern(self, mask: Mask, call: _Call) -> Pattern:
-        """It becomes a condition of the trace."""
+        """It becomes a condition of the trace, once for all layers that make the same mask."""
         recorder = self._recorder
         queries, keys = (recorder.shapes.expression(each.shape[-2]) for each in (call.query, call.key))
-        if (mask, queries, keys) not in self._conditions:
-            node = standalone(mask.node)
-            condition = node and self._condition(MaskCheck(mask._replace(node=node), queries, keys), mask.node)
-            self._conditions[mask, queries, keys] = condition
-        condition = self._conditions[mask, queries, keys]
-        return Pattern.OTHER if condition is None else condition.pattern
-
-    def _condition(self, check: MaskCheck, mask: Node) -> MaskCondition | None:
-        recorder = self._recorder
-        if check.signature not in self._conditions:
-            pattern = private.for_real(lambda: check.pattern(recorder.read, recorder.values.batch.sizes))
-            condition = self._conditions[check.signature] = MaskCondition(check, pattern, str(info(mask).origin))
-            recorder.values.conditions.append(condition)
-        return self._conditions[check.signature]
+        if (mask, queries, keys) not in self._patterns:
+            if (node := standalone(mask.node)) is None:
+                return Pattern.OTHER
+            check = MaskCheck(mask._replace(node=node), queries, keys)
+            if check.signature not in self._patterns:
+                pattern = private.for_real(lambda: check.pattern(recorder.read, recorder.values.batch.sizes))
+                recorder.values.conditions.append(MaskCondition(check, pattern, str(info(mask.node).origin)))
+                self._patterns[check.signature] = pattern
+            self._patterns[mask, queries, keys] = self._patterns[check.signature]
+        return self._patterns[mask, queries, keys]
 
     def _with_grouped_heads(self, call: _Call) -> _Call:
         """attention(q, repeat(k), repeat(v))   becomes   attention(q, k, v, enable_gqa=True)"""
@@ -268,6 +266,24 @@ def _is_valid_mask(mask: Tensor, call: _Call) -> bool:
         return False
     scores = (*query.shape[:-1], call.key.shape[-2])[-mask.ndim :]
     return all(size == 1 or size == full for size, full in zip(mask.shape, scores, strict=True))
+
+
+def _as_matmul(equation: Any, *operands: Any) -> tuple[Tensor, Tensor] | None:
+    """einsum("bhid,bhjd->bhij", q, k)   becomes   q @ k.mT; and likewise "bhij,bhjd->bhid"."""
+    if not isinstance(equation, str) or len(operands) != 2 or not all(map(_is_traced, operands)):
+        return None
+    match = re.fullmatch(r"(\w\w?)(\w)(\w),\1(\w\w)->\1\2(\w)", equation.replace(" ", ""))
+    if match is None:
+        return None
+    batch, row, inner, second, column = match.groups()
+    left, right = operands
+    if len({*batch, row, inner, column}) != left.ndim + 1 or len(batch) + 2 != left.ndim or right.ndim != left.ndim:
+        return None
+    if second == column + inner:
+        right = right.mT
+    elif second != inner + column:
+        return None
+    return (left, right) if left.shape[-1] == right.shape[-2] else None
 
 
 def _as_heads(operand: Tensor, probabilities: Tensor) -> Tensor:

@@ -7,23 +7,20 @@ gives the same value, which is checked before each step.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from pipecompile.capture.answers import Answers
+from pipecompile.capture.answers import Reader as Reader
 from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, is_eager, label, method, operands
 from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
 from pipecompile.ir.sizes import ROWS, Sizes
-
-Reader = Callable[[str, str], Tensor]
-"""From a source's `ctx` method and name to its real value."""
-REVISION = "revision"
-"""Given to a Reader in place of a method, it asks for a number that changes whenever that buffer does."""
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 
@@ -40,6 +37,13 @@ class Condition:
         return f"a value that Python reads at {self.place} changed"
 
     def holds(self, read: Reader, sizes: Sizes) -> bool:
+        return self._answers.find(self._gives_value, read, sizes)
+
+    @cached_property
+    def _answers(self) -> Answers:
+        return Answers(self.graph)
+
+    def _gives_value(self, read: Reader, sizes: Sizes) -> bool:
         value = evaluate(self.graph, read, sizes)
         if isinstance(value, Tensor):
             return value.shape == self.value.shape and torch.equal(value, self.value)

@@ -166,9 +166,13 @@ def _are_last_two(axes: Sequence[int], rank: int) -> bool:
 
 
 def _is_monotonic(node: Node) -> bool:
-    if op_name(node) == "_to_copy" and tensor_type(node).dtype.is_floating_point:
+    dtype = tensor_type(node).dtype
+    if all(tensor_type(operand).dtype == torch.bool for operand in operands(node)):
         return True
-    return op_name(node) in _MONOTONIC or all(tensor_type(operand).dtype == torch.bool for operand in operands(node))
+    if op_name(node) == "_to_copy":
+        return dtype.is_floating_point
+    may_wrap_around = dtype in (torch.uint8, torch.int8, torch.int16)
+    return op_name(node) in _MONOTONIC and not may_wrap_around
 
 
 def _at_corners(function: Callable[..., Tensor], inputs: Sequence[Bounds]) -> Bounds:

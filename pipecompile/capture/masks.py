@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import enum
-import hashlib
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import sympy
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from pipecompile.capture.conditions import REVISION, Reader, unknown_source
-from pipecompile.capture.mask_bounds import FUTURE, MOST_ELEMENTS, PAST, StoredBounds, UnboundedError, mask_bounds
+from pipecompile.capture.answers import Answers, Reader
+from pipecompile.capture.conditions import unknown_source
+from pipecompile.capture.mask_bounds import FUTURE, PAST, UnboundedError, mask_bounds
 from pipecompile.errors import PipeCompileError, RankError
-from pipecompile.ir.graph import body, context, label, method, new_graph, operands, tensor_type
+from pipecompile.ir.graph import context, new_graph, operands, tensor_type
 from pipecompile.ir.operators import fill_value
 from pipecompile.ir.sizes import Sizes, concrete
 
-REMEMBERED_BATCHES = 1024
 VANISHING_SCORE = -1e8
 
 
@@ -50,17 +48,12 @@ def hiding_limit(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).min, VANISHING_SCORE)
 
 
-@dataclass(eq=False)
 class MaskCheck:
-    """Gives a mask's pattern for any batch, and remembers it by the sizes and the values that the mask reads."""
+    """Gives the pattern of a mask, which is in a graph of its own, for any batch."""
 
-    mask: Mask
-    """In a graph of its own."""
-    queries: sympy.Expr
-    keys: sympy.Expr
-    _patterns: dict[Hashable, Pattern] = field(default_factory=dict, repr=False)
-    _revisions: tuple[int, ...] = ()
-    _stored: StoredBounds = field(default_factory=dict, repr=False)
+    def __init__(self, mask: Mask, queries: sympy.Expr, keys: sympy.Expr) -> None:
+        self.mask, self.queries, self.keys = mask, queries, keys
+        self._answers = Answers(mask.node.graph)
 
     @cached_property
     def signature(self) -> Hashable:
@@ -70,31 +63,13 @@ class MaskCheck:
         return tuple(steps), self.mask.form, self.mask.limit, self.queries, self.keys
 
     def pattern(self, read: Reader, sizes: Sizes) -> Pattern:
-        revisions = tuple(int(read(REVISION, name)) for name in self._sources["buffer"])
-        if revisions != self._revisions:
-            self._revisions, self._patterns, self._stored = revisions, {}, {}
-        inputs = [read("input", name) for name in self._sources["input"]]
-        if any(tensor.is_meta for tensor in inputs):
-            return Pattern.OTHER
-        if any(tensor.numel() > MOST_ELEMENTS for tensor in inputs):
-            return self._find(read, sizes)
-        key = (*sizes.items(), *map(_digest, inputs))
-        if key not in self._patterns:
-            if len(self._patterns) == REMEMBERED_BATCHES:
-                self._patterns.clear()
-            self._patterns[key] = self._find(read, sizes)
-        return self._patterns[key]
-
-    @cached_property
-    def _sources(self) -> dict[str, list[str]]:
-        nodes = body(self.mask.node.graph)
-        return {kind: [label(node) for node in nodes if method(node) == kind] for kind in ("input", "buffer")}
+        return self._answers.find(self._find, read, sizes)
 
     def _find(self, read: Reader, sizes: Sizes) -> Pattern:
         queries, keys = concrete(self.queries, sizes), concrete(self.keys, sizes)
         try:
             with torch.autocast("cpu", enabled=False):
-                low, high = mask_bounds(self.mask.node, queries, keys, read, sizes, self._stored)
+                low, high = mask_bounds(self.mask.node, queries, keys, read, sizes, self._answers.about_buffers)
         except RankError:
             raise
         except (UnboundedError, RuntimeError, IndexError, PipeCompileError):
@@ -162,8 +137,3 @@ def _as_full(fill: Node, graph: Graph) -> Node:
     full = graph.call_function(torch.ops.aten.full.default, (result.shape, fill_value(fill)), {"dtype": result.dtype})
     full.meta["info"] = fill.meta["info"]
     return full
-
-
-def _digest(tensor: Tensor) -> bytes:
-    data = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-    return hashlib.sha256(data.view(torch.uint8).numpy().data).digest()

@@ -1,0 +1,55 @@
+"""Remember what follows from a batch, so that checking a trace before each step seldom computes anything."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from pipecompile.ir.graph import body, label, method
+from pipecompile.ir.sizes import Sizes
+
+T = TypeVar("T")
+Reader = Callable[[str, str], Tensor]
+"""From a source's `ctx` method and name to its real value."""
+REVISION = "revision"
+"""Given to a Reader in place of a method, it asks for a number that changes whenever that buffer does."""
+
+MOST_ANSWERS = 1024
+LARGEST_INPUT = 2**18
+"""Hashing a larger one would take longer than most questions do."""
+
+
+class Answers:
+    """To one question about a graph, by the sizes and the values that it reads. The trace watches its constants."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = [label(node) for node in body(graph) if method(node) == "input"]
+        self._buffers = [label(node) for node in body(graph) if method(node) == "buffer"]
+        self._revisions: list[int] = []
+        self._answers: dict[Hashable, Any] = {}
+        self.about_buffers: dict[Any, Any] = {}
+        """What the question has learned on the way. It is forgotten when a buffer changes."""
+
+    def find(self, question: Callable[[Reader, Sizes], T], read: Reader, sizes: Sizes) -> T:
+        revisions = [int(read(REVISION, name)) for name in self._buffers]
+        if revisions != self._revisions:
+            self._revisions, self._answers, self.about_buffers = revisions, {}, {}
+        inputs = [read("input", name) for name in self._inputs]
+        if any(tensor.is_meta or tensor.numel() > LARGEST_INPUT for tensor in inputs):
+            return question(read, sizes)
+        key = (*sizes.items(), *map(_digest, inputs))
+        if key not in self._answers:
+            if len(self._answers) == MOST_ANSWERS:
+                self._answers.clear()
+            self._answers[key] = question(read, sizes)
+        return self._answers[key]
+
+
+def _digest(tensor: Tensor) -> bytes:
+    dense = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return hashlib.sha256(dense.view(torch.uint8).numpy().data).digest()
