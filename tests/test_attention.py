@@ -524,7 +524,8 @@ def test_four_times_the_length_stores_four_times_the_bytes(name):
     def stored(length):
         model = GROWING[name]()
         inputs = (tokens(2, length),) if isinstance(model, Decoder) else unpadded(2, length)
-        plan = pipecompile.compile(model, 1, microbatches=2, hardware="h100", example_inputs=inputs).plan
+        bare = pipecompile.Hardware(flops=1e12, memory_bandwidth=1e12)  # a CUDA context would hide the growth
+        plan = pipecompile.compile(model, 1, microbatches=2, hardware=bare, example_inputs=inputs).plan
         return sum(layer.saved_bytes for layer in plan.layers), max(plan.peak_memory)
 
     for short, long in zip(stored(512), stored(2048), strict=True):

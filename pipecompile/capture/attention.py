@@ -28,6 +28,7 @@ from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, h
 from pipecompile.capture.recorder import Recorder
 from pipecompile.ir.graph import ancestors, body, info, method, tensor_type
 from pipecompile.ir.operators import has_effect, reads_sizes
+from pipecompile.runtime.settings import operator_settings
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 _SUMS_OF_PRODUCTS = (torch.baddbmm, Tensor.baddbmm)
@@ -242,7 +243,9 @@ class AttentionRewriter(TorchFunctionMode):
             name: tensor_type(recorder.node_of(each)) for name, each in options.items() if isinstance(each, Tensor)
         }
         learns_mask = call.attn_mask is not None and call.attn_mask.requires_grad
-        key = repr(options | layouts), learns_mask, private.attention_settings(call.query.device)
+        device = call.query.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        key = repr(options | layouts), learns_mask, autocast, operator_settings()
         if key not in self._kernels:
             for name in layouts:
                 like = options[name]

@@ -22,6 +22,7 @@ from pipecompile.ir.operators import fill_value
 from pipecompile.ir.sizes import Sizes, concrete
 
 VANISHING_SCORE = -1e8
+ANOTHER_PATTERN = "an attention mask has another pattern"
 
 
 class Pattern(enum.Enum):
@@ -103,7 +104,7 @@ class MaskCondition:
 
     @property
     def complaint(self) -> str:
-        return f"the attention mask at {self.place} has another pattern"
+        return ANOTHER_PATTERN
 
     def holds(self, read: Reader, sizes: Sizes) -> bool:
         return self.check.pattern(read, sizes) is self.pattern

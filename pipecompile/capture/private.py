@@ -197,14 +197,6 @@ def fused_attention_kernel(shapes: SymbolicShapes, arguments: Mapping[str, Any])
     return None
 
 
-def attention_settings(device: torch.device) -> tuple[Any, ...]:
-    """What chooses attention's kernel, besides its arguments."""
-    cuda = torch.backends.cuda
-    kernels = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return kernels, tuple(torch._C._get_sdp_priority_order()), autocast
-
-
 def multi_head_attention_body(*args: Any, **kwargs: Any) -> Any:
     """`F.multi_head_attention_forward`, which does not hand itself to a function mode, so the mode sees its calls."""
     original: Any = F.multi_head_attention_forward
