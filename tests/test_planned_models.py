@@ -161,7 +161,8 @@ def test_the_count_of_microbatches_follows_overheads_and_memory(short_search):
 
     def plan(overhead, **options):
         hardware = Hardware(task_overhead=overhead, flops=1e14)
-        return planned(model, example_inputs=x, microbatches=None, schedule="auto", hardware=hardware, **options).plan
+        options |= {"microbatches": None, "schedule": "auto", "grad_dtype": torch.bfloat16}
+        return planned(model, example_inputs=x, hardware=hardware, **options).plan
 
     roomy = plan(1.0)
     assert roomy.microbatches == 2 and plan(0.0).microbatches >= 8

@@ -64,13 +64,13 @@ def run(joint, model, inputs, splits):
     given = {"ids": inputs[0], "labels": inputs[1], LOSS_GRADIENT: torch.tensor(1.0, dtype=torch.float64)}
     gradients, outputs = {}, {}
 
-    def call(kind, name, value=None):
+    def call(kind, name, value=None, dtype=None):
         if kind in ("input", "output"):
             return given[name] if kind == "input" else outputs.setdefault(name, value)
         assert name not in splits
         piece = piece_called(name, splits)
         if kind in ("weight", "buffer"):
-            return piece.of(tensors[piece.name].detach())
+            return piece.of(tensors[piece.name].detach()).to(dtype)
         total = piece.of(gradients.setdefault(piece.name, torch.zeros_like(tensors[piece.name])))
         return total if kind == "grad" else total.add_(value)
 

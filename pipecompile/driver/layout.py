@@ -29,7 +29,7 @@ from pipecompile.passes.split_layers import split_layers
 from pipecompile.passes.units import Terrain, Units
 from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
 from pipecompile.planner.problem import Problem
-from pipecompile.planner.replay import unlimited
+from pipecompile.planner.replay import adapted, unlimited
 from pipecompile.quantities import format_bytes
 
 USUAL_MICROBATCHES_PER_RANK = 4
@@ -205,9 +205,9 @@ def _following(
 
 def _excess(layout: Layout, joint: Joint, model: nn.Module, options: Options, device: torch.device) -> str | None:
     """A given plan may have been made with other options, or by a release that counted less."""
-    plan, binding = layout.plan, layout.binding
-    if all(each.memory == math.inf for each in plan.hardware):
+    if all(each.memory == math.inf for each in layout.plan.hardware):
         return None
+    plan, binding = adapted(layout.plan, layout.plan.microbatches, training=True), layout.binding
     if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
         limits = tuple(each.memory for each in plan.hardware)
         present = options.hardware or (this_machine(device, options.gpus),) * options.ranks
