@@ -2,8 +2,7 @@
 
 import re
 import warnings
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -37,7 +36,7 @@ _library = torch.library.Library("aten", "IMPL")
 def register():
     with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
         for operator in cuda_operators():
-            _library.impl(operator, partial(run, operator), "CUDA")
+            _library.impl(operator, Kernel(operator), "CUDA")
     recurrent.bypass_cudnn()
 
 
@@ -53,36 +52,56 @@ def cuda_operators():
                 yield operator
 
 
-def run(operator, /, *args, **kwargs):
-    try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-            return run_on_host(operator, args, kwargs)
-    except (IndexError, RuntimeError) as error:
-        if DEVICE_ASSERTION.search(str(error)):
-            failed_assertions.append(f"{operator}: {error}")
-        error.__traceback__ = None  # a real kernel has no Python frames, so messages name the line that called it
-        raise
+class Kernel:
+    """What runs when an operator is called on CUDA tensors."""
 
+    def __init__(self, operator):
+        self.operator = operator
+        self.compute = STAND_INS.get(operator, operator)
+        formals, tags = operator._schema.arguments, operator.tags
+        self.outputs = {formal.name for formal in formals if formal.is_out}
+        self.tensor_places = [at for at, formal in enumerate(formals) if isinstance(formal.type, torch.TensorType)]
+        self.takes_numbers = torch._C._should_allow_numbers_as_tensors(operator._opname)
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.reads_values = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
 
-def run_on_host(operator, args, kwargs):
-    call = Call(operator)
-    args = call.to_host(with_tensors_for_numbers(operator, args))
-    kwargs = {name: call.to_host(value, is_output=name in call.outputs) for name, value in kwargs.items()}
-    with cuda_random_numbers(operator, kwargs):
-        results = STAND_INS.get(operator, operator)(*args, **kwargs)
-    return call.to_device(results)
+    def __call__(self, /, *args, **kwargs):
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+                return self.run(args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            if DEVICE_ASSERTION.search(str(error)):
+                failed_assertions.append(f"{self.operator}: {error}")
+            error.__traceback__ = None  # a real kernel has no Python frames, so messages name the line that called it
+            raise
 
+    def run(self, args, kwargs):
+        if self.waits_for_device(args):
+            torch.cuda.current_stream().synchronize()  # which torch.cuda.set_sync_debug_mode reports
+        call = Call(self.operator)
+        args = call.to_host(args if self.takes_numbers else self.with_tensors_for_numbers(args))
+        kwargs = {name: call.to_host(value, is_output=name in self.outputs) for name, value in kwargs.items()}
+        with cuda_random_numbers(kwargs) if self.is_random else nullcontext():
+            results = self.compute(*args, **kwargs)
+        return call.to_device(results)
 
-def with_tensors_for_numbers(operator, args):
-    """The 3 of `x % 3` reaches a Python kernel as a number, which few operators take back in place of a tensor."""
-    if torch._C._should_allow_numbers_as_tensors(operator._opname):
-        return args
-    converted = list(args)
-    for index, (value, formal) in enumerate(zip(args, operator._schema.arguments, strict=False)):
-        if isinstance(value, (int, float, complex)) and isinstance(formal.type, torch.TensorType):
-            tensor = next(each for each in reversed(args) if isinstance(each, Tensor))
-            converted[index] = torch.tensor(value, dtype=torch.result_type(tensor, value), device=CPU)
-    return converted
+    def waits_for_device(self, args):
+        """A blocking copy does, and so does an operator whose result has a shape that depends on values."""
+        if self.operator is aten.copy_.default:
+            target, source, *non_blocking = args
+            return isinstance(source, Tensor) and target.is_cuda != source.is_cuda and not any(non_blocking)
+        if self.operator is aten.index.Tensor:
+            return any(index is not None and index.dtype == torch.bool for index in args[1])
+        return self.reads_values
+
+    def with_tensors_for_numbers(self, args):
+        """The 3 of `x % 3` reaches a Python kernel as a number, which few operators take back in place of a tensor."""
+        converted = list(args)
+        for at in self.tensor_places:
+            if at < len(args) and isinstance(args[at], (int, float, complex)):
+                tensor = next(each for each in reversed(args) if isinstance(each, Tensor))
+                converted[at] = torch.tensor(args[at], dtype=torch.result_type(tensor, args[at]), device=CPU)
+        return converted
 
 
 class Call:
@@ -90,7 +109,6 @@ class Call:
 
     def __init__(self, operator):
         self.operator = operator
-        self.outputs = {argument.name for argument in operator._schema.arguments if argument.is_out}
         self.originals = {}
         """By the id of a tensor that the CPU's kernel is given: the one that the caller gave."""
 
@@ -135,17 +153,14 @@ def host_view(tensor):
     memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     view = torch.empty(0, dtype=tensor.dtype, device=CPU)
     view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
-    torch._C._set_conj(view, tensor.is_conj())
-    torch._C._set_neg(view, tensor.is_neg())
-    return view
+    if tensor.is_conj():
+        view = view.conj()
+    return torch._neg_view(view) if tensor.is_neg() else view
 
 
 @contextmanager
-def cuda_random_numbers(operator, kwargs):
+def cuda_random_numbers(kwargs):
     """A random kernel follows and advances CUDA's generator, and leaves the CPU's as it was."""
-    if torch.Tag.nondeterministic_seeded not in operator.tags:
-        yield
-        return
     generator = kwargs.get("generator") or torch.cuda.default_generators[0]
     if "generator" in kwargs:
         kwargs["generator"] = None
