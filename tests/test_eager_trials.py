@@ -25,7 +25,7 @@ MIXING = {
     "only in training": lambda net, h: h + h[torch.randperm(len(h))] if net.training else h,
     "behind a closed gate": lambda net, h: h + net.gate * (h - h.mean(0)).square(),
     "in a hook": lambda net, h: hooked(h, lambda gradient: gradient / gradient.norm()),
-    "by a capacity": lambda net, h: h * (torch.ones(len(h), 1).cumsum(0) <= 5),
+    "by a capacity": lambda net, h: h * (h.new_ones(len(h), 1).cumsum(0) <= 5),
 }
 
 
@@ -134,3 +134,17 @@ def test_memory_is_planned_for_the_microbatch_that_selects_most():
     keep = (torch.arange(8) < 2)[:, None].expand(8, 512)
     pipe = pipecompile.compile(model, 2, example_inputs=(x, keep), microbatches=4, optimizer_bytes=0)
     assert max(pipe.profile(x, keep).peak_memory) <= 1.03 * max(pipe.plan.peak_memory)
+
+
+@pytest.mark.cuda_trace
+@pytest.mark.filterwarnings("ignore:.*may mix the rows")
+@pytest.mark.parametrize("mixing", [0, 1])
+def test_a_module_is_tried_under_the_scripts_settings_and_they_are_kept(mixing, monkeypatch):
+    def body(net, h):
+        with torch.backends.cudnn.flags(enabled=False):  # which reads allow_tf32
+            return net.b(h) + h.mean(0) * mixing
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    pipe = pipecompile.compile(inside(body), 2, example_inputs=rows())
+    assert (pipe.plan.microbatches == 1) == mixing
+    assert torch.backends.cudnn.allow_tf32

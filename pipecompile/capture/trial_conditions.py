@@ -27,7 +27,7 @@ def trying_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    with torch.cuda.device(device), _without_tf32(), _CheckedOnCpu():
+    with torch.cuda.device(device), _CheckedOnCpu():
         yield
 
 
@@ -58,8 +58,8 @@ def _with_integers_copied(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Trials compare a batch with its parts, for which other kernels may be chosen. TF32 would set them apart."""
+def without_tf32() -> Iterator[None]:
+    """Meanwhile PyTorch may refuse to answer code that asks by the older name, `allow_tf32`."""
     cudnn: Any = torch.backends.cudnn
     rounding = [each for each in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn) if each.fp32_precision == "tf32"]
     for backend in rounding:

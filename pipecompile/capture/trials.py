@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from pipecompile.capture import private
 from pipecompile.capture.lessons import UnfitError
 from pipecompile.capture.python_state import Snapshot
+from pipecompile.capture.trial_conditions import without_tf32
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.sizes import ROWS, Sizes, concrete, has_rows, lengths, row_symbols
 from pipecompile.ir.structure import Structure
@@ -69,6 +70,7 @@ class Trials:
     ) -> None:
         self._call, self._values, self._shapes, self._arguments, self._sizes = call, values, shapes, arguments, sizes
         self._device, self._is_thorough = device, is_thorough
+        self._is_exact = False
         self._dimensions = {size for shape in shapes for size in shape}
         self._dimensions |= {each for each in arguments if isinstance(each, sympy.Expr)}
 
@@ -87,16 +89,19 @@ class Trials:
         if not is_split:
             return findings
         findings = self._with_rows(findings, whole, [run for _, run in parts])
-        may_be_rounding = bool(parts) and (findings.mixes_rows or not findings.shares_results)
-        return self._judged_in_float32(findings) if may_be_rounding and self._call.autocast is not None else findings
+        parts_differ = bool(parts) and (findings.mixes_rows or not findings.shares_results)
+        may_round = self._call.autocast is not None or self._device.type == "cuda"
+        return self._judged_in_float32(findings) if parts_differ and may_round and not self._is_exact else findings
 
     def _judged_in_float32(self, findings: Findings) -> Findings:
-        """Under autocast the parts differ from the whole by rounding. A tolerance that wide would hide mixing."""
+        """With autocast or TF32, the parts differ from the whole by rounding. A wider tolerance would hide mixing."""
         values = [each.float() if isinstance(each, Tensor) and _is_half(each) else each for each in self._values]
         call = replace(self._call, autocast=None)
         trials = Trials(call, values, self._shapes, self._arguments, self._sizes, self._device, self._is_thorough)
+        trials._is_exact = True
         try:
-            exact = trials.run(is_second=True)
+            with without_tf32():
+                exact = trials.run(is_second=True)
         except UnfitError:  # its kernels may take half precision only
             return findings
         return replace(
