@@ -35,9 +35,9 @@ def opened_at_the_first_step(pipe, monkeypatch, *args, **kwargs):
 def test_the_strict_transport_refuses_a_pair_that_was_not_opened():
     def exchange(rank, source, target):
         if rank.index == source:
-            rank._transport.send(torch.ones(1), target)()
+            rank.transport.send(torch.ones(1), target)()
         elif rank.index == target:
-            rank._transport.recv(torch.ones(1), source)()
+            rank.transport.recv(torch.ones(1), source)()
 
     cluster = StrictCluster(3)
     cluster.call(open_connections, lambda rank: ([(0, 1)],))

@@ -81,16 +81,17 @@ def test_a_stored_plan_that_no_longer_fits_keeps_its_cuts_and_warns(tmp_path):
         assert pipe.plan == plan
 
 
-@pytest.mark.parametrize(("replicas", "peers"), [(1, [2, 2, 2, 2]), (3, [4, 4, 4, 4])])
+@pytest.mark.parametrize(("replicas", "peers"), [(1, [2, 2, 2, 2]), (3, [6, 4, 4, 6])])
 def test_the_context_and_each_peer_take_memory(replicas, peers):
     """The first and the last rank talk to each other too, about the tied weight."""
     h100 = pipecompile.Hardware.preset("h100")
     options = {"example_inputs": text(12), "schedule": "1f1b", "microbatches": 2, "replicas": replicas}
     plan = pipecompile.compile(TiedLM(), 4 * replicas, hardware=h100, **options).plan
-    assert list(plan.reserved_memory) == [h100.context_memory + count * h100.connection_memory for count in peers]
-    assert all(0 < peak - reserved < MIB for peak, reserved in zip(plan.peak_memory, plan.reserved_memory, strict=True))
+    for peak, count in zip(plan.peak_memory, peers, strict=True):
+        assert 0 < peak - h100.context_memory - count * h100.connection_memory < MIB
+    assert plan.reserved_memory[1] == h100.context_memory + peers[1] * h100.connection_memory
 
-    small = dataclasses.replace(h100, memory=plan.reserved_memory[0])
+    small = dataclasses.replace(h100, memory=plan.reserved_memory[1])
     with pytest.raises(pipecompile.PlanError, match="the CUDA context and NCCL's buffers"):
         pipecompile.compile(TiedLM(), 4 * replicas, hardware=small, **options)
 

@@ -155,4 +155,4 @@ def test_the_strict_transport_notices_two_ranks_that_both_send_first():
     cluster = StrictCluster(2)
     cluster.call(open_connections, lambda rank: ([(0, 1)],))
     with pytest.raises(RankError, match="deadlock"):
-        cluster.call(lambda rank, peer: rank._transport.send(torch.ones(1), peer), lambda rank: (1 - rank,))
+        cluster.call(lambda rank, peer: rank.transport.send(torch.ones(1), peer), lambda rank: (1 - rank,))

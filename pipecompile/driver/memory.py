@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -30,13 +30,13 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
     stages, channels = stage_graphs(joint, plan, sizes)
     footprint, by_name = Footprint(stages, plan.placement, sizes, joint.sizes), {each.name: each for each in channels}
     lasting, updating = _model_state(stages, plan, model, options, device)
-    peers = _peers(stages, channels, plan)
+    peers = _peers(stages, channels, plan, options.replicas)
     needs = []
     for rank, program in enumerate(lower(plan, stages, channels)):
         own = [stage for stage in stages if plan.placement[stage.index] == rank]
         casts, inputs = _source_bytes(own, joint)
         stepping = inputs + footprint.peak(rank, program, by_name)
-        reserved = plan.hardware[rank].reserved(len(peers[rank]))
+        reserved = plan.hardware[rank].reserved(peers[rank])
         needs.append(reserved + lasting[rank] + casts + max(stepping, updating[rank]))
     return needs
 
@@ -86,14 +86,22 @@ def _model_state(
     return lasting, list(map(max, largest, in_chunk))
 
 
-def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Plan) -> dict[int, set[int]]:
-    """The ranks of its own replica with which each one exchanges activations, weights or gradients."""
-    pairs = [(plan.placement[each.source.stage], plan.placement[each.target.stage]) for each in channels]
-    for owner, *others in ranks_using(stages, plan.placement, "grad", "accumulate", "update").values():
-        pairs += [(owner, other) for other in others]
-    peers: dict[int, set[int]] = defaultdict(set)
-    for first, second in pairs:
-        if first != second:
-            peers[first].add(second)
-            peers[second].add(first)
+def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Plan, replicas: int) -> Counter[int]:
+    """How many ranks each one talks to, beside its own counterparts in the other replicas.
+
+    Activations stay within a replica. A weight's owner may be in any, so it may talk to the holders in all of them.
+    """
+    assert plan.binding is not None
+    links = {frozenset(plan.placement[end.stage] for end in (each.source, each.target)): 1 for each in channels}
+    holders = ranks_using(stages, plan.placement, "grad", "accumulate", "update")
+    groups = list(holders.values())
+    for name in dict(plan.binding.splits):  # an optimizer may need the pieces in one place
+        labels = (piece.label for piece in pieces_of(name, dict(plan.binding.splits)))
+        groups.append([holders[each][0] for each in labels if each in holders])
+    for group in groups:
+        links |= {frozenset((group[0], other)): replicas for other in group[1:]}
+    peers: Counter[int] = Counter()
+    for ends, count in links.items():
+        if len(ends) == 2:
+            peers.update(dict.fromkeys(ends, count))
     return peers

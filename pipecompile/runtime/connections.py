@@ -21,7 +21,7 @@ def open_connections(rank: Rank, pairs: Sequence[tuple[int, int]]) -> None:
     mine = [pair for pair in pairs if rank.index in pair]
     if not mine:
         return
-    device, transport = rank.state.device, rank._transport
+    device, transport = rank.state.device, rank.transport
     try:
         if device.type == "cuda":
             torch.cuda.empty_cache()  # after earlier steps the allocator may hold all that is free

@@ -56,7 +56,7 @@ class OutOfStepError(Exception):
 
 class Rank:
     def __init__(self, index: int, device: torch.device, transport: Transport) -> None:
-        self.index, self._transport = index, transport
+        self.index, self.transport = index, transport
         self.state = State(device)
         self._host = HostStore(device)
         self._programs: dict[int, LoadedProgram] = {}
@@ -109,7 +109,7 @@ class Rank:
 
     def move(self, action: Callable[[Mover, T], None], moves: T) -> None:
         with _in_step():
-            action(Mover(self.index, self.state, self._transport), moves)
+            action(Mover(self.index, self.state, self.transport), moves)
 
     # Programs
 
@@ -190,7 +190,7 @@ class Rank:
                 # Even with grad mode off, autograd's bookkeeping is a good part of a small operator's time.
                 nullcontext() if self._eager or program.backend != "eager" else _without_autograd(),
             ):
-                self._executor = Executor(loaded, data, self._transport, self.index, share.rows, share.sizes, stopwatch)
+                self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
                 self._executor.run(copy_inputs)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
