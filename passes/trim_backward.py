@@ -21,7 +21,7 @@ def trim_backward(joint: Joint) -> Joint:
 
     In half precision the results would be rounded otherwise than eager's, so there only copies are spared.
     """
-    for rule in (_drop_first_power, _stack_in_place, _scale_smaller_factor, _multiply_and_add):
+    for rule in (_drop_first_power, _stack_in_place, _join_slices, _scale_smaller_factor, _multiply_and_add):
         for node in body(joint.graph):
             if info(node).phase.is_backward and (simpler := rule(node)) is not None:
                 node.replace_all_uses_with(simpler)
@@ -53,6 +53,24 @@ def _stack_in_place(node: Node) -> Node | None:
     inner = [axis - (axis > new) for axis in order if axis != new]
     views = [insert(node, aten.permute.default, (part, inner), _permuted(tensor_type(part), inner)) for part in parts]
     return insert(node, aten.stack.default, (views, order.index(new)), tensor_type(node))
+
+
+def _join_slices(node: Node) -> Node | None:
+    """slice_backward(a, :k) + slice_backward(b, k:)   becomes   cat([a, b]), as behind a rotary embedding."""
+    parts = operands(node)
+    if node.target is not aten.add.Tensor or node.kwargs or len(parts) != 2:
+        return None
+    for part in parts:
+        if op_name(part) != "slice_backward" or tensor_type(part) != tensor_type(node) or not _only_feeds(part, node):
+            return None
+    low, high = sorted(map(arguments, parts), key=lambda given: given["start"] != 0)
+    shape = tensor_type(node).shape
+    axis = low["dim"] % len(shape)
+    lengths = [tensor_type(given["grad_output"]).shape[axis] for given in (low, high)]
+    is_alike = high["dim"] % len(shape) == axis and low["step"] == high["step"] == 1
+    if not is_alike or (low["start"], high["start"]) != (0, lengths[0]) or sum(lengths) != shape[axis]:
+        return None
+    return insert(node, aten.cat.default, ([low["grad_output"], high["grad_output"]], axis), tensor_type(node))
 
 
 def _scale_smaller_factor(node: Node) -> Node | None:

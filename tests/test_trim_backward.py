@@ -42,3 +42,14 @@ def test_half_precision_is_rounded_as_in_eager():
     pipe, reference = compile_with_reference(model, 2, microbatches=1)
     assert_step_matches(pipe, reference, rows().bfloat16(), tolerance=0)
     assert "addcmul" not in backward_code(pipe)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_joined"),
+    [(slice(3, None), slice(3), True), (slice(4), slice(4, 8), True), (slice(5), slice(2, 5), False)],
+)
+def test_the_gradients_of_two_slices_that_cover_an_axis_are_joined(first, second, is_joined):
+    model = around(lambda net, h: torch.cat([-h[..., first], h[..., second].sin()], -1))
+    pipe, reference = compile_with_reference(model, 2, microbatches=2)
+    assert_step_matches(pipe, reference, rows(6, 3))
+    assert any("slice_backward" in stage.code for stage in pipe.stages) != is_joined
