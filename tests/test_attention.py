@@ -329,6 +329,7 @@ REPEATS = {
     "interleaved": (lambda x: x.repeat_interleave(2, 1), 2),
     "expanded": (lambda x: x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2), 2),
     "before a transpose": (lambda x: x.transpose(1, 2).repeat_interleave(2, 2).transpose(1, 2), 2),
+    "unaligned": (lambda x: F.pad(x, (1, 0))[..., 1:].repeat_interleave(2, 1), 2),
     "tiled": (lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2), HEADS),
     "then changed": (lambda x: x.repeat_interleave(2, 1).mul_(2), HEADS),
 }
@@ -411,6 +412,7 @@ FORMS = {
     "two masks": (two_masks, ["causal"]),
     "einsum": (by_einsum, ["causal"]),
     "reentrant checkpoint": (lambda *given: checkpoint(spelled_out, *given, use_reentrant=True), ["causal"]),
+    "unaligned": (lambda m, q, k, v: causal_probabilities(F.pad(q, (1, 0))[..., 1:], k) @ v, ["causal"]),
     "no mask": (lambda m, q, k, v: scores(q, k).softmax(-1) @ v, ["full"]),
     "checkpoint": (lambda *given: checkpoint(spelled_out, *given, use_reentrant=False), ["causal"]),
     "capped": (lambda m, q, k, v: scores(q, k).tanh().softmax(-1) @ v, []),

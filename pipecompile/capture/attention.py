@@ -37,6 +37,8 @@ _REPEATS = (
     *(Tensor.repeat, Tensor.repeat_interleave, torch.repeat_interleave),
 )
 _READ_GRADIENTS = (Tensor.register_hook, Tensor.retain_grad, vars(Tensor.__base__)["grad_fn"].__get__)
+ALIGNMENT = 16
+"""CUDA's fused kernels need each token's features to begin at a multiple of this many bytes."""
 _SLOWEST_FUSED_KERNEL = "_scaled_dot_product_efficient_attention"
 
 
@@ -184,7 +186,21 @@ class AttentionRewriter(TorchFunctionMode):
         once = source.reshape([self._recorder.shapes.size(size) for size in repetition.shape]).permute(repetition.axes)
         for dtype in repetition.dtypes:
             once = once.to(dtype)
-        return once, bypassed
+        return self._aligned(once), bypassed
+
+    def _aligned(self, operand: Tensor) -> Tensor:
+        """A product or a repetition takes any layout. A fused kernel may fail on one that PyTorch has let through."""
+        fake, expression = private.unwrap(operand), self._recorder.shapes.expression
+        *outer, inner = map(expression, fake.stride())
+        strides = [stride for stride, size in zip(outer, fake.shape, strict=False) if expression(size) != 1]
+        offsets = (expression(fake.storage_offset()), *strides)
+        if (
+            inner == 1
+            and 0 not in strides
+            and all((offset * fake.itemsize / ALIGNMENT).is_integer for offset in offsets)
+        ):
+            return operand
+        return operand.clone(memory_format=torch.contiguous_format)
 
     def _fuse(self, probabilities: Tensor, value: Tensor, result: Tensor) -> Tensor | None:
         """softmax(q @ kT * scale + causal) @ v   becomes   attention(q, k, v, is_causal=True, scale=scale)"""
@@ -200,7 +216,9 @@ class AttentionRewriter(TorchFunctionMode):
         if (bypassed := _autograd_nodes_between([query, key], probabilities)) is None:
             self._has_own_derivative = True
             return None
-        query, key, value = (_as_heads(each, probabilities).to(result.dtype) for each in (query, key.mT, value))
+        query, key, value = (
+            self._aligned(_as_heads(each, probabilities).to(result.dtype)) for each in (query, key.mT, value)
+        )
         plain = _Call(query, key, value, dropout_p=softmax.dropout, scale=softmax.scale)
         if (call := self._with_patterns(plain, softmax.masks)) is None:
             return None
@@ -290,12 +308,10 @@ def _as_matmul(equation: Any, *operands: Any) -> tuple[Tensor, Tensor] | None:
 
 
 def _as_heads(operand: Tensor, probabilities: Tensor) -> Tensor:
-    """As [rows, heads, tokens, features], with the features next to each other, as fused kernels need them."""
+    """As [rows, heads, tokens, features]."""
     if operand.ndim != probabilities.ndim or operand.shape[0] != probabilities.shape[0]:
         operand = operand.reshape(*probabilities.shape[:-2], *operand.shape[-2:])
-    if operand.ndim == 3:
-        operand = operand.unsqueeze(HEADS)
-    return operand if operand.stride(-1) == 1 else operand.contiguous()
+    return operand.unsqueeze(HEADS) if operand.ndim == 3 else operand
 
 
 def _autograd_nodes_between(sources: Sequence[Tensor], result: Tensor) -> set[Any] | None:
