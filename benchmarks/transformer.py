@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 class Block(nn.Module):
@@ -21,7 +22,8 @@ class Block(nn.Module):
         if self.fused:
             mixed = F.scaled_dot_product_attention(q, k, v)
         else:
-            mixed = torch.softmax(q * q.shape[-1] ** -0.5 @ k.mT, -1) @ v
+            with sdpa_kernel(SDPBackend.MATH):  # or the compiler would fuse it
+                mixed = torch.softmax(q * q.shape[-1] ** -0.5 @ k.mT, -1) @ v
         x = x + self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.down(F.gelu(self.up(self.second_norm(x)))))
 

@@ -192,6 +192,16 @@ def test_any_one_changed_element_of_a_given_mask_is_noticed():
         assert not condition.holds(lambda kind, name, changed=changed: changed, trace.joint.sizes)
 
 
+def test_a_mask_that_the_plan_lacks_is_the_only_warning(monkeypatch):
+    monkeypatch.setattr("pipecompile.driver.compiler.TRACES_BEFORE_WARNING", 2)
+    model = Decoder(with_mask(lambda m, q: tril(q) & ~tril(q, -9)))
+    pipe = pipecompile.compile(model, 1, microbatches=1, hardware="h100", memory_limit="8GiB")
+    pipe.step(tokens(6, 9))
+    with pytest.warns(pipecompile.PipeCompileWarning, match="needs an attention mask") as caught:
+        pipe.step(tokens(2, 10))
+    assert len(caught) == 1
+
+
 def test_a_batch_whose_rows_are_sometimes_padded():
     def make(model, q, keep):
         return tril(q) & keep[:, None, None]

@@ -12,6 +12,7 @@ import torch
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
+from pipecompile.capture.masks import ANOTHER_PATTERN
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import Subject
 from pipecompile.driver.cost_model import microbatch_sizes
@@ -52,7 +53,9 @@ class Compiler:
         self._axes: dict[Hashable, Mapping[str, int]] = {}
         """By a batch's key: where its rows have proved to be, if not where they were first guessed."""
         self._warned: set[str] = set()
-        self.traces = 0
+        self._planned_masks = 0
+        """How many attention masks the graph that was planned keeps."""
+        self.traces = self._avoidable_traces = 0
 
     def executable(self, batch: Batch, training: bool, read: Reader) -> Executable:
         try:
@@ -89,10 +92,12 @@ class Compiler:
                     lambda: choose_layout(share, count, self._subject.model, options, cluster.device, cluster.threads)
                 )
             self._is_planned_unsplit = count is not None
+            self._planned_masks = len(entry.trace.kept_masks)
         count = count or self._chosen_microbatches(self._layout, batch.rows // replicas.working)
         sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
         if training:
             self._check_size(sizes, self._layout.sizes)
+            self._check_masks(entry.trace)
         if entry.staged is None:
             with _without_collector():
                 entry.staged = cut_into_stages(entry.trace, training, self._layout, sizes, self._options.backend)
@@ -125,7 +130,10 @@ class Compiler:
             self._axes[batch.key] = entry.trace.joint.split_inputs
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
         self.traces += 1
-        if self.traces == TRACES_BEFORE_WARNING:
+        if ANOTHER_PATTERN in reasons:  # a mask has few patterns, and the user can do nothing about them
+            return entry
+        self._avoidable_traces += 1
+        if self._avoidable_traces == TRACES_BEFORE_WARNING:
             reason = reasons[0] if reasons else "the batch has another shape, structure or non-tensor argument"
             warn(
                 f"the model has been traced {self.traces} times, which is slow; this time because {reason}. Pad "
@@ -142,6 +150,13 @@ class Compiler:
             self._warn_once(
                 "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
                 "Plan with your largest batch as example_inputs."
+            )
+
+    def _check_masks(self, trace: Trace) -> None:
+        if len(trace.kept_masks) > self._planned_masks and self._options.memory_limit is not None:
+            self._warn_once(
+                "this batch needs an attention mask and the plan was made without it, so it may break memory_limit. "
+                "Plan with a padded batch as example_inputs."
             )
 
     def _warn_once(self, message: str) -> None:

@@ -17,7 +17,7 @@ class Revisions:
     def of(self, name: str) -> int:
         """A number that stays the same only while the buffer's value does."""
         weights = self._weights
-        tensor, stamp = weights.in_model[name], weights._stamps.get(name)  # each load makes a new stamp
+        tensor, stamp = weights.in_model[name], weights.latest_stamp(name)
         state = id(tensor), id(stamp), tensor.data_ptr(), private.version(tensor)
         if name in weights.stepped or name not in self._seen or self._seen[name][0] != state:
             self._seen[name] = state, tensor, stamp  # held, so that no other object gets their ids

@@ -100,6 +100,10 @@ class Weights:
             values |= self._from_first({name: local[name].detach() for name in chunk})
         return {name: values[name] for name in names}
 
+    def latest_stamp(self, name: str) -> object:
+        """A new object after each value that is loaded or taken over from the model."""
+        return self._stamps.get(name)
+
     def has_blueprint(self, name: str) -> bool:
         return name in self._blueprints
 
