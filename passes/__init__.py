@@ -26,6 +26,7 @@ from pipecompile.passes.epilogue import pool_statistics
 from pipecompile.passes.fuse_accumulation import fuse_accumulation
 from pipecompile.passes.fuse_rms_norm import fuse_rms_norm
 from pipecompile.passes.hoist_casts import hoist_casts
+from pipecompile.passes.keep_alignment import keep_alignment
 from pipecompile.passes.offload import offload
 from pipecompile.passes.partition import partition
 from pipecompile.passes.recompute import recompute
@@ -49,6 +50,7 @@ GRAPH_PASSES = (
     fuse_rms_norm,
     share_masks,
     trim_backward,
+    keep_alignment,
     fuse_accumulation,
     hoist_casts,
 )

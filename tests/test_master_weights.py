@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import pipecompile
@@ -154,11 +155,10 @@ def test_copying_back_keeps_the_masters_and_new_values_replace_them():
 
 
 def test_exports_hold_the_weights_in_their_own_dtype(tmp_path):
-    from safetensors.torch import load_file
-
     run = Run(split_layers={"head": 2}).train(range(2))
     run.pipe.export_safetensors(tmp_path)
-    exported, weights = load_file(tmp_path / "model.safetensors"), run.pipe.state_dict()
+    exported = {name: value for path in tmp_path.glob("*.safetensors") for name, value in load_file(path).items()}
+    weights = run.pipe.state_dict()
     assert_same_tensors(exported, {name: weights[name] for name in exported}, 0)
 
 

@@ -151,7 +151,8 @@ def test_a_parameters_own_grad_dtype_wins(option, own, held, returned):
     pipe = pipecompile.compile(model, 2, microbatches=2, grad_dtype=option)
     pipe.step(**batch)
     eager_step(reference, **batch)
-    assert {rank.state.tensors["embed.weight"].grad.dtype for rank in ranks_of(pipe)} == {held}
+    parts = [rank.state.gradients().get("embed.weight") for rank in ranks_of(pipe)]
+    assert {part.dtype for part in parts if part is not None} == {held}
     gradients = pipe.gradients()
     assert gradients["embed.weight"].dtype is returned
     assert_same_tensors({name: each.float() for name, each in gradients.items()}, gradients_of(reference), 4e-2)
