@@ -68,7 +68,8 @@ def gpipe_table():
     """GPipe's Table 1: 16 GB per device, 12 bytes per parameter, 32 rows of 1024 tokens, a row per micro-batch."""
     with torch.device("meta"):
         model = Transformer(3, 2048, 32, 32_000, fused=False)
-    tokens, hardware = torch.zeros(32, 1024, dtype=torch.long), replace(Hardware.preset("v100"), memory=16e9)
+    tokens = torch.zeros(32, 1024, dtype=torch.long)
+    hardware = replace(Hardware.preset("v100"), memory=16e9, context_memory=0, connection_memory=0)
     options = {"microbatches": 32, "schedule": "1f1b", "hardware": replace(hardware, memory=float("inf"))}
     units = pipecompile.compile(model, 1, example_inputs=(tokens, tokens + 1), optimizer_bytes=4, **options).plan.layers
     per_block = (len(units) - 2) // 3
