@@ -97,7 +97,11 @@ def test_the_context_and_each_peer_take_memory(replicas, peers):
 
 
 def test_a_limit_far_below_the_devices_memory_is_for_the_tensors_alone():
-    plan = pipecompile.compile(TiedLM(), 2, example_inputs=text(), hardware="h100", memory_limit="1MiB").plan
-    assert plan.reserved_memory == (0, 0) and max(plan.peak_memory) <= MIB
-    plan = pipecompile.compile(TiedLM(), 2, example_inputs=text(), hardware="h100", memory_limit="78GiB").plan
-    assert min(plan.reserved_memory) > 384 * MIB
+    low, high = (
+        pipecompile.compile(TiedLM(), 2, example_inputs=text(), hardware="h100", memory_limit=limit)
+        for limit in ("1MiB", "78GiB")
+    )
+    assert low.plan.reserved_memory == (0, 0) and max(low.plan.peak_memory) <= MIB
+    assert min(high.plan.reserved_memory) > 384 * MIB
+    assert low.report_data()["hardware"] == high.report_data()["hardware"] == "h100"
+    assert "CUDA context" in high.report() and "CUDA context" not in low.report()

@@ -60,6 +60,8 @@ class RankSummary:
     idle: float
     """As a share of the step."""
     peak_memory: float
+    reserved_memory: float
+    """The part of that which is not tensors."""
     memory_limit: float | None
     measured_idle: float | None
     measured_peak_memory: int | None
@@ -209,6 +211,7 @@ def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[Ran
             stages=tuple(stage for stage, at in enumerate(plan.placement) if at == rank),
             idle=max(0.0, 1 - busy[rank] / (plan.step_time or 1)),
             peak_memory=plan.peak_memory[rank],
+            reserved_memory=plan.reserved_memory[rank],
             memory_limit=hardware.memory if math.isfinite(hardware.memory) else None,
             measured_idle=max(0.0, 1 - measured_busy[rank] / measured.step_time) if measured else None,
             measured_peak_memory=measured.peak_memory[rank] if measured else None,
@@ -219,5 +222,8 @@ def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[Ran
 
 def _preset(hardware: Hardware) -> str | None:
     """Its name, even if the memory has been limited or the speed made relative to another rank's."""
-    presets = {name: Hardware.preset(name) for name in PRESETS}
-    return next((name for name, it in presets.items() if it == replace(hardware, memory=it.memory, speed=1.0)), None)
+
+    def essence(device: Hardware) -> Hardware:
+        return replace(device, memory=math.inf, context_memory=0, connection_memory=0, speed=1.0)
+
+    return next((name for name in PRESETS if essence(Hardware.preset(name)) == essence(hardware)), None)

@@ -143,8 +143,12 @@ def _rank_table(summary: Summary) -> Table:
         if rank.measured_peak_memory is not None:
             row += [f"{rank.measured_idle:.0%}", format_bytes(rank.measured_peak_memory)]
         rows.append([*row, ", ".join(map(str, rank.stages))])
-    footnote = "Measured memory has optimizer state only once an optimizer has stepped." * ("idle (measured)" in header)
-    return Table("Ranks", [*header, "stages"], rows, footnote)
+    notes = []
+    if reserved := max(rank.reserved_memory for rank in summary.ranks):
+        notes.append(f"The estimates include up to {format_bytes(reserved)} for the CUDA context and NCCL's buffers.")
+    if summary.measured_step_time is not None:
+        notes.append("Measured memory is the tensors', with optimizer state only once an optimizer has stepped.")
+    return Table("Ranks", [*header, "stages"], rows, " ".join(notes))
 
 
 def _gain(summary: Summary) -> str:
