@@ -119,8 +119,11 @@ class Terrain:
         places, reads = self._places(), self._first_reads()
         found = [0]
         for cut in cuts:
-            low = max(found[-1] - 1, reads.get(cut.after or "", -1))
-            high = max(low + 1, reads.get(cut.before or "", len(self._price) - 1))
+            after, before = reads.get(cut.after or "", -1), reads.get(cut.before or "", len(self._price) - 1)
+            if after == before:  # one operator reads both, as it does a weight and a bias that were cast apart
+                after -= 1
+            low = max(found[-1] - 1, after)
+            high = max(low + 1, before)
             position = places.get(cut[:3], -1)
             found.append(position if low < position <= high else self._narrowest(low, high))
         return tuple(found[1:])

@@ -151,7 +151,8 @@ def test_copying_back_keeps_the_masters_and_new_values_replace_them():
     assert_same_tensors(run.masters(), before, 0)
 
     run.pipe.load_state_dict(weights := run.pipe.state_dict())
-    assert_same_tensors(run.masters(), {name: weights[name].float() for name in before}, 0)
+    run.optimizer.param_groups[0]["lr"] = 0
+    assert_same_tensors(run.train([0]).masters(), {name: weights[name].float() for name in before}, 0)
 
 
 def test_exports_hold_the_weights_in_their_own_dtype(tmp_path):
@@ -173,3 +174,40 @@ def test_frozen_and_float32_parameters_get_no_master():
     optimizer.step()
     state = pipe._session.cluster.ranks[0].state
     assert [name for name in state.tensors if state.master(name) is not None] == ["b.weight", "b.bias"]
+
+
+@pytest.mark.parametrize("way", ["copy_to_model", "load_state_dict", "freeze", "optimizer's state dict"])
+def test_loaded_masters_outlast_what_a_script_does_before_its_first_step(way, tmp_path):
+    first, second = fixed().train(range(3)), fixed()
+    first.pipe.save(tmp_path, first.optimizer)
+    second.model.requires_grad_(way != "freeze")
+    second.pipe.load(tmp_path, second.optimizer)
+    second.model.requires_grad_(True)
+    if way == "copy_to_model":
+        second.pipe.copy_to_model()
+        second.pipe.save(tmp_path, second.optimizer)  # which deletes the files that the masters are still to come from
+    elif way == "load_state_dict":
+        second.model.load_state_dict(second.pipe.state_dict())
+    elif way == "optimizer's state dict":
+        assert_same_tensors(second.masters(), first.masters(), 0)
+    assert_same_tensors(second.train([3]).masters(), first.train([3]).masters(), 0)
+
+
+class Decay(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float32, "autocast": BF16}])
+def test_an_optimizer_may_write_to_a_parameter_that_has_no_gradient(options):
+    run = Run(Decay, gpus=1, **options).train([0])
+    run.model.blocks.requires_grad_(False)
+    run.train([1, 2])
+    state = run.pipe._session.cluster.ranks[0].state
+    name, start = "blocks.0.0.weight", run.model.blocks[0][0].weight.detach()
+    for value in (state.cast(name, BF16), state.read("masters")[name].bfloat16()):
+        assert torch.equal(value.cpu(), start.bfloat16() / 8)

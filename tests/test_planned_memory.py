@@ -105,3 +105,15 @@ def test_a_limit_far_below_the_devices_memory_is_for_the_tensors_alone():
     assert min(high.plan.reserved_memory) > 384 * MIB
     assert low.report_data()["hardware"] == high.report_data()["hardware"] == "h100"
     assert "CUDA context" in high.report() and "CUDA context" not in low.report()
+    reopened = pipecompile.compile(TiedLM(), 2, example_inputs=text(), plan=high.plan, memory_limit="1MiB")
+    assert reopened.plan.reserved_memory == (0, 0)
+
+
+def test_an_optimizer_that_takes_all_gradients_at_once_is_held_to_the_limit():
+    model, x = wide(BF16)
+    options = {"example_inputs": x, "master_weights": True, "grad_dtype": BF16, "optimizer_bytes": 0}
+    limit = 1.05 * pipecompile.compile(model, 1, **options).plan.peak_memory[0]
+    with pytest.raises(pipecompile.PlanError, match="optimizer_bytes=5"):
+        pipecompile.compile(model, 1, memory_limit=limit, **options).optimizer(
+            torch.optim.Adafactor(model.parameters())
+        )

@@ -1,12 +1,14 @@
 """Mixed precision within a step: the weights' casts, and the dtype in which gradients add up."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import pipecompile
+from pipecompile.ir.plan import Cut
 from pipecompile.runtime import operators
 from tests.eager import assert_same_tensors, assert_step_matches, eager_step, gradients_of
 from tests.models import WIDTH, Net, TiedLM, around, mlp, rows, text
@@ -192,3 +194,23 @@ def test_adding_a_product_into_a_wider_total(shape, dtype, is_transposed, device
 def test_bad_options(options, error):
     with pytest.raises(error, match=f"{next(iter(options))} must be"):
         pipecompile.compile(mlp(), 2, **options)
+
+
+def test_a_sum_that_would_overflow_float16_skips_the_update():
+    model = Net(lambda net, x: net.a(x).float().sum()).half()
+    pipe = pipecompile.compile(model, 1, microbatches=8, autocast=torch.float16)
+    optimizer = pipe.optimizer(torch.optim.SGD(model.parameters(), lr=1e-6))
+    pipe._session.gradients.loss_scale.value = 1.0
+    pipe.step(torch.full((8, WIDTH), 1e4).half())  # each row's gradient fits, and their sum does not
+    optimizer.step()
+    assert torch.equal(pipe.state_dict()["a.weight"], model.a.weight)
+
+
+def test_a_stored_cut_between_the_casts_of_a_bias_and_a_weight_stays_before_their_layer():
+    model, x = mlp(), rows()
+    plan = pipecompile.compile(model, 2, example_inputs=x, split_at=["c"], schedule="1f1b", autocast=BF16).plan
+    cuts = list(plan.binding.cuts)
+    cuts[plan.stages[1].start - 1] = Cut("c", "_to_copy", 1, after="c.bias", before="c.weight")
+    stored = replace(plan, binding=replace(plan.binding, cuts=tuple(cuts)))
+    pipe = pipecompile.compile(model, 2, example_inputs=x, plan=stored, autocast=BF16)
+    assert pipe.stages[1].parameter_names[0] == "c.weight"

@@ -10,7 +10,6 @@ import copy
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,6 @@ from pipecompile.checkpoint.manifest import Entries
 from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
 from pipecompile.driver.loss_scale import LossScale
 from pipecompile.driver.optimizer import PipelineOptimizer
-from pipecompile.driver.precision import Precision
 from pipecompile.driver.session import Session
 from pipecompile.errors import CheckpointError
 from pipecompile.ir.dtypes import MASTER_DTYPE
@@ -59,9 +57,8 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
 
     weights = session.weights
     session.gradients.zero(list(session.gradients.holders), set_to_none=True)
-    weights.load_blueprints(
-        {name: _blueprint(saved, weights.in_model[name], session.precision) for name, saved in tensors.items()}
-    )
+    blueprints = {name: _blueprint(saved, weights.in_model[name]) for name, saved in tensors.items()}
+    weights.load_blueprints(blueprints, _masters(session, keys, run, tensors))
     weights.revert(sorted(keys.optional & weights.stepped - tensors.keys()))
     weights.stepped |= keys.optional & tensors.keys()
     session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
@@ -89,7 +86,8 @@ def close_unneeded_files(session: Session) -> None:
 
 def _keep_open(session: Session, more: Iterable[str]) -> None:
     weights = session.weights
-    waiting = {id(tensor) for name, tensor in weights.in_model.items() if weights.has_blueprint(name)}
+    unread = (name for name in weights.in_model if weights.has_blueprint(name) or weights.awaits_master(name))
+    waiting = {id(weights.in_model[name]) for name in unread}
     session.unread = {key: saved for key, saved in session.unread.items() if key in waiting}
     states = [
         value for each in session.optimizers for state in each.waiting_state().values() for value in state.values()
@@ -213,16 +211,19 @@ def _shared_out(records: Iterable[Record], ranks: int) -> list[list[Record]]:
     return shares
 
 
-def _blueprint(saved: SavedTensor, like: Tensor, precision: Precision) -> Blueprint:
-    """For the model's tensor. What was saved with more bits than that has becomes its master weight."""
-    blueprint = _reading(saved, like, like.dtype)
-    if precision.has_master(like) and like.requires_grad and saved.dtype.itemsize > like.itemsize:
-        return replace(blueprint, master=_reading(saved, like, MASTER_DTYPE))
-    return blueprint
+def _masters(session: Session, keys: Keys, run: Run, tensors: Mapping[str, SavedTensor]) -> dict[str, Blueprint]:
+    """What was saved as a master weight becomes one again, as does a trainable weight that was saved in float32."""
+    masters, saved_as_masters = {}, set(run.get("masters", ()))
+    for name, saved in tensors.items():
+        weight = session.weights.in_model[name]
+        is_wanted = weight.requires_grad or keys.of[name] in saved_as_masters
+        if session.precision.has_master(weight) and is_wanted and saved.dtype.itemsize > weight.itemsize:
+            masters[name] = _blueprint(saved, weight, MASTER_DTYPE)
+    return masters
 
 
-def _reading(saved: SavedTensor, like: Tensor, dtype: torch.dtype) -> Blueprint:
-    """In the memory order of the model's tensor."""
+def _blueprint(saved: SavedTensor, like: Tensor, dtype: torch.dtype | None = None) -> Blueprint:
+    """In the memory order of the model's tensor, and by default in its dtype."""
     layout = torch.empty_like(like, device="meta", dtype=dtype)
     view = View(0, layout.untyped_storage().nbytes(), layout.dtype, tuple(layout.shape), layout.stride(), 0)
     return Blueprint((Call(saved.read, (), {}, (view,)),), (view,))

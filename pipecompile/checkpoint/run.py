@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from torch import Tensor
 
@@ -24,6 +24,8 @@ class SavedOptimizer(TypedDict):
 class Run(TypedDict):
     tensors: list[str]
     """The keys of the parameters and the persistent buffers, with every alias."""
+    masters: NotRequired[list[str]]
+    """The keys under which a master weight stands in its weight's place."""
     module_states: dict[str, Any]
     """By a module's name, what its `get_extra_state` returned."""
     optimizers: list[SavedOptimizer]

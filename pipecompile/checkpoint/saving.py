@@ -62,6 +62,7 @@ def _write_state(
         described.append(_describe(optimizer, keys, states, f"{OURS}optimizer.{index}.", entries))
     run = Run(
         tensors=list(keys.required),
+        masters=[keys.of[name] for name, saved in tensors.items() if saved.dtype != weights.in_model[name].dtype],
         module_states={name: module.get_extra_state() for name, module in stateful_modules(session.model).items()},
         optimizers=described,
         loss_scale=asdict(session.gradients.loss_scale),
@@ -76,7 +77,7 @@ def _whole(weights: Weights, name: str, pieces: Mapping[str, SavedTensor], file:
     """Before the first step no rank holds a tensor. Then it passes through this process."""
     if weights.is_placed(name):
         return SavedTensor.cat([pieces[label] for label in weights.labels([name])])
-    return file.add_tensor(weights.read([name], masters=True)[name])
+    return file.add_tensor((weights.read_masters([name]) or weights.read([name]))[name])
 
 
 def _states(

@@ -46,10 +46,20 @@ class Gradients:
         """
         self.collect()
         if self._is_finite == "unchecked":
-            norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (math.inf, optimized)))
-            self._is_finite = bool(norms.isfinite().all())
+            self._is_finite = self._are_within(optimized, math.inf) and self._survive_rounding(optimized)
             self.loss_scale.update(self._is_finite)
         return self._is_finite
+
+    def _are_within(self, labels: Collection[str], limit: float) -> bool:
+        norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (math.inf, labels)))
+        return bool((norms < limit).all())
+
+    def _survive_rounding(self, optimized: Collection[str]) -> bool:
+        """A sum that float32 holds may overflow when an optimizer gets it in float16."""
+        tensors, dtype_of = self._weights.in_model, self._precision.optimizer_dtype
+        narrow = self._weights.labels(name for name in tensors if dtype_of(tensors[name]) is torch.float16)
+        labels = set(narrow).intersection(optimized)
+        return not labels or self._are_within(labels, torch.finfo(torch.float16).max)
 
     def _rescale(self, factor: float) -> None:
         if self.holders and factor != self._factor:

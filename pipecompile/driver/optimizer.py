@@ -97,12 +97,11 @@ class PipelineOptimizer(Optimizer):
             session.begin(insist=False)
             self._follow_assignments()
             found = self.whole_state(session.cluster.call(Rank.optimizer_state, lambda rank: (self.key,)))
-            found = self._with_masters(found)
         else:
             waiting = self.waiting_state().items()
             found = {name: {key: value_of(value) for key, value in state.items()} for name, state in waiting}
         common, own = self.common(), (self.state, self.param_groups)
-        state = {session.weights.in_model[name]: entries for name, entries in found.items()}
+        state = {session.weights.in_model[name]: entries for name, entries in self._with_masters(found).items()}
         self.state = defaultdict(dict, state | common.state)
         self.param_groups = [group | common.settings[index] for index, group in enumerate(self.param_groups)]
         try:
@@ -122,11 +121,15 @@ class PipelineOptimizer(Optimizer):
 
     def _with_masters(self, state: dict[str, dict[Any, Any]]) -> dict[str, dict[Any, Any]]:
         """An optimizer without state, such as plain SGD, has master weights too."""
-        weights, precision = self._session.weights, self._session.precision
-        names = [name for group in self.names() for name in group if precision.has_master(weights.in_model[name])]
-        stepped = [name for name in names if name in state or not weights.stepped.isdisjoint(weights.labels([name]))]
-        masters = weights.read(stepped, masters=True)
-        return state | {name: state.get(name, {}) | {MASTER_WEIGHT: each.float()} for name, each in masters.items()}
+        names = [name for group in self.names() for name in group if name in state or self._has_master(name)]
+        masters = self._session.weights.read_masters(names if self._recipe.master_weights else [])
+        return state | {name: {MASTER_WEIGHT: master} | state.get(name, {}) for name, master in masters.items()}
+
+    def _has_master(self, name: str) -> bool:
+        """A parameter that has always been frozen has none."""
+        weights = self._session.weights
+        is_trained = weights.in_model[name].requires_grad or not weights.stepped.isdisjoint(weights.labels([name]))
+        return is_trained and self._session.precision.has_master(weights.in_model[name])
 
     def _undo_rounding(self, loaded: dict[str, Any]) -> None:
         """`Optimizer.load_state_dict` casts state to its parameter's dtype, where it needs the master weight's."""
@@ -185,7 +188,7 @@ class PipelineOptimizer(Optimizer):
             Whole(
                 home=self.homes(name)[0][1],
                 owners=[(piece, weights.owner(piece.label)) for piece in weights.pieces(name)],
-                has_master=self._recipe.master_weights,
+                has_master=self._has_master(name),
             )
             for name in names
             if weights.is_placed(name) and weights.pieces(name)[0].rows is not None

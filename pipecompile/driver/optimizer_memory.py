@@ -30,6 +30,8 @@ def check_state_fits(
         pieces = [piece for piece in pieces_of(name, splits) if piece.label in trainers]
         if not pieces or not tensor.numel() or (size := sizes.get(id(tensor))) is None:
             continue
+        if not recipe.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
+            size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
         home = trainers[pieces[0].label][0]
         for piece in pieces:
             rank, count = trainers[piece.label][0], piece.of(tensor.detach()).numel()

@@ -185,6 +185,8 @@ def _following(options: Options, plan: Any) -> Options:
     if name := next(filter(conflicts.get, conflicts), None):
         raise PlanError(f"{name}= does not agree with plan=, which has settled that. Leave one of them out.")
     hardware = options.limited(options.hardware or plan.hardware)
+    if options.memory_limit is not None and not any(each.reserved(peers=1) for each in hardware):
+        plan = _without_reserve(plan)
     for rank, (peak, each) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
         if peak > each.memory * (1 + 1e-12):
             raise PlanError(
@@ -193,6 +195,12 @@ def _following(options: Options, plan: Any) -> Options:
             )
     limited = (replace(old, memory=new.memory) for old, new in zip(plan.hardware, hardware, strict=True))
     return replace(options, plan=replace(plan, hardware=tuple(limited)), microbatches=plan.microbatches)
+
+
+def _without_reserve(plan: Plan) -> Plan:
+    """For a limit that applies to the tensors alone."""
+    hardware = tuple(replace(each, context_memory=0, connection_memory=0) for each in plan.hardware)
+    return checked(replace(plan, hardware=hardware))
 
 
 def _count(name: str, value: Any, limit: int) -> int:

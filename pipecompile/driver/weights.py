@@ -13,6 +13,8 @@ from pipecompile.capture import private
 from pipecompile.driver.executable import Executable
 from pipecompile.driver.homes import Homes
 from pipecompile.errors import PipeCompileError, warn
+from pipecompile.ir.dtypes import restored_master
+from pipecompile.ir.pieces import Piece
 from pipecompile.runtime.blueprint import Blueprint
 from pipecompile.runtime.cluster import Cluster
 from pipecompile.runtime.moves import Mover, in_rounds
@@ -53,6 +55,8 @@ class Weights:
         """Values given to `load` that no rank holds yet."""
         self._blueprints = dict(blueprints)
         """For tensors that no rank holds yet and whose values are not the model's: how to make them, or an error."""
+        self._masters: dict[str, Blueprint] = {}
+        """From a checkpoint, for weights that no rank holds yet. They outlast a copy back to the model."""
         self._first = _without(blueprints, dict(model.named_parameters()))
         """Those of buffers that `compile` was given."""
         self._ahead = {name for name in blueprints if not self.in_model[name].is_meta}
@@ -88,17 +92,28 @@ class Weights:
         for names in self._chunks(name for name in wanted if name not in blueprints):
             self._store(self.read(names), missing)
             self._now_held(names, missing)
+        self._build_masters()
 
-    def read(self, names: Iterable[str], masters: bool = False) -> dict[str, Tensor]:
-        """The present values, or their master weights where they have any. Those no rank holds yet are not copies."""
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The present values. Those that no rank holds yet are not copies."""
         names = list(names)
-        values = self.fetch(list(filter(self.is_placed, names)), "masters" if masters else "values")
-        for name, blueprint in self._blueprints_of(names).items():
-            values[name] = (blueprint.master if masters and blueprint.master else blueprint).build(name)
+        values = self.fetch(list(filter(self.is_placed, names)), "values")
+        values |= {name: blueprint.build(name) for name, blueprint in self._blueprints_of(names).items()}
         local = self.in_model | self._loaded
         for chunk in self._chunks([name for name in names if name not in values]):
             values |= self._from_first({name: local[name].detach() for name in chunk})
         return {name: values[name] for name in names}
+
+    def read_masters(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """The master weights, of those that have any."""
+        masters = self.fetch(list(filter(self.is_placed, names)), "masters")
+        for name in filter(self.awaits_master, names):
+            master = restored_master(self.read([name])[name], self._masters[name].build(name))
+            masters |= {} if master is None else {name: master}
+        return {name: master for name, master in masters.items() if master.dtype != self.in_model[name].dtype}
+
+    def awaits_master(self, name: str) -> bool:
+        return name in self._masters
 
     def latest_stamp(self, name: str) -> object:
         """A new object after each value that is loaded or taken over from the model."""
@@ -135,11 +150,11 @@ class Weights:
         self._loaded |= {name: value for name, value in values.items() if not self.is_placed(name)}
         self._upload({name: value for name, value in values.items() if self.is_placed(name)})
         self._stamp(values)
-        self._blueprints = _without(self._blueprints, values)
+        self._blueprints, self._masters = _without(self._blueprints, values), _without(self._masters, values)
         self._ahead -= values.keys()
         self._ahead |= {name for name, value in values.items() if not _equal(value, self.in_model[name])}
 
-    def load_blueprints(self, blueprints: Mapping[str, Blueprint]) -> None:
+    def load_blueprints(self, blueprints: Mapping[str, Blueprint], masters: Mapping[str, Blueprint]) -> None:
         """New values that the ranks make for themselves: at once, or when the tensors are first placed."""
         if placed := {name: blueprint for name, blueprint in blueprints.items() if self.is_placed(name)}:
             self._build(placed, self.holders)
@@ -147,13 +162,14 @@ class Weights:
         self._loaded = _without(self._loaded, blueprints)
         self._stamp(blueprints)
         self._ahead |= blueprints.keys()
+        self._masters = {**_without(self._masters, blueprints), **masters}
+        self._build_masters()
 
     def restore_masters(self, masters: Mapping[str, Tensor]) -> None:
         """For weights that the ranks hold. Each takes effect only where it rounds to the weight."""
 
         def arguments(names: list[str], rank: int) -> tuple[dict[str, Tensor]]:
-            own = (piece for name in names for piece in self.pieces(name) if self.owner(piece.label) == rank)
-            return ({piece.label: piece.of(masters[piece.name]) for piece in own},)
+            return ({piece.label: piece.of(masters[name]) for name in names for piece in self._owned(name, rank)},)
 
         for names in self._chunks(filter(self.is_placed, masters)):
             self._cluster.call(Rank.restore_masters, partial(arguments, names))
@@ -163,7 +179,7 @@ class Weights:
         model, first = self.in_model, self._first
         self.load({name: model[name].detach() for name in names if not model[name].is_meta})
         hollow = (name for name in names if model[name].is_meta)
-        self.load_blueprints({name: each for name in hollow if isinstance(each := first.get(name), Blueprint)})
+        self.load_blueprints({name: each for name in hollow if isinstance(each := first.get(name), Blueprint)}, {})
         self.stepped.difference_update(names)
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
@@ -272,7 +288,7 @@ class Weights:
         self._homes.rename(moved)
         self._stamps, self.stepped = renamed(self._stamps, moved), {labels.get(each, each) for each in self.stepped}
         self._loaded, self._blueprints = renamed(self._loaded, moved), renamed(self._blueprints, moved)
-        self._first = renamed(self._first, moved)
+        self._first, self._masters = renamed(self._first, moved), renamed(_without(self._masters, gone), moved)
         self._ahead = set(renamed(dict.fromkeys(self._ahead), moved))
 
         lost = [name for name in gone if name in self._ahead and name not in self.in_model]
@@ -313,11 +329,23 @@ class Weights:
             mine = {
                 name: [each for each in self.pieces(name) if rank in ranks.get(each.label, ())] for name in blueprints
             }
-            owned = {label for label in parameters if ranks.get(label, [])[:1] == [rank]}
-            return [(blueprints[name], pieces) for name, pieces in mine.items() if pieces], parameters, owned
+            return [(blueprints[name], pieces) for name, pieces in mine.items() if pieces], parameters
 
         parameters = self._parameters(blueprints)
         self._cluster.call(Rank.build, arguments)
+
+    def _build_masters(self) -> None:
+        """Those whose weights are on the ranks by now."""
+
+        def arguments(rank: int) -> tuple[object, ...]:
+            return ([(each, pieces) for name, each in due.items() if (pieces := self._owned(name, rank))],)
+
+        if due := {name: each for name, each in self._masters.items() if self.is_placed(name)}:
+            self._cluster.call(Rank.build_masters, arguments)
+            self._masters = _without(self._masters, due)
+
+    def _owned(self, name: str, rank: int) -> list[Piece]:
+        return [piece for piece in self.pieces(name) if self.owner(piece.label) == rank]
 
     def _parameters(self, names: Iterable[str]) -> frozenset[str]:
         return frozenset(self.labels(name for name in names if isinstance(self.in_model[name], nn.Parameter)))

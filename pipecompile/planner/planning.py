@@ -208,11 +208,12 @@ def _does_not_fit(least: Outcome, constraints: Constraints, margin: float) -> Do
     reserved = least.problem.reserved_memory(least.candidate.partition)[rank]
     weights -= reserved
     outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
+    passing = "activations, or the update's temporaries," if margin else "activations"
     ways = ["Raise gpus or memory_limit", "use smaller micro-batches" if name == "auto" else "use schedule='auto'"]
     ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
     return DoesNotFitError(
         f"no {'' if name == 'auto' else f'{name} '}plan fits {format_bytes(least.problem.hardware[rank].memory)} per "
         f"rank; the least found is {format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
-        f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and activations "
+        f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and {passing} "
         f"{format_bytes(max(0.0, needed - weights - reserved))}. {', or '.join(ways)}."
     )

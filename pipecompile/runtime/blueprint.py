@@ -85,8 +85,6 @@ class Blueprint:
     """There are several if the files hold a tied tensor under several names. They must be equal."""
     reads_blanks: bool = False
     """Some storage is written only piece by piece, and the pieces may leave gaps."""
-    master: Blueprint | None = None
-    """Makes the master weight, of which the tensor is the rounded value."""
 
     @property
     def is_random(self) -> bool:

@@ -91,9 +91,17 @@ class OptimizerShard:
         names = [name for name, parameter in self._parameters.items() if parameter.grad is not None]
         if self._recipe.is_elementwise:
             self._step_in_chunks(names)
-        elif self._parameters:  # it may count its steps, so it takes exactly one
-            with self._held.updating(names, self._recipe.master_weights):
-                self.optimizer.step()
+        elif self._parameters:
+            self._step_at_once(names)
+
+    def _step_at_once(self, names: Sequence[str]) -> None:
+        """An optimizer that we do not know may count its steps, or write to a parameter that has no gradient."""
+        held, others = self._held, self._parameters.keys() - names
+        with_masters = {name for name in others if held.master(name) is not None}
+        for name in others - with_masters:
+            held.written(name)
+        with held.updating([*names, *with_masters], self._recipe.master_weights):
+            self.optimizer.step()
 
     def _step_in_chunks(self, names: Sequence[str]) -> None:
         groups = self.optimizer.param_groups

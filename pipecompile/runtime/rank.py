@@ -84,17 +84,17 @@ class Rank:
         for name, master in masters.items():
             self.state.restore_master(name, master)
 
-    def build(
-        self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]], parameters: frozenset[str], owned: Container[str]
-    ) -> None:
+    def build_masters(self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]]) -> None:
+        for blueprint, pieces in blueprints:
+            whole = blueprint.build(pieces[0].name)
+            self.restore_masters({piece.label: piece.of(whole) for piece in pieces})
+
+    def build(self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]], parameters: frozenset[str]) -> None:
         for blueprint, pieces in blueprints:
             whole = blueprint.build(pieces[0].name)
             for piece in pieces:
                 self.state.store(piece.label, piece.of(whole), piece.label in parameters, piece.rows is not None)
             del whole
-            if blueprint.master is not None and (own := [piece for piece in pieces if piece.label in owned]):
-                master = blueprint.master.build(own[0].name)
-                self.restore_masters({piece.label: piece.of(master) for piece in own})
 
     def fetch(self, names: Sequence[str], kind: Kind) -> dict[str, Tensor]:
         tensors = self.state.read(kind)

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pipecompile.ir.dtypes import MASTER_DTYPE, is_half
+from pipecompile.ir.dtypes import MASTER_DTYPE, is_half, restored_master
 
 T = TypeVar("T")
 Kind = Literal["values", "gradients", "masters"]
@@ -84,12 +84,8 @@ class State:
         return self._masters.get(name)
 
     def restore_master(self, name: str, master: Tensor) -> None:
-        """Take it where it rounds to the weight. Elsewhere the weight has been given a newer value."""
-        weight = self.tensors[name].detach()
-        if is_half(weight.dtype) and master.shape == weight.shape:
-            master = master.to(self.device, MASTER_DTYPE)
-            restored = torch.empty_like(weight, dtype=MASTER_DTYPE)
-            self._masters[name] = torch.where(master.to(weight.dtype) == weight, master, weight, out=restored)
+        if (restored := restored_master(self.tensors[name].detach(), master)) is not None:
+            self._masters[name] = restored
 
     @contextmanager
     def updating(self, names: Iterable[str], master_weights: bool) -> Iterator[None]:
