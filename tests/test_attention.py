@@ -410,6 +410,25 @@ def without_gradient(model, q, k, v):
     return weights.softmax(-1) @ v
 
 
+def scaled_in_place(model, q, k, v):
+    weights = q @ k.mT
+    weights /= 3
+    return weights.softmax(-1) @ v
+
+
+def scaled_without_gradient(model, q, k, v):
+    weights = q @ k.mT
+    with torch.no_grad():
+        weights /= 3
+    return weights.softmax(-1) @ v
+
+
+def scaled_through_data(model, q, k, v):
+    weights = scores(q, k)
+    weights.data.mul_(3)
+    return weights.softmax(-1) @ v
+
+
 def keys_changed_later(model, q, k, v):
     k, v = k[:, ::2] * 1, v[:, ::2] * 1
     result = F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
@@ -434,6 +453,9 @@ FORMS = {
     "detached": (lambda m, q, k, v: causal_probabilities(q, k).detach() @ v, []),
     "without gradient": (without_gradient, []),
     "custom derivative": (lambda m, q, k, v: Doubled.apply(causal_probabilities(q, k)) @ v, []),
+    "scaled in place": (scaled_in_place, ["full"]),
+    "scaled without gradient": (scaled_without_gradient, []),
+    "scaled through data": (scaled_through_data, []),
     "hooked": (hooked, []),
     "also returned": (also_returned, []),
     "second derivative": (second_derivative, []),
@@ -441,7 +463,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(FORMS, ["custom derivative", "also returned"]))
+@pytest.mark.parametrize("name", cases(FORMS, ["custom derivative", "scaled without gradient", "also returned"]))
 def test_spelled_out_attention_is_fused_only_where_that_is_the_same(name):
     attend, expected = FORMS[name]
     pipe, reference = compile_with_reference(Decoder(attend), 1, microbatches=1, hardware="h100")

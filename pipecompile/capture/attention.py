@@ -13,6 +13,7 @@ import enum
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -80,6 +81,8 @@ class AttentionRewriter(TorchFunctionMode):
         self._patterns: dict[Hashable, Pattern] = {}
         self._kernels: dict[Hashable, str | None] = {}
         self._fused_products: set[Node] = set()
+        self._unseen_by_autograd: set[Node] = set()
+        """A write under `no_grad` or through `.data` is among these, though a gradient still passes its tensor."""
         self._has_own_derivative = self._drops_without_gradients = False
         self._bypassed: set[Any] = set()
         self._watched: set[Any] = set()
@@ -111,10 +114,18 @@ class AttentionRewriter(TorchFunctionMode):
             self._tensors |= {self._recorder.node_of(each): each for each in args if _is_traced(each)}
         elif func in _READ_GRADIENTS or func is torch.autograd.grad:
             private.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
-        result = func(*args, **kwargs)
+        result = self._call(func, args, kwargs)
         if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(_is_traced, args)):
             fused = self._fuse(args[0], args[1], result)
             return result if fused is None else fused
+        return result
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        nodes = self._recorder.graph.nodes
+        last = next(reversed(nodes))
+        result = func(*args, **kwargs)
+        if not (torch.is_grad_enabled() and isinstance(result, Tensor) and result.requires_grad):
+            self._unseen_by_autograd.update(takewhile(lambda node: node is not last, reversed(nodes)))
         return result
 
     def _attend(self, call: _Call) -> Tensor:
@@ -213,7 +224,8 @@ class AttentionRewriter(TorchFunctionMode):
         query, key = map(self._tensor_of, softmax.factors)
         if query is None or key is None or not self._are_operands(query, key, value, probabilities):
             return None
-        if (bypassed := _autograd_nodes_between([query, key], probabilities)) is None:
+        bypassed = _autograd_nodes_between([query, key], probabilities)
+        if bypassed is None or (bypassed and not self._unseen_by_autograd.isdisjoint(softmax.scalings)):
             self._has_own_derivative = True
             return None
         query, key, value = (

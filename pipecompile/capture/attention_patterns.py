@@ -31,6 +31,8 @@ class Softmax:
     scale: float = 1.0
     masks: tuple[Mask, ...] = ()
     dropout: float = 0.0
+    scalings: tuple[Node, ...] = ()
+    """The operators after the product that multiply, divide or drop out."""
 
     @property
     def factors(self) -> list[Node]:
@@ -57,15 +59,16 @@ def attention_softmax(probabilities: Node, number: Number) -> Softmax | None:
     Anything else on the way, such as a cap on the scores or a cast that loses precision, gives None.
     """
     dtypes: set[torch.dtype] = set()
-    node, dropout = _before_copies(probabilities, dtypes), 0.0
+    node = _before_copies(probabilities, dtypes)
+    after = Softmax(node)
     if is_getitem(node) and node.args[1] == 0 and op_name(operands(node)[0]) == "native_dropout":
         given = arguments(operands(node)[0])
         if given["train"] is False or not isinstance(given["p"], float) or given["p"] >= 1:
             return None
-        node, dropout = _before_copies(given["input"], dtypes), given["p"]
+        node, after = _before_copies(given["input"], dtypes), replace(after, dropout=given["p"], scalings=(node,))
     if op_name(node) != "_softmax" or arguments(node)["dim"] not in (-1, len(tensor_type(node).shape) - 1):
         return None
-    found = _scores(operands(node)[0], Softmax(node, dropout=dropout), number, dtypes)
+    found = _scores(operands(node)[0], after, number, dtypes)
     if found is None:
         return None
     narrowest = tensor_type(found.product).dtype
@@ -94,6 +97,9 @@ def _readings(node: Node, after: Softmax, number: Number) -> Iterator[tuple[Any,
     """Each operand that could hold the scores, with what the node then does to them."""
     name, given = op_name(node), arguments(node)
 
+    def scaled(scale: float) -> Softmax:
+        return replace(after, scale=scale, scalings=(*after.scalings, node))
+
     def hides(value: Any) -> bool:
         score = number(value)
         return score is not None and score * after.scale <= hiding_limit(tensor_type(node).dtype)
@@ -101,11 +107,11 @@ def _readings(node: Node, after: Softmax, number: Number) -> Iterator[tuple[Any,
     if name in ("mul", "add") and given.get("alpha", 1) == 1:
         for scores, other in ((given["self"], given["other"]), (given["other"], given["self"])):
             if name == "mul" and (factor := number(other)) and factor > 0:
-                yield scores, replace(after, scale=after.scale * factor)
+                yield scores, scaled(after.scale * factor)
             elif name == "add" and isinstance(other, Node) and tensor_type(other).dtype.is_floating_point:
                 yield scores, _with_added(after, other)
     elif name == "div" and not given.get("rounding_mode") and (divisor := number(given["other"])) and divisor > 0:
-        yield given["self"], replace(after, scale=after.scale / divisor)
+        yield given["self"], scaled(after.scale / divisor)
     elif name == "masked_fill" and hides(given["value"]):
         yield given["self"], replace(after, masks=(*after.masks, Mask(given["mask"], "hides")))
     elif name == "where" and hides(given["other"]):
