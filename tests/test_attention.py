@@ -479,6 +479,17 @@ def test_dropout_is_fused_where_the_kernel_takes_it(device):
     assert rates == ([0.25] if device == "cuda" else [])
 
 
+@pytest.mark.cuda_trace
+def test_two_products_share_the_elements_that_one_dropout_keeps():
+    def attend(model, q, k, v):
+        probabilities = F.dropout(causal_probabilities(q, k), 0.5)
+        return probabilities @ v - probabilities @ v
+
+    model, batch = Decoder(attend), tokens()
+    expected = model(batch).detach()
+    torch.testing.assert_close(pipecompile.compile(model, 1, hardware="h100").step(batch), expected)
+
+
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()

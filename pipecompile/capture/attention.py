@@ -221,6 +221,8 @@ class AttentionRewriter(TorchFunctionMode):
         softmax = attention_softmax(self._recorder.node_of(probabilities), self._number)
         if softmax is None or tensor_type(softmax.product).dtype != result.dtype:
             return None
+        if softmax.dropout and softmax.product in self._fused_products:
+            return None  # a second kernel would drop other elements than the first
         query, key = map(self._tensor_of, softmax.factors)
         if query is None or key is None or not self._are_operands(query, key, value, probabilities):
             return None
