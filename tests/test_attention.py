@@ -242,6 +242,12 @@ def test_a_mask_of_the_wrong_shape_is_still_refused():
         pipecompile.compile(model, 2, hardware="h100").step(tokens())
 
 
+def test_a_view_that_needs_the_layout_of_the_models_own_kernel():
+    """On the CPU a mask of three axes gets no fused kernel, and so a contiguous result."""
+    model = Decoder(lambda m, q, k, v: F.scaled_dot_product_attention(q, k, v, tril(q)[None]).view(-1).view(q.shape))
+    assert_step_matches(*compile_with_reference(model, 1, hardware="h100", device="cpu"), tokens())
+
+
 @pytest.mark.slow
 def test_a_row_as_long_as_the_buffer():
     assert kinds(stepped(Decoder(spelled_out, layers=2), tokens(length=LONGEST))[0]) == ["causal"] * 2

@@ -83,8 +83,9 @@ class Tracer:
     def trace(self) -> list[Node]:
         """Record the whole call. Returns the nodes of the model's forward pass.
 
-        Only what follows attention shows whether it could be rewritten: the model may return the probabilities, or
-        take a second derivative, which fused kernels lack. Then this starts again, and rewrites less.
+        Only what follows attention shows whether it could be rewritten: the model may return the probabilities, view
+        the result in a way that a fused kernel's layout does not allow, or take a second derivative, which fused
+        kernels lack. Then this starts again, and rewrites less.
         """
         subject = self._subject
         state = Snapshot({"model": subject.model, "loss": subject.loss_fn, "batch": self._batch.structure.references})
@@ -93,7 +94,7 @@ class Tracer:
                 forward = self._record_call(complete=True)
                 if not self._attention.has_gone_too_far():
                     return forward
-            except RuntimeError as error:
+            except (RuntimeError, ValueError) as error:  # a stand-in's `view` raises the latter
                 if self._attention.used is Scope.NOTHING or isinstance(error, _NOT_FROM_REWRITING):
                     raise
                 traceback.clear_frames(error.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
