@@ -435,6 +435,12 @@ def scaled_through_data(model, q, k, v):
     return weights.softmax(-1) @ v
 
 
+def broadcast_by_einsum(model, q, k, v):
+    """The result is laid out with the tokens before the heads."""
+    result = torch.einsum("bhij,bhjd->bhid", causal_probabilities(q, k)[:, :1], v).transpose(1, 2)
+    return result.view(*result.shape[:2], WIDTH).view(result.shape).transpose(1, 2)
+
+
 def keys_changed_later(model, q, k, v):
     k, v = k[:, ::2] * 1, v[:, ::2] * 1
     result = F.scaled_dot_product_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1))
@@ -462,6 +468,7 @@ FORMS = {
     "scaled in place": (scaled_in_place, ["full"]),
     "scaled without gradient": (scaled_without_gradient, []),
     "scaled through data": (scaled_through_data, []),
+    "broadcast by einsum": (broadcast_by_einsum, []),
     "hooked": (hooked, []),
     "also returned": (also_returned, []),
     "second derivative": (second_derivative, []),

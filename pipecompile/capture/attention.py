@@ -318,7 +318,9 @@ def _as_matmul(equation: Any, *operands: Any) -> tuple[Tensor, Tensor] | None:
         right = right.mT
     elif second != inner + column:
         return None
-    return (left, right) if left.shape[-1] == right.shape[-2] else None
+    if left.shape[:-2] != right.shape[:-2] or left.shape[-1] != right.shape[-2] or left.shape[-1] == 1:
+        return None  # where einsum broadcasts, its result has another layout, and autocast may not apply
+    return left, right
 
 
 def _as_heads(operand: Tensor, probabilities: Tensor) -> Tensor:
