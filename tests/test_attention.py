@@ -271,6 +271,14 @@ def test_a_buffer_is_followed_and_read_only_when_it_changes(monkeypatch):
         assert_step_matches(pipe, reference, tokens(length=length))
 
 
+def test_a_buffer_that_is_loaded_through_data_before_the_first_step():
+    pipe, reference = compile_with_reference(Decoder(spelled_out), 1, hardware="h100", example_inputs=(tokens(),))
+    assert kinds(pipe) == ["causal"]
+    for model in (pipe._subject.model, reference):
+        model.lower.data.fill_(1)
+    assert_step_matches(pipe, reference, tokens())
+
+
 @pytest.mark.slow
 def test_a_buffer_that_the_forward_pass_changes():
     def attend(model, q, k, v):

@@ -19,7 +19,8 @@ class Revisions:
         weights = self._weights
         tensor, stamp = weights.in_model[name], weights.latest_stamp(name)
         state = id(tensor), id(stamp), tensor.data_ptr(), private.version(tensor)
-        if name in weights.stepped or name not in self._seen or self._seen[name][0] != state:
+        is_unwatched = name in weights.stepped or not weights.holders  # the first step also takes writes to `.data`
+        if is_unwatched or name not in self._seen or self._seen[name][0] != state:
             self._seen[name] = state, tensor, stamp  # held, so that no other object gets their ids
             self._counts[name] = self._counts.get(name, 0) + 1
         return self._counts[name]
