@@ -231,3 +231,16 @@ def test_an_example_without_labels_does_not_prevent_training():
     pipe, reference = compile_with_reference(TiedLM(), 3, example_inputs=text()["tokens"])
     assert_step_matches(pipe, reference, **text())
     assert any(event.kind != "F" and event.end > event.start for event in pipe.plan.timeline)
+
+
+@pytest.mark.parametrize("size", [1, 2**19])
+def test_a_plain_tensor_that_python_reads_is_written_through_data(size):
+    model, x = Net(lambda net, x: net.chain(x).mean() * (2 if net.flag.any() else 1)), rows()
+    model.flag = torch.zeros(size)
+    pipe, reference = compile_with_reference(model, 1, example_inputs=x)
+    if size == 1:  # a small one is followed between steps too
+        assert_step_matches(pipe, reference, x)
+        assert_step_matches(pipe, reference, x)
+    for each in (model, reference):
+        each.flag.data.fill_(1)
+    assert_step_matches(pipe, reference, x)

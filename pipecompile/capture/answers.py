@@ -17,7 +17,7 @@ T = TypeVar("T")
 Reader = Callable[[str, str], Tensor]
 """From a source's `ctx` method and name to its real value."""
 REVISION = "revision"
-"""Given to a Reader in place of a method, it asks for a number that changes whenever that buffer does."""
+"""Given to a Reader in place of a method, it asks for a number that changes whenever that tensor does."""
 
 MOST_ANSWERS = 1024
 LARGEST_INPUT = 2**18
@@ -25,18 +25,22 @@ LARGEST_INPUT = 2**18
 
 
 class Answers:
-    """To one question about a graph, by the sizes and the values that it reads. The trace watches its constants."""
+    """To one question about a graph, by the sizes and the values that it reads."""
 
     def __init__(self, graph: Graph) -> None:
         self._inputs = [label(node) for node in body(graph) if method(node) == "input"]
         self._buffers = [label(node) for node in body(graph) if method(node) == "buffer"]
-        self._revisions: list[int] = []
+        self._constants = [label(node) for node in body(graph) if method(node) == "constant"]
+        self._revisions: list[Hashable] = []
         self._answers: dict[Hashable, Any] = {}
         self.about_buffers: dict[Any, Any] = {}
-        """What the question has learned on the way. It is forgotten when a buffer changes."""
+        """What the question has learned on the way. It is forgotten when a buffer or a constant changes."""
 
     def find(self, question: Callable[[Reader, Sizes], T], read: Reader, sizes: Sizes) -> T:
-        revisions = [int(read(REVISION, name)) for name in self._buffers]
+        revisions: list[Hashable] = [int(read(REVISION, name)) for name in self._buffers]
+        for name in self._constants:  # the trace watches their versions, which miss a write through `.data` or NumPy
+            constant = read("constant", name)
+            revisions.append(int(read(REVISION, name)) if constant.numel() > LARGEST_INPUT else _digest(constant))
         if revisions != self._revisions:
             self._revisions, self._answers, self.about_buffers = revisions, {}, {}
         inputs = [read("input", name) for name in self._inputs]

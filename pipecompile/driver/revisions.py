@@ -17,6 +17,9 @@ class Revisions:
     def of(self, name: str) -> int:
         """A number that stays the same only while the buffer's value does."""
         weights = self._weights
+        if name not in weights.in_model:  # a constant, which the ranks are given at the first step
+            self._counts[name] = self._counts.get(name, 0) + (not weights.holders)
+            return self._counts[name]
         tensor, stamp = weights.in_model[name], weights.latest_stamp(name)
         state = id(tensor), id(stamp), tensor.data_ptr(), private.version(tensor)
         is_unwatched = name in weights.stepped or not weights.holders  # the first step also takes writes to `.data`
