@@ -71,6 +71,7 @@ def test_a_config_gives_json_and_a_plan_that_compile_takes(plan, tmp_path):
     assert repr(pipecompile.compile(model, 2, plan="o/plan.json")) == "Pipeline(LlamaForCausalLM, gpus=2)"
 
 
+@pytest.mark.slow
 def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
     flags = "--gpus 2 --batch 4 --length 5 --optimizer-bytes 0 --split-layers off --out o --ir"
     status, out, _ = plan(f"nets.py:with_inputs {flags}")
@@ -102,7 +103,8 @@ def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
         (". --gpus 2", "has no config.json"),
     ],
 )
-def test_a_mistake_gets_one_line_and_status_2(plan, words, message):
+def test_a_mistake_gets_one_line_and_status_2(plan, words, message, monkeypatch):
+    monkeypatch.setattr("pipecompile.planner.planning.PROGRESS_DELAY_SECONDS", 600)  # a busy machine would show it
     status, out, errors = plan(words)
     (line,) = errors.replace("a line of the file's own\n", "").splitlines()
     assert (status, out) == (2, "") and line.startswith("pipecompile: error: ") and message in line

@@ -135,6 +135,7 @@ def in_place(net, x):
     return (net.c(g).square() + part.sum(1, keepdim=True) + net.a.weight.softmax(0)[0]).mean()
 
 
+@pytest.mark.slow
 def test_every_pair_of_cuts_around_in_place_operators(monkeypatch):
     """Cuts that the planner would never choose: between a view and its write, or a weight and its use."""
     monkeypatch.setattr(Terrain, "units", lambda self, at_least=1, forced=(): Units(tuple(forced or chosen(self))))

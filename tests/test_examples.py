@@ -20,9 +20,8 @@ def test_quickstart_prints_its_plan_and_learns():
     assert losses(output)[-1] < losses(output)[0] / 10
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("bfloat16", 0.02), pytest.param("float32", 1e-3, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("float32", 1e-3)])
 def test_finetune_follows_the_unsplit_run_and_saves(dtype, tolerance, tmp_path):
     words = [f"w{index}" for index in range(VOCAB)]
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="w0"))

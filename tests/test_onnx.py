@@ -37,6 +37,7 @@ def names(values):
     return [value["name"] if isinstance(value, dict) else value.name for value in values]
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_with_fully_masked_queries(tmp_path):
     settings = {"num_hidden_layers": 1, "sliding_window": 4}
     model, inputs = ZOO["mixtral"](**settings)
@@ -85,6 +86,7 @@ def test_names_weights_modes_and_manifest_after_training(tmp_path):
     assert largest_error(tmp_path, trained, text()) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_meta_model_exports_its_structure_or_the_weights_of_its_files(tmp_path, monkeypatch):
     real, x = nn.Sequential(nn.Linear(WIDTH, 64), nn.Linear(64, WIDTH)), rows(5)
     with torch.device("meta"):
@@ -101,6 +103,7 @@ def test_a_meta_model_exports_its_structure_or_the_weights_of_its_files(tmp_path
     torch.testing.assert_close(run_chain(tmp_path, {"input": x, **real.state_dict()})["output"], real(x))
 
 
+@pytest.mark.slow
 def test_an_operator_that_onnx_lacks_becomes_our_own_node(tmp_path):
     model = Net(lambda net, x: wobble(net.a(x), 0.25))
     with torch.no_grad(), pytest.warns(pipecompile.PipeCompileWarning, match="cannot express tests::wobble, so"):
@@ -135,6 +138,7 @@ def test_a_mask_may_select_another_number_of_elements(tmp_path):
     torch.testing.assert_close(pipe(**batches[1]), model(**batches[1]))
 
 
+@pytest.mark.slow
 def test_outputs_that_repeat_or_clash_and_a_length_that_no_received_value_shows(tmp_path):
     def body(net, x):
         flat = net.b(net.a(x.flatten(0, 1))).view(x.shape) / x.shape[1]

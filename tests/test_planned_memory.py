@@ -86,6 +86,7 @@ def test_the_context_and_each_peer_take_memory(replicas, peers):
     """The first and the last rank talk to each other too, about the tied weight."""
     h100 = pipecompile.Hardware.preset("h100")
     options = {"example_inputs": text(12), "schedule": "1f1b", "microbatches": 2, "replicas": replicas}
+    options |= {"recompute": False, "offload": False}
     plan = pipecompile.compile(TiedLM(), 4 * replicas, hardware=h100, **options).plan
     for peak, count in zip(plan.peak_memory, peers, strict=True):
         assert 0 < peak - h100.context_memory - count * h100.connection_memory < MIB

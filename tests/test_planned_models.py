@@ -156,6 +156,7 @@ def test_presets_and_mixed_devices(short_search):
     assert list(map(len, mixed.stages)) == [4, 8]
 
 
+@pytest.mark.slow
 def test_the_count_of_microbatches_follows_overheads_and_memory(short_search):
     model, x = wide()
 

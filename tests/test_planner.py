@@ -117,6 +117,7 @@ def test_gpipe_idles_as_published_and_only_its_memory_grows():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_auto_is_never_worse_than_a_named_schedule_at_its_memory(seed):
     generator = random.Random(seed)
     gpus = generator.randint(1, 4)

@@ -58,6 +58,7 @@ def test_training_follows_eager_with_tied_weights_and_uneven_padding(gpus, repli
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "mixtral"])
+@pytest.mark.slow
 def test_stock_models(name):
     model, inputs = ZOO[name]()
     pipe, reference = compile_with_reference(model, 4, replicas=2, schedule="1f1b")
@@ -156,7 +157,9 @@ def test_a_failure_in_one_replica_undoes_the_step_in_all():
 def test_the_plan_and_the_profile_are_of_one_pipeline_and_its_rows():
     pipe = pipecompile.compile(mlp(), 4, replicas=2, example_inputs=rows(16), microbatches=4, hardware="a100")
     alone = pipecompile.compile(mlp(), 2, example_inputs=rows(8), microbatches=4, hardware="a100")
-    assert (pipe.plan.timeline, pipe.plan.peak_memory) == (alone.plan.timeline, alone.plan.peak_memory)
+    to_the_other_replica = alone.plan.hardware[0].connection_memory
+    assert pipe.plan.timeline == alone.plan.timeline
+    assert list(pipe.plan.peak_memory) == [peak + to_the_other_replica for peak in alone.plan.peak_memory]
     assert pipe.profile(rows(16)).peak_memory == alone.profile(rows(8)).peak_memory
     assert "one of 2 replicas" in pipe.report()
     again, reference = compile_with_reference(mlp(), 6, replicas=3, plan=pipe.plan)

@@ -114,6 +114,7 @@ def test_the_planned_peak_is_the_measured_one(deep, options):
         assert 0.97 <= plan / measured <= 1.1
 
 
+@pytest.mark.slow
 def test_a_limit_is_kept_with_no_more_saving_than_it_needs(deep):
     plain = planned(deep)
     peak, times = max(plain.plan.peak_memory), [plain.plan.step_time]
@@ -135,6 +136,7 @@ def test_the_cheapest_values_are_recomputed_first(deep):
 
 
 @pytest.mark.parametrize("options", [{"recompute": False, "offload": False}, {"schedule": "auto", "microbatches": 4}])
+@pytest.mark.slow
 def test_the_least_memory_that_an_error_gives_is_enough(deep, options):
     with pytest.raises(PlanError, match=r"weights, gradients and optimizer state take .* and activations") as caught:
         planned(deep, memory_limit="100KiB", **options)

@@ -190,6 +190,7 @@ def test_a_meta_model_gets_the_same_initial_weights_in_pieces():
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_inspection_shows_the_pieces(tmp_path):
     pipe, reference = one_stage_per_unit(LM(tied=False), 2, batch := text(), split_layers={"head.weight": 3})
     assert "head.weight is split into 3 pieces of about 16 rows, on ranks 0, 1." in " ".join(pipe.report().split())

@@ -1,9 +1,11 @@
+import pytest
 import torch
 
 from tests.launching import run, torchrun
 from tests.onnx_chain import run_chain
 
 
+@pytest.mark.slow
 def test_the_first_rank_writes_what_all_ranks_hold(tmp_path):
     (tmp_path / "plan.json").write_text("the user's")
     run(*torchrun(2), "tests/torchrun_exports.py", str(tmp_path))

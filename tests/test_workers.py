@@ -95,6 +95,7 @@ def test_64_mib_messages_both_ways_and_then_a_killed_worker():
         pipe.step(x, target=x)
 
 
+@pytest.mark.slow
 def test_a_stalled_worker_is_named_at_the_timeout():
     pipe = pipecompile.compile(mlp(), 2, device="cpu", timeout=3)
     pipe.step(rows())
@@ -121,6 +122,7 @@ def test_workers_outlive_the_thread_that_started_them_and_end_at_ctrl_c():
     assert workers(pipe)[0].poll() is not None
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_does_not_outlive_a_killed_parent():
     script = """
         import os, signal, pipecompile

@@ -13,6 +13,7 @@ from tests.eager import assert_loop_matches, assert_step_matches, compile_with_r
 from tests.zoo import ZOO, causal_inputs
 
 LOOPED = ["resnet", "clip"]
+SLOW_TO_TRACE = ["mamba2", "nemotron_h"]
 SMALLER = [("gpt2", 1), ("bert", 2)]
 SHALLOW = {
     "mamba2": {"num_hidden_layers": 1},
@@ -24,7 +25,11 @@ SHALLOW = {
 """To save time. `python -m benchmarks.zoo` checks all of them at their full depth."""
 
 
-@pytest.mark.parametrize(("name", "gpus"), [*((name, 4) for name in ZOO if name not in LOOPED), *SMALLER])
+def on_four_ranks(name):
+    return pytest.param(name, 4, marks=[pytest.mark.slow] if name in SLOW_TO_TRACE else [])
+
+
+@pytest.mark.parametrize(("name", "gpus"), [*(on_four_ranks(name) for name in ZOO if name not in LOOPED), *SMALLER])
 def test_loss_and_gradients_are_eagers(name, gpus):
     model, inputs = ZOO[name](**SHALLOW.get(name, {"num_hidden_layers": 2}))
     pipe, reference = compile_with_reference(model, gpus, microbatches=3)
@@ -53,6 +58,7 @@ def test_experts_in_a_python_loop():
 
 @pytest.mark.parametrize("kind", [DenseNet, UNet, Translator, Recurrent])
 @pytest.mark.filterwarnings("ignore:batch_norm", "ignore:enable_nested_tensor")
+@pytest.mark.slow
 def test_architectures_in_plain_pytorch(kind):
     pipe, reference = compile_with_reference(kind(), 4, microbatches=3)
     for size in ((7, 8), (6, 4)):
