@@ -65,8 +65,9 @@ def batches():
     generator = torch.Generator().manual_seed(0)  # the same batches on every rank
     for _ in range(args.steps):
         chosen = torch.randint(len(rows), (args.batch,), generator=generator).tolist()
-        batch = tokenizer.pad({"input_ids": [rows[index] for index in chosen]}, return_tensors="pt")
-        yield {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+        batch = tokenizer.pad({"input_ids": [rows[at] for at in chosen]}, padding_side="right", return_tensors="pt")
+        # No token that counts can see padding on its right. So the model needs no mask, and attention is plain causal.
+        yield {"input_ids": batch.input_ids, "labels": batch.input_ids.masked_fill(batch.attention_mask == 0, -100)}
 
 
 dtype = getattr(torch, args.dtype)
