@@ -55,6 +55,7 @@ def test_attention_dropout_repeats_under_a_seed():
     assert losses[0] == losses[1] != losses[2]
 
 
+@pytest.mark.cuda_trace
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_the_host_never_waits_for_the_device_within_a_step(autocast, monkeypatch):
     def strictly(*arguments, run=Executor.run):
@@ -64,7 +65,7 @@ def test_the_host_never_waits_for_the_device_within_a_step(autocast, monkeypatch
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    model, inputs = ZOO["llama"]()
+    model, inputs = ZOO["llama"](num_hidden_layers=1)
     options = {"microbatches": 3, "offload": True, "split_layers": {"lm_head": 3}, "autocast": autocast}
     pipe = pipecompile.compile(model, 1, device="cuda", **options)
     monkeypatch.setattr(Executor, "run", strictly)

@@ -19,6 +19,7 @@ from pipecompile.capture import private
 from pipecompile.capture.lessons import UnfitError
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.trial_conditions import without_tf32
+from pipecompile.ir.dtypes import is_half
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.sizes import ROWS, Sizes, concrete, has_rows, lengths, row_symbols
 from pipecompile.ir.structure import Structure
@@ -95,7 +96,7 @@ class Trials:
 
     def _judged_in_float32(self, findings: Findings) -> Findings:
         """With autocast or TF32, the parts differ from the whole by rounding. A wider tolerance would hide mixing."""
-        values = [each.float() if isinstance(each, Tensor) and _is_half(each) else each for each in self._values]
+        values = [each.float() if isinstance(each, Tensor) and is_half(each.dtype) else each for each in self._values]
         call = replace(self._call, autocast=None)
         trials = Trials(call, values, self._shapes, self._arguments, self._sizes, self._device, self._is_thorough)
         trials._is_exact = True
@@ -301,10 +302,6 @@ class Trials:
                 if at is not None and not _is_close(chosen(after, at, 1 - first), chosen(before, at, 1 - first)):
                     return False
         return True
-
-
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 def _is_close(found: Tensor, expected: Tensor, tolerance: float = 1e-5) -> bool:
