@@ -4,7 +4,7 @@
     python -m benchmarks.inductor zoo [NAME ...]
 
 schedules  A small Llama under every schedule, and with recomputation, offload and autocast.
-zoo        The models of tests/zoo.py. Their micro-batches are uneven, and the second batch has another length.
+zoo        The models of tests/support/zoo.py. Their micro-batches are uneven, and the second batch has another length.
 
 The exit status is 1 if a loss or a gradient is off by more than 1e-4, or under autocast by more than 5e-2.
 """
@@ -17,8 +17,8 @@ import torch
 
 import pipecompile
 from pipecompile.planner.schedules import SCHEDULES
-from tests.eager import TOLERANCE, assert_loop_matches, assert_step_matches, compile_with_reference
-from tests.zoo import ZOO
+from tests.support.eager import TOLERANCE, assert_loop_matches, assert_step_matches, compile_with_reference
+from tests.support.zoo import ZOO
 
 SAVINGS = [{"recompute": True}, {"offload": True}, {"autocast": torch.bfloat16}]
 

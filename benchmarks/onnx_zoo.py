@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 import pipecompile
-from tests.onnx_chain import check_files, dynamic_axes, largest_error, read_manifest
-from tests.zoo import ZOO
+from tests.support.onnx_chain import check_files, dynamic_axes, largest_error, read_manifest
+from tests.support.zoo import ZOO
 
 TOLERANCE = 1e-4
 

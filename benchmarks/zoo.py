@@ -1,4 +1,4 @@
-"""Train each model of tests/zoo.py on four worker processes, and compare it with eager over two batches.
+"""Train each model of tests/support/zoo.py on four worker processes, and compare it with eager over two batches.
 
     python -m benchmarks.zoo [NAME ...]
 
@@ -10,8 +10,8 @@ import sys
 import warnings
 
 import pipecompile
-from tests.eager import assert_loop_matches, assert_step_matches, compile_with_reference
-from tests.zoo import ZOO
+from tests.support.eager import assert_loop_matches, assert_step_matches, compile_with_reference
+from tests.support.zoo import ZOO
 
 for name in sys.argv[1:] or ZOO:
     model, inputs = ZOO[name](batch=8)

@@ -21,24 +21,24 @@ from pipecompile.ir.plan import KEEP, Plan
 from pipecompile.ir.program import Channel
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.passes.count_labels import count_labels
-from pipecompile.passes.epilogue import pool_statistics
-from pipecompile.passes.fuse_accumulation import fuse_accumulation
-from pipecompile.passes.fuse_rms_norm import fuse_rms_norm
-from pipecompile.passes.hoist_casts import hoist_casts
-from pipecompile.passes.keep_alignment import keep_alignment
-from pipecompile.passes.offload import offload
-from pipecompile.passes.partition import partition
-from pipecompile.passes.recompute import recompute
-from pipecompile.passes.seed_random import seed_random
-from pipecompile.passes.separate_gradients import separate_gradients
-from pipecompile.passes.share_masks import share_masks
-from pipecompile.passes.simplify import simplify
-from pipecompile.passes.split_backward import split_backward
-from pipecompile.passes.split_batch import split_batch
-from pipecompile.passes.split_convolutions import split_convolutions
-from pipecompile.passes.trim_backward import trim_backward
-from pipecompile.passes.units import Terrain
+from pipecompile.passes.analysis.units import CutPoints
+from pipecompile.passes.canonicalize.count_labels import count_labels
+from pipecompile.passes.canonicalize.separate_gradients import separate_gradients
+from pipecompile.passes.canonicalize.simplify import simplify
+from pipecompile.passes.canonicalize.split_convolutions import split_convolutions
+from pipecompile.passes.microbatch.epilogue import pool_statistics
+from pipecompile.passes.microbatch.split_batch import split_batch
+from pipecompile.passes.optimize.fuse_accumulation import fuse_accumulation
+from pipecompile.passes.optimize.fuse_rms_norm import fuse_rms_norm
+from pipecompile.passes.optimize.hoist_casts import hoist_casts
+from pipecompile.passes.optimize.keep_alignment import keep_alignment
+from pipecompile.passes.optimize.share_masks import share_masks
+from pipecompile.passes.optimize.trim_backward import trim_backward
+from pipecompile.passes.stages.offload import offload
+from pipecompile.passes.stages.partition import partition
+from pipecompile.passes.stages.recompute import recompute
+from pipecompile.passes.stages.seed_random import seed_random
+from pipecompile.passes.stages.split_backward import split_backward
 
 GRAPH_PASSES = (
     simplify,
@@ -75,10 +75,10 @@ def stage_graphs(
     levels = plan.recomputed or (KEEP,) * len(plan.layers)
     changes = (layer for layer in range(1, len(levels)) if levels[layer] != levels[layer - 1])
     firsts = sorted({*changes, *(span.start for span in plan.stages)})
-    terrain = Terrain(joint, sizes)
-    positions = [0, *terrain.locate([plan.binding.cuts[layer - 1] for layer in firsts[1:]])]
+    cut_points = CutPoints(joint, sizes)
+    positions = [0, *cut_points.locate([plan.binding.cuts[layer - 1] for layer in firsts[1:]])]
     cuts = [positions[firsts.index(span.start)] for span in plan.stages[1:]]
-    stages, channels = partition(split_backward(joint, terrain.units(len(plan.stages), forced=cuts)), cuts)
+    stages, channels = partition(split_backward(joint, cut_points.units(len(plan.stages), forced=cuts)), cuts)
     observe("split_backward", joint)
 
     def finished(stage: StageGraphs, span: range) -> StageGraphs:

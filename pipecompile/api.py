@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
-from pipecompile.capture.tracer import Subject
-from pipecompile.driver import agreement, launch
-from pipecompile.driver.layout import check_parameters
-from pipecompile.driver.options import (
+from pipecompile.capture.tracer import ModelAndLoss
+from pipecompile.compiler.options import (
     Options,
     planning_options,
     with_call_options,
     with_model_options,
     with_split_layers,
 )
-from pipecompile.driver.precision import Precision
+from pipecompile.compiler.precision import Precision
+from pipecompile.compiler.strategy import check_parameters
+from pipecompile.driver import agreement, launch
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
-from pipecompile.loading.blueprints import draft_blueprints
+from pipecompile.loading.deferring import defer_initialization
 from pipecompile.pipeline import Pipeline
 from pipecompile.planner.planning import best_plan
 from pipecompile.planner.problem import Problem
@@ -122,9 +122,11 @@ def compile(
     cluster = launch.open_cluster(options, kind)
     cluster.agree(lambda: agreement.of_model(model, loss_fn, weights))
     options = replace(options, nodes=tuple(cluster.gather(launch.node())))
-    subject = Subject(model, loss_fn, cluster.device)
-    blueprints = draft_blueprints(model, weights, cluster)
-    return Pipeline(subject, options, cluster, partial(launch.check_devices, options, kind), example, blueprints)
+    model_and_loss = ModelAndLoss(model, loss_fn, cluster.device)
+    deferred_tensors = defer_initialization(model, weights, cluster)
+    return Pipeline(
+        model_and_loss, options, cluster, partial(launch.check_devices, options, kind), example, deferred_tensors
+    )
 
 
 def plan_layers(

@@ -10,30 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipecompile.capture.answers import REVISION
+from pipecompile.capture.answers import REVISION, Query
 from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
-from pipecompile.capture.tracer import NoLossError, Subject
-from pipecompile.driver.compiler import Compiler
-from pipecompile.driver.executable import Executable
-from pipecompile.driver.layout import USUAL_MICROBATCHES_PER_RANK
-from pipecompile.driver.options import Options
+from pipecompile.capture.tracer import ModelAndLoss, NoLossError
+from pipecompile.compiler.compiler import Compiler
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.options import Options
+from pipecompile.compiler.strategy import USUAL_MICROBATCHES_PER_RANK
 from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
-from pipecompile.emit import sources
-from pipecompile.emit.files import PathLike, checked_path, on_first_rank, write_text
-from pipecompile.emit.perfetto import trace_json
-from pipecompile.emit.report.page import fragment, page
-from pipecompile.emit.report.summary import Summary, summarize
-from pipecompile.emit.report.terminal import Report
 from pipecompile.errors import PipeCompileError
-from pipecompile.guessing.trials import Guess, Guesser
-from pipecompile.inspection import RankProgram, Stage
+from pipecompile.export import sources
+from pipecompile.export.guessing.guesser import Guess, Guesser
+from pipecompile.export.report.page import fragment, page
+from pipecompile.export.report.summary import Summary, summarize
+from pipecompile.export.report.terminal import Report
+from pipecompile.export.views import RankProgram, Stage
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.perfetto import trace_json
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.runtime.blueprint import Blueprint, Stored
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.launch.cluster import Cluster
+from pipecompile.runtime.deferred import DeferredTensor, Stored
+from pipecompile.utils.files import PathLike, checked_path, on_first_rank, write_text
 
 
 class Inspectable:
@@ -41,17 +42,17 @@ class Inspectable:
 
     def __init__(
         self,
-        subject: Subject,
+        model_and_loss: ModelAndLoss,
         options: Options,
         cluster: Cluster,
         example: Batch | None,
-        blueprints: Mapping[str, Blueprint | str],
+        deferred_tensors: Mapping[str, DeferredTensor | str],
     ) -> None:
-        self._subject, self._options = subject, options
-        self._compiler = Compiler(subject, options, cluster)
-        self._session = Session(subject.model, cluster, blueprints, options.precision)
+        self._model_and_loss, self._options = model_and_loss, options
+        self._compiler = Compiler(model_and_loss, options, cluster)
+        self._session = Session(model_and_loss.model, cluster, deferred_tensors, options.precision)
         self._revisions = Revisions(self._session.weights)
-        self._has_weight_files = any(map(_reads_files, blueprints.values()))
+        self._has_weight_files = any(map(_reads_files, deferred_tensors.values()))
         self._batch: Batch | None = None
         """That of `_session.latest`, for exports that trace again."""
         self._guess: Guess | None = None
@@ -60,7 +61,7 @@ class Inspectable:
         """The latest result of `profile`, with what it measured."""
         if example is not None:
             try:
-                self._compile(example, training=subject.loss_fn is None or example.has_target)
+                self._compile(example, training=model_and_loss.loss_fn is None or example.has_target)
             except NoLossError:
                 self._compile(example, training=False)
 
@@ -99,11 +100,13 @@ class Inspectable:
         if self._session.latest is not None:
             raise PipeCompileError("this pipeline has seen a batch, so nothing is left to guess; compile a new one")
         options = self._options
-        compiler = Compiler(self._subject, options, self._session.cluster)  # the real batch gets a plan of its own
+        compiler = Compiler(
+            self._model_and_loss, options, self._session.cluster
+        )  # the real batch gets a plan of its own
         guesser = Guesser(
-            self._subject,
+            self._model_and_loss,
             lambda batch, training: compiler.executable(batch, training, partial(self._read, batch)),
-            partial(self._capture, self._subject, False),
+            partial(self._capture, self._model_and_loss, False),
             options.batch_axes,
             max(options.microbatches or 0, USUAL_MICROBATCHES_PER_RANK * options.ranks) * options.replicas,
             rows,
@@ -124,8 +127,8 @@ class Inspectable:
         """Trace again, and write the graphs as text: as captured, and after each pass."""
         path, executable = checked_path(folder, "folder"), self._inspected()
         dtype = executable.staged.trace.autocast
-        with torch.autocast(self._subject.device.type, dtype, enabled=dtype is not None):
-            trace = self._capture(self._subject, executable.staged.training, self._traced_batch())
+        with torch.autocast(self._model_and_loss.device.type, dtype, enabled=dtype is not None):
+            trace = self._capture(self._model_and_loss, executable.staged.training, self._traced_batch())
         sources.export_ir(path, trace, executable, self._once)
 
     def export_onnx(self, folder: PathLike, *, weights: bool | None = None) -> None:
@@ -134,15 +137,15 @@ class Inspectable:
         The files hold the pipeline's present weights. Without `weights` they hold the structure alone, which is the
         default for a model on the meta device that has neither run nor been given values.
         """
-        from pipecompile.emit.onnx.export import export
-        from pipecompile.emit.onnx.tracing import eval_trace
+        from pipecompile.export.onnx.export import export
+        from pipecompile.export.onnx.tracing import eval_trace
 
         if not isinstance(weights, bool | None):
             raise TypeError(f"weights must be True, False or None, not {weights!r}")
         path, executable = checked_path(folder, "folder"), self._inspected()
         batch = replace(self._traced_batch(bare=True), outputs=())
-        on_cpu = replace(self._subject, device=torch.device("cpu"), rewrites_attention=False)
-        traced = partial(eval_trace, self._subject.model, batch, partial(self._capture, on_cpu, False))
+        on_cpu = replace(self._model_and_loss, device=torch.device("cpu"), rewrites_attention=False)
+        traced = partial(eval_trace, self._model_and_loss.model, batch, partial(self._capture, on_cpu, False))
         is_wanted = self._has_values() if weights is None else weights
         export(path, executable, self._summary(), traced, self._values() if is_wanted else None, self._once)
 
@@ -170,13 +173,13 @@ class Inspectable:
 
     def _has_values(self) -> bool:
         weights = self._session.weights
-        parameters = [name for name, _ in self._subject.model.named_parameters()]
+        parameters = [name for name, _ in self._model_and_loss.model.named_parameters()]
         is_given = (name in weights.in_model and weights.has_value(name) for name in parameters)
-        return self._has_weight_files or (all(is_given) and not any(map(weights.has_blueprint, parameters)))
+        return self._has_weight_files or (all(is_given) and not any(map(weights.is_deferred, parameters)))
 
     def _values(self) -> Callable[[Any], Mapping[str, Tensor]]:
         """Reads parameters and buffers by name."""
-        weights, model = self._session.weights, self._subject.model
+        weights, model = self._session.weights, self._model_and_loss.model
         if self._is_open():
             self._session.begin(insist=False)
             return weights.read
@@ -207,13 +210,13 @@ class Inspectable:
             self._session.latest, self._batch, self._stages, self._guess = executable, batch, None, None
         return executable
 
-    def _capture(self, subject: Subject, training: bool, batch: Batch) -> Trace:
-        return capture(subject, batch, training, partial(self._read, batch))
+    def _capture(self, model_and_loss: ModelAndLoss, training: bool, batch: Batch) -> Trace:
+        return capture(model_and_loss, batch, training, partial(self._read, batch))
 
-    def _read(self, batch: Batch, kind: str, name: str) -> Tensor:
+    def _read(self, batch: Batch, kind: Query, name: str) -> Tensor:
         if kind == REVISION:
             return torch.tensor(self._revisions.of(name), device="cpu")
-        return batch.tensors[name] if kind == "input" else self._session.weights.read([name])[name]
+        return batch.tensors[name] if kind is Op.INPUT else self._session.weights.read([name])[name]
 
     def _inspected(self) -> Executable:
         if self._session.latest is not None:
@@ -235,9 +238,9 @@ class Inspectable:
         return self._measured[1] if self._measured and self._measured[0].plan == self.plan else None
 
     def _summary(self) -> Summary:
-        executable, name = self._inspected(), type(self._subject.model).__name__
+        executable, name = self._inspected(), type(self._model_and_loss.model).__name__
         return summarize(executable, name, self._guess.description if self._guess else None, self._profile())
 
 
-def _reads_files(blueprint: Blueprint | str) -> bool:
-    return isinstance(blueprint, Blueprint) and any(isinstance(call.function, Stored) for call in blueprint.calls)
+def _reads_files(deferred: DeferredTensor | str) -> bool:
+    return isinstance(deferred, DeferredTensor) and any(isinstance(call.function, Stored) for call in deferred.calls)

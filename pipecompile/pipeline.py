@@ -14,22 +14,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
-from pipecompile.capture.tracer import Subject
+from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.checkpoint import export, resuming, saving
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.options import Options
+from pipecompile.driver.data_shards import joined
 from pipecompile.driver.optimizer import PipelineOptimizer, own_optimizers
-from pipecompile.driver.options import Options
 from pipecompile.driver.session import Session
-from pipecompile.driver.shards import joined
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
-from pipecompile.emit.files import PathLike
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.inspectable import Inspectable
 from pipecompile.ir.profile import Profile
-from pipecompile.quantities import parse_bytes
-from pipecompile.runtime.blueprint import Blueprint
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.launch.cluster import Cluster
+from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.transport import as_bytes
+from pipecompile.utils.files import PathLike
+from pipecompile.utils.quantities import parse_bytes
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Pipeline(Inspectable):
 
     def __init__(
         self,
-        subject: Subject,
+        model_and_loss: ModelAndLoss,
         options: Options,
         cluster: Cluster,
         check_devices: Callable[[], None],
         example: Batch | None,
-        blueprints: Mapping[str, Blueprint | str],
+        deferred_tensors: Mapping[str, DeferredTensor | str],
     ) -> None:
-        super().__init__(subject, options, cluster, example, blueprints)
+        super().__init__(model_and_loss, options, cluster, example, deferred_tensors)
         self._check_devices = check_devices
         self._warned_of_old_gradients = False
         self._session.model_guard.arm()
@@ -107,7 +107,7 @@ class Pipeline(Inspectable):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run forward only, and return what the model would, on the CPU and without autograd history."""
         return self._run(
-            read_batch(self._subject.model, args, kwargs, NO_TARGET, self._options.batch_axes), training=False
+            read_batch(self._model_and_loss.model, args, kwargs, NO_TARGET, self._options.batch_axes), training=False
         )
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -119,7 +119,7 @@ class Pipeline(Inspectable):
 
     def train(self, mode: bool = True) -> Self:
         """Set the model's mode, which the next call follows."""
-        self._subject.model.train(mode)
+        self._model_and_loss.model.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -127,13 +127,13 @@ class Pipeline(Inspectable):
 
     @property
     def training(self) -> bool:
-        return self._subject.model.training
+        return self._model_and_loss.model.training
 
     def _training_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        if self._subject.loss_fn is not None and "target" not in kwargs:
+        if self._model_and_loss.loss_fn is not None and "target" not in kwargs:
             raise TypeError("this pipeline has a loss_fn, so step() needs its target: pipe.step(..., target=y)")
-        target = NO_TARGET if self._subject.loss_fn is None else kwargs.pop("target")
-        return read_batch(self._subject.model, args, kwargs, target, self._options.batch_axes)
+        target = NO_TARGET if self._model_and_loss.loss_fn is None else kwargs.pop("target")
+        return read_batch(self._model_and_loss.model, args, kwargs, target, self._options.batch_axes)
 
     def _run(self, batch: Batch, training: bool, scale: float = 1.0) -> Any:
         result = self._session.runner.run(self._executable(batch, training), batch, scale)
@@ -275,7 +275,7 @@ class Pipeline(Inspectable):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Pipeline({type(self._subject.model).__name__}, gpus={self._options.gpus})"
+        return f"Pipeline({type(self._model_and_loss.model).__name__}, gpus={self._options.gpus})"
 
 
 def _describe(batch: Batch) -> dict[str, object]:

@@ -93,7 +93,7 @@ def strict_ranks(request, monkeypatch, device):
     import torch
 
     from pipecompile.driver import launch
-    from tests.strict import StrictCluster
+    from tests.support.strict import StrictCluster
 
     torch.manual_seed(0)
     if request.node.get_closest_marker("processes") is None:

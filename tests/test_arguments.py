@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import pipecompile
-from tests.eager import assert_step_matches, compile_with_reference
-from tests.launching import ROOT
-from tests.models import TiedLM, mlp, rows, text
+from tests.support.eager import assert_step_matches, compile_with_reference
+from tests.support.launching import ROOT
+from tests.support.models import TiedLM, mlp, rows, text
 
 
 @pytest.mark.parametrize(

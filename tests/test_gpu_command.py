@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from benchmarks.gpu.results import Results
-from tests.launching import ROOT
+from tests.support.launching import ROOT
 
 
 def records_in(path):

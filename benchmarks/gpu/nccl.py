@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from benchmarks.jobs import ROOT, Job, commands
-from tests.nccl_script import CASES
+from tests.scripts.nccl_script import CASES
 
 LAUNCHES = ("python", "torchrun")
 
@@ -32,7 +32,7 @@ def run(args, results):
 
 
 def training(launch, device):
-    return two_ranks(launch, "tests/nccl_script.py", device)
+    return two_ranks(launch, "tests/scripts/nccl_script.py", device)
 
 
 def error_of(job, case, seconds):

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.jobs import ROOT
 
 MARKERS = "models or cuda_trace or gpu"
-ELSEWHERE = "tests/test_cuda.py::test_two_ranks_train_over_nccl"
+ELSEWHERE = "tests/end_to_end/test_cuda.py::test_two_ranks_train_over_nccl"
 """The part `nccl` runs it."""
 MINIATURE = "test_zoo and gpt2"
 MAX_WORKERS = 14

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from pipecompile.ir.graph import body, label, method
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import body, ctx_key, ctx_op
 from pipecompile.ir.sizes import Sizes
 
 T = TypeVar("T")
-Reader = Callable[[str, str], Tensor]
-"""From a source's `ctx` method and name to its real value."""
-REVISION = "revision"
-"""Given to a Reader in place of a method, it asks for a number that changes whenever that tensor does."""
+Query = Op | Literal["revision"]
+Reader = Callable[[Query, str], Tensor]
+"""From a source's operation and name to its real value."""
+REVISION: Final = "revision"
+"""Given to a Reader in place of an operation, it asks for a number that changes whenever that tensor does."""
 
 MOST_ANSWERS = 1024
 LARGEST_INPUT = 2**18
@@ -28,9 +30,9 @@ class Answers:
     """To one question about a graph, by the sizes and the values that it reads."""
 
     def __init__(self, graph: Graph) -> None:
-        self._inputs = [label(node) for node in body(graph) if method(node) == "input"]
-        self._buffers = [label(node) for node in body(graph) if method(node) == "buffer"]
-        self._constants = [label(node) for node in body(graph) if method(node) == "constant"]
+        self._inputs = [ctx_key(node) for node in body(graph) if ctx_op(node) is Op.INPUT]
+        self._buffers = [ctx_key(node) for node in body(graph) if ctx_op(node) is Op.BUFFER]
+        self._constants = [ctx_key(node) for node in body(graph) if ctx_op(node) is Op.CONSTANT]
         self._revisions: list[Hashable] = []
         self._answers: dict[Hashable, Any] = {}
         self.about_buffers: dict[Any, Any] = {}
@@ -39,11 +41,11 @@ class Answers:
     def find(self, question: Callable[[Reader, Sizes], T], read: Reader, sizes: Sizes) -> T:
         revisions: list[Hashable] = [int(read(REVISION, name)) for name in self._buffers]
         for name in self._constants:  # the trace watches their versions, which miss a write through `.data` or NumPy
-            constant = read("constant", name)
+            constant = read(Op.CONSTANT, name)
             revisions.append(int(read(REVISION, name)) if constant.numel() > LARGEST_INPUT else _digest(constant))
         if revisions != self._revisions:
             self._revisions, self._answers, self.about_buffers = revisions, {}, {}
-        inputs = [read("input", name) for name in self._inputs]
+        inputs = [read(Op.INPUT, name) for name in self._inputs]
         if any(tensor.is_meta or tensor.numel() > LARGEST_INPUT for tensor in inputs):
             return question(read, sizes)
         key = (*sizes.items(), *map(_digest, inputs))

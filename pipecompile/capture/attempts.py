@@ -14,17 +14,18 @@ import sympy
 import torch
 from torch import Tensor
 
-from pipecompile.capture import checks, private
+from pipecompile.capture import checks
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.lessons import Assertion, Lessons, Site, Survived, UnfitError, UntraceableError
 from pipecompile.capture.origins import model_line
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.trace import Trace
-from pipecompile.capture.tracer import Subject, Tracer, UnknownFieldError
+from pipecompile.capture.tracer import ModelAndLoss, Tracer, UnknownFieldError
 from pipecompile.capture.trials import ProbeError
+from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import Joint, Origin, body, is_eager, label
+from pipecompile.ir.graph import Joint, Origin, body, ctx_key, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
 from pipecompile.ir.sizes import BATCH, ROWS, for_whole_batch, row_symbols
 
@@ -41,13 +42,15 @@ class RunFailedError(UntraceableError):
         super().__init__(f"the model failed on {on} with {self.summary.rstrip('.')}", way_out, modules)
 
 
-def capture(subject: Subject, batch: Batch, training: bool, read: Reader, eager: Iterable[Origin] = ()) -> Trace:
+def capture(
+    model_and_loss: ModelAndLoss, batch: Batch, training: bool, read: Reader, eager: Iterable[Origin] = ()
+) -> Trace:
     """Trace as much of the model as can be, with as many symbolic sizes as it can take. It is left as it was.
 
     The modules in which the places in `eager` lie run eagerly in any case.
     """
-    checks.check_tensors(subject.model, batch, training)
-    attempts = _Attempts(subject, batch, training, read)
+    checks.check_tensors(model_and_loss.model, batch, training)
+    attempts = _Attempts(model_and_loss, batch, training, read)
     lessons = attempts.lessons
     for place in eager:
         attempts.run_eagerly(place.module, UntraceableError(f"its code fixes the number of rows, at {place}", "", ()))
@@ -72,12 +75,14 @@ def capture(subject: Subject, batch: Batch, training: bool, read: Reader, eager:
             raise RunFailedError(failure.__cause__, (), "a few rows of the batch") from failure.__cause__
 
 
-def trace_plainly(subject: Subject, batch: Batch, training: bool, read: Reader, is_learning: bool) -> Trace | None:
+def trace_plainly(
+    model_and_loss: ModelAndLoss, batch: Batch, training: bool, read: Reader, is_learning: bool
+) -> Trace | None:
     """For a guess that is probably wrong. Unless it `is_learning` there is one attempt, with all sizes symbolic."""
     with suppress(CaptureError):
         if is_learning:
-            return capture(subject, batch, training, read)
-        return _Attempts(subject, batch, training, read).trace(_symbols(batch))
+            return capture(model_and_loss, batch, training, read)
+        return _Attempts(model_and_loss, batch, training, read).trace(_symbols(batch))
     return None
 
 
@@ -95,7 +100,7 @@ def _symbols(batch: Batch) -> frozenset[sympy.Symbol]:
 
 @dataclass
 class _Attempts:
-    subject: Subject
+    model_and_loss: ModelAndLoss
     batch: Batch
     training: bool
     read: Reader
@@ -120,16 +125,18 @@ class _Attempts:
 
     def is_worth_running(self, error: UntraceableError) -> bool:
         """PyTorch's own simple layers fail on stand-ins only if they would on real tensors."""
-        module = self.subject.model.get_submodule(error.modules[-1])
+        module = self.model_and_loss.model.get_submodule(error.modules[-1])
         is_simple = type(module).__module__.startswith("torch.") and not isinstance(module, torch.nn.RNNBase)
         return error.modules[-1] not in self.lessons.eager and not (is_simple and isinstance(error, RunFailedError))
 
     def run_eagerly(self, name: str, cause: UntraceableError) -> None:
         """The other modules of its class would fail too, one trace after another."""
-        kind = type(self.subject.model.get_submodule(name))
+        kind = type(self.model_and_loss.model.get_submodule(name))
         is_own = not kind.__module__.startswith("torch.")
         alike = [
-            other for other, module in self.subject.model.named_modules() if other and type(module) is kind and is_own
+            other
+            for other, module in self.model_and_loss.model.named_modules()
+            if other and type(module) is kind and is_own
         ]
         self.lessons.eager |= dict.fromkeys([name, *alike], cause)
 
@@ -147,10 +154,16 @@ class _Attempts:
         return None
 
     def trace(self, symbols: Collection[sympy.Symbol]) -> Trace:
-        subject, self._symbols = self.subject, symbols
-        roots = {"model": subject.model, "loss_fn": subject.loss_fn, "batch": self.batch.structure.references}
+        model_and_loss, self._symbols = self.model_and_loss, symbols
+        roots = {
+            "model": model_and_loss.model,
+            "loss_fn": model_and_loss.loss_fn,
+            "batch": self.batch.structure.references,
+        }
         snapshot, generators = Snapshot(roots), Snapshot(global_random_state())
-        tracer = Tracer(subject, self.batch, self.training, symbols, self.read, snapshot.meta_constants, self.lessons)
+        tracer = Tracer(
+            model_and_loss, self.batch, self.training, symbols, self.read, snapshot.meta_constants, self.lessons
+        )
         try:
             with _explained(tracer):
                 forward = tracer.trace()
@@ -170,11 +183,11 @@ class _Attempts:
         return self._finished(tracer, snapshot)
 
     def _finished(self, tracer: Tracer, snapshot: Snapshot) -> Trace:
-        recorder, shapes, batch, device = tracer.recorder, tracer.shapes, self.batch, self.subject.device.type
+        recorder, shapes, batch, device = tracer.recorder, tracer.shapes, self.batch, self.model_and_loss.device.type
         recorder.finish()
         remove_dead_nodes(recorder.graph)
         nodes = body(recorder.graph)
-        checks.check_shared_memory(self.subject.model, recorder.constants, nodes)
+        checks.check_shared_memory(self.model_and_loss.model, recorder.constants, nodes)
         fixed = [
             sympy.Eq(symbol, size) for symbol, size in batch.sizes.items() if symbol not in (*self._symbols, BATCH)
         ]
@@ -189,7 +202,7 @@ class _Attempts:
             name: [[tuple(map(shapes.expression, shape)) for shape in call] for call in module_calls]
             for name, module_calls in tracer.calls.items()
         }
-        eager = {label(node): tracer.eager.calls[label(node)] for node in nodes if is_eager(node)}
+        eager = {ctx_key(node): tracer.eager.calls[ctx_key(node)] for node in nodes if is_eager(node)}
         assert tracer.outputs is not None
         return Trace(
             joint=Joint(
@@ -201,7 +214,7 @@ class _Attempts:
                 index: for_whole_batch(shapes.expression(size)) for index, size in tracer.output_sizes.items()
             },
             constants=recorder.constants,
-            constant_versions=tuple(map(private.version, recorder.constants.values())),
+            constant_versions=tuple(map(tracing.version, recorder.constants.values())),
             guards=(*fixed, *shapes.guards()),
             conditions=tuple(recorder.values.conditions),
             masks=recorder.values.masks,
@@ -218,7 +231,7 @@ def _explained(tracer: Tracer) -> Iterator[None]:
         yield
     except (CaptureError, UnfitError, ProbeError, UnknownFieldError):
         raise
-    except private.DEPENDS_ON_VALUES as error:
+    except tracing.DEPENDS_ON_VALUES as error:
         raise UntraceableError(
             f"the shape that {error.func} gives depends on a tensor's values, at {_place_of(error)}",
             "Keep shapes fixed: multiply by a mask or use torch.where instead of selecting elements",

@@ -23,13 +23,15 @@ from torch.fx import Node
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from pipecompile.capture import conditions, private
+from pipecompile.capture import conditions
 from pipecompile.capture.attention_patterns import HEADS, attention_softmax, repeated_heads, same_elements
 from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, hiding_limit, standalone
 from pipecompile.capture.recorder import Recorder
-from pipecompile.ir.graph import ancestors, body, info, method, tensor_type
+from pipecompile.compat import tracing
+from pipecompile.compat.settings import operator_settings
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ancestors, body, ctx_op, info, tensor_type
 from pipecompile.ir.operators import has_effect, reads_sizes
-from pipecompile.runtime.settings import operator_settings
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
 _SUMS_OF_PRODUCTS = (torch.baddbmm, Tensor.baddbmm)
@@ -105,7 +107,7 @@ class AttentionRewriter(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             with self:
-                return private.multi_head_attention_body(*args, **kwargs)
+                return tracing.multi_head_attention_body(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             return self._attend(_Call(*args, **kwargs))
         if func is torch.einsum and self._scope is Scope.ALL and not kwargs and (factors := _as_matmul(*args)):
@@ -113,7 +115,7 @@ class AttentionRewriter(TorchFunctionMode):
         if func in _PRODUCTS or func in _SUMS_OF_PRODUCTS or func in _REPEATS:
             self._tensors |= {self._recorder.node_of(each): each for each in args if _is_traced(each)}
         elif func in _READ_GRADIENTS or func is torch.autograd.grad:
-            private.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
+            tracing.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
         result = self._call(func, args, kwargs)
         if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(_is_traced, args)):
             fused = self._fuse(args[0], args[1], result)
@@ -164,7 +166,7 @@ class AttentionRewriter(TorchFunctionMode):
                 return Pattern.OTHER
             check = MaskCheck(mask._replace(node=node), queries, keys)
             if check.signature not in self._patterns:
-                pattern = private.for_real(lambda: check.pattern(recorder.read, recorder.values.batch.sizes))
+                pattern = tracing.for_real(lambda: check.pattern(recorder.read, recorder.values.batch.sizes))
                 recorder.values.conditions.append(MaskCondition(check, pattern, str(info(mask.node).origin)))
                 self._patterns[check.signature] = pattern
             self._patterns[mask, queries, keys] = self._patterns[check.signature]
@@ -201,7 +203,7 @@ class AttentionRewriter(TorchFunctionMode):
 
     def _aligned(self, operand: Tensor) -> Tensor:
         """A product or a repetition takes any layout. A fused kernel may fail on one that PyTorch has let through."""
-        fake, expression = private.unwrap(operand), self._recorder.shapes.expression
+        fake, expression = tracing.unwrap(operand), self._recorder.shapes.expression
         *outer, inner = map(expression, fake.stride())
         strides = [stride for stride, size in zip(outer, fake.shape, strict=False) if expression(size) != 1]
         offsets = (expression(fake.storage_offset()), *strides)
@@ -264,9 +266,9 @@ class AttentionRewriter(TorchFunctionMode):
             return float(argument) if isinstance(argument, (int, float)) else None
         if tensor_type(argument).numel != 1 or (node := standalone(argument)) is None:
             return None
-        if any(method(each) in ("input", "buffer") or reads_sizes(each) for each in body(node.graph)):
+        if any(ctx_op(each) in (Op.INPUT, Op.BUFFER) or reads_sizes(each) for each in body(node.graph)):
             return None
-        return private.for_real(lambda: float(conditions.evaluate(node.graph, self._recorder.read, {})))
+        return tracing.for_real(lambda: float(conditions.evaluate(node.graph, self._recorder.read, {})))
 
     def _kernel(self, call: _Call) -> str | None:
         """The fused kernel that PyTorch would choose. Its answer must not change when a checkpoint is recomputed."""
@@ -283,12 +285,12 @@ class AttentionRewriter(TorchFunctionMode):
                 like = options[name]
                 options[name] = recorder.shapes.empty(like.shape, like.stride(), like.dtype, like.device)
                 options[name].requires_grad_(name != "attn_mask" or learns_mask)
-            self._kernels[key] = private.fused_attention_kernel(recorder.shapes, options)
+            self._kernels[key] = tracing.fused_attention_kernel(recorder.shapes, options)
         return self._kernels[key]
 
 
 def _is_traced(value: Any) -> bool:
-    return isinstance(value, Tensor) and private.is_wrapped(value)
+    return isinstance(value, Tensor) and tracing.is_wrapped(value)
 
 
 def _is_valid_mask(mask: Tensor, call: _Call) -> bool:

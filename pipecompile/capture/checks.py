@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from pipecompile.capture import private
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.lessons import UntraceableError
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.tracer import Tracer
+from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import ancestors, is_eager, label, method, operands
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, is_eager, operands
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -31,9 +32,9 @@ def check_repeatable(tracer: Tracer, first: list[Node], sizes: Sizes, path: str,
     second = tracer.repeat()
     earlier = set(first)
     reused = [operand for node in second for operand in operands(node) if operand in earlier]
-    computed = [node for node in reused if method(node) != "weight"]
+    computed = [node for node in reused if ctx_op(node) is not Op.WEIGHT]
     carries = any(
-        method(node) in ("input", "weight") or is_random(node) or is_eager(node) for node in ancestors(computed)
+        ctx_op(node) in (Op.INPUT, Op.WEIGHT) or is_random(node) or is_eager(node) for node in ancestors(computed)
     )
     steps, repeated = _steps(first, sizes), _steps(second, sizes)
     remaining = iter(steps)
@@ -51,7 +52,7 @@ def _steps(nodes: list[Node], sizes: Sizes) -> list[str]:
         return None if isinstance(argument, Node) else concrete(argument, sizes)
 
     # `x[:]` calls an operator or none, depending on whether the size is still symbolic.
-    work = [node for node in nodes if not method(node) and node.args[2:] != (0, sys.maxsize)]
+    work = [node for node in nodes if not ctx_op(node) and node.args[2:] != (0, sys.maxsize)]
     return [f"{node.target}{map_aggregate((node.args[2 * is_eager(node) :], node.kwargs), plain)}" for node in work]
 
 
@@ -64,7 +65,7 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
             raise CaptureError(f"{name} has no shape yet. Run the model once, so that its lazy modules initialize.")
         if type(tensor) not in (Tensor, nn.Parameter, nn.Buffer) or tensor.layout != torch.strided:
             raise CaptureError(f"{name} is a {type(tensor).__name__}, {tensor.layout}. Use plain dense tensors.")
-        if training and private.has_accumulation_hooks(tensor):
+        if training and tracing.has_accumulation_hooks(tensor):
             raise CaptureError(f"{name} has a post-accumulate-grad hook, which the ranks would not run. Remove it.")
     for name, tensor in batch.tensors.items():
         if training and tensor.requires_grad:
@@ -76,8 +77,8 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
 
 def check_shared_memory(model: nn.Module, constants: Mapping[str, Tensor], nodes: list[Node]) -> None:
     """On the ranks each tensor has memory of its own, so a change to one would not reach another that overlaps it."""
-    read = {label(node) for node in nodes if method(node) == "constant"}
-    changing = {label(node) for node in nodes if method(node) == "update"}
+    read = {ctx_key(node) for node in nodes if ctx_op(node) is Op.CONSTANT}
+    changing = {ctx_key(node) for node in nodes if ctx_op(node) is Op.UPDATE}
     changing |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     named = [*model.named_parameters(), *model.named_buffers(), *((name, constants[name]) for name in sorted(read))]
     spans = sorted(_span(tensor, name) for name, tensor in named if tensor.numel() and not tensor.is_meta)

@@ -17,7 +17,8 @@ from torch.fx import Graph, Node
 
 from pipecompile.capture.answers import Answers
 from pipecompile.capture.answers import Reader as Reader
-from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, is_eager, label, method, operands
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, is_eager, operands
 from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
 from pipecompile.ir.sizes import ROWS, Sizes
@@ -57,13 +58,13 @@ def depends_on(node: Node) -> str | None:
 
 def unknown_source(node: Node) -> str | None:
     """What a node is, if its value is not known before the step even when its operands are."""
-    if method(node) == "weight":
-        return f"the parameter {label(node)}"
+    if ctx_op(node) is Op.WEIGHT:
+        return f"the parameter {ctx_key(node)}"
     if is_random(node):
         return "a random number"
     if is_eager(node):
-        return f"the result of {label(node)}"
-    if method(node) == "input" and label(node) == LOSS_GRADIENT:
+        return f"the result of {ctx_key(node)}"
+    if ctx_op(node) is Op.INPUT and ctx_key(node) == LOSS_GRADIENT:
         return "a gradient"
     return None
 

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.nn.utils import parametrize
 
-from pipecompile.capture import private
 from pipecompile.capture.lessons import Lessons, UnfitError
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.probe import Prober
@@ -25,11 +24,13 @@ from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.stand_ins import StandIns
 from pipecompile.capture.trials import Findings
+from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
-from pipecompile.ir.graph import amend, info, method
+from pipecompile.ir.graph import amend, ctx_op, info
 from pipecompile.ir.structure import Structure, take_apart
-from pipecompile.runtime.eager import fresh_generator, parametrize_again
+from pipecompile.ops.eager import fresh_generator, parametrize_again
 
 
 class EagerModules:
@@ -112,7 +113,7 @@ class EagerModules:
             needs_gradient=tuple(
                 each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors
             ),
-            is_weight=tuple(each is not None and method(self._recorder.node_of(each)) == "weight" for each in tensors),
+            is_weight=tuple(each is not None and ctx_op(self._recorder.node_of(each)) is Op.WEIGHT for each in tensors),
             has_grad_mode=torch.is_grad_enabled(),
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             globals=_globals_read_by(structure, stand_ins),
@@ -144,7 +145,7 @@ def _globals_read_by(structure: Structure, stand_ins: StandIns) -> tuple[tuple[A
     reach = Snapshot({"code": structure.references})
     for path, tensor in reach.tensors():
         known = stand_ins.by_id.get(id(tensor))
-        if private.is_wrapped(tensor) or tensor.requires_grad or (known is not None and known.kind != "constant"):
+        if tracing.is_wrapped(tensor) or tensor.requires_grad or (known is not None and known.kind is not Op.CONSTANT):
             raise UnfitError((), f"it reaches {path} through a closure or a global, and so would not see that change")
     return reach.globals()
 
@@ -159,7 +160,7 @@ class _Opaque(torch.autograd.Function):
             for shape, dtype, device in zip(shapes, call.dtypes, findings.devices, strict=True)
         ]
         ctx.operands = recorder.arguments(list(operands))
-        amend(recorder.eager("eager", (label, ctx.operands, recorder.arguments(shapes)), fakes), flops=findings.flops)
+        amend(recorder.eager(Op.EAGER, (label, ctx.operands, recorder.arguments(shapes)), fakes), flops=findings.flops)
         ctx.rest = (
             recorder,
             label,
@@ -169,7 +170,7 @@ class _Opaque(torch.autograd.Function):
                 for each, needs in zip(operands, call.needs_gradient, strict=True)
             ],
         )
-        results = tuple(map(private.wrap, fakes))
+        results = tuple(map(tracing.wrap, fakes))
         ctx.mark_non_differentiable(*(each for each, has in zip(results, call.differentiable, strict=True) if not has))
         return results
 
@@ -183,7 +184,9 @@ class _Opaque(torch.autograd.Function):
         if all(gradient is None for gradient in gradients):
             return (None,) * (4 + len(wanted))
         fakes = [recorder.shapes.empty(each[0], None, *each[1:]) for each in wanted if each is not None]
-        node: Node = recorder.eager("eager_backward", (label, ctx.operands, recorder.arguments(list(gradients))), fakes)
+        node: Node = recorder.eager(
+            Op.EAGER_BACKWARD, (label, ctx.operands, recorder.arguments(list(gradients))), fakes
+        )
         amend(node, flops=3 * findings.flops)
-        results = map(private.wrap, fakes)
+        results = map(tracing.wrap, fakes)
         return None, None, None, None, *(each and next(results) for each in wanted)

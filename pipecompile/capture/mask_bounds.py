@@ -22,7 +22,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.capture.conditions import Reader
-from pipecompile.ir.graph import ancestors, label, method, operands, result_types, tensor_type
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, operands, result_types, tensor_type
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import arguments, has_tag, is_view, op_name
 from pipecompile.ir.sizes import ROWS, Sizes, concrete
@@ -74,7 +75,7 @@ class _Walk:
         self._known: StoredBounds = {}
 
     def bounds(self, node: Node, plane: _Plane) -> Bounds:
-        known = self._stored if method(node) in ("buffer", "constant") else self._known
+        known = self._stored if ctx_op(node) in (Op.BUFFER, Op.CONSTANT) else self._known
         if (node, plane) not in known:
             found = self._by_rule(node, plane) or _of_values(self._values(node, plane), plane)
             if found.low.isnan().any() or found.high.isnan().any():
@@ -85,7 +86,7 @@ class _Walk:
     def _by_rule(self, node: Node, plane: _Plane) -> Bounds | None:
         """None for a vector, which is cheap to compute, and for an operator that has no rule."""
         name, given, shape = op_name(node), arguments(node), self._shape(node)
-        if len(shape) < 2 or 1 in shape[-2:] or method(node):
+        if len(shape) < 2 or 1 in shape[-2:] or ctx_op(node):
             return None
         if name == "full":
             value = torch.full((plane.queries, 2), self._plain(given["fill_value"]), dtype=tensor_type(node).dtype)
@@ -144,13 +145,13 @@ class _Walk:
         return Bounds(result, result)
 
     def _values(self, node: Node, plane: _Plane) -> Tensor:
-        if method(node):
-            return self._read(str(method(node)), label(node)).detach().cpu()
+        if op := ctx_op(node):
+            return self._read(op, ctx_key(node)).detach().cpu()
         nodes = ancestors([node])
         most = max(MOST_ELEMENTS, 4 * self._sizes[ROWS] * max(plane.queries, plane.keys))
         for made in nodes:
             is_large = any(concrete(result.numel, self._sizes) > most for result in result_types(made))
-            if is_large and not method(made) and not is_view(made):
+            if is_large and not ctx_op(made) and not is_view(made):
                 raise UnboundedError
         return interpret(nodes, self._read, self._sizes, [node])[0]
 

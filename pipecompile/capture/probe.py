@@ -12,17 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from pipecompile.capture import private
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.trial_conditions import trying_on
 from pipecompile.capture.trials import Findings, Trials
+from pipecompile.compat import tracing
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall, Seeds
-from pipecompile.ir.graph import ancestors, method
+from pipecompile.ir.graph import ancestors, ctx_op
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.sizes import ROWS, concrete, row_symbols
 from pipecompile.ir.structure import Structure
-from pipecompile.runtime import eager
+from pipecompile.ops import eager
 
 MOST_ROWS, LEAST_ROWS, TRIAL_ELEMENTS = 64, 2, 2**20
 """A trial takes as many rows as make that many elements in its largest operand."""
@@ -57,15 +58,15 @@ class Prober:
             if numels:
                 per_row = max(concrete(numel, {**batch.sizes, ROWS: 1}) for numel in numels)
                 rows = min(batch.rows, MOST_ROWS, max(LEAST_ROWS, TRIAL_ELEMENTS // max(per_row, 1)))
-                batch = private.for_real(partial(batch.part, range(rows)))
+                batch = tracing.for_real(partial(batch.part, range(rows)))
             device = self._device_for(arguments)
 
             def run(values: list[Any]) -> Findings:
                 with trying_on(device):
                     return Trials(call, values, shapes, arguments, batch.sizes, device, not is_large).run(is_second)
 
-            with private.compiling(False), ThreadPoolExecutor(1) as thread:  # a new thread is free of tracing's modes
-                values = private.for_real(partial(self._real, arguments, batch, device))
+            with tracing.compiling(False), ThreadPoolExecutor(1) as thread:  # a new thread is free of tracing's modes
+                values = tracing.for_real(partial(self._real, arguments, batch, device))
                 self._known[key] = thread.submit(run, values).result()
             del values
             if device.type == "cuda":
@@ -83,18 +84,18 @@ class Prober:
         recorder, nodes = self._recorder, [each for each in arguments if isinstance(each, Node)]
 
         def cost(node: Node) -> int:
-            fakes = (recorder.fake_of(each) for each in ancestors([node])[:-1] if method(each) == "weight")
+            fakes = (recorder.fake_of(each) for each in ancestors([node])[:-1] if ctx_op(each) is Op.WEIGHT)
             return sum(fake.numel() * fake.itemsize for fake in fakes if fake is not None)
 
-        def call(name: str, label: Any, *rest: Any) -> Any:
-            if name == "eager":
-                return eager.forward(self._calls[label], *rest)
-            return batch.tensors[label] if name == "input" else recorder.read(name, label).detach()
+        def call(op: Op, key: Any, *rest: Any) -> Any:
+            if op is Op.EAGER:
+                return eager.forward(self._calls[key], *rest)
+            return batch.tensors[key] if op is Op.INPUT else recorder.read(op, key).detach()
 
         near = [node for node in nodes if cost(node) <= MOST_PREFIX_WEIGHTS]
         prefix = ancestors(near)
         devices = {each: fake.device for each in prefix if (fake := recorder.fake_of(each)) is not None}
-        with private.compiling(False), eager.seeded(Seeds(), device), trying_on(device):
+        with tracing.compiling(False), eager.seeded(Seeds(), device), trying_on(device):
             values = dict(zip(near, interpret(prefix, call, batch.sizes, near, devices.__getitem__), strict=True))
             for node in nodes:
                 if node not in values and (fake := recorder.fake_of(node)) is not None:

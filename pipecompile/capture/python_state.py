@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.libraries import is_installed
-from pipecompile.capture.private import SYMBOLIC, gradient_hooks, has_accumulation_hooks, is_wrapped, version
+from pipecompile.compat.tracing import SYMBOLIC, gradient_hooks, has_accumulation_hooks, is_wrapped, version
 
 MAX_DEPTH = 3
 """How many objects other than modules, functions and containers a path may pass through."""

@@ -14,24 +14,26 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from pipecompile.capture import private
+from pipecompile.capture.answers import Query
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.lessons import Lessons, UntraceableError
 from pipecompile.capture.origins import ModuleStack, in_models_backward
 from pipecompile.capture.repeats import Repeats
 from pipecompile.capture.values import SELECTING, Values
+from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, context, info, new_graph
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, call_ctx, info, new_graph
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import ROWS
 
 
-class Recorder(private.TorchDispatchMode):
+class Recorder(tracing.TorchDispatchMode):
     """Sits below autograd and functionalization, so it sees functional aten operators, forward and backward."""
 
     def __init__(
-        self, shapes: private.SymbolicShapes, modules: ModuleStack, read: Reader, batch: Batch, lessons: Lessons
+        self, shapes: tracing.SymbolicShapes, modules: ModuleStack, read: Reader, batch: Batch, lessons: Lessons
     ) -> None:
         super().__init__()
         self.graph = new_graph()
@@ -60,24 +62,24 @@ class Recorder(private.TorchDispatchMode):
             torch.default_generator.manual_seed(self._seed)
             yield
 
-    def source(self, kind: str, name: str, fake: Tensor) -> None:
+    def source(self, kind: Op, name: str, fake: Tensor) -> None:
         self._bind(self.call(kind, name), fake)
 
     def constant(self, tensor: Tensor, fake: Tensor) -> None:
         """Record a real tensor that is neither an input, a parameter nor a buffer."""
         name = f"constant_{len(self.constants)}"
         self.constants[name] = tensor
-        self.source("constant", name, fake)
+        self.source(Op.CONSTANT, name, fake)
 
-    def call(self, method: str, label: Any, *tensors: Tensor) -> Node:
-        """Add a call of a `ctx` method."""
+    def call(self, op: Op, key: Any, *tensors: Tensor) -> Node:
+        """Add an operation on `ctx`."""
         nodes = [self.node_of(tensor) for tensor in tensors]
-        return self._describe(self.graph.call_method(method, (context(self.graph), label, *nodes)))
+        return self._describe(call_ctx(self.graph, op, key, *nodes))
 
     def node_of(self, tensor: Tensor) -> Node:
-        tensor = private.unwrap(tensor)
+        tensor = tracing.unwrap(tensor)
         if id(tensor) not in self._nodes:
-            if isinstance(tensor, private.FakeTensor):
+            if isinstance(tensor, tracing.FakeTensor):
                 raise self.untraceable("a tensor appears that no operator made", "Compute it with PyTorch operators")
             self.constant(tensor, tensor)
         return self._nodes[id(tensor)][1]
@@ -116,12 +118,12 @@ class Recorder(private.TorchDispatchMode):
         self.values.end_trial()
         try:
             result = self._repeats.call(func, args, kwargs)
-        except private.DEPENDS_ON_VALUES:
+        except tracing.DEPENDS_ON_VALUES:
             if func not in SELECTING:
                 raise
             result = self.values.select(func, args)
         if _returns_tensors(func) or not func._schema.returns:
-            with private.without_function_modes():
+            with tracing.without_function_modes():
                 self._bind(node := self.operator(func, args, kwargs), result)
             if is_random(node):
                 amend(node, draw=self.draw())
@@ -131,15 +133,15 @@ class Recorder(private.TorchDispatchMode):
         """A real number is drawn for each random operator, so code that rewinds the generator gets the same again."""
         if torch.initial_seed() != self._seed:
             raise self.error("the model seeds the generator that it draws from", "Keep fixed noise in a buffer")
-        token = private.for_real(lambda: int(torch.randint(2**62, (), device="cpu")))
+        token = tracing.for_real(lambda: int(torch.randint(2**62, (), device="cpu")))
         return self._draws.setdefault(token, len(self._draws))
 
-    def eager(self, name: str, arguments: tuple[Any, ...], results: Sequence[Tensor]) -> Node:
-        self._bind(node := self._describe(self.graph.call_method(name, (context(self.graph), *arguments))), results)
+    def eager(self, op: Op, arguments: tuple[Any, ...], results: Sequence[Tensor]) -> Node:
+        self._bind(node := self._describe(call_ctx(self.graph, op, *arguments)), results)
         return node
 
-    def read(self, kind: str, name: str) -> Tensor:
-        return self.constants[name] if kind == "constant" else self._read(kind, name)
+    def read(self, kind: Query, name: str) -> Tensor:
+        return self.constants[name] if kind is Op.CONSTANT else self._read(kind, name)
 
     def finish(self) -> None:
         """Give the nodes their final types, now that it is known which sizes the model has fixed."""
@@ -177,12 +179,12 @@ class Recorder(private.TorchDispatchMode):
         if self.phase is Phase.F:
             self._anchor = node.meta["info"] = Info(None, self._modules.origin(), Phase.F, len(self._forward))
             self._forward.append(self._anchor)
-            self._autograd_numbers.append(private.next_autograd_number())
+            self._autograd_numbers.append(tracing.next_autograd_number())
             self._note_fixed_rows()
             return node
         # Autograd numbers its node before the operator is dispatched, so the first operator that saw a higher
         # number is the one being differentiated. Nodes made during the backward pass stay where it has got to.
-        number = private.running_autograd_number()
+        number = tracing.running_autograd_number()
         if number is not None and (index := bisect_right(self._autograd_numbers, number)) < len(self._forward):
             self._anchor = self._forward[index]
         node.meta["info"] = replace(self._anchor, phase=Phase.B, by_autograd=not in_models_backward())
@@ -196,7 +198,7 @@ class Recorder(private.TorchDispatchMode):
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
             return self.node_of(argument)
-        if not isinstance(argument, private.SYMBOLIC):
+        if not isinstance(argument, tracing.SYMBOLIC):
             return argument
         expression = self.shapes.expression(argument)
         if expression.free_symbols:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipecompile.capture import private
+from pipecompile.compat import tracing
 
 
 class _UniqueError(Exception):
@@ -18,17 +18,17 @@ class _UniqueError(Exception):
 class Repeats:
     """With symbolic sizes a call takes milliseconds. Whatever it assumes of them is a guard after the first time."""
 
-    def __init__(self, shapes: private.SymbolicShapes) -> None:
+    def __init__(self, shapes: tracing.SymbolicShapes) -> None:
         self._shapes = shapes
         self._known: dict[Hashable, Callable[[], Any]] = {}
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with private.without_function_modes():
+        with tracing.without_function_modes():
             key = self._key(func, args, kwargs)
             if key in self._known:
                 return self._known[key]()
         result = func(*args, **kwargs)
-        with private.without_function_modes():
+        with tracing.without_function_modes():
             results = result if isinstance(result, (tuple, list)) else [result]
             if key is not None and all(_is_new(each, args) for each in results if each is not None):
                 makers = [None if each is None else self._shapes.copier(each) for each in results]
@@ -47,14 +47,14 @@ class Repeats:
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, Tensor):
-            if not private.is_only_shape(value):
+            if not tracing.is_only_shape(value):
                 raise _UniqueError
             return self._describe((*value.shape, *value.stride(), value.storage_offset())), value.dtype, value.device
         if isinstance(value, (tuple, list)):
             return tuple(map(self._describe, value))
         kind: Any = type(value)  # 1, 1.0 and True are equal
-        return kind, self._shapes.expression(value) if isinstance(value, private.SYMBOLIC) else value
+        return kind, self._shapes.expression(value) if isinstance(value, tracing.SYMBOLIC) else value
 
 
 def _is_new(result: Any, args: Sequence[Any]) -> bool:
-    return private.is_only_shape(result) and not any(result is argument for argument in args)
+    return tracing.is_only_shape(result) and not any(result is argument for argument in args)

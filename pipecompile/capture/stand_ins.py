@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pipecompile.capture import private
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.substitutes import SUBSTITUTES
+from pipecompile.compat import tracing
+from pipecompile.ir.ctx import Op
 
 _READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
 @dataclass(frozen=True)
 class StandIn:
-    kind: str
+    kind: Op
     name: str
     real: Tensor
     fake: Tensor
@@ -29,7 +30,7 @@ class StandIn:
 
     @property
     def was_written(self) -> bool:
-        return private.unwrap(self.tensor) is not self.fake
+        return tracing.unwrap(self.tensor) is not self.fake
 
 
 class StandIns(TorchFunctionMode):
@@ -38,7 +39,7 @@ class StandIns(TorchFunctionMode):
     def __init__(
         self,
         recorder: Recorder,
-        shapes: private.SymbolicShapes,
+        shapes: tracing.SymbolicShapes,
         device: torch.device,
         meta_constants: Mapping[int, str],
     ) -> None:
@@ -47,40 +48,40 @@ class StandIns(TorchFunctionMode):
         self._meta_constants = meta_constants
         self.by_id: dict[int, StandIn] = {}
 
-    def add(self, kind: str, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> StandIn:
+    def add(self, kind: Op, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> StandIn:
         """Inputs come with a symbolic `shape` and are contiguous; the others keep their layout."""
         if shape is None:
-            strides = private.for_real(lambda: torch.empty_like(real, device="meta").stride())
+            strides = tracing.for_real(lambda: torch.empty_like(real, device="meta").stride())
             fake = self._shapes.empty(real.shape, strides, real.dtype, self._device)
         else:
             fake = self._shapes.empty(shape, None, real.dtype, self._device)
-        if kind == "constant":
+        if kind is Op.CONSTANT:
             self._recorder.constant(real, fake)
         else:
             self._recorder.source(kind, name, fake)
-        tensor = private.wrap(fake)
+        tensor = tracing.wrap(fake)
         if isinstance(real, nn.Parameter):
-            private.mark_as_parameter(tensor)
-        tensor.requires_grad_(kind == "weight" and real.requires_grad)
+            tracing.mark_as_parameter(tensor)
+        tensor.requires_grad_(kind is Op.WEIGHT and real.requires_grad)
         stand_in = StandIn(kind, name, real, fake, tensor)
-        if kind != "input":  # the model may hold this very tensor too, and will still hold it for the next batch
+        if kind is not Op.INPUT:  # the model may hold this very tensor too, and will still hold it for the next batch
             self.by_id[id(real)] = stand_in
         return stand_in
 
-    def of_kind(self, *kinds: str) -> list[StandIn]:
+    def of_kind(self, *kinds: Op) -> list[StandIn]:
         return [stand_in for stand_in in self.by_id.values() if stand_in.kind in kinds]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = private.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
+        args, kwargs = tracing.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
         if func in _READ_IN_PYTHON:
             value = self._recorder.values.read(torch.clone, args[0])
-            return private.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
+            return tracing.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
         if func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
             return result
         return func(*args, **kwargs)
 
     def swap(self, tensor: Tensor) -> Tensor:
-        if private.is_wrapped(tensor) or isinstance(tensor, private.FakeTensor):
+        if tracing.is_wrapped(tensor) or isinstance(tensor, tracing.FakeTensor):
             return tensor
         if id(tensor) not in self.by_id:
             if id(tensor) in self._meta_constants:
@@ -93,7 +94,7 @@ class StandIns(TorchFunctionMode):
                 return tensor
             if tensor.requires_grad:
                 raise self._recorder.error(FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT)
-            self.add("constant", "", tensor)
+            self.add(Op.CONSTANT, "", tensor)
         return self.by_id[id(tensor)].tensor
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pipecompile.runtime.operators import ctc_loss
+from pipecompile.ops.operators import ctc_loss
 
 
 def _masked_select(input: Tensor, mask: Tensor, out: Tensor | None = None) -> Any:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from pipecompile.capture import private
+from pipecompile.capture.answers import Query
 from pipecompile.capture.batch import Batch, Shapes
 from pipecompile.capture.conditions import Condition, Reader, count_by_row
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.python_state import Snapshot
+from pipecompile.compat import tracing
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, Origin
 from pipecompile.ir.sizes import concrete, has_rows
 from pipecompile.ir.structure import Structure
@@ -58,7 +60,7 @@ class Trace:
             return reason
         if path := self.snapshot.change():
             return f"{path} changed"
-        if self.constant_versions != tuple(map(private.version, self.constants.values())):
+        if self.constant_versions != tuple(map(tracing.version, self.constants.values())):
             return "a tensor that is neither a parameter nor a buffer changed"
         try:
             batch = self.bind(batch)
@@ -93,9 +95,9 @@ class Trace:
         return None
 
     def _reader(self, batch: Batch, read: Reader | None) -> Reader:
-        def read_any(kind: str, name: str) -> Tensor:
-            if kind in ("input", "constant"):
-                return (batch.tensors if kind == "input" else self.constants)[name]
+        def read_any(kind: Query, name: str) -> Tensor:
+            if kind in (Op.INPUT, Op.CONSTANT):
+                return (batch.tensors if kind is Op.INPUT else self.constants)[name]
             assert read is not None
             return read(kind, name)
 

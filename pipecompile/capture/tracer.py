@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from pipecompile.capture import private
 from pipecompile.capture.attention import AttentionRewriter, Scope
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
@@ -23,12 +22,14 @@ from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.stand_ins import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, StandIn, StandIns
+from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, Phase, body
 from pipecompile.ir.structure import Structure, take_apart
 
 LossFunction = Callable[[Any, Any], Tensor]
-_NOT_FROM_REWRITING = (CaptureError, *private.DEPENDS_ON_VALUES)
+_NOT_FROM_REWRITING = (CaptureError, *tracing.DEPENDS_ON_VALUES)
 
 
 class NoLossError(CaptureError):
@@ -36,7 +37,7 @@ class NoLossError(CaptureError):
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelAndLoss:
     """What is traced, and for which device."""
 
     model: nn.Module
@@ -49,7 +50,7 @@ class Subject:
 class Tracer:
     def __init__(
         self,
-        subject: Subject,
+        model_and_loss: ModelAndLoss,
         batch: Batch,
         training: bool,
         symbols: Collection[sympy.Symbol],
@@ -58,19 +59,19 @@ class Tracer:
         lessons: Lessons,
     ) -> None:
         """Of the batch's symbols only those in `symbols` stay symbolic."""
-        self._subject, self._batch, self._training = subject, batch, training
+        self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
         self._symbols, self._read, self._lessons, self._meta_constants = symbols, read, lessons, meta_constants
-        self._start(Scope.ALL if subject.rewrites_attention else Scope.NOTHING)
+        self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING)
 
     def _start(self, scope: Scope) -> None:
         """Begin with an empty graph."""
-        subject, batch, symbols, lessons = self._subject, self._batch, self._symbols, self._lessons
-        self.shapes = private.SymbolicShapes()
+        model_and_loss, batch, symbols, lessons = self._model_and_loss, self._batch, self._symbols, self._lessons
+        self.shapes = tracing.SymbolicShapes()
         self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
-        self._modules = ModuleStack(subject.model)
+        self._modules = ModuleStack(model_and_loss.model)
         self.recorder = Recorder(self.shapes, self._modules, self._read, batch, lessons)
         self._attention = AttentionRewriter(self.recorder, scope)
-        self.eager = EagerModules(subject.model, lessons, self.recorder, self._modules)
+        self.eager = EagerModules(model_and_loss.model, lessons, self.recorder, self._modules)
         self.calls: dict[str, list[list[torch.Size]]] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
@@ -87,8 +88,10 @@ class Tracer:
         the result in a way that a fused kernel's layout does not allow, or take a second derivative, which fused
         kernels lack. Then this starts again, and rewrites less.
         """
-        subject = self._subject
-        state = Snapshot({"model": subject.model, "loss": subject.loss_fn, "batch": self._batch.structure.references})
+        model_and_loss = self._model_and_loss
+        state = Snapshot(
+            {"model": model_and_loss.model, "loss": model_and_loss.loss_fn, "batch": self._batch.structure.references}
+        )
         while True:
             try:
                 forward = self._record_call(complete=True)
@@ -107,7 +110,7 @@ class Tracer:
 
     def modules_changing(self, path: str) -> tuple[str, ...]:
         """Run the call once more, and return the modules that are being called when that Python state first changes."""
-        snapshot = Snapshot({"model": self._subject.model} | global_random_state())
+        snapshot = Snapshot({"model": self._model_and_loss.model} | global_random_state())
         found: list[tuple[str, ...]] = []
 
         def look() -> None:
@@ -123,23 +126,23 @@ class Tracer:
         return self._modules.failed or self.recorder.modules
 
     def _record_call(self, complete: bool) -> list[Node]:
-        model, recorder = self._subject.model, self.recorder
+        model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        stand_ins = StandIns(recorder, self.shapes, self._subject.device, self._meta_constants)
+        stand_ins = StandIns(recorder, self.shapes, self._model_and_loss.device, self._meta_constants)
         with (
             recorder.watching_seed(),
             torch.inference_mode(False),
             torch.set_grad_enabled(self._training),
             torch.autograd.set_multithreading_enabled(False),
-            private.tracing(self.shapes),
+            tracing.tracing(self.shapes),
             self._modules.following(),
             recorder,
         ):
             inputs = self._make_stand_ins(stand_ins, complete)
-            state = {id(s.real): s.tensor for s in stand_ins.of_kind("weight", "buffer")}
+            state = {id(s.real): s.tensor for s in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
-                with private.swapped(model, state) as contents, self.eager.intercepted(stand_ins):
+                with tracing.swapped(model, state) as contents, self.eager.intercepted(stand_ins):
                     with self._attention, stand_ins:
                         result = self._run_model(inputs)
                     recorder.values.end_trial(now=True)
@@ -156,22 +159,22 @@ class Tracer:
         return forward
 
     def _make_stand_ins(self, stand_ins: StandIns, complete: bool) -> list[Tensor]:
-        model, batch = self._subject.model, self._batch
+        model, batch = self._model_and_loss.model, self._batch
         for name, parameter in model.named_parameters():
-            stand_in = stand_ins.add("weight", name, parameter)
+            stand_in = stand_ins.add(Op.WEIGHT, name, parameter)
             if stand_in.tensor.requires_grad:
-                for hook in private.gradient_hooks(parameter) + [partial(self._record_gradient, name)] * complete:
+                for hook in tracing.gradient_hooks(parameter) + [partial(self._record_gradient, name)] * complete:
                     stand_in.tensor.register_hook(hook)
         for name, buffer in model.named_buffers():
-            stand_ins.add("buffer", name, buffer)
+            stand_ins.add(Op.BUFFER, name, buffer)
         return [
-            stand_ins.add("input", name, tensor, [self._sizes.get(axis, axis) for axis in batch.shapes[name]]).tensor
+            stand_ins.add(Op.INPUT, name, tensor, [self._sizes.get(axis, axis) for axis in batch.shapes[name]]).tensor
             for name, tensor in batch.tensors.items()
         ]
 
     def _run_model(self, inputs: list[Tensor]) -> Any:
         """Return the output; or when training, the loss and the fields that were asked for."""
-        model, loss_fn = self._subject.model, self._subject.loss_fn
+        model, loss_fn = self._model_and_loss.model, self._model_and_loss.loss_fn
         args, kwargs, target = arguments = self._batch.structure.fill(inputs)
         output = model(*args, **kwargs)
         if self._training:
@@ -185,16 +188,16 @@ class Tracer:
         return output
 
     def _run_backward(self, loss: Tensor, stand_ins: StandIns) -> None:
-        if not all(private.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
+        if not all(tracing.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
         self.recorder.phase = Phase.B
-        written = {s.name: private.unwrap(s.tensor) for s in stand_ins.of_kind("weight", "buffer")}
-        with torch.autocast(self._subject.device.type, enabled=False), self._attention, stand_ins:
+        written = {s.name: tracing.unwrap(s.tensor) for s in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER)}
+        with torch.autocast(self._model_and_loss.device.type, enabled=False), self._attention, stand_ins:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
-            self.recorder.source("input", LOSS_GRADIENT, seed)
-            private.backward(loss, private.wrap(seed).to(loss.dtype).reshape(loss.shape))
-        for stand_in in stand_ins.of_kind("weight", "buffer"):
-            if private.unwrap(stand_in.tensor) is not written[stand_in.name]:
+            self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
+            tracing.backward(loss, tracing.wrap(seed).to(loss.dtype).reshape(loss.shape))
+        for stand_in in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER):
+            if tracing.unwrap(stand_in.tensor) is not written[stand_in.name]:
                 raise CaptureError(
                     f"the backward pass writes to {stand_in.name}. Make that change between steps, or in the forward "
                     "pass if it is a buffer."
@@ -202,32 +205,32 @@ class Tracer:
 
     def _record_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.recorder.call("accumulate", name, gradient)
+            self.recorder.call(Op.ACCUMULATE, name, gradient)
 
     def _record_outputs(self, result: Any) -> None:
         self.outputs, leaves = take_apart(result)
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
-                self.recorder.call("output", index, leaf)
+                self.recorder.call(Op.OUTPUT, index, leaf)
             else:
                 self.output_sizes[index] = leaf
 
     def _record_updates(self, stand_ins: StandIns, contents: Mapping[int, list[Any]]) -> None:
         """A buffer may be written or replaced. Nothing else may, but an input, whose caller then misses the write."""
-        for stand_in in stand_ins.of_kind("weight", "buffer", "constant"):
+        for stand_in in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER, Op.CONSTANT):
             held = contents.get(id(stand_in.real), [stand_in.tensor])
             if stand_in.was_written or any(tensor is not stand_in.tensor for tensor in held):
                 _check_update(stand_in, held)
-                self.recorder.call("update", stand_in.name, held[0])
+                self.recorder.call(Op.UPDATE, stand_in.name, held[0])
 
 
 def _check_update(stand_in: StandIn, held: list[Any]) -> None:
-    if stand_in.kind == "weight":
+    if stand_in.kind is Op.WEIGHT:
         raise CaptureError(
             f"the forward pass changes the parameter {stand_in.name}. Make that change between steps, with "
             "pipe.load_state_dict(), or compute with a changed copy."
         )
-    if stand_in.kind == "constant":
+    if stand_in.kind is Op.CONSTANT:
         raise CaptureError(
             f"the forward pass writes to a tensor of shape {list(stand_in.real.shape)} that is neither a parameter "
             "nor a buffer. Register it with register_buffer()."

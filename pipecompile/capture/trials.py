@@ -15,15 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from pipecompile.capture import private
 from pipecompile.capture.lessons import UnfitError
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.trial_conditions import without_tf32
+from pipecompile.compat import tracing
 from pipecompile.ir.dtypes import is_half
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.sizes import ROWS, Sizes, concrete, has_rows, lengths, row_symbols
 from pipecompile.ir.structure import Structure
-from pipecompile.runtime import eager
+from pipecompile.ops import eager
 
 SMALL_BUFFER = 2**16
 """A buffer with fewer elements is handed back after every call, in case a branch that was not tried writes it."""
@@ -232,7 +232,7 @@ class Trials:
                 if len(fitting) == 1 and evidence is observed:
                     return fitting.pop()
                 if fitting:
-                    return private.Fixed(
+                    return tracing.Fixed(
                         min(fitting, key=lambda each: len(each.free_symbols)),
                         *fitting,
                         *(lengths(self._sizes) if evidence is not observed else ()),

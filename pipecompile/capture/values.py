@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from pipecompile.capture import conditions, private
+from pipecompile.capture import conditions
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.lessons import Lessons, Survived
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.origins import model_site
-from pipecompile.ir.graph import ancestors, info, method
+from pipecompile.compat import tracing
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ancestors, ctx_op, info
 from pipecompile.ir.sizes import ROWS, has_rows, row_symbols, selection_symbol
 
 if TYPE_CHECKING:
@@ -51,7 +53,7 @@ class Values:
             if cause := conditions.depends_on(node):
                 return self._unknown(node, cause, func, args[0])
             graph = conditions.extract(node)
-            outcome = private.for_real(lambda: conditions.evaluate(graph, recorder.read, self.batch.sizes))
+            outcome = tracing.for_real(lambda: conditions.evaluate(graph, recorder.read, self.batch.sizes))
             self.conditions.append(conditions.Condition(graph, outcome, str(info(node).origin)))
             return outcome
         finally:
@@ -87,8 +89,8 @@ class Values:
             first = recorder.shapes.expression(mask.shape[0]) if mask.ndim else sympy.S.One
             is_by_rows = row_symbols(first) == {ROWS} and not has_rows(first / ROWS) and (first / ROWS).is_integer
             graph, counts = conditions.extract(node), []
-            if is_by_rows and not any(method(each) == "buffer" for each in ancestors([node])):
-                counts = private.for_real(lambda: conditions.count_by_row(graph, recorder.read, self.batch.sizes))
+            if is_by_rows and not any(ctx_op(each) is Op.BUFFER for each in ancestors([node])):
+                counts = tracing.for_real(lambda: conditions.count_by_row(graph, recorder.read, self.batch.sizes))
             if sum(counts) < 2:
                 self.selects_too_few |= bool(counts)
                 self._counts[node] = self.read(_TRUTH[0], recorder.run(aten.count_nonzero.default, mask))
@@ -126,7 +128,7 @@ class Values:
         """Other than by way of indices, such as the experts that a router has chosen."""
         fake_of = self._recorder.fake_of
         reached = ancestors([node], skip=lambda each: fake_of(each, torch.int64, torch.int32) is not None)
-        return any(self._has_rows(fake) for each in reached if (fake := fake_of(each, *private.FLOATS)) is not None)
+        return any(self._has_rows(fake) for each in reached if (fake := fake_of(each, *tracing.FLOATS)) is not None)
 
     def _has_rows(self, tensor: Tensor) -> bool:
         return any(has_rows(self._recorder.shapes.expression(size)) for size in tensor.shape)

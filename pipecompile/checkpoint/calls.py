@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipecompile.errors import CheckpointError
+from pipecompile.launch.cluster import Arguments, Cluster
 from pipecompile.runtime.checkpoints import attempt
-from pipecompile.runtime.cluster import Arguments, Cluster
 from pipecompile.runtime.saved import Saved, SavedTensor, Writer
 
 T = TypeVar("T")

@@ -11,22 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipecompile.capture import private
 from pipecompile.checkpoint.calls import DriverFile, agreed_path, explained, on_ranks
 from pipecompile.checkpoint.export_folder import drafting, publish
 from pipecompile.checkpoint.folder import data_file
 from pipecompile.checkpoint.keys import Keys
 from pipecompile.checkpoint.manifest import OURS
+from pipecompile.compat import hugging_face, tracing
 from pipecompile.driver.session import Session
-from pipecompile.emit.files import checked_path
 from pipecompile.errors import warn
-from pipecompile.loading import hugging_face
 from pipecompile.loading.draft import Draft
 from pipecompile.loading.files import INDEX, SINGLE
 from pipecompile.runtime import checkpoints
-from pipecompile.runtime.blueprint import Stored
 from pipecompile.runtime.checkpoints import EXPORTED, Conversion
+from pipecompile.runtime.deferred import Stored
 from pipecompile.runtime.saved import SavedTensor
+from pipecompile.utils.files import checked_path
 
 
 class _Shard(NamedTuple):
@@ -104,10 +103,10 @@ def _conversions(core: nn.Module, names: dict[str, str], tensors: Mapping[str, T
     groups: dict[frozenset[str], dict[str, Tensor]] = {}
 
     def conversion(values: Mapping[str, Tensor]) -> Conversion:
-        blueprint = draft.blueprint(*values.values())
-        assert blueprint is not None
+        deferred = draft.deferred(*values.values())
+        assert deferred is not None
         sizes = {key: value.nbytes for key, value in values.items()}
-        return Conversion(blueprint.calls, blueprint.results, outputs=sizes)
+        return Conversion(deferred.calls, deferred.results, outputs=sizes)
 
     with draft.recording():
         fakes = {name: draft.read(Stored("", name, (0, 0)), tensors[name].shape, tensors[name].dtype) for name in first}
@@ -154,5 +153,5 @@ def _write_adapters(session: Session, owner: Any, draft: Path) -> None:
         wanted = hugging_face.saved_with_adapters(owner)
         values = weights.read(name for name, tensor in weights.in_model.items() if id(tensor) in wanted)
         by_id = {id(weights.in_model[name]): nn.Parameter(value, False) for name, value in values.items()}
-        with private.swapped(session.model, by_id), torch.no_grad():
+        with tracing.swapped(session.model, by_id), torch.no_grad():
             session.cluster.from_first(lambda: owner.save_pretrained(str(draft)))

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipecompile.checkpoint.folder import locked, sync_folder
-from pipecompile.emit.files import check_replaceable
 from pipecompile.loading.files import INDEX, SINGLE
+from pipecompile.utils.files import check_replaceable
 
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _DRAFT = ".pipecompile-export-"

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipecompile.capture import private
 from pipecompile.checkpoint.manifest import OURS
+from pipecompile.compat import tracing
 from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import read_state_dict
 from pipecompile.errors import CheckpointError
@@ -31,7 +31,7 @@ class Keys:
         first = {name: key for key, name in reversed(self.names.items())}
         self.of = {name: first.get(name, f"{OURS}unlisted.{name}") for name in tensors}
         """By name: the first key, or one of ours for a tensor that the state dict leaves out."""
-        self.optional = {names[id(buffer)] for buffer in private.unsaved_buffers(session.model)} - first.keys()
+        self.optional = {names[id(buffer)] for buffer in tracing.unsaved_buffers(session.model)} - first.keys()
         """The names of the non-persistent buffers."""
         self.required = self.names | {key: name for name, key in self.of.items() if name not in self.optional}
         """By key, the names of the tensors that every checkpoint of this model has."""

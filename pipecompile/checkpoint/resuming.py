@@ -29,7 +29,7 @@ from pipecompile.errors import CheckpointError
 from pipecompile.ir.dtypes import MASTER_DTYPE
 from pipecompile.loading.matching import dtype_family
 from pipecompile.runtime import checkpoints, plain_data
-from pipecompile.runtime.blueprint import Blueprint, Call, View
+from pipecompile.runtime.deferred import Call, DeferredTensor, View
 from pipecompile.runtime.optimizer import Common
 from pipecompile.runtime.saved import OpenFile, Record, SavedTensor, files_of
 
@@ -57,8 +57,8 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
 
     weights = session.weights
     session.gradients.zero(list(session.gradients.holders), set_to_none=True)
-    blueprints = {name: _blueprint(saved, weights.in_model[name]) for name, saved in tensors.items()}
-    weights.load_blueprints(blueprints, _masters(session, keys, run, tensors))
+    deferred_tensors = {name: _deferred(saved, weights.in_model[name]) for name, saved in tensors.items()}
+    weights.load_deferred(deferred_tensors, _masters(session, keys, run, tensors))
     weights.revert(sorted(keys.optional & weights.stepped - tensors.keys()))
     weights.stepped |= keys.optional & tensors.keys()
     session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
@@ -86,7 +86,7 @@ def close_unneeded_files(session: Session) -> None:
 
 def _keep_open(session: Session, more: Iterable[str]) -> None:
     weights = session.weights
-    unread = (name for name in weights.in_model if weights.has_blueprint(name) or weights.awaits_master(name))
+    unread = (name for name in weights.in_model if weights.is_deferred(name) or weights.awaits_master(name))
     waiting = {id(weights.in_model[name]) for name in unread}
     session.unread = {key: saved for key, saved in session.unread.items() if key in waiting}
     states = [
@@ -211,19 +211,19 @@ def _shared_out(records: Iterable[Record], ranks: int) -> list[list[Record]]:
     return shares
 
 
-def _masters(session: Session, keys: Keys, run: Run, tensors: Mapping[str, SavedTensor]) -> dict[str, Blueprint]:
+def _masters(session: Session, keys: Keys, run: Run, tensors: Mapping[str, SavedTensor]) -> dict[str, DeferredTensor]:
     """What was saved as a master weight becomes one again, as does a trainable weight that was saved in float32."""
     masters, saved_as_masters = {}, set(run.get("masters", ()))
     for name, saved in tensors.items():
         weight = session.weights.in_model[name]
         is_wanted = weight.requires_grad or keys.of[name] in saved_as_masters
         if session.precision.has_master(weight) and is_wanted and saved.dtype.itemsize > weight.itemsize:
-            masters[name] = _blueprint(saved, weight, MASTER_DTYPE)
+            masters[name] = _deferred(saved, weight, MASTER_DTYPE)
     return masters
 
 
-def _blueprint(saved: SavedTensor, like: Tensor, dtype: torch.dtype | None = None) -> Blueprint:
+def _deferred(saved: SavedTensor, like: Tensor, dtype: torch.dtype | None = None) -> DeferredTensor:
     """In the memory order of the model's tensor, and by default in its dtype."""
     layout = torch.empty_like(like, device="meta", dtype=dtype)
     view = View(0, layout.untyped_storage().nbytes(), layout.dtype, tuple(layout.shape), layout.stride(), 0)
-    return Blueprint((Call(saved.read, (), {}, (view,)),), (view,))
+    return DeferredTensor((Call(saved.read, (), {}, (view,)),), (view,))

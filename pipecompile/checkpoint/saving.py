@@ -18,9 +18,9 @@ from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.session import Session
 from pipecompile.driver.weights import Weights
-from pipecompile.emit.files import checked_path
 from pipecompile.runtime import checkpoints, plain_data
 from pipecompile.runtime.saved import Saved, SavedTensor, value_of
+from pipecompile.utils.files import checked_path
 
 
 def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], extra: Any) -> None:

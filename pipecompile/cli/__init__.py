@@ -15,10 +15,10 @@ from typing import Any
 from pipecompile.api import compile
 from pipecompile.cli.arguments import parser
 from pipecompile.cli.models import compile_arguments
-from pipecompile.emit.files import check_replaceable, checked_path
-from pipecompile.emit.text import printable
+from pipecompile.codegen.text import printable
 from pipecompile.errors import PipeCompileError
 from pipecompile.pipeline import Pipeline
+from pipecompile.utils.files import check_replaceable, checked_path
 
 MISTAKE, INTERRUPTED = 2, 130
 """Exit statuses."""

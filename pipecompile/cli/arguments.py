@@ -5,10 +5,10 @@ from __future__ import annotations
 from argparse import ArgumentParser, ArgumentTypeError
 from typing import NoReturn
 
-from pipecompile.emit.text import printable
+from pipecompile.codegen.text import printable
 from pipecompile.ir.costs import PRESETS
 from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.quantities import parse_bytes
+from pipecompile.utils.quantities import parse_bytes
 
 _SWITCH: dict[str, bool | str] = {"auto": "auto", "on": True, "off": False}
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from pipecompile.api import compile
 from pipecompile.capture.batch import NO_TARGET, read_batch
-from pipecompile.guessing.resizing import resized
+from pipecompile.export.guessing.resizing import resized
 from pipecompile.ir.sizes import ROWS, length_symbol
 
 _TASKS = ("_FOR_SEQ_TO_SEQ_CAUSAL_LM", "_FOR_MASKED_LM", "_FOR_CAUSAL_LM", "_FOR_IMAGE_CLASSIFICATION", "")

@@ -11,7 +11,8 @@ from torch.fx import Node
 from pipecompile.costs.footprint import allocated
 from pipecompile.costs.overrides import Override
 from pipecompile.ir.costs import LayerCost, Tie
-from pipecompile.ir.graph import SOURCES, Phase, TensorType, info, label, method, operands, tensor_type
+from pipecompile.ir.ctx import SOURCES, Op
+from pipecompile.ir.graph import Phase, TensorType, ctx_key, ctx_op, info, operands, tensor_type
 from pipecompile.ir.operators import is_getitem, storage_of
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -99,7 +100,7 @@ def layer_costs(
 
 
 def _sources(node: Node) -> list[Node]:
-    return [source for source in map(storage_of, operands(node)) if method(source) in SOURCES]
+    return [source for source in map(storage_of, operands(node)) if ctx_op(source) in SOURCES]
 
 
 def held_for(nodes: Iterable[Node], phases: tuple[Phase, ...]) -> dict[Node, Node]:
@@ -109,7 +110,7 @@ def held_for(nodes: Iterable[Node], phases: tuple[Phase, ...]) -> dict[Node, Nod
         for node in nodes
         if info(node).phase in phases
         for value in map(storage_of, operands(node))
-        if info(value).phase not in phases and method(value) not in SOURCES
+        if info(value).phase not in phases and ctx_op(value) not in SOURCES
     }
 
 
@@ -133,6 +134,6 @@ def _users(nodes: Iterable[Node], unit_of: Callable[[Node], int]) -> dict[str, d
     users: dict[str, dict[Node, set[int]]] = defaultdict(lambda: defaultdict(set))
     for node in nodes:
         for source in _sources(node):
-            if method(source) in ("weight", "buffer"):
-                users[label(source)][source].add(unit_of(node))
+            if ctx_op(source) in (Op.WEIGHT, Op.BUFFER):
+                users[ctx_key(source)][source].add(unit_of(node))
     return users

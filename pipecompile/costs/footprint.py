@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from pipecompile.ir.graph import SOURCES, Phase, body, info, label, method, operands, result_types
+from pipecompile.ir.ctx import SOURCES, Op
+from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info, operands, result_types
 from pipecompile.ir.operators import is_getitem, is_view, storage_of
 from pipecompile.ir.program import Channel, Compute, HostTransfer, Instruction
 from pipecompile.ir.sizes import Sizes
@@ -17,7 +18,7 @@ from pipecompile.ir.stage import StageGraphs
 
 def allocated(node: Node, sizes: Sizes) -> int:
     """The bytes of a node's results, unless they look at memory that was there before."""
-    if is_view(node) or method(node) in (*SOURCES, "prepared"):
+    if is_view(node) or ctx_op(node) in (*SOURCES, Op.PREPARED):
         return 0
     return sum(result.nbytes(sizes) for result in result_types(node))
 
@@ -77,33 +78,33 @@ class Footprint:
         memory: dict[Node, Node] = {}
         readers: Counter[Node] = Counter(saved.values())
         for node in nodes:
-            call = method(node)
-            if call == "load":
-                memory[node] = saved.pop(label(node))
-            elif call == "recv":
-                memory[node] = self._ends.setdefault((label(node), stage, rank), node)
+            call = ctx_op(node)
+            if call is Op.LOAD:
+                memory[node] = saved.pop(ctx_key(node))
+            elif call is Op.RECV:
+                memory[node] = self._ends.setdefault((ctx_key(node), stage, rank), node)
             else:
                 memory[node] = memory[storage_of(node)] if is_view(node) else node
             is_tuple = isinstance(info(node).type, tuple)  # the nodes that take it apart hold its memory
             self._bytes.setdefault(memory[node], 0 if is_tuple else allocated(node, sizes))
-            if call in ("load", "recv"):
+            if call in (Op.LOAD, Op.RECV):
                 effect.takes.append(memory[node])
-                readers[memory[node]] -= call == "load"
-            elif call == "offload":
-                self._parcels[stage] = [saved[name] for name in label(node)]
-            elif call in ("save", "checkpoint", "send", "publish", "output", "update"):
+                readers[memory[node]] -= call is Op.LOAD
+            elif call is Op.OFFLOAD:
+                self._parcels[stage] = [saved[name] for name in ctx_key(node)]
+            elif call in (Op.SAVE, Op.CHECKPOINT, Op.SEND, Op.PUBLISH, Op.OUTPUT, Op.UPDATE):
                 effect.gives.append(piece := memory[operands(node)[0]])
-                if call == "send":
-                    self._ends[label(node), int(str(node.kwargs["to_stage"])), rank] = piece
-                elif call in ("save", "checkpoint"):
-                    saved[label(node)] = piece
+                if call is Op.SEND:
+                    self._ends[ctx_key(node), int(str(node.kwargs["to_stage"])), rank] = piece
+                elif call in (Op.SAVE, Op.CHECKPOINT):
+                    saved[ctx_key(node)] = piece
             readers.update(memory[operand] for operand in operands(node))
         readers.update(effect.gives)
 
         for node in nodes:
-            if not method(node) and not is_getitem(node):
+            if not ctx_op(node) and not is_getitem(node):
                 effect.peak = max(effect.peak, live + allocated(node, sizes))
-            if not method(node) and memory[node] is node and readers[node]:
+            if not ctx_op(node) and memory[node] is node and readers[node]:
                 live += self._bytes[node]
             for piece in (memory[operand] for operand in operands(node)):
                 readers[piece] -= 1

@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from pipecompile.costs.arithmetic import counted_flops
 from pipecompile.costs.memory_bound import FILLS, is_memory_bound
-from pipecompile.ir.graph import TensorType, info, is_eager, method, operands, result_types, tensor_type
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import TensorType, ctx_op, info, is_eager, operands, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem, is_view, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -20,7 +21,7 @@ _ADDITIONS = ("ctx.accumulate", "index_add_")
 
 def is_free(node: Node) -> bool:
     """Whether a node does no work on any element."""
-    return is_view(node) or is_getitem(node) or method(node) not in (None, "accumulate")
+    return is_view(node) or is_getitem(node) or ctx_op(node) not in (None, Op.ACCUMULATE)
 
 
 def is_guessed(node: Node) -> bool:

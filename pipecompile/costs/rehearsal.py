@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from pipecompile.costs.operand_rules import is_state, valid_values
 from pipecompile.costs.operands import Operand, Values
-from pipecompile.ir.graph import SOURCES, TensorType, info, method, operands, result_types, tensor_type
+from pipecompile.ir.ctx import SOURCES, Op
+from pipecompile.ir.graph import TensorType, ctx_op, info, operands, result_types, tensor_type
 from pipecompile.ir.operators import is_getitem, is_view, storage_of
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -45,7 +46,7 @@ class Call:
         chosen = valid_values(node, sizes)
         if chosen is None:
             return None
-        if method(node) == "accumulate":
+        if ctx_op(node) is Op.ACCUMULATE:
             term = tensor_type(operands(node)[0])
             total = _operand(term.dense() if 0 in term.strides else term, sizes, is_cold=True)
             return cls(
@@ -127,7 +128,7 @@ def _operand(value: TensorType, sizes: Sizes, is_cold: bool, values: Values = No
 
 def _is_cold(operand: Node, reader: Node) -> bool:
     maker = storage_of(operand)
-    return method(maker) in SOURCES or info(maker).phase is not info(reader).phase
+    return ctx_op(maker) in SOURCES or info(maker).phase is not info(reader).phase
 
 
 def _is_saved(node: Node) -> bool:

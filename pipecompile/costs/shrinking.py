@@ -13,7 +13,18 @@ import torch
 from torch.fx import Node
 
 from pipecompile.costs.memory_bound import family
-from pipecompile.ir.graph import TensorType, amend, context, info, new_graph, operands, result_types, tensor_type
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import (
+    TensorType,
+    amend,
+    call_ctx,
+    context,
+    info,
+    new_graph,
+    operands,
+    result_types,
+    tensor_type,
+)
 from pipecompile.ir.operators import has_tag, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -58,7 +69,7 @@ def _resized(node: Node, sizes: Sizes, old: int, new: int) -> Node:
     def source(operand: Node) -> Node:
         if operand.op == "placeholder":
             return context(graph)
-        made = graph.call_method("input", (context(graph), operand.name))
+        made = call_ctx(graph, Op.INPUT, operand.name)
         made.meta["info"] = replace(info(operand), type=resize(tensor_type(operand)))
         return made
 

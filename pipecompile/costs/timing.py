@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
+from pipecompile.compat.settings import kernel_settings
 from pipecompile.costs.cache import TimingCache
 from pipecompile.costs.corrections import Corrections
 from pipecompile.costs.devices import NOMINAL
@@ -25,8 +26,7 @@ from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import is_eager, operands, result_types
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import Sizes
-from pipecompile.runtime.heap import heap_for_step, release_heap
-from pipecompile.runtime.settings import kernel_settings
+from pipecompile.utils.heap import heap_for_step, release_heap
 
 MAX_SECONDS = 1.0
 MAX_BYTES = 2**30

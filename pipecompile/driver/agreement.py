@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipecompile.driver.executable import Executable
-from pipecompile.driver.options import Options
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.options import Options
 from pipecompile.ir.plan import Plan
-from pipecompile.runtime.optimizer import Recipe, settings_of
+from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
 
 _OPTION_NAMES = {"stages_per_rank": "stages_per_gpu"}
 
@@ -36,9 +36,11 @@ def of_model(model: nn.Module, loss_fn: object, weights: object) -> dict[str, ob
     return facts
 
 
-def of_optimizer(recipe: Recipe, groups: Iterable[Mapping[str, Any]], names: Iterable[list[str]]) -> dict[str, object]:
+def of_optimizer(
+    spec: OptimizerSpec, groups: Iterable[Mapping[str, Any]], names: Iterable[list[str]]
+) -> dict[str, object]:
     """For every step, since a scheduler may run on some ranks only."""
-    facts: dict[str, object] = {"call": "the optimizer's step", "optimizer": recipe.kind.__name__}
+    facts: dict[str, object] = {"call": "the optimizer's step", "optimizer": spec.kind.__name__}
     for index, (group, members) in enumerate(zip(groups, names, strict=True)):
         facts |= {f"optimizer's {key} in group {index}": _text(value) for key, value in settings_of(group).items()}
         facts[f"optimizer's parameters in group {index}"] = f"{len(members)} (checksum {_digest(sorted(members))})"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.weights import Weights
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.ir.ctx import Op
+from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.connections import open_connections
 from pipecompile.runtime.moves import in_rounds
 
@@ -27,13 +28,13 @@ class Connections:
         pairs: list[Pair] = []
         for executable in executables:
             pairs += _between_stages(executable)
-            for label, updaters in executable.ranks_using("update").items():
+            for label, updaters in executable.ranks_using(Op.UPDATE).items():
                 pairs += self._with_holders(label, updaters[0])
-            trained.update(executable.ranks_using("grad", "accumulate"))
+            trained.update(executable.ranks_using(Op.GRAD, Op.ACCUMULATE))
         trained &= self._weights.holders.keys()  # some may have left the model
         for label in trained:
             pairs += self._with_holders(label, self._weights.owner(label))
-        pairs += self._between_pieces(trained)
+        pairs += self._between_shards(trained)
 
         new = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]} - self._open
         if new:
@@ -45,7 +46,7 @@ class Connections:
         """A tied weight's or a replica's copy gets its new values from the source, and gives it its gradient."""
         return [(source, holder) for holder in self._weights.holders.get(label, ())]
 
-    def _between_pieces(self, trained: set[str]) -> Iterator[Pair]:
+    def _between_shards(self, trained: set[str]) -> Iterator[Pair]:
         """An optimizer that is not elementwise joins a split weight on the rank that owns its first piece."""
         weights = self._weights
         for name in weights.in_model:

@@ -9,11 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.precision import Precision
 from pipecompile.driver.loss_scale import LossScale
-from pipecompile.driver.precision import Precision
 from pipecompile.driver.weights import Weights
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.ir.ctx import Op
+from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.moves import Mover, in_rounds
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import renamed
@@ -67,7 +68,7 @@ class Gradients:
         self._factor = factor
 
     def added_by(self, executable: Executable) -> None:
-        for name, ranks in executable.ranks_using("grad", "accumulate").items():
+        for name, ranks in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
             self.holders.setdefault(name, set()).update(executable.replicas.ranks(ranks, working=True))
 
     def collect(self) -> None:

@@ -14,8 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pipecompile.capture import private
 from pipecompile.capture.python_state import Unwatched
+from pipecompile.compat import tracing
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError, warn
@@ -100,7 +100,7 @@ def _way_back(model: nn.Module) -> str:
     if not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
         return "model.load_state_dict(pipe.state_dict())"
     assign = "model.load_state_dict(pipe.state_dict(), assign=True)"
-    if any(buffer.is_meta for buffer in private.unsaved_buffers(model)):
+    if any(buffer.is_meta for buffer in tracing.unsaved_buffers(model)):
         return f"pipe.copy_to_model(), since {assign} would leave some buffers on the meta device"
     return assign
 

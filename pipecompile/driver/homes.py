@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
 from pipecompile.errors import PipeCompileError
-from pipecompile.ir.pieces import Piece, pieces_of
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.shards import WeightShard, shards_of
 from pipecompile.runtime.state import renamed
 
 
@@ -26,8 +27,8 @@ class Homes:
         self._owned: Counter[int] = Counter()
         """Bytes of parameters, by rank."""
 
-    def pieces(self, name: str) -> list[Piece]:
-        return pieces_of(name, self._splits)
+    def pieces(self, name: str) -> list[WeightShard]:
+        return shards_of(name, self._splits)
 
     def labels(self, names: Iterable[str]) -> list[str]:
         splits = self._splits
@@ -45,8 +46,8 @@ class Homes:
 
     def missing(self, executable: Executable, tensors: Mapping[str, Tensor]) -> dict[str, list[int]]:
         """By label, the ranks that need a tensor and lack it. One that is not used goes with the one before it."""
-        used = executable.ranks_using("weight", "grad", "accumulate", "buffer", "update")
-        self._adopt(executable.staged.layout.splits, used, tensors)
+        used = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
+        self._adopt(executable.staged.strategy.splits, used, tensors)
         replicas, missing, neighbour = executable.replicas, {}, 0
         for name, tensor in tensors.items():
             for piece in self.pieces(name):
@@ -84,7 +85,7 @@ class Homes:
     ) -> None:
         for name in tensors:
             is_split = name in splits and name not in used and tensors[name].shape[:1] == splits[name][-1:]
-            wanted = pieces_of(name, splits if is_split else {})
+            wanted = shards_of(name, splits if is_split else {})
             if not self.is_placed(name):
                 self._splits.pop(name, None)
                 self._splits |= {name: splits[name]} if is_split else {}

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from pipecompile.capture.batch import Batch
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
 from pipecompile.errors import RankError
-from pipecompile.ir.graph import ancestors, body, info, label, method, result_types, tensor_type
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ancestors, body, ctx_key, ctx_op, info, result_types, tensor_type
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import arguments, op_name, weight_free
 from pipecompile.ir.sizes import concrete
@@ -38,12 +39,12 @@ class IndexCheck:
         self._executable, trace = executable, executable.staged.trace
         nodes, free, sizes = body(trace.joint.graph), weight_free(trace.joint.graph), trace.joint.sizes
         most = MOST_GROWTH * max(
-            (concrete(tensor_type(n).numel, sizes) for n in nodes if method(n) == "input"), default=0
+            (concrete(tensor_type(n).numel, sizes) for n in nodes if ctx_op(n) is Op.INPUT), default=0
         )
 
         def is_light(node: Node) -> bool:
             is_small = all(concrete(each.numel, sizes) <= most for each in result_types(node))
-            return is_small and method(node) != "buffer"
+            return is_small and ctx_op(node) is not Op.BUFFER
 
         uses = (use for node in nodes if not info(node).phase.is_backward for use in _uses(node))
         self._uses = [use for use in uses if use.indices in free and all(map(is_light, ancestors([use.indices])))]
@@ -51,9 +52,9 @@ class IndexCheck:
 
     def __call__(self, batch: Batch) -> None:
         """The graph of a micro-batch serves the whole batch too."""
-        sources: Mapping[str, Mapping[str, Tensor]] = {
-            "input": batch.tensors,
-            "constant": self._executable.staged.trace.constants,
+        sources: Mapping[Op, Mapping[str, Tensor]] = {
+            Op.INPUT: batch.tensors,
+            Op.CONSTANT: self._executable.staged.trace.constants,
         }
 
         def compute(nodes: Iterable[Node], uses: Iterable[_Use]) -> list[Tensor]:
@@ -74,7 +75,7 @@ class IndexCheck:
     def _error(self, use: _Use, index: int, size: int) -> RankError:
         origin, stages = info(use.reader).origin, self._executable.staged.stages
         stage = next((each.index for each in stages if any(info(node).origin == origin for node in each.nodes())), 0)
-        inputs = " and ".join(repr(label(node)) for node in ancestors([use.indices]) if method(node) == "input")
+        inputs = " and ".join(repr(ctx_key(node)) for node in ancestors([use.indices]) if ctx_op(node) is Op.INPUT)
         return RankError(
             self._executable.plan.placement[stage],
             f"would fail in forward of stage {stage}, at {origin}:\nIndexError: {index} is out of bounds for "

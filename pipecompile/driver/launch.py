@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 import torch
 
+from pipecompile.compiler.options import Options
 from pipecompile.driver import agreement
-from pipecompile.driver.options import Options
 from pipecompile.errors import PipeCompileError
-from pipecompile.runtime.cluster import Cluster
-from pipecompile.runtime.torchrun import Torchrun, launched_ranks
-from pipecompile.runtime.workers import Workers
+from pipecompile.launch.cluster import Cluster
+from pipecompile.launch.torchrun import Torchrun
+from pipecompile.launch.workers import Workers
+from pipecompile.utils.environment import launched_ranks
 
 logger = logging.getLogger("pipecompile")
 _WAY_OUT = 'Lower gpus, or compile with device="cpu" to run the ranks as CPU processes.'

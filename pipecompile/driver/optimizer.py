@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 
 from pipecompile.driver import agreement
 from pipecompile.driver.optimizer_memory import check_state_fits
-from pipecompile.driver.recipe import recipe_for
+from pipecompile.driver.optimizer_spec import spec_for
 from pipecompile.driver.session import Session
 from pipecompile.errors import warn
-from pipecompile.ir.pieces import Piece
-from pipecompile.runtime.blueprint import leaves
+from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.checkpoints import optimizer_common
+from pipecompile.runtime.deferred import leaves
 from pipecompile.runtime.moves import Mover, Whole
 from pipecompile.runtime.optimizer import Common, Group, common_state, settings_of
 from pipecompile.runtime.rank import Rank
@@ -35,7 +35,7 @@ class PipelineOptimizer(Optimizer):
 
     def __init__(self, original: Optimizer, session: Session) -> None:
         self._session = session
-        self._recipe = replace(recipe_for(original), master_weights=session.precision.master_weights)
+        self._spec = replace(spec_for(original), master_weights=session.precision.master_weights)
         super().__init__(original.param_groups, original.defaults)
         # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
         self.state.update({key: state for key, state in original.state.items() if not _is_hollow(state)})
@@ -50,7 +50,7 @@ class PipelineOptimizer(Optimizer):
 
     @property
     def kind(self) -> str:
-        return self._recipe.kind.__name__
+        return self._spec.kind.__name__
 
     @property
     def is_on_ranks(self) -> bool:
@@ -71,7 +71,7 @@ class PipelineOptimizer(Optimizer):
         loss = None if closure is None else closure()
         session = self._session
         session.begin()
-        session.cluster.agree(lambda: agreement.of_optimizer(self._recipe, self.param_groups, self.names()))
+        session.cluster.agree(lambda: agreement.of_optimizer(self._spec, self.param_groups, self.names()))
         weights, gradients = session.weights, session.gradients
         labels = [label for label in self._labels() if label in gradients.holders]
         if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):
@@ -122,7 +122,7 @@ class PipelineOptimizer(Optimizer):
     def _with_masters(self, state: dict[str, dict[Any, Any]]) -> dict[str, dict[Any, Any]]:
         """An optimizer without state, such as plain SGD, has master weights too."""
         names = [name for group in self.names() for name in group if name in state or self._has_master(name)]
-        masters = self._session.weights.read_masters(names if self._recipe.master_weights else [])
+        masters = self._session.weights.read_masters(names if self._spec.master_weights else [])
         return state | {name: {MASTER_WEIGHT: master} | state.get(name, {}) for name, master in masters.items()}
 
     def _has_master(self, name: str) -> bool:
@@ -173,17 +173,17 @@ class PipelineOptimizer(Optimizer):
         states = {name: [found[label] for label in labels if label in found] for name, labels in homes.items()}
         return {name: _state_of_whole(parts) for name, parts in states.items() if parts}
 
-    def homes(self, name: str) -> list[tuple[Piece, int]]:
+    def homes(self, name: str) -> list[tuple[WeightShard, int]]:
         """In which pieces this optimizer sees a parameter, and the rank that steps each. Nothing until it is placed."""
         weights = self._session.weights
         owners = [(piece, weights.owner(piece.label)) for piece in weights.pieces(name) if weights.is_placed(name)]
-        return owners if self._recipe.is_elementwise or not owners else [(Piece(name), owners[0][1])]
+        return owners if self._spec.is_elementwise or not owners else [(WeightShard(name), owners[0][1])]
 
     @contextmanager
     def _joined(self) -> Iterator[None]:
         """An optimizer that looks at a whole matrix gets it, on the rank that owns its first piece."""
         weights, cluster = self._session.weights, self._session.cluster
-        names = [] if self._recipe.is_elementwise else [name for group in self.names() for name in group]
+        names = [] if self._spec.is_elementwise else [name for group in self.names() for name in group]
         wholes = [
             Whole(
                 home=self.homes(name)[0][1],
@@ -202,7 +202,7 @@ class PipelineOptimizer(Optimizer):
     def _check_memory(self) -> None:
         session = self._session
         if session.latest is not None:
-            check_state_fits(self, self._recipe, session.weights.in_model, session.latest, session.precision)
+            check_state_fits(self, self._spec, session.weights.in_model, session.latest, session.precision)
 
     def _has_scheduler(self) -> bool:
         return hasattr(self.step, "_wrapped_by_lr_sched")
@@ -223,15 +223,15 @@ class PipelineOptimizer(Optimizer):
         session = self._session
         groups, state = self._groups(), {name: dict(entries) for name, entries in self.waiting_state().items()}
         masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
-        if self._recipe.master_weights:
+        if self._spec.master_weights:
             session.weights.restore_masters({name: value_of(master) for name, master in masters.items()})
-        attributes = {**self._recipe.attributes, **copy.deepcopy(self._attributes)}
-        recipe = replace(self._recipe, attributes=attributes, state=common_state(self))
+        attributes = {**self._spec.attributes, **copy.deepcopy(self._attributes)}
+        spec = replace(self._spec, attributes=attributes, state=common_state(self))
 
         def arguments(rank: int) -> tuple[Any, ...]:
             pieces = (piece for name in state for piece, owner in self.homes(name) if owner == rank)
-            mine = {piece.label: _state_of_piece(state[piece.name], piece) for piece in pieces}
-            return self.key, recipe, groups(rank), mine
+            mine = {piece.label: _state_of_shard(state[piece.name], piece) for piece in pieces}
+            return self.key, spec, groups(rank), mine
 
         sent, self._sent = self._sent, None  # should this fail, the state is still here
         with self._joined():
@@ -286,7 +286,7 @@ def own_optimizers(given: Any, session: Session) -> list[PipelineOptimizer]:
     return optimizers
 
 
-def _state_of_piece(state: dict[str, Any], piece: Piece) -> dict[str, Any]:
+def _state_of_shard(state: dict[str, Any], piece: WeightShard) -> dict[str, Any]:
     """An elementwise optimizer keeps scalars, and tensors of the parameter's shape."""
     return {key: piece.of(value) if _has_rows(value) else copy.deepcopy(value) for key, value in state.items()}
 

@@ -10,41 +10,46 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pipecompile.driver.executable import Executable
-from pipecompile.driver.precision import Precision
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.precision import Precision
 from pipecompile.errors import PlanError
-from pipecompile.ir.pieces import pieces_of
-from pipecompile.quantities import format_bytes
-from pipecompile.runtime.optimizer import Recipe, settings_of
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.shards import shards_of
+from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
+from pipecompile.utils.quantities import format_bytes
 
 
 def check_state_fits(
-    optimizer: Optimizer, recipe: Recipe, tensors: Mapping[str, Tensor], executable: Executable, precision: Precision
+    optimizer: Optimizer,
+    spec: OptimizerSpec,
+    tensors: Mapping[str, Tensor],
+    executable: Executable,
+    precision: Precision,
 ) -> None:
-    plan, binding = executable.plan, executable.staged.layout.binding
-    sizes, splits = _state_bytes(optimizer, recipe, precision), dict(binding.splits)
-    trainers = executable.ranks_using("grad", "accumulate")
+    plan, binding = executable.plan, executable.staged.strategy.binding
+    sizes, splits = _state_bytes(optimizer, spec, precision), dict(binding.splits)
+    trainers = executable.ranks_using(Op.GRAD, Op.ACCUMULATE)
     needs, state, elements = list(plan.peak_memory), 0, 0
     joined: dict[int, str] = {}
     for name, tensor in tensors.items():
-        pieces = [piece for piece in pieces_of(name, splits) if piece.label in trainers]
+        pieces = [piece for piece in shards_of(name, splits) if piece.label in trainers]
         if not pieces or not tensor.numel() or (size := sizes.get(id(tensor))) is None:
             continue
-        if not recipe.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
+        if not spec.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
             size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
         home = trainers[pieces[0].label][0]
         for piece in pieces:
             rank, count = trainers[piece.label][0], piece.of(tensor.detach()).numel()
             needs[rank] -= binding.optimizer_bytes * count
-            needs[rank if recipe.is_elementwise else home] += size * count / tensor.numel()
-        if name in splits and not recipe.is_elementwise:
+            needs[rank if spec.is_elementwise else home] += size * count / tensor.numel()
+        if name in splits and not spec.is_elementwise:
             needs[home] += 2 * tensor.numel() * precision.optimizer_dtype(tensor).itemsize
             joined[home] = name
         state, elements = state + size, elements + tensor.numel()
     for rank, (need, hardware) in enumerate(zip(needs, plan.hardware, strict=True)):
         if need > max(hardware.memory, plan.peak_memory[rank]) * (1 + 1e-12):
             excess = f"take rank {rank} to {format_bytes(need)}, over its limit of {format_bytes(hardware.memory)}"
-            kind = recipe.kind.__name__
+            kind = spec.kind.__name__
             raise PlanError(
                 f"{kind} needs {joined[rank]} whole, which is held in pieces, and that would {excess}. Give that "
                 "weight to an elementwise optimizer of torch.optim, such as AdamW, or compile with split_layers=False."
@@ -53,7 +58,7 @@ def check_state_fits(
             )
 
 
-def _state_bytes(optimizer: Optimizer, recipe: Recipe, precision: Precision) -> dict[int, int]:
+def _state_bytes(optimizer: Optimizer, spec: OptimizerSpec, precision: Precision) -> dict[int, int]:
     """By each parameter's id. One step on the meta device shows the state without allocating it."""
     sizes = {}
     for group in optimizer.param_groups:
@@ -61,16 +66,16 @@ def _state_bytes(optimizer: Optimizer, recipe: Recipe, precision: Precision) -> 
         for parameter in group["params"]:
             key = parameter.shape, precision.optimizer_dtype(parameter)
             if key not in known:
-                known[key] = _trial(recipe, settings_of(group), *key)
+                known[key] = _trial(spec, settings_of(group), *key)
             if (size := known[key]) is not None:
                 sizes[id(parameter)] = size
     return sizes
 
 
-def _trial(recipe: Recipe, settings: Mapping[str, object], shape: torch.Size, dtype: torch.dtype) -> int | None:
+def _trial(spec: OptimizerSpec, settings: Mapping[str, object], shape: torch.Size, dtype: torch.dtype) -> int | None:
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
     parameter.grad = torch.empty_like(parameter)
-    trial = copy.deepcopy(recipe).build()
+    trial = copy.deepcopy(spec).build()
     plain = {flag: False for flag in ("fused", "foreach", "capturable") if flag in settings}
     trial.param_groups.append({**copy.deepcopy(settings), **plain, "params": [parameter]})
     try:

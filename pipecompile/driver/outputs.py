@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Merge, body
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.replicas import split_rows
@@ -32,10 +33,10 @@ def merged_outputs(
     values |= {index: _merge(each, joint.merges[index], batch) for index, each in parts.items()}
     updates: dict[str, Tensor] = {}
 
-    def call(method: str, label: Any, value: Any = None) -> Any:
-        if method == "input":
-            return values.pop(label)
-        (values if method == "output" else updates)[label] = value
+    def call(op: Op, key: Any, value: Any = None) -> Any:
+        if op is Op.INPUT:
+            return values.pop(key)
+        (values if op is Op.OUTPUT else updates)[key] = value
 
     if joint.epilogue is not None:
         interpret(body(joint.epilogue), call, batch.sizes)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
 from pipecompile.errors import warn
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.executor import StepSizes
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.regions import MAX_KERNELS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pipecompile.capture import private
+from pipecompile.compat import tracing
 from pipecompile.driver.weights import Weights
 
 
@@ -21,7 +21,7 @@ class Revisions:
             self._counts[name] = self._counts.get(name, 0) + (not weights.holders)
             return self._counts[name]
         tensor, stamp = weights.in_model[name], weights.latest_stamp(name)
-        state = id(tensor), id(stamp), tensor.data_ptr(), private.version(tensor)
+        state = id(tensor), id(stamp), tensor.data_ptr(), tracing.version(tensor)
         is_unwatched = name in weights.stepped or not weights.holders  # the first step also takes writes to `.data`
         if is_unwatched or name not in self._seen or self._seen[name][0] != state:
             self._seen[name] = state, tensor, stamp  # held, so that no other object gets their ids

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from pipecompile.capture.batch import Batch
+from pipecompile.compiler.executable import Executable
 from pipecompile.driver import agreement
 from pipecompile.driver.connections import Connections
-from pipecompile.driver.executable import Executable
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
 from pipecompile.driver.outputs import merged_outputs
@@ -23,10 +23,11 @@ from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.regions import RegionCompiler
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError, PipeCompileError, RankError
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import Seeds
-from pipecompile.ir.graph import LOSS_GRADIENT, is_eager, label
+from pipecompile.ir.graph import LOSS_GRADIENT, ctx_key, is_eager
 from pipecompile.ir.profile import Profile
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.context import check_shared
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.rank import Rank, Share
@@ -72,7 +73,7 @@ class Runner:
                 self._gradients.forget()
             raise
         self._gradients.added_by(executable)
-        self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using("update").items()})
+        self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using(Op.UPDATE).items()})
 
         leaves, updates = merged_outputs(trace, batch, [outcome.outputs for outcome in outcomes], depth)
         self._weights.assign(updates)
@@ -80,7 +81,7 @@ class Runner:
 
     def profile(self, executable: Executable, batch: Batch) -> Profile:
         share = self._shares(executable, executable.staged.trace.bind(batch), 1.0)
-        trainers, depth = executable.ranks_using("grad", "accumulate"), executable.plan.ranks
+        trainers, depth = executable.ranks_using(Op.GRAD, Op.ACCUMULATE), executable.plan.ranks
         measured = self._cluster.call(
             Rank.profile, lambda rank: (share(rank), [name for name in trainers if rank % depth in trainers[name]])
         )
@@ -111,12 +112,12 @@ class Runner:
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         if (calls := executable.staged.trace.joint.eager) and executable is not self._adopted:
             stages = list(zip(executable.staged.stages, executable.plan.placement, strict=True))
-            homes = {(label(node), rank) for stage, rank in stages for node in stage.nodes() if is_eager(node)}
+            homes = {(ctx_key(node), rank) for stage, rank in stages for node in stage.nodes() if is_eager(node)}
             self._cluster.call(
                 Rank.adopt_modules, lambda rank: ({name: calls[name] for name, at in homes if at == rank % depth},)
             )
             self._adopted = executable
-        readers = executable.ranks_using("input")
+        readers = executable.ranks_using(Op.INPUT)
         sizes: dict[str, Any] = {symbol.name: size for symbol, size in {**batch.sizes, **batch.counts}.items()}
         self._regions.prepare(executable, key, sizes)
         inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
@@ -139,7 +140,7 @@ class Runner:
             self._cluster.call(Rank.register, lambda rank: (foreign,))
         self._weights.place(executable)
 
-        readers, all_constants = executable.ranks_using("constant"), executable.staged.trace.constants
+        readers, all_constants = executable.ranks_using(Op.CONSTANT), executable.staged.trace.constants
         constants = self._cluster.from_first(lambda: {name: all_constants[name] for name in readers})
         drop = [self._loaded.pop(old) for old in list(self._loaded)[: max(0, len(self._loaded) + 1 - MAX_LOADED)]]
         key, depth = next(self._keys), executable.plan.ranks

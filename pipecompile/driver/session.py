@@ -9,27 +9,31 @@ from typing import Any
 
 from torch import nn
 
-from pipecompile.driver.executable import Executable
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.precision import Precision
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
-from pipecompile.driver.precision import Precision
 from pipecompile.driver.runner import Runner
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError
-from pipecompile.runtime.blueprint import Blueprint
-from pipecompile.runtime.cluster import Arguments, Cluster
+from pipecompile.launch.cluster import Arguments, Cluster
+from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import OpenFile, SavedTensor
 
 
 class Session:
     def __init__(
-        self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str], precision: Precision
+        self,
+        model: nn.Module,
+        cluster: Cluster,
+        deferred_tensors: Mapping[str, DeferredTensor | str],
+        precision: Precision,
     ) -> None:
         self.model, self.cluster, self.precision = model, cluster, precision
         self.latest: Executable | None = None
         """Of the latest step, or of the first batch before any step."""
-        self.weights = Weights(model, cluster, blueprints)
+        self.weights = Weights(model, cluster, deferred_tensors)
         self.gradients = Gradients(self.weights, cluster, precision)
         self.runner = Runner(self.weights, self.gradients, cluster)
         self.model_guard = StaleModelGuard(model, self.weights)

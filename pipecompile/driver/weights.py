@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pipecompile.capture import private
-from pipecompile.driver.executable import Executable
+from pipecompile.compat import tracing
+from pipecompile.compiler.executable import Executable
 from pipecompile.driver.homes import Homes
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.ir.dtypes import restored_master
-from pipecompile.ir.pieces import Piece
-from pipecompile.runtime.blueprint import Blueprint
-from pipecompile.runtime.cluster import Cluster
+from pipecompile.ir.shards import WeightShard
+from pipecompile.launch.cluster import Cluster
+from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.moves import Mover, in_rounds
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import Kind, renamed
@@ -34,13 +34,15 @@ class _Stamp(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> _Stamp:
-        return cls(id(tensor), tensor.data_ptr(), private.version(tensor), tensor.dtype)
+        return cls(id(tensor), tensor.data_ptr(), tracing.version(tensor), tensor.dtype)
 
 
 class Weights:
     """The model's whole tensors go by name. What a rank holds goes by label, which differs for a piece."""
 
-    def __init__(self, model: nn.Module, cluster: Cluster, blueprints: Mapping[str, Blueprint | str]) -> None:
+    def __init__(
+        self, model: nn.Module, cluster: Cluster, deferred_tensors: Mapping[str, DeferredTensor | str]
+    ) -> None:
         self._model, self._cluster = model, cluster
         self.on_restructure: Callable[[list[str], dict[str, str]], None] = lambda gone, moved: None
         """Is told the labels of tensors that have left the model, and the new labels of others."""
@@ -53,16 +55,16 @@ class Weights:
         self._stamps: dict[str, tuple[Tensor, _Stamp]] = {}
         self._loaded: dict[str, Tensor] = {}
         """Values given to `load` that no rank holds yet."""
-        self._blueprints = dict(blueprints)
+        self._deferred_tensors = dict(deferred_tensors)
         """For tensors that no rank holds yet and whose values are not the model's: how to make them, or an error."""
-        self._masters: dict[str, Blueprint] = {}
+        self._masters: dict[str, DeferredTensor] = {}
         """From a checkpoint, for weights that no rank holds yet. They outlast a copy back to the model."""
-        self._first = _without(blueprints, dict(model.named_parameters()))
+        self._first = _without(deferred_tensors, dict(model.named_parameters()))
         """Those of buffers that `compile` was given."""
-        self._ahead = {name for name in blueprints if not self.in_model[name].is_meta}
+        self._ahead = {name for name in deferred_tensors if not self.in_model[name].is_meta}
         """The names whose values here are newer than the model's."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
-        self._stamp(blueprints)
+        self._stamp(deferred_tensors)
 
     @property
     def holders(self) -> dict[str, list[int]]:
@@ -86,10 +88,10 @@ class Weights:
         """Give the ranks what an executable needs."""
         missing = self._homes.missing(executable, self.in_model)
         wanted = [name for name in self.in_model if any(label in missing for label in self.labels([name]))]
-        if blueprints := self._blueprints_of(wanted):
-            self._build(blueprints, missing)
-            self._now_held(blueprints, missing)
-        for names in self._chunks(name for name in wanted if name not in blueprints):
+        if deferred_tensors := self._deferred_tensors_of(wanted):
+            self._build(deferred_tensors, missing)
+            self._now_held(deferred_tensors, missing)
+        for names in self._chunks(name for name in wanted if name not in deferred_tensors):
             self._store(self.read(names), missing)
             self._now_held(names, missing)
         self._build_masters()
@@ -98,7 +100,7 @@ class Weights:
         """The present values. Those that no rank holds yet are not copies."""
         names = list(names)
         values = self.fetch(list(filter(self.is_placed, names)), "values")
-        values |= {name: blueprint.build(name) for name, blueprint in self._blueprints_of(names).items()}
+        values |= {name: deferred.build(name) for name, deferred in self._deferred_tensors_of(names).items()}
         local = self.in_model | self._loaded
         for chunk in self._chunks([name for name in names if name not in values]):
             values |= self._from_first({name: local[name].detach() for name in chunk})
@@ -119,12 +121,12 @@ class Weights:
         """A new object after each value that is loaded or taken over from the model."""
         return self._stamps.get(name)
 
-    def has_blueprint(self, name: str) -> bool:
-        return name in self._blueprints
+    def is_deferred(self, name: str) -> bool:
+        return name in self._deferred_tensors
 
     def has_value(self, name: str) -> bool:
-        if name in self._blueprints:
-            return isinstance(self._blueprints[name], Blueprint)
+        if name in self._deferred_tensors:
+            return isinstance(self._deferred_tensors[name], DeferredTensor)
         return self.is_placed(name) or name in self._loaded or not self.in_model[name].is_meta
 
     def fetch(self, names: Sequence[str], kind: Kind) -> dict[str, Tensor]:
@@ -150,19 +152,24 @@ class Weights:
         self._loaded |= {name: value for name, value in values.items() if not self.is_placed(name)}
         self._upload({name: value for name, value in values.items() if self.is_placed(name)})
         self._stamp(values)
-        self._blueprints, self._masters = _without(self._blueprints, values), _without(self._masters, values)
+        self._deferred_tensors, self._masters = (
+            _without(self._deferred_tensors, values),
+            _without(self._masters, values),
+        )
         self._ahead -= values.keys()
         self._ahead |= {name for name, value in values.items() if not _equal(value, self.in_model[name])}
 
-    def load_blueprints(self, blueprints: Mapping[str, Blueprint], masters: Mapping[str, Blueprint]) -> None:
+    def load_deferred(
+        self, deferred_tensors: Mapping[str, DeferredTensor], masters: Mapping[str, DeferredTensor]
+    ) -> None:
         """New values that the ranks make for themselves: at once, or when the tensors are first placed."""
-        if placed := {name: blueprint for name, blueprint in blueprints.items() if self.is_placed(name)}:
+        if placed := {name: deferred for name, deferred in deferred_tensors.items() if self.is_placed(name)}:
             self._build(placed, self.holders)
-        self._blueprints |= _without(blueprints, placed)
-        self._loaded = _without(self._loaded, blueprints)
-        self._stamp(blueprints)
-        self._ahead |= blueprints.keys()
-        self._masters = {**_without(self._masters, blueprints), **masters}
+        self._deferred_tensors |= _without(deferred_tensors, placed)
+        self._loaded = _without(self._loaded, deferred_tensors)
+        self._stamp(deferred_tensors)
+        self._ahead |= deferred_tensors.keys()
+        self._masters = {**_without(self._masters, deferred_tensors), **masters}
         self._build_masters()
 
     def restore_masters(self, masters: Mapping[str, Tensor]) -> None:
@@ -179,7 +186,7 @@ class Weights:
         model, first = self.in_model, self._first
         self.load({name: model[name].detach() for name in names if not model[name].is_meta})
         hollow = (name for name in names if model[name].is_meta)
-        self.load_blueprints({name: each for name in hollow if isinstance(each := first.get(name), Blueprint)}, {})
+        self.load_deferred({name: each for name in hollow if isinstance(each := first.get(name), DeferredTensor)}, {})
         self.stepped.difference_update(names)
 
     def assign(self, values: Mapping[str, Tensor]) -> None:
@@ -190,7 +197,7 @@ class Weights:
         self.stepped |= values.keys()
 
     def model_caught_up(self) -> None:
-        self._loaded, self._blueprints, self._ahead = {}, {}, set()
+        self._loaded, self._deferred_tensors, self._ahead = {}, {}, set()
         self._stamp(self.in_model)
 
     def changed_on(self, sources: Mapping[str, int]) -> None:
@@ -225,7 +232,7 @@ class Weights:
         settled = set(written).difference(conflicts)
         self._ahead -= settled
         self._loaded = _without(self._loaded, settled)
-        self._blueprints = _without(self._blueprints, settled)
+        self._deferred_tensors = _without(self._deferred_tensors, settled)
         self._stamp(settled)
         if conflicts and insist:
             raise PipeCompileError(
@@ -253,14 +260,14 @@ class Weights:
                 "pipe.load_state_dict(), or the model's with pipe.copy_to_model()."
             )
 
-    def _blueprints_of(self, names: Iterable[str]) -> dict[str, Blueprint]:
+    def _deferred_tensors_of(self, names: Iterable[str]) -> dict[str, DeferredTensor]:
         """For those whose values are nowhere yet."""
         found = {}
         for name in names:
-            if name in self._blueprints:
-                if isinstance(blueprint := self._blueprints[name], str):
-                    raise PipeCompileError(blueprint)
-                found[name] = blueprint
+            if name in self._deferred_tensors:
+                if isinstance(deferred := self._deferred_tensors[name], str):
+                    raise PipeCompileError(deferred)
+                found[name] = deferred
             elif self.in_model[name].is_meta and name not in self._loaded and not self.is_placed(name):
                 raise PipeCompileError(
                     f"{name} joined the model on the meta device after compile(), so it has no value. Add it before "
@@ -270,7 +277,7 @@ class Weights:
 
     def _now_held(self, names: Collection[str], ranks: Mapping[str, list[int]]) -> None:
         self._homes.add(names, ranks)
-        self._loaded, self._blueprints = _without(self._loaded, names), _without(self._blueprints, names)
+        self._loaded, self._deferred_tensors = _without(self._loaded, names), _without(self._deferred_tensors, names)
         self._stamp(name for name in names if name not in self._stamps)
 
     def _follow_structure(self, before: Mapping[str, Tensor]) -> None:
@@ -287,7 +294,7 @@ class Weights:
             self._cluster.call(Rank.rename, lambda rank: (labels,))
         self._homes.rename(moved)
         self._stamps, self.stepped = renamed(self._stamps, moved), {labels.get(each, each) for each in self.stepped}
-        self._loaded, self._blueprints = renamed(self._loaded, moved), renamed(self._blueprints, moved)
+        self._loaded, self._deferred_tensors = renamed(self._loaded, moved), renamed(self._deferred_tensors, moved)
         self._first, self._masters = renamed(self._first, moved), renamed(_without(self._masters, gone), moved)
         self._ahead = set(renamed(dict.fromkeys(self._ahead), moved))
 
@@ -324,14 +331,15 @@ class Weights:
 
         self._cluster.call(Rank.store, arguments)
 
-    def _build(self, blueprints: Mapping[str, Blueprint], ranks: Mapping[str, list[int]]) -> None:
+    def _build(self, deferred_tensors: Mapping[str, DeferredTensor], ranks: Mapping[str, list[int]]) -> None:
         def arguments(rank: int) -> tuple[object, ...]:
             mine = {
-                name: [each for each in self.pieces(name) if rank in ranks.get(each.label, ())] for name in blueprints
+                name: [each for each in self.pieces(name) if rank in ranks.get(each.label, ())]
+                for name in deferred_tensors
             }
-            return [(blueprints[name], pieces) for name, pieces in mine.items() if pieces], parameters
+            return [(deferred_tensors[name], pieces) for name, pieces in mine.items() if pieces], parameters
 
-        parameters = self._parameters(blueprints)
+        parameters = self._parameters(deferred_tensors)
         self._cluster.call(Rank.build, arguments)
 
     def _build_masters(self) -> None:
@@ -344,7 +352,7 @@ class Weights:
             self._cluster.call(Rank.build_masters, arguments)
             self._masters = _without(self._masters, due)
 
-    def _owned(self, name: str, rank: int) -> list[Piece]:
+    def _owned(self, name: str, rank: int) -> list[WeightShard]:
         return [piece for piece in self.pieces(name) if self.owner(piece.label) == rank]
 
     def _parameters(self, names: Iterable[str]) -> frozenset[str]:

@@ -1,11 +1,7 @@
 """The joint graph: forward and backward in one torch.fx graph, and what is known about each node.
 
 Operators are `call_function` nodes. All contact with the outside is a `call_method` node on the `ctx` placeholder:
-
-    sources  ctx.input(name), ctx.weight(name), ctx.buffer(name), ctx.constant(name), ctx.grad(name)
-    sinks    ctx.output(index, value), ctx.update(name, value), ctx.accumulate(name, value)
-
-`ctx.weight(name, dtype=...)` is a copy in another dtype, which the rank keeps until the weight changes.
+`ctx.py` lists those operations.
 
 A module that cannot be traced is `ctx.eager(name, operands, shapes)`, with `ctx.eager_backward(name, operands,
 gradients)` as its derivative. These two count as operators.
@@ -25,11 +21,12 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.sizes import Sizes, concrete
 
-SOURCES = frozenset({"input", "weight", "buffer", "constant", "grad"})
-EAGER = ("eager", "eager_backward")
+EAGER = (Op.EAGER.value, Op.EAGER_BACKWARD.value)
+_OPS: dict[object, Op] = {op.value: op for op in Op if op.value not in EAGER}
 LOSS_GRADIENT = "loss.grad"
 """The input with which the backward pass begins: 1, unless the step or its loss is scaled."""
 
@@ -129,7 +126,7 @@ class Joint:
     merges: Mapping[int, Merge] = field(default_factory=dict)
     """How each output's values from the micro-batches combine."""
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
-    mixing: Mixing | None = None
+    cross_sample: CrossSample | None = None
     epilogue: Graph | None = None
     """What the driver computes after a step, from the outputs with negative indices."""
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
@@ -137,11 +134,11 @@ class Joint:
 
     @property
     def trains(self) -> bool:
-        return any(method(node) == "accumulate" or info(node).phase.is_backward for node in body(self.graph))
+        return any(ctx_op(node) is Op.ACCUMULATE or info(node).phase.is_backward for node in body(self.graph))
 
 
 @dataclass(frozen=True)
-class Mixing:
+class CrossSample:
     """Rows interact, so that micro-batches give other gradients than the whole batch."""
 
     reason: str
@@ -198,28 +195,30 @@ def operands(node: Node) -> list[Node]:
     return [operand for operand in node.all_input_nodes if operand.op != "placeholder"]
 
 
-def method(node: Node) -> str | None:
-    """The name of the `ctx` method that a node calls, if it calls one that is not an operator."""
-    return str(node.target) if node.op == "call_method" and node.target not in EAGER else None
+def ctx_op(node: Node) -> Op | None:
+    """The operation on `ctx` that a node is. None for an operator."""
+    return _OPS.get(node.target) if node.op == "call_method" else None
+
+
+def call_ctx(graph: Graph, op: Op, /, *args: Any, **kwargs: Any) -> Node:
+    """Add an operation on `ctx` at the graph's insertion point. The caller gives it its `Info`."""
+    return graph.call_method(op.value, (context(graph), *args), kwargs)
 
 
 def is_eager(node: Node) -> bool:
     return node.op == "call_method" and node.target in EAGER
 
 
-def label(node: Node) -> Any:
+def ctx_key(node: Node) -> Any:
     """The first argument of a `ctx` method: the name of a tensor, or the index of an output."""
     return node.args[1]
 
 
-def insert(anchor: Node, target: Callable[..., Any] | str, args: tuple[Any, ...], type: ValueType, **kw: Any) -> Node:
-    """Add a node before `anchor`, with its origin, phase and position. A string names a `ctx` method."""
+def insert(anchor: Node, target: Callable[..., Any] | Op, args: tuple[Any, ...], type: ValueType, **kw: Any) -> Node:
+    """Add a node before `anchor`, with its origin, phase and position."""
     graph = anchor.graph
     with graph.inserting_before(anchor):
-        if isinstance(target, str):
-            node = graph.call_method(target, (context(graph), *args), kw)
-        else:
-            node = graph.call_function(target, args, kw)
+        node = call_ctx(graph, target, *args, **kw) if isinstance(target, Op) else graph.call_function(target, args, kw)
     node.meta["info"] = replace(info(anchor), type=type)
     return node
 

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import context, new_graph, operands
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -22,7 +23,7 @@ def interpret(
     keep: Iterable[Node] = (),
     device_of: Callable[[Node], torch.device] | None = None,
 ) -> list[Any]:
-    """Returns the values of the nodes to `keep`. `call(method, label, *arguments)` stands for `ctx`.
+    """Returns the values of the nodes to `keep`. `call(op, key, *arguments)` stands for `ctx`.
 
     With `device_of`, which places what `ctx` gives, the graph runs where it was traced: some kernels exist only there.
     """
@@ -41,7 +42,7 @@ def interpret(
             if callable(node.target):
                 values[node] = node.target(*args, **kwargs)
             else:
-                value = call(node.target, *args[1:], **kwargs)
+                value = call(Op(node.target), *args[1:], **kwargs)
                 if isinstance(value, torch.Tensor):
                     value = value.to(_CPU if device_of is None else device_of(node))
                 values[node] = value

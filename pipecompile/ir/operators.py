@@ -11,7 +11,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from pipecompile.ir.graph import SOURCES, body, is_eager, method, operands, tensor_type
+from pipecompile.ir.ctx import SOURCES, Op
+from pipecompile.ir.graph import body, ctx_op, is_eager, operands, tensor_type
 
 _SAME_LAYOUT = (None, torch.preserve_format)
 
@@ -110,8 +111,8 @@ def is_random(node: Node) -> bool:
 
 def has_effect(node: Node) -> bool:
     """Whether a node must run although nothing reads its result."""
-    if method(node):
-        return method(node) not in SOURCES
+    if ctx_op(node):
+        return ctx_op(node) not in SOURCES
     signature = schema(node.target)
     return signature is not None and (signature.is_mutable or not signature.returns)
 
@@ -126,7 +127,7 @@ def weight_free(graph: Graph) -> set[Node]:
     """The nodes that depend on no parameter and on no random number: any rank can compute them at any time."""
     found: set[Node] = set()
     for node in body(graph):
-        if method(node) in ("weight", "grad") or has_effect(node) or is_random(node) or is_eager(node):
+        if ctx_op(node) in (Op.WEIGHT, Op.GRAD) or has_effect(node) or is_random(node) or is_eager(node):
             continue
         if all(operand in found for operand in operands(node)):
             found.add(node)

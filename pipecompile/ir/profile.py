@@ -20,8 +20,8 @@ class Profile:
 
     def export_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline as JSON that Perfetto opens. `Pipeline.export_trace` adds the predicted one."""
-        from pipecompile.emit.files import checked_path, on_first_rank, write_text  # ir/ comes before emit/
-        from pipecompile.emit.perfetto import trace_json
+        from pipecompile.ir.perfetto import trace_json
+        from pipecompile.utils.files import checked_path, on_first_rank, write_text  # ir/ comes before emit/
 
         file = checked_path(path, "file")
         on_first_rank(lambda: write_text(file, trace_json({"measured": self.timeline})))

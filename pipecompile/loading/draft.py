@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipecompile.capture import private
-from pipecompile.runtime.blueprint import Blueprint, Call, Operator, Stored, View, leaves
+from pipecompile.compat import tracing
+from pipecompile.runtime.deferred import Call, DeferredTensor, Operator, Stored, View, leaves
 
 # fmt: off
 _ALLOCATE = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -30,13 +30,13 @@ class _Entry:
     """The entries that last wrote what it reads. None stands for a storage that nothing has written."""
 
 
-class Draft(private.TorchDispatchMode):
+class Draft(tracing.TorchDispatchMode):
     """It follows storages and not tensors, so views, `.data` and `nn.Parameter(...)` need no calls of their own."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
-        self._fake_mode = private.FakeTensorMode(allow_non_fake_inputs=True)
+        self._fake_mode = tracing.FakeTensorMode(allow_non_fake_inputs=True)
         self._entries: list[_Entry] = []
         self._storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self._last_write: dict[int, int] = {}
@@ -51,7 +51,7 @@ class Draft(private.TorchDispatchMode):
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             torch.device("cpu"),
-            private.replacing_trunc_normal(self._trunc_normal),
+            tracing.replacing_trunc_normal(self._trunc_normal),
             self._fake_mode,
             self,
         ):
@@ -66,7 +66,7 @@ class Draft(private.TorchDispatchMode):
         self._add(stored, (), {}, tensor)
         return tensor
 
-    def blueprint(self, *tensors: Tensor) -> Blueprint | None:
+    def deferred(self, *tensors: Tensor) -> DeferredTensor | None:
         """For what these tensors, which should be equal, now hold. None if nothing has written them."""
         views = tuple(self._view(self._fake(tensor)) for tensor in tensors)
         pending = [self._last_write.get(view.storage) for view in views if view.storage_bytes]
@@ -78,18 +78,18 @@ class Draft(private.TorchDispatchMode):
                 needed.add(index)
                 pending.extend(() if index is None else self._entries[index].needs)
         calls = tuple(self._entries[index].call for index in sorted(each for each in needed if each is not None))
-        return Blueprint(calls, views, reads_blanks=None in needed)
+        return DeferredTensor(calls, views, reads_blanks=None in needed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":
             return func(*args, **(kwargs or {}))
-        args, kwargs = private.tree_map_only(Tensor, self._fake, (tuple(args), kwargs or {}))
+        args, kwargs = tracing.tree_map_only(Tensor, self._fake, (tuple(args), kwargs or {}))
         name = func.overloadpacket.__name__
         if name == "lift_fresh":
             return args[0]
         if torch.Tag.data_dependent_output in func.tags:
-            args, kwargs = private.tree_map_only(Tensor, self._value, (args, kwargs))
-            return private.for_real(lambda: func(*args, **kwargs))
+            args, kwargs = tracing.tree_map_only(Tensor, self._value, (args, kwargs))
+            return tracing.for_real(lambda: func(*args, **kwargs))
         result = func(*args, **kwargs)
         if name not in _ALLOCATE and torch.Tag.inplace_view not in func.tags:
             self._add(
@@ -97,7 +97,7 @@ class Draft(private.TorchDispatchMode):
                 args,
                 kwargs,
                 result,
-                written=leaves(private.written_arguments(func, args, kwargs), Tensor),
+                written=leaves(tracing.written_arguments(func, args, kwargs), Tensor),
                 reads_first=name not in _IGNORE_THEIR_FIRST_ARGUMENTS_VALUES,
                 is_random=torch.Tag.nondeterministic_seeded in func.tags,
             )
@@ -130,7 +130,7 @@ class Draft(private.TorchDispatchMode):
         read += [tensor for tensor in written if not _fills_its_storage(tensor)]
         needs = frozenset(self._last_write.get(self._view(tensor).storage) for tensor in read if tensor.numel())
         index = len(self._entries)
-        args, kwargs = private.tree_map_only(Tensor, self._view, (args, kwargs))
+        args, kwargs = tracing.tree_map_only(Tensor, self._view, (args, kwargs))
         call = Call(function, args, kwargs, results, self._seed + index if is_random else None)
         self._entries.append(_Entry(call, needs))
         self._last_write |= {view.storage: index for view in changed}
@@ -145,12 +145,12 @@ class Draft(private.TorchDispatchMode):
 
     def _fake(self, tensor: Tensor) -> Tensor:
         """A tensor from elsewhere, such as `torch.tensor([1, 2])`, goes into the blueprints that need it."""
-        if isinstance(tensor, private.FakeTensor):
+        if isinstance(tensor, tracing.FakeTensor):
             return tensor
         if id(tensor) not in self._outsiders:
             fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             if not tensor.is_meta:
-                value = private.for_real(lambda: tensor.detach().to("cpu", copy=True))
+                value = tracing.for_real(lambda: tensor.detach().to("cpu", copy=True))
                 self._last_write[self._view(fake).storage] = len(self._entries)
                 self._entries.append(_Entry(Call(torch.clone, (value,), {}, (self._view(fake),)), frozenset()))
             self._outsiders[id(tensor)] = tensor, fake
@@ -158,9 +158,9 @@ class Draft(private.TorchDispatchMode):
 
     def _value(self, tensor: Tensor) -> Tensor:
         """For `.item()` and its like."""
-        if (blueprint := self.blueprint(tensor)) is None:
+        if (deferred := self.deferred(tensor)) is None:
             raise RuntimeError("it reads a tensor that nothing has initialized")
-        return private.for_real(lambda: blueprint.build("a tensor that it reads"))
+        return tracing.for_real(lambda: deferred.build("a tensor that it reads"))
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

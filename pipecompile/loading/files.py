@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from pipecompile.errors import CheckpointError
-from pipecompile.runtime.blueprint import Stored, file_stamp
+from pipecompile.runtime.deferred import Stored, file_stamp
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -10,11 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from pipecompile.capture import private
 from pipecompile.capture.python_state import Snapshot
-from pipecompile.loading import hugging_face
+from pipecompile.compat import hugging_face, tracing
 from pipecompile.loading.draft import Draft
-from pipecompile.runtime.blueprint import Blueprint
+from pipecompile.runtime.deferred import DeferredTensor
 
 OWN_INITIALIZERS = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")
 """The methods, without arguments, by which a module sets its own tensors."""
@@ -23,7 +22,7 @@ Initializer = tuple[nn.Module, Callable[[], object]]
 """A module, and a call that may write its tensors and those of its submodules."""
 
 
-def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dict[str, Blueprint | str]:
+def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dict[str, DeferredTensor | str]:
     """For each wanted tensor its blueprint, or the reason why it has none. The model is left as it was."""
     ids = set(map(id, wanted.values()))
     below = {module: ids.intersection(map(id, _tensors(module))) for module in model.modules()}
@@ -34,7 +33,7 @@ def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dic
     try:
         with draft.recording():
             blanks = {id(tensor): _blank(draft, tensor) for tensor in originals}
-            with private.swapped(model, blanks) as contents:
+            with tracing.swapped(model, blanks) as contents:
                 for module, initializer in initializers:
                     if below[module] and (failure := _failure_of(initializer)):
                         reasons |= dict.fromkeys(below[module], f"initializing {type(module).__name__} {failure}")
@@ -47,18 +46,18 @@ def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dic
         snapshot.restore()
 
 
-def _outcome(draft: Draft, original: Tensor, blank: Tensor, final: Any) -> Blueprint | str:
+def _outcome(draft: Draft, original: Tensor, blank: Tensor, final: Any) -> DeferredTensor | str:
     """`final` is what has the tensor's place in the end: an initializer may assign a new one."""
     if not isinstance(final, Tensor) or final.shape != original.shape:
         return "its initializer gives it another shape"
-    if draft.blueprint(final) is None:
+    if draft.deferred(final) is None:
         return "no reset_parameters() or _init_weights() sets it"
     # A meta tensor has no values, but it counts the writes that it has taken.
-    if final is blank and private.version(original) > private.version(blank) > 0:
+    if final is blank and tracing.version(original) > tracing.version(blank) > 0:
         return "code other than reset_parameters() or _init_weights() has written to it, which cannot be repeated"
     if (final.dtype, final.stride()) != (original.dtype, original.stride()):
         final = draft.blank(original).copy_(final)
-    return draft.blueprint(final) or "it has no value"
+    return draft.deferred(final) or "it has no value"
 
 
 def _own(model: nn.Module) -> Iterator[Initializer]:
@@ -116,7 +115,7 @@ def _takes(module: nn.Module, method: str, *arguments: object) -> bool:
 def _blank(draft: Draft, like: Tensor) -> Tensor:
     blank = draft.blank(like)
     if isinstance(like, nn.Parameter):
-        private.mark_as_parameter(blank)
+        tracing.mark_as_parameter(blank)
     return blank
 
 

@@ -9,12 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from pipecompile.capture import private
+from pipecompile.compat import hugging_face, tracing
 from pipecompile.errors import CheckpointError
-from pipecompile.loading import hugging_face
 from pipecompile.loading.draft import Draft
 from pipecompile.loading.files import Header
-from pipecompile.runtime.blueprint import Blueprint
+from pipecompile.runtime.deferred import DeferredTensor
 
 logger = logging.getLogger("pipecompile")
 
@@ -25,7 +24,7 @@ class Matching:
     def __init__(self, model: nn.Module, headers: Mapping[str, Header]) -> None:
         self._headers = headers
         self._unread = set(headers)
-        with private.compiling():  # or an earlier pipeline would warn that the model is being saved
+        with tracing.compiling():  # or an earlier pipeline would warn that the model is being saved
             state = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
         self.saved = {id(tensor) for tensor in (*state.values(), *model.parameters())}
         """The ids of the tensors that a file of the whole model would hold."""
@@ -41,7 +40,7 @@ class Matching:
                 self._tensors.setdefault(key, []).append(tensor)
                 self.keys.setdefault(id(tensor), key)
 
-    def blueprints(self, replaceable: Iterable[Tensor]) -> dict[int, Blueprint]:
+    def deferred_tensors(self, replaceable: Iterable[Tensor]) -> dict[int, DeferredTensor]:
         """By id, for the tensors that the files hold. One that is `replaceable` is left out if its shape differs."""
         draft, optional = Draft(seed=0), set(map(id, replaceable))
         found: dict[int, list[Tensor]] = {}
@@ -60,7 +59,7 @@ class Matching:
                             "files. Build the model from the configuration that they were saved with. To start that "
                             "module afresh, build it on the CPU and the rest on the meta device."
                         )
-            return {key: blueprint for key, values in found.items() if (blueprint := draft.blueprint(*values))}
+            return {key: deferred for key, values in found.items() if (deferred := draft.deferred(*values))}
 
     def unused_keys(self) -> list[str]:
         return sorted(key for key in self._unread if not hugging_face.is_obsolete(self.core, key))

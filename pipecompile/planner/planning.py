@@ -17,7 +17,7 @@ from pipecompile.planner.evaluation import Outcome
 from pipecompile.planner.problem import SPLIT, Problem
 from pipecompile.planner.search import Search, best_of
 from pipecompile.planner.starts import Constraints, Starts
-from pipecompile.quantities import format_bytes
+from pipecompile.utils.quantities import format_bytes
 
 Measure = Callable[[Plan], Sequence[float]]
 """From a plan to the memory that each rank's generated program would need."""

@@ -14,7 +14,6 @@ from typing import Any
 
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import MAX_NUMBER, Hardware, LayerCost, Tie
-from pipecompile.ir.pieces import MAX_PIECES, pieces_of
 from pipecompile.ir.plan import (
     HOST_ACTIONS,
     KEEP,
@@ -28,10 +27,11 @@ from pipecompile.ir.plan import (
     Plan,
     Task,
 )
+from pipecompile.ir.shards import MAX_SHARDS, shards_of
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.replay import replay
 from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.quantities import format_bytes
+from pipecompile.utils.quantities import format_bytes
 
 FORMAT, VERSION = "pipecompile plan", 2
 MAX_FILE_BYTES = 2**28
@@ -234,11 +234,11 @@ def _splits(model: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[
         if not shapes.get(name):
             raise PlanError(f"model.splits names {name!r:.80}, which is not a parameter with rows in model.parameters")
         rows = shapes[name][0]
-        bounds = [_integer(*entry, 0, rows) for entry in _entries(given, name, 3, MAX_PIECES + 1, "model.splits")]
+        bounds = [_integer(*entry, 0, rows) for entry in _entries(given, name, 3, MAX_SHARDS + 1, "model.splits")]
         if bounds != sorted({0, *bounds, rows}):
             raise PlanError(f"model.splits.{name} must rise from 0 to {rows}, the parameter's number of rows")
         splits[name] = tuple(bounds)
-        if taken := [piece.label for piece in pieces_of(name, splits) if piece.label in shapes]:
+        if taken := [shard.label for shard in shards_of(name, splits) if shard.label in shapes]:
             raise PlanError(f"a piece in model.splits would be called {taken[0]}, as a parameter is")
     return tuple(splits.items())
 

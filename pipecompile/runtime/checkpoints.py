@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from pipecompile.errors import CheckpointError
-from pipecompile.runtime.blueprint import Blueprint, Stored
+from pipecompile.runtime.deferred import DeferredTensor, Stored
 from pipecompile.runtime.optimizer import Common
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import OpenFile, Record, Saved, SavedTensor, Writer, check_visible
@@ -83,7 +83,7 @@ def set_generators(rank: Rank, states: Mapping[str, Tensor]) -> None:
 
 
 @dataclass(frozen=True)
-class Conversion(Blueprint):
+class Conversion(DeferredTensor):
     """Makes tensors of an export from the model's, which its `Stored` calls name."""
 
     outputs: Mapping[str, int] = field(default_factory=dict)

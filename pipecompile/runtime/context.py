@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
-from pipecompile.runtime import eager
+from pipecompile.ops import eager
 from pipecompile.runtime.host_store import HostStore, Parcel
 from pipecompile.runtime.state import State
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipecompile.ir.pieces import Piece
+from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.state import State
 from pipecompile.runtime.transport import Transport
 
@@ -30,7 +30,7 @@ class Whole(NamedTuple):
     """A weight in pieces that an optimizer needs in one place."""
 
     home: int
-    owners: Sequence[tuple[Piece, int]]
+    owners: Sequence[tuple[WeightShard, int]]
     has_master: bool
     """If so, it is put together from the pieces' master weights."""
 

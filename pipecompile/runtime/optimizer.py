@@ -32,7 +32,7 @@ _ELEMENTWISE = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerSpec:
     """An optimizer without its parameters. Its constructor is not run again, since its arguments are unknown."""
 
     kind: type[Optimizer]
@@ -74,9 +74,9 @@ class Common(NamedTuple):
 
 
 class OptimizerShard:
-    def __init__(self, recipe: Recipe, held: State) -> None:
-        self.optimizer = recipe.build()
-        self._recipe, self._held = recipe, held
+    def __init__(self, spec: OptimizerSpec, held: State) -> None:
+        self.optimizer = spec.build()
+        self._spec, self._held = spec, held
         self._first_numbers = copy.deepcopy(_numbers(self.optimizer))
         self._parameters: dict[str, Tensor] = {}
 
@@ -89,7 +89,7 @@ class OptimizerShard:
 
     def step(self) -> None:
         names = [name for name, parameter in self._parameters.items() if parameter.grad is not None]
-        if self._recipe.is_elementwise:
+        if self._spec.is_elementwise:
             self._step_in_chunks(names)
         elif self._parameters:
             self._step_at_once(names)
@@ -100,7 +100,7 @@ class OptimizerShard:
         with_masters = {name for name in others if held.master(name) is not None}
         for name in others - with_masters:
             held.written(name)
-        with held.updating([*names, *with_masters], self._recipe.master_weights):
+        with held.updating([*names, *with_masters], self._spec.master_weights):
             self.optimizer.step()
 
     def _step_in_chunks(self, names: Sequence[str]) -> None:
@@ -113,7 +113,7 @@ class OptimizerShard:
                     group["params"] = []
                 for parameter in map(self._parameters.__getitem__, chunk):
                     groups[group_of[id(parameter)]]["params"].append(parameter)
-                with self._held.updating(chunk, self._recipe.master_weights):
+                with self._held.updating(chunk, self._spec.master_weights):
                     self.optimizer.step()
         finally:
             for group, parameters in zip(groups, members, strict=True):
@@ -151,7 +151,7 @@ class OptimizerShard:
             for index, name in enumerate(self._parameters)
             if name in state
         }
-        with self._held.updating(state.keys() & self._parameters.keys(), self._recipe.master_weights):
+        with self._held.updating(state.keys() & self._parameters.keys(), self._spec.master_weights):
             self.optimizer.load_state_dict(packed)
 
 

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from pipecompile.ir.eager import EagerCall, Seeds
-from pipecompile.ir.pieces import Piece
 from pipecompile.ir.program import Program
-from pipecompile.runtime.blueprint import Blueprint
+from pipecompile.ir.shards import WeightShard
+from pipecompile.ops.eager import adopt_globals
 from pipecompile.runtime.context import Rows, StepData
-from pipecompile.runtime.eager import adopt_globals
+from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
-from pipecompile.runtime.heap import heap_for_step
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram, Progress
 from pipecompile.runtime.moves import Mover
-from pipecompile.runtime.optimizer import Group, OptimizerShard, Recipe
+from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec
 from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
+from pipecompile.utils.heap import heap_for_step
 
 T = TypeVar("T")
 _without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -84,14 +84,16 @@ class Rank:
         for name, master in masters.items():
             self.state.restore_master(name, master)
 
-    def build_masters(self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]]) -> None:
-        for blueprint, pieces in blueprints:
-            whole = blueprint.build(pieces[0].name)
+    def build_masters(self, deferred_tensors: Sequence[tuple[DeferredTensor, Sequence[WeightShard]]]) -> None:
+        for deferred, pieces in deferred_tensors:
+            whole = deferred.build(pieces[0].name)
             self.restore_masters({piece.label: piece.of(whole) for piece in pieces})
 
-    def build(self, blueprints: Sequence[tuple[Blueprint, Sequence[Piece]]], parameters: frozenset[str]) -> None:
-        for blueprint, pieces in blueprints:
-            whole = blueprint.build(pieces[0].name)
+    def build(
+        self, deferred_tensors: Sequence[tuple[DeferredTensor, Sequence[WeightShard]]], parameters: frozenset[str]
+    ) -> None:
+        for deferred, pieces in deferred_tensors:
+            whole = deferred.build(pieces[0].name)
             for piece in pieces:
                 self.state.store(piece.label, piece.of(whole), piece.label in parameters, piece.rows is not None)
             del whole
@@ -229,8 +231,8 @@ class Rank:
 
     # Optimizers
 
-    def start_optimizer(self, key: int, recipe: Recipe, groups: Sequence[Group], state: Mapping[str, Any]) -> None:
-        shard = self.optimizers[key] = OptimizerShard(recipe, self.state)
+    def start_optimizer(self, key: int, spec: OptimizerSpec, groups: Sequence[Group], state: Mapping[str, Any]) -> None:
+        shard = self.optimizers[key] = OptimizerShard(spec, self.state)
         shard.set_groups(groups)
         shard.load_state(state)
 

@@ -1,0 +1,1 @@
+"""Bring the captured graph into the few forms that later passes expect."""

@@ -1,0 +1,1 @@
+"""Divide layers that are too large to balance into shards, which may run on different ranks."""

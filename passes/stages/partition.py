@@ -1,0 +1,136 @@
+"""Cut the joint graph into stages, and make every value that leaves a graph a visible node."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from pipecompile.compat.tracing import python_source
+from pipecompile.ir.ctx import SOURCES, Op
+from pipecompile.ir.graph import Joint, Phase, ancestors, body, call_ctx, context, ctx_op, info, new_graph, tensor_type
+from pipecompile.ir.operators import storage_of
+from pipecompile.ir.program import Channel, Endpoint, Payload
+from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.analysis.row_rules import row_axis
+from pipecompile.passes.analysis.units import floating_nodes
+from pipecompile.passes.analysis.value_names import value_names
+
+
+class _Home(NamedTuple):
+    stage: int
+    phase: Phase
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.phase.name, self.stage)
+
+
+def partition(joint: Joint, cuts: Sequence[int]) -> tuple[tuple[StageGraphs, ...], tuple[Channel, ...]]:
+    """Give each stage a graph per phase, with send and recv between stages and save and load between phases.
+
+    h = relu(x) | y = mm(h, w)
+    becomes   stage 0: h = relu(x); ctx.send("h", h, to_stage=1)
+              stage 1: h = ctx.recv("h", from_stage=0); y = mm(h, ctx.weight("w"))
+
+    A value goes straight to each stage that reads it, once. Floating nodes are copied instead of sent.
+    """
+    builder = _Builder(joint, cuts)
+    for phase in (Phase.F, Phase.B, Phase.W):
+        for node, home in builder.homes.items():
+            if home.phase is phase:
+                builder.place(node, home)
+    return builder.finish()
+
+
+class _Builder:
+    def __init__(self, joint: Joint, cuts: Sequence[int]) -> None:
+        self._joint, self._count = joint, len(cuts) + 1
+        self._floating = floating_nodes(joint)
+        self.homes = {
+            node: _Home(bisect_right(cuts, info(node).position), info(node).phase)
+            for node in body(joint.graph)
+            if node not in self._floating
+        }
+        self._names = value_names(body(joint.graph))
+        self._graphs: dict[_Home, Any] = defaultdict(new_graph)
+        self._values: dict[_Home, dict[Node, Node]] = defaultdict(dict)
+        self._crossing: dict[tuple[_Home, _Home], list[Node]] = defaultdict(list)
+
+    def place(self, node: Node, home: _Home) -> None:
+        """Copy a node into a graph, after fetching or computing what it reads."""
+        values = self._values[home]
+        for needed in ancestors([node], skip=lambda operand: self._obtain(operand, home)):
+            graph = self._graphs[home]
+            copy = graph.node_copy(needed, lambda operand, graph=graph: values.get(operand, context(graph)))
+            copy.name = self._names[needed]
+            values[needed] = copy
+
+    def _obtain(self, node: Node, home: _Home) -> bool:
+        """Make a value available in a graph if it is made elsewhere. False if the graph has to compute it."""
+        if node in self._values[home]:
+            return True
+        stage, phase = home
+        if info(node).phase is Phase.PREPARE:
+            if phase is not Phase.PREPARE:
+                self._fetch_prepared(node, home)
+            return phase is not Phase.PREPARE
+        if node in self._floating and ctx_op(storage_of(node)) in SOURCES:
+            return False
+        earlier = [_Home(stage, each) for each in (Phase.B, Phase.F) if each is not phase and phase is not Phase.F]
+        holder = next((place for place in earlier if node in self._values[place]), None)
+        if holder is None and node in self._floating:
+            return False
+        if holder is None:
+            holder = _Home(stage, Phase.F if phase is Phase.F else Phase.B)
+            self._crossing[self.homes[node], holder].append(node)
+            self._bring(node, holder, Op.RECV, from_stage=self.homes[node].stage)
+        if holder != home:
+            self._hand_over(node, holder, Op.SAVE)
+            self._bring(node, home, Op.LOAD)
+        return True
+
+    def _fetch_prepared(self, node: Node, home: _Home) -> None:
+        prepare = _Home(home.stage, Phase.PREPARE)
+        if node not in self._values[prepare]:
+            self.place(node, prepare)
+        if not any(ctx_op(user) is Op.PUBLISH for user in self._values[prepare][node].users):
+            self._hand_over(node, prepare, Op.PUBLISH, axis=row_axis(tensor_type(node)))
+        self._bring(node, home, Op.PREPARED)
+
+    def _bring(self, node: Node, home: _Home, op: Op, **keywords: Any) -> None:
+        graph = self._graphs[home]
+        made = self._values[home][node] = call_ctx(graph, op, self._names[node], **keywords)
+        made.name = self._names[node]
+        made.meta["info"] = replace(info(node), phase=home.phase)
+
+    def _hand_over(self, node: Node, home: _Home, op: Op, **keywords: Any) -> None:
+        graph, value = self._graphs[home], self._values[home][node]
+        with graph.inserting_after(value):
+            made = call_ctx(graph, op, self._names[node], value, **keywords)
+        made.meta["info"] = replace(info(value), type=None)
+
+    def finish(self) -> tuple[tuple[StageGraphs, ...], tuple[Channel, ...]]:
+        channels = []
+        for (source, target), nodes in self._crossing.items():
+            for node in nodes:
+                self._hand_over(node, source, Op.SEND, to_stage=target.stage)
+            channels.append(Channel(source.endpoint, target.endpoint, tuple(map(self._payload, nodes))))
+        training = any(home.phase.is_backward for home in self.homes.values())
+        always = (Phase.F, Phase.B, Phase.W) if training else (Phase.F,)
+        stages = []
+        for stage in range(self._count):
+            phases = [phase for phase in Phase if phase in always or _Home(stage, phase) in self._graphs]
+            stages.append(StageGraphs(stage, {phase: self._graphs[_Home(stage, phase)] for phase in phases}))
+        return tuple(stages), tuple(channels)
+
+    def _payload(self, node: Node) -> Payload:
+        value = tensor_type(node)
+        shape = f"[{', '.join(map(python_source, value.shape))}]"
+        return Payload(
+            self._names[node], shape, value.order(self._joint.sizes), value.dtype, value.device.type == "cpu"
+        )

@@ -1,0 +1,91 @@
+"""Turn a plan into one list of instructions per rank."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from pipecompile.ir.graph import Phase
+from pipecompile.ir.plan import HOST_ACTIONS, Event, Plan
+from pipecompile.ir.program import HOST_TRANSFERS, Channel, Compute, Endpoint, HostTransfer, Instruction, Transfer
+from pipecompile.ir.stage import StageGraphs
+from pipecompile.passes.tasks.late_receives import late_receives
+
+
+class _Message(NamedTuple):
+    channel: Channel
+    microbatch: int
+    produced: int
+    """The index in the timeline of the event that makes it."""
+    consumed: int
+
+    def transfer(self, action: str) -> Transfer:
+        return Transfer(action, self.channel.name, self.microbatch)
+
+
+def lower(
+    plan: Plan, stages: Sequence[StageGraphs], channels: Sequence[Channel]
+) -> tuple[tuple[Instruction, ...], ...]:
+    """Put transfers between the tasks, such that all ranks post them in one global order.
+
+    F(1, 0)   becomes   post_recv("F0>F1", 0); wait_recv("F0>F1", 0); forward(1, 0); post_send("F1>F2", 0)
+
+    The order is that in which the simulated tasks end. A receive is posted before the first task that ends after
+    its producer does, so the data arrives during that task; on GPUs it may come just after that task instead (see
+    `late_receives`). A send is waited for once its consumer should have ended. NCCL matches transfers by order alone
+    and may block in any of them; this is safe even then.
+    """
+    turn = {
+        (Endpoint(event.kind[0], event.stage), event.microbatch): index for index, event in enumerate(plan.timeline)
+    }
+    messages = [
+        _Message(channel, microbatch, turn[channel.source, microbatch], turn[channel.target, microbatch])
+        for channel in channels
+        for microbatch in range(plan.microbatches)
+    ]
+    messages.sort(key=lambda message: message.produced)
+    on_gpus = any(not payload.on_cpu for channel in channels for payload in channel.payloads)
+    late = late_receives(plan, [(each.produced, each.consumed) for each in messages]) if on_gpus else {}
+    return tuple(tuple(_instructions(rank, plan, stages, messages, late)) for rank in range(plan.ranks))
+
+
+def _instructions(
+    rank: int, plan: Plan, stages: Sequence[StageGraphs], messages: Sequence[_Message], late: Mapping[int, int]
+) -> Iterator[Instruction]:
+    # What to do when the walk along the timeline passes each event.
+    before: dict[int, list[Transfer]] = defaultdict(list)
+    after: dict[int, list[Transfer]] = defaultdict(list)
+    for number, message in enumerate(messages):
+        source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))
+        if source == target == rank:
+            after[message.produced].append(message.transfer("hand_over"))
+        elif source == rank:
+            after[message.produced].append(message.transfer("post_send"))
+            after[message.consumed].append(message.transfer("wait_send"))
+        elif target == rank:
+            after[late.get(number, message.produced)].append(message.transfer("post_recv"))
+            before[message.consumed].append(message.transfer("wait_recv"))
+
+    positions = count(1)
+    host: dict[int, list[HostTransfer]] = defaultdict(list)
+    for _, position, (action, *parcel) in (step for step in plan.host_steps if step.rank == rank):
+        host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *parcel))
+
+    for stage in stages:
+        if plan.placement[stage.index] == rank and Phase.PREPARE in stage.graphs:
+            yield Compute(Phase.PREPARE.value, stage.index, None)
+    for index, event in enumerate(plan.timeline):
+        is_mine = event.rank == rank and event.kind not in HOST_ACTIONS
+        yield from before.get(index, ())
+        if is_mine:
+            yield from _calls(event)
+        yield from after.get(index, ())
+        if is_mine and event.kind != "R":
+            yield from host[next(positions)]
+
+
+def _calls(event: Event) -> Iterator[Compute]:
+    for letter in event.kind:
+        yield Compute(Phase[letter].value, event.stage, event.microbatch)

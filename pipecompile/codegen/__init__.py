@@ -1,0 +1,1 @@
+"""Print the stages' graphs and the ranks' instructions as Python source."""

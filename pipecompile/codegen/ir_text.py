@@ -1,0 +1,30 @@
+"""Print graphs node by node, with all that the passes know. Unlike generated code, it hides nothing."""
+
+from __future__ import annotations
+
+from torch.fx import Graph
+
+from pipecompile.codegen.text import call_arguments, citation, literal, type_name
+from pipecompile.ir.graph import Joint, body, info, result_types
+from pipecompile.ir.operators import is_getitem, op_name
+from pipecompile.ir.stage import StageGraphs
+
+
+def ir_text(graphs: Joint | StageGraphs) -> str:
+    if isinstance(graphs, Joint):
+        return _graph_text("joint graph", graphs.graph)
+    return "\n".join(_graph_text(f"stage {graphs.index}, {at.value}", graph) for at, graph in graphs.graphs.items())
+
+
+def _graph_text(title: str, graph: Graph) -> str:
+    """Each line has a node's phase and position, the node, its type and its origin."""
+    lines = [f"{title}:"]
+    for node in body(graph):
+        facts = info(node)
+        arguments = [literal(each, lambda operand: operand.name) for each in call_arguments(node)]
+        arguments += [f"{name}={literal(each, lambda operand: operand.name)}" for name, each in node.kwargs.items()]
+        callee = op_name(node) if node.op == "call_method" or is_getitem(node) else node.target
+        notes = "  ".join(filter(None, (", ".join(map(type_name, result_types(node))), citation(facts.origin))))
+        target = f"{node.name} = " * bool(node.users)
+        lines.append(f"  {facts.phase.name:7} {facts.position:5}  {target}{callee}({', '.join(arguments)})  # {notes}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,126 @@
+"""The planner's problem for a traced model, at any number of micro-batches."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch.fx import Node
+
+from pipecompile.compiler.options import Options
+from pipecompile.costs.annotate import held_for, layer_costs
+from pipecompile.costs.estimates import estimate_all
+from pipecompile.costs.formulas import is_free, is_guessed
+from pipecompile.costs.overrides import Overrides
+from pipecompile.costs.timing import Timings, time_nodes
+from pipecompile.ir.costs import Hardware
+from pipecompile.ir.graph import Joint, Phase, body, info
+from pipecompile.ir.operators import op_name
+from pipecompile.ir.shards import Splits, shards_of
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
+from pipecompile.passes.analysis.units import Units, floating_nodes, forward_bytes
+from pipecompile.passes.stages.recompute import cheap_to_remake, remaking
+from pipecompile.planner.problem import Problem
+
+TIMING_SECONDS, PIECES_SECONDS = 2.0, 1.0
+"""For timing a model; and for the pieces of its split layers, when the rest is known. Two sizes get a third each."""
+
+
+def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
+    """Of the largest micro-batch."""
+    rows = math.ceil(sizes[BATCH] / microbatches)
+    parts = {
+        each: min(sizes[each] * rows // sizes[BATCH], sizes[for_whole_batch(each)]) for each in sizes if has_rows(each)
+    }
+    return {**sizes, **parts}
+
+
+class CostModel:
+    """Operators are timed at up to two sizes of micro-batch; other sizes lie on the line through those."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        units: Units,
+        model: nn.Module,
+        options: Options,
+        device: torch.device,
+        threads: int,
+        timed_counts: list[int],
+        splits: Splits,
+    ) -> None:
+        self._joint, self._units, self._options = joint, units, options
+        self._overrides = Overrides(options.costs, model)
+        self._stored: dict[str, torch.dtype] = {}
+        self._trained: dict[str, tuple[float, float]] = {}
+        for name, parameter in model.named_parameters():
+            for shard in shards_of(name, splits):
+                self._stored[shard.label] = parameter.dtype
+                if parameter.requires_grad:
+                    each = options.precision.training_bytes(parameter, options.optimizer_bytes)
+                    self._trained[shard.label] = each.gradient, each.state
+        floating = floating_nodes(joint)
+        self._nodes = [node for node in body(joint.graph) if node not in floating]
+        saved = held_for(self._nodes, (Phase.B, Phase.W))
+        forward = [node for node in body(joint.graph) if not info(node).phase.is_backward]
+        cheap = cheap_to_remake(forward, saved, microbatch_sizes(joint.sizes, timed_counts[0]))
+        self._remade: dict[Node, list[Node]] = {}
+        counted: set[Node] = set()
+        for value in cheap:
+            self._remade[value] = [node for node in remaking([value], saved) if node not in counted]
+            counted.update(self._remade[value])
+        overrides = self._overrides.match(joint, self._nodes, joint.sizes)
+        given = {node for each in overrides for node in each.nodes}
+        self.has_given_sizes = any(cost.has_sizes for each in overrides for cost in each.costs)
+        """Whether the user's estimates of memory take the place of some of the graph's."""
+        self._timings: dict[int, Timings] = {}
+        if options.hardware is None:
+            span = (PIECES_SECONDS if splits else TIMING_SECONDS) / (2 * len(timed_counts) - 1)
+            for count in timed_counts:
+                sizes = microbatch_sizes(joint.sizes, count)
+                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, options.gpus, given, span)
+        timed = {node for timings in self._timings.values() for node in timings.timed}
+
+        seconds = self._seconds(microbatch_sizes(joint.sizes, timed_counts[0]))
+        estimated = [node for node in self._nodes if node not in given and node not in timed and not is_free(node)]
+        total = sum(seconds[node] for node in (*given, *timed, *estimated))
+        shares = {"given": given, "timed here": timed, "from formulas": estimated}
+        self.sources = {name: sum(seconds[node] for node in nodes) / total for name, nodes in shares.items() if nodes}
+        """The share of the model, by its estimated time, whose cost comes from each source."""
+        self.uncosted = tuple(dict.fromkeys(op_name(node) for node in estimated if is_guessed(node)))
+        """Operators that have no formula, and were neither timed nor given."""
+
+    def problem(self, microbatches: int, hardware: tuple[Hardware, ...]) -> Problem:
+        joint, units = self._joint, self._units
+        sizes = microbatch_sizes(joint.sizes, microbatches)
+        crossing = forward_bytes(self._nodes, sizes)
+        layers, ties = layer_costs(
+            self._seconds(sizes),
+            units.of,
+            [*(crossing[start] for start in units.starts), 0],
+            sizes,
+            self._trained,
+            self._stored,
+            self._overrides.match(joint, self._nodes, sizes),
+            self._remade,
+        )
+        if len(set(hardware)) > 1:  # the layers' times are those on the first rank's device
+            totals = {each: sum(estimate_all(self._nodes, sizes, each).values()) for each in set(hardware)}
+            hardware = tuple(replace(each, speed=each.speed * totals[hardware[0]] / totals[each]) for each in hardware)
+        return Problem(layers, hardware, microbatches, ties)
+
+    def _seconds(self, sizes: Sizes) -> dict[Node, float]:
+        if self._options.hardware is not None:
+            return estimate_all(self._nodes, sizes, self._options.hardware[0])
+        rows, low, high = sizes[ROWS], min(self._timings), max(self._timings)
+        if rows in self._timings:
+            return self._timings[rows].seconds
+        seconds = {}
+        for node in self._nodes:
+            at_low, at_high = self._timings[low].seconds[node], self._timings[high].seconds[node]
+            fixed = (at_low * high - at_high * low) / (high - low) if high > low else 0.0
+            fixed = min(max(fixed, 0.0), at_low)  # noise must not make a larger micro-batch slower per row, or faster
+            seconds[node] = fixed + (at_low - fixed) * rows / low
+        return seconds

@@ -1,0 +1,108 @@
+"""The memory that a plan's programs will need on each rank."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from pipecompile.compiler.options import Options
+from pipecompile.costs.footprint import Footprint
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import Joint, ctx_key, ctx_op, tensor_type
+from pipecompile.ir.plan import Plan
+from pipecompile.ir.program import Channel
+from pipecompile.ir.shards import shards_of
+from pipecompile.ir.sizes import size_symbol
+from pipecompile.ir.stage import StageGraphs, ranks_using
+from pipecompile.passes import stage_graphs
+from pipecompile.passes.tasks.lower import lower
+from pipecompile.runtime.optimizer import CHUNK_ELEMENTS
+
+_HOLDING = (Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
+
+
+def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, device: torch.device) -> list[float]:
+    """What a rank holds throughout, and on top of that a step's tensors or the update's, whichever are more."""
+    assert plan.binding is not None
+    sizes = {size_symbol(name): size for name, size in plan.binding.sizes}
+    stages, channels = stage_graphs(joint, plan, sizes)
+    footprint, by_name = Footprint(stages, plan.placement, sizes, joint.sizes), {each.name: each for each in channels}
+    lasting, updating = _model_state(stages, plan, model, options, device)
+    peers = _peers(stages, channels, plan, options.replicas)
+    needs = []
+    for rank, program in enumerate(lower(plan, stages, channels)):
+        own = [stage for stage in stages if plan.placement[stage.index] == rank]
+        casts, inputs = _source_bytes(own, joint)
+        stepping = inputs + footprint.peak(rank, program, by_name)
+        reserved = plan.hardware[rank].reserved(peers[rank])
+        needs.append(reserved + lasting[rank] + casts + max(stepping, updating[rank]))
+    return needs
+
+
+def _source_bytes(stages: Sequence[StageGraphs], joint: Joint) -> tuple[int, int]:
+    """Of the weights' copies in other dtypes; and of the whole batch's inputs and the constants."""
+    casts, inputs = {}, {}
+    for node in (node for stage in stages for node in stage.nodes()):
+        if ctx_op(node) is Op.WEIGHT and node.kwargs:
+            casts[ctx_key(node), tensor_type(node).dtype] = tensor_type(node).nbytes(joint.sizes)
+        elif ctx_op(node) in (Op.INPUT, Op.CONSTANT):
+            inputs[ctx_op(node), ctx_key(node)] = tensor_type(node).nbytes(joint.sizes)
+    return sum(casts.values()), sum(inputs.values())
+
+
+def _model_state(
+    stages: Sequence[StageGraphs], plan: Plan, model: nn.Module, options: Options, device: torch.device
+) -> tuple[list[float], list[float]]:
+    """By rank: weights, buffers, gradients, master weights and optimizer state; and the update's temporaries.
+
+    A tensor that is not used goes with the one before it.
+    """
+    assert plan.binding is not None
+    holders = ranks_using(stages, plan.placement, *_HOLDING)
+    trainers = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE)
+    lasting, largest, in_chunk = ([0.0] * plan.ranks for _ in range(3))
+    room = [CHUNK_ELEMENTS[device.type]] * plan.ranks
+    ranks = [0]
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        for shard in shards_of(name, dict(plan.binding.splits)):
+            ranks, elements = holders.get(shard.label, ranks[:1]), shard.of(tensor).numel()
+            for rank in ranks:
+                lasting[rank] += elements * tensor.itemsize
+            if shard.label not in trainers:
+                continue
+            owner, each = ranks[0], options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
+            for rank in trainers[shard.label]:
+                lasting[rank] += elements * each.gradient
+            lasting[owner] += elements * each.state
+
+            # The optimizer steps a chunk of parameters at a time, or one that is larger than a chunk.
+            in_chunk[owner] += min(elements, room[owner]) * (each.scratch + each.widened_gradient)
+            room[owner] = max(room[owner] - elements, 0)
+            alone = each.scratch * (2 if device.type == "cpu" else 1) + each.widened_gradient  # no foreach there
+            received = each.gradient if len(ranks) > 1 or options.replicas > 1 else 0
+            largest[owner] = max(largest[owner], elements * max(alone, received))
+    return lasting, list(map(max, largest, in_chunk))
+
+
+def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Plan, replicas: int) -> Counter[int]:
+    """How many ranks each one talks to, beside its own counterparts in the other replicas.
+
+    Activations stay within a replica. A weight's owner may be in any, so it may talk to the holders in all of them.
+    """
+    assert plan.binding is not None
+    links = {frozenset(plan.placement[end.stage] for end in (each.source, each.target)): 1 for each in channels}
+    holders = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE, Op.UPDATE)
+    groups = list(holders.values())
+    for name in dict(plan.binding.splits):  # an optimizer may need the pieces in one place
+        labels = (shard.label for shard in shards_of(name, dict(plan.binding.splits)))
+        groups.append([holders[each][0] for each in labels if each in holders])
+    for group in groups:
+        links |= {frozenset((group[0], other)): replicas for other in group[1:]}
+    peers: Counter[int] = Counter()
+    for ends, count in links.items():
+        if len(ends) == 2:
+            peers.update(dict.fromkeys(ends, count))
+    return peers

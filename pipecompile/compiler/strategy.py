@@ -1,0 +1,273 @@
+"""Decide, once for a pipeline, where the model is cut and which rank runs each stage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import zip_longest
+
+import torch
+from torch import nn
+
+from pipecompile.compiler.cost_model import CostModel, microbatch_sizes
+from pipecompile.compiler.large_layers import has_large_weight, pays, proposed_splits, requested_splits
+from pipecompile.compiler.memory import peak_memory
+from pipecompile.compiler.options import Options
+from pipecompile.costs.devices import this_machine
+from pipecompile.errors import PlanError, warn
+from pipecompile.ir.costs import Hardware
+from pipecompile.ir.graph import Joint, body
+from pipecompile.ir.operators import is_random
+from pipecompile.ir.plan import Binding, Cut, Plan
+from pipecompile.ir.shards import Splits
+from pipecompile.ir.sizes import BATCH, Sizes, size_symbol
+from pipecompile.passes.analysis.units import CutPoints, Units
+from pipecompile.passes.shard.split_layers import split_layers
+from pipecompile.passes.stages.split_backward import split_backward
+from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
+from pipecompile.planner.problem import Problem
+from pipecompile.planner.replay import adapted, unlimited
+from pipecompile.utils.quantities import format_bytes
+
+USUAL_MICROBATCHES_PER_RANK = 4
+SLACK_WITH_SHARDS = 0.015
+"""Pieces let the search fill the last bubbles by holding every micro-batch, which is not worth this share of a step."""
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """Every later trace is cut here too, and scheduled by these costs, so no weight ever has to move."""
+
+    plan: Plan
+    device: str
+    sources: Mapping[str, float] = field(default_factory=dict)
+    """Empty for a plan that was given."""
+    uncosted: tuple[str, ...] = ()
+
+    @property
+    def binding(self) -> Binding:
+        assert self.plan.binding is not None
+        return self.plan.binding
+
+    @property
+    def sizes(self) -> Sizes:
+        """Of the micro-batch that the plan was made for."""
+        return {size_symbol(name): size for name, size in self.binding.sizes}
+
+    @property
+    def splits(self) -> Splits:
+        return dict(self.binding.splits)
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [self.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
+
+
+def usual_microbatches(rows: int, ranks: int) -> int:
+    return even_count(rows, USUAL_MICROBATCHES_PER_RANK * ranks if ranks > 1 else 1)
+
+
+def choose_strategy(
+    joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device, threads: int
+) -> Strategy:
+    """Without a `count` of micro-batches, that is chosen too.
+
+    While narrower gradients remain to be tried, this raises DoesNotFitError where it would otherwise only warn.
+    """
+    if options.plan is not None:
+        return _following(options.plan, joint, count, model, options, device)
+    hardware = options.limited(options.hardware or (this_machine(device, options.gpus),) * options.ranks)
+    variants = _variants(joint, options, hardware, partial(_Variant, joint, count, model, options, device, threads))
+    try:
+        return _first_that_fits(variants, hardware)
+    except DoesNotFitError as error:
+        if options.memory_limit is not None or options.hardware is not None or options.precision.narrower(model):
+            raise
+        warn(f"the plan ignores this machine's memory, because by estimate {error}")
+        return _first_that_fits(variants, unlimited(hardware))
+
+
+class _Variant:
+    """The model with some weights in pieces, or with none: its units and what they cost."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        count: int | None,
+        model: nn.Module,
+        options: Options,
+        device: torch.device,
+        threads: int,
+        splits: Splits,
+    ) -> None:
+        self._joint = joint = split_layers(joint, splits)
+        self._model, self._options, self._device, self._splits = model, options, device, splits
+        rows = joint.sizes[BATCH]
+        self._usual = usual = count or usual_microbatches(rows, options.ranks)
+        self._cut_points = CutPoints(joint, microbatch_sizes(joint.sizes, usual))
+        forced = _forced_cuts(self._cut_points, model, options.split_at)
+        least = replace(options.constraints, forced=tuple(forced)).least_stages(options.ranks)
+        self.units = units = self._cut_points.units(at_least=least, forced=forced)
+        self._constraints = replace(options.constraints, forced=tuple(units.starts.index(cut) + 1 for cut in forced))
+        split_backward(joint, units)
+
+        self._counts = [count] if count else list(microbatch_counts(rows, options.ranks))
+        # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
+        self._is_count_kept = any(map(is_random, body(joint.graph))) or bool(joint.eager)
+        if self._is_count_kept:
+            self._counts = [usual, *(each for each in self._counts if each > usual)]
+        timed = sorted(self._counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
+        self._costs = CostModel(joint, units, model, options, device, threads, timed, splits)
+        self._problem = cache(self._costs.problem)
+
+    def usual_problem(self, hardware: tuple[Hardware, ...]) -> Problem:
+        return self._problem(self._usual, hardware)
+
+    def beats(self, other: _Variant, hardware: tuple[Hardware, ...]) -> bool:
+        """With the usual micro-batches; or with the smallest, if neither fits with those."""
+        for count in dict.fromkeys((self._usual, self._counts[-1])):
+            problems = self._problem(count, hardware), other._problem(count, hardware)
+            if (verdict := pays(*problems, (self._constraints, other._constraints))) is not None:
+                return verdict
+        return False
+
+    def strategy(self, hardware: tuple[Hardware, ...]) -> Strategy:
+        joint, costs = self._joint, self._costs
+
+        def bound(plan: Plan) -> Plan:
+            cuts = self._cut_points.name(self.units.starts)
+            return _bound(plan, joint, cuts, self._model, self._options, self._splits)
+
+        def measure(plan: Plan) -> list[float]:
+            return peak_memory(joint, bound(plan), self._model, self._options, self._device)
+
+        problems = (self._problem(each, hardware) for each in self._counts)
+        is_measured = joint.trains and not costs.has_given_sizes
+        slack = SLACK_WITH_SHARDS * bool(self._splits)
+        plan = best_plan(
+            problems, self._constraints, True, measure if is_measured else None, self._is_count_kept, slack
+        )
+        return Strategy(bound(plan), self._device.type, costs.sources, costs.uncosted)
+
+
+def _variants(
+    joint: Joint, options: Options, hardware: tuple[Hardware, ...], variant: Callable[[Splits], _Variant]
+) -> list[_Variant]:
+    """Those that are worth a search, the likelier first."""
+    wish = options.split_layers
+    if isinstance(wish, Mapping):
+        return [variant(requested_splits(joint, wish))]
+    whole = variant({})
+    if wish is False or (wish == "auto" and not has_large_weight(joint)):
+        return [whole]
+    if not (splits := proposed_splits(joint, whole.units, whole.usual_problem(hardware), insist=wish is True)):
+        return [whole]
+    if wish is True:
+        return [variant(splits)]
+    try:
+        split = variant(splits)
+    except PlanError:  # split_at or costs names something that the pieces have taken the place of
+        return [whole]
+    return [split, whole] if split.beats(whole, hardware) else [whole, split]
+
+
+def _first_that_fits(variants: Sequence[_Variant], hardware: tuple[Hardware, ...]) -> Strategy:
+    for variant in variants[:-1]:
+        with suppress(PlanError):
+            return variant.strategy(hardware)
+    return variants[-1].strategy(hardware)
+
+
+def _following(
+    plan: Plan, joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device
+) -> Strategy:
+    joint = split_layers(joint, dict(plan.binding.splits) if plan.binding else {})
+    usual = count or usual_microbatches(joint.sizes[BATCH], options.ranks)
+    cut_points = CutPoints(joint, microbatch_sizes(joint.sizes, usual))
+    is_from_table = plan.binding is None  # its memory may be in any unit
+    if is_from_table:
+        plan = _bound(plan, joint, cut_points.name(_units_for(plan, cut_points).starts), model, options, {})
+    strategy = Strategy(plan, device.type)
+    if missing := cut_points.unknown(strategy.cuts):
+        raise PlanError(
+            f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
+            "does not have. Compile without plan=, and save pipe.plan."
+        )
+    if not is_from_table and joint.trains and (excess := _excess(strategy, joint, model, options, device)):
+        if options.precision.narrower(model):
+            raise DoesNotFitError(excess)
+        warn(f"{excess}. It runs as it is; compile without plan= for one that fits.")
+    return strategy
+
+
+def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options, device: torch.device) -> str | None:
+    """A given plan may have been made with other options, or by a release that counted less."""
+    if all(each.memory == math.inf for each in strategy.plan.hardware):
+        return None
+    plan, binding = adapted(strategy.plan, strategy.plan.microbatches, training=True), strategy.binding
+    if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
+        limits = tuple(each.memory for each in plan.hardware)
+        present = options.hardware or (this_machine(device, options.gpus),) * options.ranks
+        plan = replace(plan, hardware=replace(options, memory_limit=limits).limited(present))
+    sizes = {symbol.name: size for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items()}
+    sizes |= {name: min(size, sizes[name]) for name, size in binding.sizes if name in sizes}
+    plan = replace(plan, binding=replace(binding, sizes=tuple(sizes.items())))
+    for rank, need in enumerate(peak_memory(joint, plan, model, options, device)):
+        if need > (limit := plan.hardware[rank].memory) * (1 + 1e-12):
+            return f"the given plan needs {format_bytes(need)} on rank {rank}, which has {format_bytes(limit)}"
+    return None
+
+
+def _bound(plan: Plan, joint: Joint, cuts: tuple[Cut, ...], model: nn.Module, options: Options, splits: Splits) -> Plan:
+    sizes = tuple((symbol.name, size) for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items())
+    binding = Binding(_parameters(model), cuts, sizes, options.optimizer_bytes, tuple(splits.items()))
+    return replace(plan, binding=binding)
+
+
+def check_parameters(plan: Plan, model: nn.Module) -> None:
+    """Raise unless the plan was made for a model with these parameters, or for no model."""
+    if plan.binding is not None:
+        for theirs, ours in zip_longest(plan.binding.parameters, _parameters(model)):
+            if theirs != ours:
+                expected, found = (f"{each[0]} {list(each[1])}" if each else "nothing more" for each in (theirs, ours))
+                raise PlanError(
+                    f"the plan was made for another model: it expects {expected} where this one has {found}. "
+                    "Compile without plan=, and save pipe.plan."
+                )
+
+
+def _units_for(plan: Plan, cut_points: CutPoints) -> Units:
+    """A plan from a table of costs fits a model that has as many units as the table has layers."""
+    units = cut_points.units(at_least=len(plan.layers))
+    if len(units) != len(plan.layers):
+        raise PlanError(
+            f"the plan has {len(plan.layers)} layers, but the model has {len(cut_points.units(at_least=plan.ranks))} "
+            "units. Plan from a table with one layer per unit, such as pipe.plan.layers, or compile without plan=."
+        )
+    return units
+
+
+def _parameters(model: nn.Module) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    return tuple((name, tuple(parameter.shape)) for name, parameter in model.named_parameters())
+
+
+def _forced_cuts(cut_points: CutPoints, model: nn.Module, split_at: tuple[str, ...]) -> list[int]:
+    first_names = {id(module): name for name, module in model.named_modules()}
+    cuts: dict[int, str] = {}
+    for name in split_at:
+        module = model.get_submodule(name)
+        position = cut_points.first_position_in([first_names[id(module)]])
+        if position is None:  # a container, such as a ModuleList, is never called itself
+            position = cut_points.first_position_in({first_names[id(inner)] for inner in module.modules()})
+        if position is None:
+            raise PlanError(
+                f"split_at names {name!r}, which does no work of its own on this batch. Name the module after it."
+            )
+        if position in cuts:
+            raise PlanError(f"split_at names {cuts[position]!r} and {name!r}, which begin at the same place; drop one")
+        cuts[position] = name
+    cuts.pop(0, None)  # the first stage begins there anyway
+    return sorted(cuts)

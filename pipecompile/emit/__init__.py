@@ -1,1 +1,0 @@
-"""From the compiler's data to what runs and what people read: Python source and GraphModules."""

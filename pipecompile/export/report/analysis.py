@@ -1,0 +1,117 @@
+"""Ask the simulator about a finished plan: what its ranks hold, what holds it back, and what it gains."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipecompile.codegen.text import counted
+from pipecompile.export.report.modules import block_of
+from pipecompile.ir.plan import REDO_ALL, Event, Plan
+from pipecompile.planner.evaluation import Outcome
+from pipecompile.planner.problem import Partition, Problem
+from pipecompile.planner.replay import adapted, replay, replayed, unlimited
+from pipecompile.planner.schedules import one_f_one_b
+from pipecompile.utils.quantities import format_seconds
+
+COPIES = ("offload", "reload")
+"""These events run beside a rank's tasks."""
+BUSY_ENOUGH = 0.9
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """1F1B on one stage per rank, each with as many of the model's blocks, for the same micro-batches."""
+
+    step_time: float
+    peak_memory: float
+    recomputes: bool
+    fits: bool
+
+
+def simulated(plan: Plan) -> Outcome:
+    problem = Problem(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction)
+    return replayed(problem, Partition.of(plan.stages, plan.placement), plan.orders(), plan.schedule, plan.recomputed)
+
+
+def busy_times(timeline: Sequence[Event], ranks: int) -> list[float]:
+    busy = [0.0] * ranks
+    for event in timeline:
+        busy[event.rank] += (event.end - event.start) * (event.kind not in COPIES)
+    return busy
+
+
+def memory_over_time(plan: Plan, outcome: Outcome) -> list[list[tuple[float, float]]]:
+    """For each rank and each of its tasks: when it ends, and the most that the rank holds since the one before did."""
+    levels = outcome.levels(outcome.stages)
+    curves: list[list[tuple[float, float]]] = [[] for _ in range(plan.ranks)]
+    for event in plan.timeline:
+        if event.kind not in ("R", *COPIES):
+            level = levels["FBW".index(event.kind[0]), event.stage, event.microbatch]
+            curves[event.rank].append((event.end, float(outcome.fixed[event.rank] + level)))
+    return curves
+
+
+def bottleneck(plan: Plan, outcome: Outcome, busy: Sequence[float]) -> tuple[int, str]:
+    """The rank that is busiest, and a sentence on what limits the step."""
+    rank, stages = busy.index(max(busy)), outcome.stages
+    share, mean = busy[rank] / (plan.step_time or 1), sum(busy) / len(busy)
+    period = busy[rank] / plan.microbatches
+    if plan.microbatches == 1 and plan.ranks > 1:
+        return rank, "there is one micro-batch, so the ranks take turns."
+    if len(stages.wire) and stages.wire.max() > period:
+        stage = int(stages.wire.argmax())
+        return rank, (
+            f"the link from stage {stage} to stage {stage + 1}. A message takes {format_seconds(stages.wire[stage])}, "
+            f"and the busiest rank needs only {format_seconds(period)} for a micro-batch."
+        )
+    load = f"Rank {rank} works for {share:.0%} of the step"
+    if busy[rank] >= 1.02 * mean > 0:
+        load += f", {busy[rank] / mean - 1:.0%} more than the average rank"
+    heaviest = max(layer.time for layer in plan.layers)
+    if plan.ranks > 1 and heaviest * plan.ranks > sum(layer.time for layer in plan.layers):
+        assert plan.binding is not None
+        unit = [layer.time for layer in plan.layers].index(heaviest)
+        name = _first_parameters(plan)[unit] or f"number {unit}"
+        load += f". The unit with {name} is more than a rank's share, and no cut can divide it"
+    if share >= BUSY_ENOUGH:
+        return rank, f"computation. {load}."
+    microbatches = counted(plan.microbatches, "micro-batch", "es")
+    waits = "for messages, for copies to and from the host," if plan.host_steps else "for messages"
+    return rank, f"waiting {waits} and for the pipeline to fill and drain, with {microbatches}. {load}."
+
+
+def equal_cuts(plan: Plan, training: bool) -> Baseline:
+    """If it is over the limit, then with everything recomputed, as its users would do."""
+    ranks, count = plan.ranks, plan.microbatches
+    problem = Problem(plan.layers, unlimited(plan.hardware), count, plan.ties)
+    starts = _block_starts(plan)
+    starts = starts if len(starts) >= ranks else list(range(len(plan.layers)))
+    firsts = (starts[len(starts) * rank // ranks] for rank in range(1, ranks))
+    partition = Partition((0, *firsts, len(plan.layers)), tuple(range(ranks)))
+    orders = [list(one_f_one_b(rank, ranks, 1, count)) for rank in range(ranks)]
+
+    def baseline(recomputes: bool) -> Baseline:
+        other = replay(problem, partition, orders, "1f1b", [REDO_ALL] * len(plan.layers) * recomputes)
+        other = other if training else adapted(other, count, training)
+        fits = all(peak <= each.memory for peak, each in zip(other.peak_memory, plan.hardware, strict=True))
+        return Baseline(other.step_time, max(other.peak_memory), recomputes, fits)
+
+    plain = baseline(False)
+    return plain if plain.fits or not training or not (frugal := baseline(True)).fits else frugal
+
+
+def _first_parameters(plan: Plan) -> list[str | None]:
+    """For each unit."""
+    assert plan.binding is not None
+    cuts = plan.binding.cuts
+    return [cuts[0].after if cuts else None, *(cut.before for cut in cuts)]
+
+
+def _block_starts(plan: Plan) -> list[int]:
+    """The first unit of each item of a list of modules, such as a transformer's layers."""
+    firsts: dict[object, int] = {}
+    for unit, name in enumerate(_first_parameters(plan)):
+        if block := block_of(name or ""):
+            firsts.setdefault(block, unit)
+    return list(firsts.values())

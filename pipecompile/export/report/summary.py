@@ -1,0 +1,230 @@
+"""The facts of a report, as plain data. Times are in seconds and sizes in bytes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from pipecompile.codegen.text import dtype_name
+from pipecompile.compiler.executable import Executable
+from pipecompile.export.report.analysis import Baseline, bottleneck, busy_times, equal_cuts, simulated
+from pipecompile.export.report.modules import stage_modules
+from pipecompile.ir.costs import PRESETS, Hardware
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ctx_key, ctx_op, operands, tensor_type
+from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
+from pipecompile.ir.profile import Profile
+from pipecompile.ir.shards import shard_called, shards_of
+from pipecompile.ir.sizes import ROWS, Sizes, lengths
+from pipecompile.ir.stage import StageGraphs
+from pipecompile.planner.evaluation import Outcome
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """Times and sizes are per micro-batch."""
+
+    index: int
+    rank: int
+    modules: tuple[str, ...]
+    parameters: int
+    forward: float
+    backward_input: float
+    backward_weight: float
+    recompute: float
+    sent_bytes: int
+    """To other ranks, forward and backward."""
+    activation_bytes: float
+    """What the backward pass reads of the forward pass."""
+    stored_bytes: float
+    """What waits in between, on the device or the host. The rest is recomputed."""
+    units: int
+    recomputed_units: int
+    cheaply_recomputed_units: int
+    """Those that recompute only their cheap operators."""
+    offloaded_microbatches: int
+    k: float | None
+    """The time to move `stored_bytes` to the host and back, over F + B + W. Up to 1 the copies can hide."""
+
+    @property
+    def time(self) -> float:
+        return self.forward + self.backward_input + self.backward_weight + self.recompute
+
+
+@dataclass(frozen=True)
+class RankSummary:
+    rank: int
+    stages: tuple[int, ...]
+    idle: float
+    """As a share of the step."""
+    peak_memory: float
+    reserved_memory: float
+    """The part of that which is not tensors."""
+    memory_limit: float | None
+    measured_idle: float | None
+    measured_peak_memory: int | None
+
+
+@dataclass(frozen=True)
+class ShardSummary:
+    """Some rows of a weight."""
+
+    start: int
+    stop: int
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
+class Summary:
+    model: str
+    parameters: int
+    dtypes: tuple[str, ...]
+    hardware: str
+    device: str
+    """The kind that the model was traced for."""
+    training: bool
+    schedule: str
+    replicas: int
+    """All else describes one of them."""
+    microbatches: int
+    rows: int
+    """Of the micro-batch that the costs are for."""
+    lengths: tuple[int, ...]
+    step_time: float
+    measured_step_time: float | None
+    stages: tuple[StageSummary, ...]
+    ranks: tuple[RankSummary, ...]
+    busiest_rank: int
+    bottleneck: str
+    baseline: Baseline
+    gain: float
+    """The baseline's step time over the plan's."""
+    cost_sources: dict[str, float]
+    uncosted: tuple[str, ...]
+    shared_weights: dict[str, list[int]]
+    split_weights: dict[str, list[ShardSummary]]
+    reduction_time: float
+    eager_modules: tuple[str, ...]
+    unsplittable: str | None
+    interaction: str | None
+    guessed_inputs: str | None
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": "pipecompile report", "version": 1, **asdict(self)}
+
+
+def cost_sizes(executable: Executable) -> Sizes:
+    """Of the micro-batch that the plan was made for. A later trace may have more symbols."""
+    return {**executable.staged.trace.joint.sizes, **executable.staged.strategy.sizes}
+
+
+def summarize(executable: Executable, model: str, guess: str | None, measured: Profile | None) -> Summary:
+    plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
+    joint = staged.trace.joint
+    outcome, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
+    baseline = equal_cuts(plan, staged.training)
+    busiest, reason = bottleneck(plan, outcome, busy)
+    nodes = [node for stage in staged.stages for node in stage.nodes()]
+    users = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE)
+    whole = {name: ranks for name, ranks in users.items() if shard_called(name, strategy.splits).rows is None}
+    return Summary(
+        model=model,
+        parameters=sum(math.prod(shape) for _, shape in strategy.binding.parameters),
+        dtypes=tuple(dict.fromkeys(dtype_name(tensor_type(node).dtype) for node in nodes if ctx_op(node) is Op.WEIGHT)),
+        hardware=" and ".join(dict.fromkeys(_preset(each) or strategy.device.upper() for each in plan.hardware)),
+        device=strategy.device,
+        training=staged.training,
+        schedule=plan.schedule,
+        replicas=executable.replicas.count,
+        microbatches=plan.microbatches,
+        rows=strategy.sizes[ROWS],
+        lengths=tuple(lengths(strategy.sizes).values()),
+        step_time=plan.step_time,
+        measured_step_time=measured.step_time if measured else None,
+        stages=_stages(executable, outcome),
+        ranks=_ranks(plan, busy, measured),
+        busiest_rank=busiest,
+        bottleneck=reason,
+        baseline=baseline,
+        gain=baseline.step_time / plan.step_time if plan.step_time else 1.0,
+        cost_sources=dict(strategy.sources),
+        uncosted=strategy.uncosted,
+        shared_weights={name: ranks for name, ranks in whole.items() if len(ranks) > 1},
+        split_weights={
+            name: [
+                ShardSummary(*ends, users.get(piece.label, []))
+                for piece, ends in zip(shards_of(name, strategy.splits), pairwise(bounds), strict=True)
+            ]
+            for name, bounds in strategy.splits.items()
+        },
+        reduction_time=plan.reduction_time,
+        eager_modules=tuple(dict.fromkeys(call.module for call in joint.eager.values())),
+        unsplittable=joint.unsplittable,
+        interaction=joint.cross_sample.reason if joint.cross_sample else None,
+        guessed_inputs=guess,
+    )
+
+
+def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...]:
+    plan, staged, simulator = executable.plan, executable.staged, outcome.stages
+    sizes = cost_sizes(executable)
+    offloads = Counter(event.stage for event in plan.timeline if event.kind == "offload")
+
+    def summary(stage: StageGraphs, modules: tuple[str, ...]) -> StageSummary:
+        at, span, rank = stage.index, plan.stages[stage.index], plan.placement[stage.index]
+        layers, levels = plan.layers[span.start : span.stop], plan.recomputed[span.start : span.stop]
+        columns = zip(*((each.forward, each.backward_input, each.backward_weight) for each in layers), strict=True)
+        forward, backward_input, backward_weight = (sum(column) / plan.hardware[rank].speed for column in columns)
+        time, copy = forward + backward_input + backward_weight, float(simulator.copy[at])
+        weights = {ctx_key(node): tensor_type(node).numel for node in stage.nodes() if ctx_op(node) is Op.WEIGHT}
+        sends = [node for node in stage.nodes() if ctx_op(node) is Op.SEND]
+        remote = [node for node in sends if plan.placement[int(str(node.kwargs["to_stage"]))] != rank]
+        return StageSummary(
+            index=at,
+            rank=rank,
+            modules=modules,
+            parameters=sum(map(int, weights.values())),
+            forward=forward,
+            backward_input=backward_input * staged.training,
+            backward_weight=backward_weight * staged.training,
+            recompute=max(0.0, float(simulator.redo[at])),
+            sent_bytes=sum(tensor_type(operands(node)[0]).nbytes(sizes) for node in remote),
+            activation_bytes=float(simulator.saved[at]),
+            stored_bytes=float(simulator.stored[at]),
+            units=len(span),
+            recomputed_units=levels.count(REDO_ALL),
+            cheaply_recomputed_units=levels.count(REDO_CHEAP),
+            offloaded_microbatches=offloads[at],
+            k=2 * copy / time if time and math.isfinite(plan.hardware[rank].host_bandwidth) else None,
+        )
+
+    return tuple(map(summary, staged.stages, stage_modules(staged.stages)))
+
+
+def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[RankSummary, ...]:
+    measured_busy = busy_times(measured.timeline if measured else (), plan.ranks)
+    return tuple(
+        RankSummary(
+            rank=rank,
+            stages=tuple(stage for stage, at in enumerate(plan.placement) if at == rank),
+            idle=max(0.0, 1 - busy[rank] / (plan.step_time or 1)),
+            peak_memory=plan.peak_memory[rank],
+            reserved_memory=plan.reserved_memory[rank],
+            memory_limit=hardware.memory if math.isfinite(hardware.memory) else None,
+            measured_idle=max(0.0, 1 - measured_busy[rank] / measured.step_time) if measured else None,
+            measured_peak_memory=measured.peak_memory[rank] if measured else None,
+        )
+        for rank, hardware in enumerate(plan.hardware)
+    )
+
+
+def _preset(hardware: Hardware) -> str | None:
+    """Its name, even if the memory has been limited or the speed made relative to another rank's."""
+
+    def essence(device: Hardware) -> Hardware:
+        return replace(device, memory=math.inf, context_memory=0, connection_memory=0, speed=1.0)
+
+    return next((name for name in PRESETS if essence(Hardware.preset(name)) == essence(hardware)), None)

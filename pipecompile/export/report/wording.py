@@ -1,0 +1,175 @@
+"""A summary as sentences and tables, which the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pipecompile.codegen.text import counted
+from pipecompile.export.report.modules import PART, outline
+from pipecompile.export.report.summary import StageSummary, Summary
+from pipecompile.utils.quantities import format_bytes, format_seconds
+
+MAX_LISTED = 5
+
+
+class Table(NamedTuple):
+    """Columns of numbers, and then one of words."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    footnote: str = ""
+
+
+def headline(summary: Summary) -> str:
+    return (
+        f"{summary.model} on {counted(len(summary.ranks), f'{summary.hardware} rank')}: schedule {summary.schedule}, "
+        f"{counted(summary.microbatches, 'micro-batch', 'es')}, {seconds(summary.step_time)} per step (simulated)"
+    )
+
+
+def tables(summary: Summary) -> list[Table]:
+    return [_stage_table(summary), *([_activation_table(summary)] * summary.training), _rank_table(summary)]
+
+
+def findings(summary: Summary) -> Iterator[str]:
+    if summary.measured_step_time is not None:
+        yield f"Measured: {seconds(summary.measured_step_time)} per step, in the latest profile."
+    if summary.replicas > 1:
+        yield (
+            f"This is one of {summary.replicas} replicas, with its share of the rows. Their exchange of gradients and "
+            "weights, once per update, comes on top."
+        )
+    yield f"Bottleneck: {summary.bottleneck}"
+    yield _gain(summary)
+    yield _costs(summary)
+    if summary.device == "cpu" and summary.hardware != "CPU":
+        yield "The operators are the CPU's. A GPU fuses more, such as attention with dropout, and then stores less."
+    if summary.guessed_inputs:
+        yield (
+            f"The inputs are guessed, {summary.guessed_inputs}. The first real batch is planned anew; to plan for it "
+            "now, pass example_inputs."
+        )
+    if not summary.training:
+        yield "This is the forward pass alone, since these inputs gave no loss."
+    if summary.uncosted:
+        yield (
+            f"No cost is known for {', '.join(summary.uncosted)}, so the plan guesses: it counts only the data moved. "
+            "Give a cost in costs=."
+        )
+    if summary.eager_modules:
+        yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
+    yield from _splits(summary)
+    shared = list(summary.shared_weights.items())
+    yield from (f"{name} is shared by ranks {', '.join(map(str, ranks))}." for name, ranks in shared[:MAX_LISTED])
+    if len(shared) > MAX_LISTED:
+        yield f"Ranks share {counted(len(shared) - MAX_LISTED, 'more weight')}."
+    if summary.reduction_time and summary.training:
+        yield f"Sharing weights adds {seconds(summary.reduction_time)} to each update (simulated)."
+    if summary.unsplittable:
+        yield f"The batch cannot be split: {summary.unsplittable}."
+    if summary.interaction:
+        yield f"Only one micro-batch gives the whole batch's gradients: {summary.interaction}."
+
+
+def seconds(time: float) -> str:
+    return "0" if time == 0 else f"{time * 1e6:.1f} us" if time < 1e-4 else format_seconds(time)
+
+
+def _splits(summary: Summary) -> Iterator[str]:
+    split = list(summary.split_weights.items())
+    for name, pieces in split[:MAX_LISTED]:
+        ranks = sorted({rank for piece in pieces for rank in piece.ranks})
+        where = f", on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
+        shared = sum(len(piece.ranks) > 1 for piece in pieces)
+        text = f"{name} is split into {len(pieces)} pieces of about {pieces[-1].stop // len(pieces):,} rows{where}."
+        yield text + f" Ranks share {shared} of them." * bool(shared)
+    if len(split) > MAX_LISTED:
+        yield f"Also split: {counted(len(split) - MAX_LISTED, 'more weight')}."
+
+
+def _stage_table(summary: Summary) -> Table:
+    phases = "FBW" if summary.training else "F"
+    rows = [
+        [
+            *(str(stage.index), str(stage.rank), _number(stage.parameters)),
+            *map(seconds, (stage.forward, stage.backward_input, stage.backward_weight)[: len(phases)]),
+            format_bytes(stage.sent_bytes),
+            ", ".join(outline(stage.modules)) or "-",
+        ]
+        for stage in summary.stages
+    ]
+    footnote = f"{PART} A part of that block." if any(PART in row[-1] for row in rows) else ""
+    return Table(
+        "Stages, per micro-batch", ["stage", "rank", "parameters", *phases, "sends", "modules"], rows, footnote
+    )
+
+
+def _activation_table(summary: Summary) -> Table:
+    rows = [
+        [
+            str(stage.index),
+            format_bytes(stage.activation_bytes),
+            format_bytes(stage.stored_bytes),
+            "-" if stage.k is None else f"{stage.k:.2f}",
+            f"{stage.offloaded_microbatches} of {summary.microbatches}" if stage.offloaded_microbatches else "-",
+            seconds(stage.recompute) if stage.recompute else "-",
+            _recomputed(stage),
+        ]
+        for stage in summary.stages
+    ]
+    header = ["stage", "activations", "stored", "k", "offloaded", "R", "recomputed"]
+    footnote = "k: the time to move what is stored to the host and back, over F + B + W. Up to 1, offload can hide."
+    return Table("Activations, per micro-batch", header, rows, footnote)
+
+
+def _recomputed(stage: StageSummary) -> str:
+    if stage.recomputed_units == stage.units:
+        return "all"
+    whole, cheap, units = stage.recomputed_units, stage.cheaply_recomputed_units, counted(stage.units, "unit")
+    if whole:
+        return f"{whole} of {units}" + f", cheap operators in {cheap}" * bool(cheap)
+    return f"cheap operators in {cheap} of {units}" if cheap else "-"
+
+
+def _rank_table(summary: Summary) -> Table:
+    header = ["rank", "idle", "memory (estimated)", "limit"]
+    header += ["idle (measured)", "memory (measured)"] * (summary.measured_step_time is not None)
+    rows = []
+    for rank in summary.ranks:
+        limit = "-" if rank.memory_limit is None else format_bytes(rank.memory_limit)
+        row = [str(rank.rank), f"{rank.idle:.0%}", format_bytes(rank.peak_memory), limit]
+        if rank.measured_peak_memory is not None:
+            row += [f"{rank.measured_idle:.0%}", format_bytes(rank.measured_peak_memory)]
+        rows.append([*row, ", ".join(map(str, rank.stages))])
+    notes = []
+    if reserved := max(rank.reserved_memory for rank in summary.ranks):
+        notes.append(f"The estimates include up to {format_bytes(reserved)} for the CUDA context and NCCL's buffers.")
+    if summary.measured_step_time is not None:
+        notes.append("Measured memory is the tensors', with optimizer state only once an optimizer has stepped.")
+    return Table("Ranks", [*header, "stages"], rows, " ".join(notes))
+
+
+def _gain(summary: Summary) -> str:
+    baseline = summary.baseline
+    text = f"Gain: {summary.gain:.2f}x the speed of 1F1B with equal cuts, which takes {seconds(baseline.step_time)}"
+    if baseline.recomputes:
+        return f"{text} with everything recomputed, so that it fits (simulated)."
+    if baseline.fits:
+        return f"{text} (simulated)."
+    return f"{text} but does not fit: it needs {format_bytes(baseline.peak_memory)} (simulated)."
+
+
+def _costs(summary: Summary) -> str:
+    weights = f"{_number(summary.parameters)} parameters in {' and '.join(summary.dtypes)}"
+    lengths = "".join(f", length {length}" for length in summary.lengths)
+    sources = ", ".join(f"{share:.0%} {name}" for name, share in summary.cost_sources.items())
+    return (
+        f"Costs: {sources or 'those that the plan was made with'}, for {f'{weights} and ' * bool(summary.dtypes)}"
+        f"micro-batches of {counted(summary.rows, 'row')}{lengths}."
+    )
+
+
+def _number(count: int) -> str:
+    return f"{count:,}" if count < 10**6 else f"{count / 1e6:.1f} M" if count < 10**9 else f"{count / 1e9:.2f} B"

@@ -1,0 +1,63 @@
+"""What users see of the compiler's work: `Pipeline.stages` and `Pipeline.ranks`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import sympy
+from torch.fx import GraphModule
+
+from pipecompile.codegen.graph_module import graph_module
+from pipecompile.compiler.executable import Executable
+from pipecompile.costs.formulas import flops
+from pipecompile.ir.graph import Phase, info
+from pipecompile.ir.shards import shard_called
+
+
+class Stage:
+    """One stage of a compiled pipeline."""
+
+    def __init__(self, executable: Executable, index: int) -> None:
+        self._graphs = executable.staged.stages[index]
+        self._symbols = list(executable.staged.trace.joint.sizes)
+        self.index = index
+        self.rank = executable.plan.placement[index]
+        held = [shard_called(name, executable.staged.strategy.splits) for name in self._graphs.parameter_names]
+        self.parameter_names = tuple(dict.fromkeys(piece.name for piece in held))
+        """The parameters that the stage uses. A tied one is listed, under its first name, by each stage that does."""
+        self.pieces = tuple((piece.name, piece.rows) for piece in held if piece.rows is not None)
+        """Of the parameters that are split, the rows that the stage uses: a name and a range for each piece."""
+        self.code = executable.staged.code[index]
+        """The source of `graphs`, as the rank runs it."""
+
+    @cached_property
+    def graphs(self) -> dict[str, GraphModule]:
+        """ "forward", "backward_input" and "backward_weight"; also "prepare" and "recompute", if it has such work."""
+        return {
+            phase.value: graph_module(graph, self._symbols, f"Stage{self.index}{phase.name.title()}")
+            for phase, graph in self._graphs.graphs.items()
+        }
+
+    @property
+    def module(self) -> GraphModule:
+        return self.graphs[Phase.F.value]
+
+    @cached_property
+    def flops(self) -> sympy.Expr:
+        """Floating-point operations per micro-batch, forward and backward, in the rows `b` and the length `s`."""
+        return sympy.Add(*(flops(node) for node in self._graphs.nodes() if info(node).phase is not Phase.PREPARE))
+
+    def __repr__(self) -> str:
+        return f"Stage(index={self.index}, rank={self.rank}, parameters={len(self.parameter_names)})"
+
+
+@dataclass(frozen=True)
+class RankProgram:
+    """The generated program of one rank."""
+
+    rank: int
+    code: str
+
+    def __repr__(self) -> str:
+        return f"RankProgram(rank={self.rank})"

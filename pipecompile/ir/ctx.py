@@ -1,0 +1,51 @@
+"""The operations by which a graph touches the outside. Each is a call of a method of `ctx`, the graph's placeholder."""
+
+import enum
+
+
+class Op(enum.Enum):
+    """The values name the methods of `runtime.context.Context`. The first argument is the key: a name or an index."""
+
+    # The joint graph's sources.
+    INPUT = "input"
+    WEIGHT = "weight"
+    """With `dtype=`, a copy in that dtype, which the rank keeps until the weight changes."""
+    BUFFER = "buffer"
+    CONSTANT = "constant"
+    GRAD = "grad"
+    """A weight's gradient so far, for an operator that adds into it in place."""
+
+    # The joint graph's sinks, which take a value after the key.
+    OUTPUT = "output"
+    UPDATE = "update"
+    """A buffer's value after the step."""
+    ACCUMULATE = "accumulate"
+    """Add to a weight's gradient."""
+
+    # Between stages.
+    SEND = "send"
+    RECV = "recv"
+
+    # From one phase of a micro-batch to a later one.
+    SAVE = "save"
+    CHECKPOINT = "checkpoint"
+    """A `SAVE` for recomputation to load."""
+    LOAD = "load"
+
+    # From `prepare` to every micro-batch.
+    PUBLISH = "publish"
+    PREPARED = "prepared"
+
+    # Between these two, the saved values that the first one names may wait in host memory.
+    OFFLOAD = "offload"
+    RELOAD = "reload"
+
+    SEED = "seed"
+    """Comes before each random operator of a stage."""
+
+    # A module that cannot be traced, and its derivative. Passes treat these two as operators.
+    EAGER = "eager"
+    EAGER_BACKWARD = "eager_backward"
+
+
+SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD})

@@ -1,0 +1,231 @@
+"""The launch from `torchrun`: each process runs the whole script and is itself one rank."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from pipecompile.errors import PipeCompileError, RankError
+from pipecompile.launch import wire
+from pipecompile.launch.cluster import Arguments, Facts, Failure, results, serve, stopped_error, summary
+from pipecompile.launch.link import SMALL, Message, poll
+from pipecompile.launch.rendezvous import Mesh, meet
+from pipecompile.launch.stalls import TICK, Observer, backend_timeout
+from pipecompile.launch.watchdog import Watch
+from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.transport import Awaited, DistributedTransport
+
+T = TypeVar("T")
+_LARGE = b""
+"""In place of a message that follows by broadcast."""
+_UNREADY = "readiness"
+"""A fact that only a process states whose share of a call has raised before the call."""
+
+
+class Torchrun:
+    """Commands run here, between two exchanges: one to agree on the call, and one so that all return the same.
+
+    Those go over plain sockets, since a collective of gloo's can neither be interrupted nor say whom it waits for.
+    """
+
+    def __init__(self, device: torch.device, timeout: float) -> None:
+        self.device = device
+        self.threads = torch.get_num_threads()
+        self.refusal: str | None = None
+        """Why the ranks cannot run, which is then the same in every process. Compiling and inspecting still work."""
+        self._timeout = timeout
+        self._mesh = meet(timeout)
+        self._index, self._ranks = self._mesh.index, len(self._mesh.lines) + 1
+        self.index: int | None = self._index
+        self._observer = Observer()
+        self._watch = Watch(self._index, self._mesh.alarms, self._observer, timeout)
+        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._mesh, self._watch, self._observer)
+
+    def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
+        if self.refusal is not None:
+            raise PipeCompileError(self.refusal)
+        mine: list[Any] = []
+
+        def prepare() -> Mapping[str, object]:
+            mine.extend(arguments(self._index))
+            return {"call": command.__name__, **facts()}
+
+        self.agree(prepare)
+        with self._together(command.__name__):
+            rank = self._observer.rank or self._start()
+            data, failure = serve(self._index, self.device, lambda: command(rank, *mine))
+            if failure is not None and failure.waited_for is not None:
+                raise self._watch.explain(failure.waited_for, failure).error()
+            if failure is not None and failure.fatal:
+                self._watch.conclude(failure)
+            self._check()  # aborted transfers may have left garbage and no error
+            replies = self._exchange(pickle.dumps((data, failure)))
+        return results(list(map(pickle.loads, replies)))
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        self.agree(lambda: {"call": "from_first"})
+        value: Any = None
+        problem: Exception | None = None
+        with self._together("from_first"):
+            try:
+                data = wire.dumps((value := compute() if self._index == 0 else None, None))
+            except Exception as error:
+                problem, data = error, _serialized(error)
+            shared = self._exchange(data)[0]
+        if self._index != 0:
+            value, problem = wire.loads(shared)
+        if problem is not None:
+            raise problem
+        return value
+
+    def gather(self, value: T) -> list[T]:
+        self.agree(lambda: {"call": "gather"})
+        with self._together(None):
+            return list(map(wire.loads, self._exchange(wire.dumps(value))))
+
+    def agree(self, facts: Facts) -> None:
+        problem: Exception | None = None
+        try:
+            mine = {topic: fact if isinstance(fact, str) else repr(fact) for topic, fact in facts().items()}
+        except Exception as error:
+            problem, mine = error, {_UNREADY: summary(error)}
+        with self._together(None):
+            digests = self._exchange(hashlib.sha256(repr(sorted(mine.items())).encode()).digest())
+            is_agreed = digests.count(digests[0]) == self._ranks
+            everyone = [] if is_agreed else list(map(pickle.loads, self._exchange(pickle.dumps(mine))))
+        if problem is not None:
+            raise problem
+        if not is_agreed:
+            raise _disagreement(everyone)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    @contextmanager
+    def _together(self, command: str | None) -> Iterator[None]:
+        """Whatever escapes leaves the ranks out of step, so it ends them all."""
+        if not self._finalizer.alive:
+            raise stopped_error()
+        self._observer.thread, self._observer.command = threading.get_ident(), command
+        try:
+            if command is None:
+                self._check()
+            yield
+        except BaseException as error:
+            how = "was interrupted by Ctrl-C." if isinstance(error, KeyboardInterrupt) else f"failed:\n{summary(error)}"
+            self._watch.conclude(Failure(self._index, how, True))
+            self.close()
+            raise
+        finally:
+            self._observer.command = self._observer.awaited = None
+
+    def _check(self) -> None:
+        if self._watch.verdict is not None:
+            raise self._watch.verdict.error()
+
+    def _start(self) -> Rank:
+        """gloo connects in another thread, for it would not notice that a peer has died."""
+        name = self._exchange(secrets.token_hex(8).encode())[0].decode()
+        store, limit = dist.PrefixStore(f"pipecompile/{name}", self._mesh.store), backend_timeout(self._timeout)
+        settings = store, self._index, self._ranks, self.device, limit, self._mesh.address
+        made: Future[DistributedTransport] = Future()
+
+        def connect() -> None:
+            try:
+                made.set_result(DistributedTransport(*settings))
+            except Exception as error:
+                made.set_exception(error)
+
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        threading.Thread(target=connect, name="pipecompile", daemon=True).start()
+        self._observer.awaited = Awaited(list(self._mesh.lines)) if self._mesh.lines else None
+        while not wait([made], TICK).done:
+            self._check()
+        if (error := made.exception()) is not None:
+            symptom = Failure(self._index, f"could not connect to the other ranks:\n{summary(error)}", True)
+            raise self._watch.explain(self._index, symptom).error()
+        self._observer.awaited, self._observer.transport = None, made.result()
+        self._observer.rank = Rank(self._index, self.device, made.result())
+        self._check()
+        return self._observer.rank
+
+    def _exchange(self, data: Message) -> list[Message]:
+        """Every rank's message. It must not be empty."""
+        peers = self._mesh.lines
+        heard = self._move(data if len(data) <= SMALL else _LARGE, peers, peers)
+        heard[self._index] = data if len(data) <= SMALL else _LARGE
+        return [heard[rank] or self._broadcast(data, rank) for rank in range(self._ranks)]
+
+    def _broadcast(self, data: Message, source: int) -> Message:
+        """Those who have the message double in each round."""
+        place, reach = (self._index - source) % self._ranks, 1
+        while reach < self._ranks:
+            if place < reach and place + reach < self._ranks:
+                self._move(data, [(self._index + reach) % self._ranks], [])
+            elif reach <= place < 2 * reach:
+                (data,) = self._move(b"", [], [(self._index - reach) % self._ranks]).values()
+            reach *= 2
+        return data
+
+    def _move(self, data: Message, targets: Collection[int], sources: Collection[int]) -> dict[int, Message]:
+        lines, pending = self._mesh.lines, set(sources)
+        for peer in targets:
+            lines[peer].send(data)
+        heard: dict[int, Message] = {}
+        self._observer.awaited = Awaited(pending if sources else targets) if lines else None
+        while pending or any(lines[peer].unsent for peer in targets):
+            if not (messages := poll(lines, pending, TICK)):
+                self._check()  # only then: a peer may rightly end as soon as it has had everything
+            for peer, message in messages.items():
+                if message is None:
+                    raise self._watch.explain(peer, Failure(peer, "has broken its connection.", True)).error()
+                heard[peer] = message
+                pending.remove(peer)
+        self._observer.awaited = None
+        return heard
+
+
+def _close(owner: int, mesh: Mesh, watch: Watch, observer: Observer) -> None:
+    if os.getpid() != owner:  # a forked data loader has a copy
+        return
+    watch.close()
+    for link in (*mesh.lines.values(), *mesh.alarms.values()):
+        link.close()
+    if observer.transport is not None:
+        observer.transport.abort()
+    observer.rank = observer.transport = None
+
+
+def _serialized(error: Exception) -> bytes:
+    """Not every exception survives pickling."""
+    try:
+        wire.loads(data := wire.dumps((None, error)))
+    except Exception:
+        return wire.dumps((None, RankError(0, f"failed:\n{summary(error)}")))
+    return data
+
+
+def _disagreement(everyone: Sequence[Mapping[str, str]]) -> PipeCompileError:
+    for rank, facts in enumerate(everyone):
+        if _UNREADY in facts:
+            return RankError(rank, f"failed:\n{facts[_UNREADY]}")
+    first = everyone[0]
+    rank, other = next((rank, other) for rank, other in enumerate(everyone) if other != first)
+    topic = next(name for name in (*first, *other) if first.get(name) != other.get(name))
+    return PipeCompileError(
+        f"ranks 0 and {rank} differ in their {topic}: {first.get(topic, 'none')} and {other.get(topic, 'none')}. Every "
+        "rank must make the same calls with the same model, options and batch: use no rank branches and no "
+        "DistributedSampler, and seed the data loader alike everywhere."
+    )

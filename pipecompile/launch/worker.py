@@ -1,0 +1,70 @@
+"""The program of a worker process. Its arguments are its parent's id, and its two sockets to that parent."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from pipecompile.compat.settings import apply_settings
+from pipecompile.launch import wire
+from pipecompile.launch.cluster import serve
+from pipecompile.launch.link import Link, poll
+from pipecompile.launch.stalls import TICK, Observer, backend_timeout
+from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.transport import Awaited, DistributedTransport
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(parent: int, commands: Link, questions: Link) -> None:
+    if sys.platform == "linux":  # this also ends a worker that is stopped, or that holds the interpreter's lock
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    observer = Observer()
+    threading.Thread(target=_answer, args=(parent, questions, observer), daemon=True).start()
+    store, index, ranks, device, threads, timeout = pickle.loads(_next_request(commands))
+    torch.set_num_threads(threads)
+    observer.awaited = Awaited([peer for peer in range(ranks) if peer != index]) if ranks > 1 else None
+    observer.transport = DistributedTransport(
+        dist.FileStore(store, ranks), index, ranks, device, backend_timeout(timeout)
+    )
+    observer.awaited, observer.rank = None, Rank(index, device, observer.transport)
+    commands.send(pickle.dumps((b"", None)))
+    while True:
+        commands.send(pickle.dumps(serve(index, device, partial(_obey, observer, _next_request(commands)))))
+
+
+def _next_request(commands: Link) -> bytearray:
+    while not (messages := poll({0: commands}, (0,), None)):
+        pass
+    return messages[0] or os._exit(0)
+
+
+def _obey(observer: Observer, request: bytearray) -> object:
+    observer.command = None
+    command, arguments, settings = wire.loads(request)
+    if settings is not None:
+        apply_settings(settings)
+    observer.command = command.__name__
+    return command(observer.rank, *arguments)
+
+
+def _answer(parent: int, questions: Link, observer: Observer) -> None:
+    """And end with the parent, even in the middle of a step."""
+    while os.getppid() == parent:
+        observer.look()
+        for question in poll({0: questions}, (0,), TICK).values():
+            questions.send(pickle.dumps((pickle.loads(question or os._exit(0)), observer.status())))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), *(Link(socket.socket(fileno=int(descriptor))) for descriptor in sys.argv[2:]))

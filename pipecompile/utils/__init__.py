@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models: sizes and times as text, files, logs."""

@@ -1,0 +1,117 @@
+"""`pipecompile plan`."""
+
+import json
+import sys
+
+import pytest
+
+import pipecompile
+from pipecompile.cli import main
+from tests.support.launching import PYTHON, run
+from tests.support.onnx_chain import check_files, read_manifest
+from tests.support.zoo import ZOO
+
+MODELS = """
+import torch
+from torch import nn
+
+print("a line of the file's own")
+
+def plain():
+    return nn.Sequential(nn.Linear(4096, 2**20), nn.Linear(2**20, 4096))
+
+def with_inputs():
+    return plain(), torch.randn(2, 3, 4096)
+
+def with_loss():
+    x = torch.randn(2, 1, 1, 4096)
+    return {"model": plain(), "example_inputs": x, "loss_fn": nn.MSELoss(), "example_target": x}
+
+def broken():
+    return 1 / 0
+
+def no_model():
+    return 3
+
+def unguessable():
+    return nn.PReLU()
+
+if __name__ == "__main__":
+    raise SystemExit("not imported")
+"""
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder that holds nets.py. Returns the exit status, stdout and stderr."""
+    (tmp_path / "nets.py").write_text(MODELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def command(words):
+        try:
+            status = main(["plan", "--hardware", "h100", *words.split()])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    yield command
+    sys.modules.pop("nets", None)
+
+
+def test_a_config_gives_json_and_a_plan_that_compile_takes(plan, tmp_path):
+    model, _ = ZOO["llama"](num_hidden_layers=1)
+    model.config.save_pretrained(tmp_path / "tiny")
+    flags = "--batch 6 --length 9 --microbatches 3 --memory 40GiB --dtype bfloat16 --schedule 1f1b --out o --no-onnx"
+    status, out, _ = plan(f"tiny/config.json --gpus 2 --json {flags}")
+    data = json.loads(out)
+    assert (status, data["model"], data["rows"], data["lengths"]) == (0, "LlamaForCausalLM", 2, [9])
+    assert (data["dtypes"], data["training"], data["ranks"][1]["memory_limit"]) == (["bf16"], True, 40 * 2**30)
+    assert pipecompile.Plan.load("o/plan.json").step_time == data["step_time"]
+    assert repr(pipecompile.compile(model, 2, plan="o/plan.json")) == "Pipeline(LlamaForCausalLM, gpus=2)"
+
+
+@pytest.mark.slow
+def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
+    flags = "--gpus 2 --batch 4 --length 5 --optimizer-bytes 0 --split-layers off --out o --ir"
+    status, out, _ = plan(f"nets.py:with_inputs {flags}")
+    assert status == 0 and out.startswith("Sequential on 2 h100 ranks") and "length 5" in out
+    files = {file.name for file in (tmp_path / "o").iterdir()}
+    assert {"plan.json", "stage_1.py", "rank_1.py", "stage_1.onnx", "manifest.json", "report.html", "ir"} <= files
+    check_files(tmp_path / "o")
+    assert [2**20, 4096] in [each["shape"] for each in read_manifest(tmp_path / "o")["stages"][0]["weights"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("nets.py:plain", "required: --gpus"),
+        ("nets.py:plain --gpus 0", "'0' is not a whole number from 1"),
+        ("nets.py:plain --gpus 2 --memory lots", "'lots' is not a size"),
+        ("nets.py:plain --gpus 2 --hardware h1000", "invalid choice: 'h1000'"),
+        ("nets.py:plain --gpus 2 --out nets.py", "nets.py is a file, not a folder"),
+        ("nets.py:plain --gpus 2 --memory 1GiB", "Raise --gpus or --memory"),
+        ("nets.py:plain --gpus 2 --split-at 7", "--split-at names '7', which is not a submodule"),
+        ("nets.py:with_loss --gpus 2 --length 5", "no length to set"),
+        ("nets.py --gpus 2", "as in nets.py:make_model"),
+        ("nets.py:plane --gpus 2", "no function 'plane'; it has plain, with_inputs"),
+        ("nets.py:broken --gpus 2", "raised ZeroDivisionError at nets.py:18"),
+        ("nets.py:no_model --gpus 2", "must return a torch.nn.Module"),
+        ("nets.py:unguessable --gpus 2", "returns (model, inputs)"),
+        ("other.py:plain --gpus 2", "there is no file other.py"),
+        ("./absent --gpus 2", "there is no file or folder ./absent"),
+        (". --gpus 2", "has no config.json"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(plan, words, message, monkeypatch):
+    monkeypatch.setattr("pipecompile.planner.planning.PROGRESS_DELAY_SECONDS", 600)  # a busy machine would show it
+    status, out, errors = plan(words)
+    (line,) = errors.replace("a line of the file's own\n", "").splitlines()
+    assert (status, out) == (2, "") and line.startswith("pipecompile: error: ") and message in line
+
+
+def test_the_module_runs_as_a_program(tmp_path):
+    (tmp_path / "nets.py").write_text(MODELS)
+    flags = ["--gpus=2", "--hardware=h200", "--batch=8", "--schedule=1f1b", "--json"]
+    data = json.loads(run(*PYTHON, "-m", "pipecompile", "plan", f"{tmp_path / 'nets.py'}:with_loss", *flags))
+    assert data["training"] and data["rows"] * data["microbatches"] == 8

@@ -1,0 +1,212 @@
+"""The generated code: how it reads, that it does what its graphs say, and that its exported files are what runs."""
+
+import ast
+import bdb
+import re
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pipecompile
+from pipecompile.codegen.rank_code import rank_source
+from pipecompile.ir.graph import Phase, body, ctx_op
+from pipecompile.ir.operators import is_getitem, is_view
+from pipecompile.ir.program import Compute, Transfer
+from pipecompile.passes.tasks.lower import lower
+from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.runtime.executor import Executor
+from tests.support.eager import assert_step_matches, compile_with_reference
+from tests.support.models import WIDTH, TiedLM, around, rows, text
+from tests.support.pinned_model import Pinned
+from tests.support.zoo import ZOO
+
+PINNED = Path(__file__).parents[1] / "fixtures" / "generated_code"
+
+
+@pytest.fixture
+def pipe():
+    options = {"microbatches": 8, "schedule": "1f1b", "hardware": "h100", "split_at": ["layers.1"]}
+    return pipecompile.compile(Pinned(), 2, example_inputs=torch.randn(16, 5, 4), **options)
+
+
+def test_the_code_of_a_small_model_is_pinned(pipe, tmp_path):
+    """After a deliberate change, copy the exported files over the fixtures, as *.txt."""
+    pipe.export_code(tmp_path)
+    sources = {f"stage_{stage.index}": stage.code for stage in pipe.stages}
+    sources |= {f"rank_{program.rank}": program.code for program in pipe.ranks}
+    assert {file.stem: file.read_text() for file in tmp_path.glob("*.py")} == sources
+    assert {file.stem: file.read_text() for file in PINNED.iterdir()} == sources
+    assert pipecompile.Plan.load(tmp_path / "plan.json") == pipe.plan
+
+
+def test_recompute_and_offload_are_in_plain_sight():
+    options = {"recompute": True, "offload": True, "schedule": "gpipe", "microbatches": 8, "hardware": "h100"}
+    pipe = pipecompile.compile(Pinned(), 2, example_inputs=torch.randn(8, 5, 4), **options)
+    code = "".join(each.code for each in (*pipe.stages, *pipe.ranks))
+    for call in ("ctx.recv", "ctx.send", "ctx.checkpoint", "ctx.offload", "ctx.reload", "rank.post_offload"):
+        assert f"{call}(" in code
+
+
+def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
+    batch, seen = torch.randn(16, 5, 4), []
+    pipe.step(batch)  # the ranks have loaded the code before it is exported
+    pipe.export_code(tmp_path)
+    file = tmp_path / "stage_1.py"
+    line = next(at for at, text in enumerate(file.read_text().splitlines(), 1) if "aten.relu(" in text)
+
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            if self.break_here(frame):
+                seen.append(frame.f_locals["up"].shape)
+            self.set_continue()
+
+    def attach(frame, event, argument):
+        (debugger := Debugger()).reset()
+        return debugger.trace_dispatch(frame, event, argument) if frame.f_code.co_filename == str(file) else None
+
+    assert Debugger().set_break(str(file), line) is None
+    threading.settrace(attach)
+    try:
+        pipe.step(batch)
+    finally:
+        threading.settrace(None)
+        Debugger().clear_all_breaks()
+    assert seen == [(10, 16)] * 8
+
+
+def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_path):
+    pipe, reference = compile_with_reference(TiedLM(), 2)
+    wrong = text() | {"labels": torch.full((6, 5), 99)}
+    assert_step_matches(pipe, reference, **text())
+    last = f"stage_{len(pipe.stages) - 1}.py"
+    line = next(at for at, each in enumerate(pipe.stages[-1].code.splitlines(), 1) if "aten.nll_loss_forward" in each)
+    for folder, is_edited in ((tmp_path / "a", False), (tmp_path / "b", True)):
+        pipe.export_code(folder)
+        if is_edited:
+            (folder / last).write_text("raise SystemExit")
+        with pytest.raises(
+            pipecompile.RankError, match=rf'{last}", line {line}, in forward\n.*nll_loss_forward'
+        ) as caught:
+            pipe.step(**wrong)
+        assert (str(folder) in str(caught.value)) != is_edited
+
+
+def test_exports_replace_their_own_files_only(pipe, tmp_path):
+    pipecompile.compile(Pinned(), 3, example_inputs=torch.randn(4, 5, 4)).export_code(tmp_path)
+    (tmp_path / "stage_7.py").write_text("mine")
+    pipe.export_code(tmp_path)
+    files = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert set(files) == {"plan.json", "rank_0.py", "rank_1.py", "stage_0.py", "stage_1.py", "stage_7.py"}
+    (tmp_path / "rank_1.py").write_text("mine")
+    with pytest.raises(ValueError, match=r"rank_1\.py exists and was not written by pipecompile"):
+        pipe.export_code(tmp_path)
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == files | {"rank_1.py": "mine"}
+    with pytest.raises(ValueError, match="is a file, not a folder"):
+        pipe.export_code(tmp_path / "plan.json" / "code")
+    with pytest.raises(ValueError, match="is a folder"):
+        pipe.export_report(tmp_path)
+    with pytest.raises(TypeError, match="path of a folder"):
+        pipe.export_code(None)
+
+
+def test_the_code_calls_the_graphs_operators_in_order_and_frees_each_value_at_its_last_use(monkeypatch):
+    model, inputs = ZOO["gpt2"](n_layer=2)
+    pipe = pipecompile.compile(model, 2, microbatches=1, schedule="1f1b", hardware="h100", recompute=True)
+    called, compute = {}, Executor._compute
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            called.setdefault(self.task, []).append(func)
+            return func(*args, **(kwargs or {}))
+
+    def listening(self, task):
+        with Listener() as listener:
+            listener.task = task.function, task.stage
+            compute(self, task)
+
+    monkeypatch.setattr(Executor, "_compute", listening)
+    pipe.step(**inputs)
+    for stage in pipe._inspected().staged.stages:
+        for phase, graph in stage.graphs.items():
+            calls = iter(called[phase.value, stage.index])
+            work = [node for node in body(graph) if not (ctx_op(node) or is_getitem(node) or is_view(node))]
+            assert work and all(node.target in calls for node in work)
+        for function in (
+            node for node in ast.parse(pipe.stages[stage.index].code).body if isinstance(node, ast.FunctionDef)
+        ):
+            assert not late_frees(function.body), function.name
+
+
+def test_a_view_does_not_carry_a_random_draw_away_from_its_seed():
+    model = around(lambda net, h: h + torch.rand(WIDTH).unsqueeze(0) * (noise := torch.randn(WIDTH)) + noise)
+    code = pipecompile.compile(model, 1, example_inputs=rows(), hardware="h100").stages[0].code
+    assert re.findall(r"ctx\.seed|aten\.randn?", code) == ["ctx.seed", "aten.rand", "ctx.seed", "aten.randn"]
+
+
+def late_frees(statements):
+    """The variables that are still bound after the statement that follows their last use."""
+    late = []
+    for index, statement in enumerate(statements):
+        is_held = isinstance(statement, ast.Assign) and not any(
+            f"ctx.{source}(" in ast.unparse(statement) for source in ("weight", "grad", "input", "buffer", "constant")
+        )
+        for name in variables(statement, ast.Store) if is_held else ():
+            last_use = index
+            for at, later in enumerate(statements[index + 1 :], index + 1):
+                last_use = at if name in variables(later, ast.Load) else last_use
+                if name in variables(later, (ast.Store, ast.Del)):
+                    late += [name] * (at > last_use + isinstance(later, ast.Delete))
+                    break
+            else:
+                late += [name] * (last_use < len(statements) - 1)
+    return late
+
+
+def variables(statement, use):
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_loops_unroll_to_the_ranks_instructions(schedule):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
+    x, options = torch.randn(48, 4), {"microbatches": 48, "hardware": "h100", "loss_fn": nn.MSELoss()}
+    pipe = pipecompile.compile(model, 2, example_inputs=x, example_target=x, schedule=schedule, **options)
+    staged = pipe._inspected().staged
+    for program, instructions in zip(pipe.ranks, lower(pipe.plan, staged.stages, staged.channels), strict=True):
+        assert unrolled(program.code) == list(instructions)
+        assert len(program.code.splitlines()) < len(instructions) / 2
+
+
+def test_loops_nest_and_step_over_microbatches(pipe):
+    steps = [Compute(Phase.PREPARE.value, 0, None)]
+    for group in range(0, 12, 4):
+        steps += [Compute("forward", stage, group + at) for stage in (0, 2) for at in range(4)]
+        steps += [Transfer("wait_send", "F0>F1", group + 1)]
+    code = rank_source(0, pipe.plan, steps)
+    assert unrolled(code) == steps
+    assert "    for i in range(0, 12, 4):\n        for j in range(i, i + 4):\n" in code
+
+
+def unrolled(code):
+    calls, namespace = [], {}
+
+    class Recorder:
+        def __getattr__(self, action):
+            return lambda place=None, stage=None, microbatch=None: calls.append((action, place or stage, microbatch))
+
+    exec(code, namespace)
+    namespace["step"](Recorder())
+    return calls
+
+
+def test_the_ir_is_dumped_after_each_pass(pipe, tmp_path):
+    pipe.export_ir(tmp_path)
+    dumps = {file.stem[3:]: file.read_text() for file in sorted(tmp_path.iterdir())}
+    assert list(dumps)[:2] == ["capture", "simplify"] and list(dumps)[-3:] == ["recompute", "offload", "seed_random"]
+    assert "aten.view.default" in dumps["capture"] and "aten.view.default" not in dumps["simplify"]
+    assert "\n  W " in dumps["split_backward"] and "\n  W " not in dumps["fuse_accumulation"]
+    assert 'ctx.send("layers_0_out", layers_0_out, to_stage=1)' in dumps["partition"]

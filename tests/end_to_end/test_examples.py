@@ -1,0 +1,40 @@
+"""The examples, run as the README says."""
+
+import re
+
+import pytest
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests.support.launching import PYTHON, run
+from tests.support.zoo import VOCAB, ZOO
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
+
+
+def test_quickstart_prints_its_plan_and_learns():
+    output = run(*PYTHON, "examples/quickstart.py")
+    assert "TinyLM on 2" in output
+    assert losses(output)[-1] < losses(output)[0] / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("float32", 1e-3)])
+def test_finetune_follows_the_unsplit_run_and_saves(dtype, tolerance, tmp_path):
+    words = [f"w{index}" for index in range(VOCAB)]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="w2").save_pretrained(tmp_path / "in")
+    model = ZOO["llama"](tie_word_embeddings=True, num_hidden_layers=2)[0]
+    model.save_pretrained(tmp_path / "in")
+    (tmp_path / "text").write_text("\n\n".join(" ".join(words[3 : 10 + count]) for count in range(20)))
+
+    command = [*PYTHON, "examples/finetune.py", tmp_path / "text", "--model", tmp_path / "in", "--device=cpu"]
+    command += ["--length=20", "--lr=0.01", f"--dtype={dtype}"]
+    split = losses(run(*command, "--out", tmp_path / "out"))
+    assert len(split) == 10 and split[-1] < split[0] - 1
+    assert split == pytest.approx(losses(run(*command, "--unsplit")), abs=tolerance)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert not saved.lm_head.weight.equal(model.lm_head.weight.to(saved.dtype))

@@ -1,0 +1,133 @@
+"""Operators that keep rows apart are split, those that mix them are not, and either way the gradients are eager's.
+
+The batch has as many rows as each of its other axes has elements, so that no shape can hide a wrong axis.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import pipecompile
+from pipecompile.passes.analysis import row_rules
+from tests.support.eager import assert_step_matches, check, compile_with_reference
+from tests.support.models import WIDTH, Net, around, rows
+
+INDEX = torch.tensor([3, 1, 4, 1, 5, 2, 6, 0])
+
+
+def assign(h, index, value):
+    h = h.clone()
+    h[index] = value
+    return h
+
+
+def numbers(h):
+    return torch.arange(h.shape[0])
+
+
+def best(h):
+    return h[:, :, 0].argmax(1)
+
+
+def image(h):
+    return h.reshape(-1, 4, 4, 4)
+
+
+ALONG = {
+    "softmax": lambda h, dim: h.softmax(dim),
+    "cumsum": lambda h, dim: h.cumsum(dim),
+    "sort": lambda h, dim: h.sort(dim).values,
+    "flip": lambda h, dim: h.flip(dim),
+    "roll": lambda h, dim: h.roll(1, dim),
+    "centre": lambda h, dim: h - h.mean(dim, keepdim=True),
+    "largest": lambda h, dim: h - h.max(dim, keepdim=True).values,
+    "normalize": lambda h, dim: F.normalize(h, dim=dim),
+    "select": lambda h, dim: h * h.select(dim, 1).unsqueeze(dim),
+    "index_select": lambda h, dim: h.index_select(dim, INDEX),
+    "gather": lambda h, dim: h.gather(dim, h.detach().argsort(2)),
+    "scatter_add": lambda h, dim: h.scatter_add(dim, h.detach().argsort(2), h),
+    "rotate halves": lambda h, dim: torch.cat(h.chunk(2, dim)[::-1], dim),
+    "fft": lambda h, dim: torch.fft.fft(h, dim=dim).real,
+    "layer_norm": lambda h, dim: F.layer_norm(h.transpose(dim, 2), [WIDTH]).transpose(dim, 2),
+    "tril": lambda h, dim: h.transpose(dim, 1).tril().transpose(dim, 1),
+    "shift": lambda h, dim: F.pad(h.transpose(dim, 2), (1, -1)).transpose(dim, 2),
+    "attention": lambda h, dim: F.scaled_dot_product_attention(*[h.transpose(dim, 1)[None]] * 3)[0].transpose(dim, 1),
+    "convolve": lambda h, dim: F.conv1d(h.transpose(dim, 2), torch.ones(8, 8, 3) / 9, padding=1).transpose(dim, 2),
+    "products": lambda h, dim: ((g := h.transpose(dim, 1)) @ g.mT @ g).transpose(dim, 1) / 9,
+}
+
+APART = {
+    **{name: lambda h, operator=operator: operator(h, 1) for name, operator in ALONG.items()},
+    "merged with the length": lambda h: h.flatten(0, 1).softmax(1).view_as(h),
+    "merged after the length": lambda h: (
+        h.transpose(0, 1).flatten(0, 1).softmax(1).view(h.shape[1], -1, 8).transpose(0, 1)
+    ),
+    "stacked in front": lambda h: torch.stack([h, h.sin()]).prod(0),
+    "own row's position": lambda h: h * h[numbers(h), best(h)][:, None],
+    "assigned at own row's position": lambda h: assign(h, (numbers(h), best(h)), 0.5),
+    "assigned by a mask": lambda h: assign(h, h > 0.2, 0.0),
+    "columns": lambda h: h[:, INDEX],
+    "a table": lambda h: h * torch.linspace(0, 1, 8)[h.argsort(1)],
+    "squeeze": lambda h: h * h.mean(1, keepdim=True).squeeze()[:, None],
+    "the batch size as a number": lambda h: h.roll(h.shape[0] - 1, 1) / h.shape[0],
+    "the row's number as a weight": lambda h: h * (numbers(h)[:, None, None] + 1.0),
+    "a table per row": lambda h: h + torch.linspace(0, 1, 20)[: h.shape[0], None, None],
+    "pooling": lambda h: F.interpolate(F.max_pool2d(image(h), 2), scale_factor=2).view_as(h),
+    "bilinear": lambda h: F.avg_pool2d(F.interpolate(image(h), scale_factor=2, mode="bilinear"), 2).view_as(h),
+    "restrided": lambda h: h * h.sum(1).as_strided((h.shape[0], 2, 4), (8, 1, 2)).reshape(-1, 1, 8),
+    "group_norm": lambda h: F.group_norm(image(h), 2).view_as(h),
+    "instance_norm": lambda h: F.instance_norm(image(h), weight=torch.arange(4.0)).view_as(h),
+    "complex": lambda h: torch.view_as_real(torch.view_as_complex(h.unflatten(2, (4, 2))) * 1j).flatten(2),
+}
+
+MIXED = {
+    **{name: lambda h, operator=operator: operator(h, 0) for name, operator in ALONG.items()},
+    "reshaped across rows": lambda h: h.reshape(8, -1, 8).transpose(0, 1),
+    "transposed and added": lambda h: h + h.transpose(0, 1),
+    "two orders added": lambda h: (h.flatten(0, 1) + h.transpose(0, 1).flatten(0, 1)).view_as(h),
+    "flat roll": lambda h: h.roll(3),
+    "another row": lambda h: h[best(h)],
+    "the next row": lambda h: h[(numbers(h) + 1) % h.shape[0]],
+    "assigned to other rows": lambda h: assign(h, best(h), 0.5),
+    "the first rows": lambda h: assign(h, slice(0, 3), 0.5),
+    "the last row": lambda h: h + h[-1],
+    "pairs of rows": lambda h: h.view(-1, 2, 8, 8).flip(1).view_as(h),
+    "tiled": lambda h: h.repeat(2, 1, 1).view(-1, 2, 8, 8).sum(1),
+    "batch_norm": lambda h: F.batch_norm(h, None, None, training=True),
+    "a loop over rows": lambda h: torch.stack([row * index for index, row in enumerate(h)]),
+    "an unlisted operator": lambda h: h.renorm(2, 1, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_rows_apart(name):
+    check(around(lambda net, h: APART[name](h)), rows(8, 8), microbatches=5)
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_rows_mixed(name):
+    pipe, reference = compile_with_reference(around(lambda net, h: MIXED[name](h)), 3, batch_axes={"inputs": 0})
+    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
+        assert_step_matches(pipe, reference, rows(8, 8))
+
+
+def test_a_learned_table_per_row_is_not_split():
+    model = around(lambda net, h: h + net.table[: h.shape[0]], table=nn.Parameter(torch.randn(20, WIDTH)))
+    with pytest.warns(pipecompile.PipeCompileWarning, match="slice at"):
+        assert_step_matches(*compile_with_reference(model, 2), rows())
+
+
+def test_a_vector_that_happens_to_be_as_long_as_the_batch():
+    model = Net(lambda net, x, scale: (net.chain(x) * scale[:, None]).square().mean())
+    check(model, rows(5, 5), torch.randn(5))
+
+
+def test_inputs_without_rows_reach_every_microbatch():
+    model = Net(lambda net, x, mask, scale: (mask @ net.chain(x)).square().mean() * scale)
+    check(model, rows(7, 5), torch.ones(5, 5).tril(), torch.tensor(3.0))
+
+
+def test_every_listed_operator_exists():
+    tables = [value for value in vars(row_rules).values() if isinstance(value, frozenset)]
+    assert [name for table in tables for name in table if not hasattr(torch.ops.aten, name)] == []

@@ -1,0 +1,95 @@
+"""Train on two ranks, under either launch, and compare with the eager model. It notes each case's outcome in a folder.
+
+python tests/scripts/nccl_script.py FOLDER DEVICE
+"""
+
+import copy
+import os
+import sys
+import traceback
+from functools import partial
+
+import torch
+
+import pipecompile
+from benchmarks.jobs import note
+from pipecompile.driver import launch
+from pipecompile.launch.workers import Workers
+from tests.support.eager import assert_same_tensors, assert_step_matches
+from tests.support.models import TiedLM, text
+
+OPTIONS = {"gpus": 2, "timeout": 60}
+ROW_COUNTS = (6, 1, 9)
+
+
+def check_training(device, **options):
+    model = TiedLM()
+    reference = copy.deepcopy(model)
+    with pipecompile.compile(model, device=device, **OPTIONS, **options) as pipe:
+        optimizers = [pipe.optimizer(torch.optim.Adam(model.parameters())), torch.optim.Adam(reference.parameters())]
+        for count in ROW_COUNTS:
+            assert_step_matches(pipe, reference, **text(count))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_same_tensors(pipe.state_dict(), reference.state_dict())
+
+
+def check_master_weights(device):
+    """Against float32 training from the same weights. Each update is large, so a copy that missed one would show."""
+    model = TiedLM().bfloat16()
+    reference = copy.deepcopy(model).float()
+    with pipecompile.compile(model, device=device, master_weights=True, schedule="1f1b", **OPTIONS) as pipe:
+        optimizers = [
+            pipe.optimizer(torch.optim.SGD(model.parameters(), 0.5)),
+            torch.optim.SGD(reference.parameters(), 0.5),
+        ]
+        for count in ROW_COUNTS:
+            batch = text(count)
+            loss, expected = pipe.step(**batch), reference(**batch)["loss"]
+            expected.backward()
+            torch.testing.assert_close(loss.float(), expected.detach(), rtol=2e-2, atol=0)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        trained = {name: weight.float() for name, weight in pipe.state_dict().items()}
+        assert_same_tensors(trained, reference.state_dict(), 2e-2)
+
+
+CASES = {
+    "tied weights": partial(check_training, schedule="1f1b"),
+    "bf16 with master weights": check_master_weights,
+    "replicas": partial(check_training, replicas=2),
+    "zbv with offload": partial(check_training, schedule="zbv", offload=True),
+}
+
+
+class WorkersOnOneGpu(Workers):
+    """NCCL lets two ranks share a GPU if it takes them for two machines."""
+
+    def _device_of(self, rank):
+        return self.device
+
+    def _spawn(self, rank, store):
+        os.environ.update(NCCL_HOSTID=f"worker-{rank}", NCCL_IB_DISABLE="1")
+        super()._spawn(rank, store)
+
+
+def main(folder, device):
+    if "RANK" not in os.environ and (device == "cpu" or torch.cuda.device_count() == 1):
+        launch.Workers = WorkersOnOneGpu
+        launch.check_devices = lambda options, kind: None
+    for name, check in CASES.items():
+        torch.manual_seed(0)
+        try:
+            check(device)
+            error = None
+        except Exception as problem:
+            traceback.print_exc()
+            error = f"{type(problem).__name__}: {problem}"
+        if os.environ.get("RANK", "0") == "0":
+            note(folder, name, error=error)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
