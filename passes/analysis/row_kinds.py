@@ -25,9 +25,9 @@ from pipecompile.ir.graph import (
 )
 from pipecompile.ir.operators import arguments, has_effect, is_getitem, op_name, weight_free
 from pipecompile.ir.sizes import ROWS, row_symbols
+from pipecompile.ops.running_statistics import is_pooled
 from pipecompile.passes.analysis.routing_rules import Groups, routed_kind
 from pipecompile.passes.analysis.row_rules import LOSSES, PRODUCTS, Rows, result_rows, row_axes, row_axis, same_layout
-from pipecompile.passes.microbatch.epilogue import is_pooled
 
 _LINEAR = frozenset(
     {"reshape", "t", "transpose", "permute", "unsqueeze", "expand", "select", "slice", "unbind", "clone"}
@@ -175,7 +175,7 @@ class RowKinds:
     def _eager_kind(self, node: Node, kinds: dict[Node, Any], rows: dict[Node, Rows]) -> Kind | Rows | None:
         """The module has been tried on blocks of whole rows."""
         call = self._joint.eager[ctx_key(node)]
-        if op_name(node) == "ctx.eager_backward":
+        if Op(node.target) is Op.EAGER_BACKWARD:
             gradients: Any = node.args[3]
             given = [kinds[each] for each in gradients if each is not None]
             if rows:

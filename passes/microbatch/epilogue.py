@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from pipecompile.ir.ctx import Op
@@ -29,6 +28,7 @@ from pipecompile.ir.graph import (
 from pipecompile.ir.interpreter import copied
 from pipecompile.ir.operators import arguments, is_getitem, op_name, remove_dead_nodes, set_argument
 from pipecompile.ir.sizes import ROWS, row_symbols
+from pipecompile.ops.running_statistics import is_pooled, pooled_mean, pooled_variance
 from pipecompile.passes.analysis.row_rules import row_axis
 
 aten = torch.ops.aten
@@ -81,21 +81,6 @@ def _is_only_kept(node: Node) -> bool:
 
 def _is_copy(node: Node) -> bool:
     return op_name(node) in ("copy", "_to_copy") and _is_only_kept(node)
-
-
-def pooled_mean(running: Tensor, means: Tensor, momentum: float) -> Tensor:
-    """Each row brings the statistics of its micro-batch."""
-    return running.double().lerp(means.double().mean(0), momentum).to(running.dtype)
-
-
-def pooled_variance(running: Tensor, means: Tensor, invstds: Tensor, momentum: float, eps: float, count: int) -> Tensor:
-    within = (invstds.double() ** -2 - eps).clamp(min=0).mean(0)
-    variance = (within + means.double().var(0, correction=0)) * count / (count - 1)
-    return running.double().lerp(variance, momentum).to(running.dtype)
-
-
-def is_pooled(node: Node) -> bool:
-    return node.target in (pooled_mean, pooled_variance)
 
 
 def pooled_and_after(graph: Graph) -> set[Node]:

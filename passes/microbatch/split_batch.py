@@ -23,6 +23,7 @@ from pipecompile.ir.graph import (
     ctx_op,
     info,
     insert,
+    is_eager,
     operands,
     tensor_type,
 )
@@ -82,7 +83,7 @@ def split_batch(joint: Joint) -> Joint:
 def _with_shared_results(joint: Joint, kinds: dict[Node, Any]) -> dict[str, EagerCall]:
     """A trial has found them equal for all micro-batches, and the ranks check that they stay so."""
     calls = dict(joint.eager)
-    for node in (node for node in kinds if op_name(node) == "ctx.eager"):
+    for node in (node for node in kinds if is_eager(node) and Op(node.target) is Op.EAGER):
         shared = tuple(int(str(part.args[1])) for part in node.users if kinds[part] is Kind.SHARED)
         calls[ctx_key(node)] = replace(calls[ctx_key(node)], shared=shared)
     return calls
