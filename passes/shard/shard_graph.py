@@ -27,6 +27,7 @@ from pipecompile.ir.graph import (
     body,
     call_ctx,
     context,
+    ctx_op,
     info,
     operands,
     tensor_type,
@@ -191,7 +192,7 @@ class Writer:
     def copy(self, node: Node, operand_for: Callable[[Node], Node], type: Any) -> Node:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operand_for)
         assert isinstance(args, tuple) and isinstance(kwargs, dict)
-        return self.add(node.target, args, type, **kwargs)
+        return self.add(ctx_op(node) or node.target, args, type, **kwargs)
 
     def __call__(self, target: Any, *args: Any, gives: torch.dtype | None = None) -> Node:
         """An elementwise operator. By default it gives the widest of its operands' dtypes."""

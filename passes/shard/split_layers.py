@@ -137,7 +137,7 @@ class _Splitter:
             assert shard.rows is not None
             op = Writer(self._shards, info(node), (info(node).position, index))
             part = self._shards.narrowed(whole, 0, len(shard.rows))
-            parts.append(op.add(node.target, (shard.label,), part, **node.kwargs))
+            parts.append(op.add(ctx_op(node), (shard.label,), part, **node.kwargs))
         self._shards.join(node, Parts(0, self._splits[ctx_key(node)], parts, True))
 
     def _accumulate(self, node: Node) -> None:
