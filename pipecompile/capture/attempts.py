@@ -170,7 +170,7 @@ class _Attempts:
                 if path := snapshot.change() or generators.change():
                     first_call = set(tracer.recorder.graph.nodes)
                     after = Snapshot(roots | global_random_state())
-                    checks.check_repeatable(tracer, forward, tracer.recorder.values.batch.sizes, path, after)
+                    checks.check_repeatable(tracer, forward, tracer.values.batch.sizes, path, after)
                     for node in reversed([each for each in tracer.recorder.graph.nodes if each not in first_call]):
                         node.graph.erase_node(node)
         except BaseException as error:
@@ -206,7 +206,7 @@ class _Attempts:
         assert tracer.outputs is not None
         return Trace(
             joint=Joint(
-                recorder.graph, recorder.values.batch.planning_sizes, batch.axes, unsplittable, calls, eager=eager
+                recorder.graph, tracer.values.batch.planning_sizes, batch.axes, unsplittable, calls, eager=eager
             ),
             shapes=batch.shapes,
             outputs=tracer.outputs,
@@ -216,9 +216,9 @@ class _Attempts:
             constants=recorder.constants,
             constant_versions=tuple(map(tracing.version, recorder.constants.values())),
             guards=(*fixed, *shapes.guards()),
-            conditions=tuple(recorder.values.conditions),
-            masks=recorder.values.masks,
-            selects_too_few=recorder.values.selects_too_few,
+            conditions=tuple(tracer.values.conditions),
+            masks=tracer.values.masks,
+            selects_too_few=tracer.values.selects_too_few,
             snapshot=snapshot,
             rows_fixed_at=recorder.fixed_at if unsplittable else None,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,

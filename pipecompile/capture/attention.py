@@ -27,6 +27,7 @@ from pipecompile.capture import conditions
 from pipecompile.capture.attention_patterns import HEADS, attention_softmax, repeated_heads, same_elements
 from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, hiding_limit, standalone
 from pipecompile.capture.recorder import Recorder
+from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.compat.settings import operator_settings
 from pipecompile.ir.ctx import Op
@@ -73,9 +74,9 @@ class _Call:
 
 
 class AttentionRewriter(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, scope: Scope) -> None:
+    def __init__(self, recorder: Recorder, values: Values, scope: Scope) -> None:
         super().__init__()
-        self._recorder, self._scope = recorder, scope
+        self._recorder, self._values, self._scope = recorder, values, scope
         self.used = Scope.NOTHING
         """The least scope that allows the rewrites so far."""
         self._tensors: dict[Node, Tensor] = {}
@@ -166,8 +167,8 @@ class AttentionRewriter(TorchFunctionMode):
                 return Pattern.OTHER
             check = MaskCheck(mask._replace(node=node), queries, keys)
             if check.signature not in self._patterns:
-                pattern = tracing.for_real(lambda: check.pattern(recorder.read, recorder.values.batch.sizes))
-                recorder.values.conditions.append(MaskCondition(check, pattern, str(info(mask.node).origin)))
+                pattern = tracing.for_real(lambda: check.pattern(recorder.read, self._values.batch.sizes))
+                self._values.conditions.append(MaskCondition(check, pattern, str(info(mask.node).origin)))
                 self._patterns[check.signature] = pattern
             self._patterns[mask, queries, keys] = self._patterns[check.signature]
         return self._patterns[mask, queries, keys]

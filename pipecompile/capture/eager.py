@@ -24,6 +24,7 @@ from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.stand_ins import StandIns
 from pipecompile.capture.trials import Findings
+from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
@@ -34,13 +35,15 @@ from pipecompile.ops.eager import fresh_generator, parametrize_again
 
 
 class EagerModules:
-    def __init__(self, model: nn.Module, lessons: Lessons, recorder: Recorder, stack: ModuleStack) -> None:
+    def __init__(
+        self, model: nn.Module, lessons: Lessons, recorder: Recorder, values: Values, stack: ModuleStack
+    ) -> None:
         self._modules = {name: model.get_submodule(name) for name in lessons.eager}
         self._own_forwards = {id(module): vars(module).get("forward") for module in self._modules.values()}
         self._lessons, self._recorder, self._stack = lessons, recorder, stack
         self.calls: dict[str, EagerCall] = {}
         self._aliases: list[tuple[str, int, list[tuple[Tensor, Node]]]] = []
-        self._prober = Prober(recorder, self.calls, lessons.findings)
+        self._prober = Prober(recorder, values, self.calls, lessons.findings)
 
     @contextmanager
     def intercepted(self, stand_ins: StandIns) -> Iterator[None]:

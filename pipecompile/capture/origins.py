@@ -16,7 +16,7 @@ from pipecompile.ir.graph import Origin
 
 _DISPATCHER = (
     *("torch._compile", "torch._dynamo", "torch._ops", "torch._decomp", "torch._refs", "torch._prims"),
-    *("torch._subclasses", "torch.utils._", "pipecompile.capture.recorder", "pipecompile.capture.values"),
+    *("torch._subclasses", "torch.utils._", "pipecompile.capture.dispatch"),
 )
 
 

@@ -16,6 +16,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.trial_conditions import trying_on
 from pipecompile.capture.trials import Findings, Trials
+from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall, Seeds
@@ -34,8 +35,10 @@ LARGE_BYTES = 2**26
 
 
 class Prober:
-    def __init__(self, recorder: Recorder, calls: Mapping[str, EagerCall], known: dict[Hashable, Findings]) -> None:
-        self._recorder, self._calls, self._known = recorder, calls, known
+    def __init__(
+        self, recorder: Recorder, values: Values, calls: Mapping[str, EagerCall], known: dict[Hashable, Findings]
+    ) -> None:
+        self._recorder, self._values, self._calls, self._known = recorder, values, calls, known
 
     def findings(
         self, call: EagerCall, operands: Sequence[Any], module: nn.Module, given: Structure, is_second: bool = False
@@ -53,7 +56,7 @@ class Prober:
         dtypes = tuple(getattr(each, "dtype", None) for each in operands)
         key: Any = (type(module), plain, given, tuple(shapes), dtypes, call.needs_gradient, call.autocast, is_second)
         if (key := (key, is_large or call.module)) not in self._known:
-            batch = recorder.values.batch
+            batch = self._values.batch
             numels = [sympy.prod(shape) for shape in shapes if any(ROWS in row_symbols(size) for size in shape)]
             if numels:
                 per_row = max(concrete(numel, {**batch.sizes, ROWS: 1}) for numel in numels)

@@ -15,12 +15,10 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.capture.answers import Query
-from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.lessons import Lessons, UntraceableError
+from pipecompile.capture.lessons import UntraceableError
 from pipecompile.capture.origins import ModuleStack, in_models_backward
 from pipecompile.capture.repeats import Repeats
-from pipecompile.capture.values import SELECTING, Values
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
@@ -29,17 +27,13 @@ from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import ROWS
 
 
-class Recorder(tracing.TorchDispatchMode):
-    """Sits below autograd and functionalization, so it sees functional aten operators, forward and backward."""
+class Recorder:
+    """Builds the joint graph, and knows which node each fake tensor stands for."""
 
-    def __init__(
-        self, shapes: tracing.SymbolicShapes, modules: ModuleStack, read: Reader, batch: Batch, lessons: Lessons
-    ) -> None:
-        super().__init__()
+    def __init__(self, shapes: tracing.SymbolicShapes, modules: ModuleStack, read: Reader) -> None:
         self.graph = new_graph()
         self.phase = Phase.F
         self.shapes = shapes
-        self.values = Values(self, batch, lessons)
         self.constants: dict[str, Tensor] = {}
         self.fixed_at: Origin | None = None
         """Where the model turned the symbol for its rows into a number."""
@@ -100,34 +94,24 @@ class Recorder(tracing.TorchDispatchMode):
         fake = self._fakes.get(node)
         return fake if isinstance(fake, Tensor) and (not dtypes or fake.dtype in dtypes) else None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self.run(func, *args, **(kwargs or {}))
-
     def run(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if func.namespace in ("prim", "profiler"):
-            return func(*args, **kwargs)
-        if torch.Tag.data_dependent_output in func.tags and not _returns_tensors(func):
-            return self.values.read(func, *args, **kwargs)
-        if func._schema.is_mutable:
-            raise self.untraceable(
-                f"{func} writes to a tensor in a way that cannot be captured",
-                "Use an operator that returns a new tensor, or register the tensor as a buffer",
-            )
-        if kwargs.get("generator") is not None:
-            raise self.untraceable("the model draws from a torch.Generator of its own", "Use the default generator")
-        self.values.end_trial()
-        try:
-            result = self._repeats.call(func, args, kwargs)
-        except tracing.DEPENDS_ON_VALUES:
-            if func not in SELECTING:
-                raise
-            result = self.values.select(func, args)
-        if _returns_tensors(func) or not func._schema.returns:
-            with tracing.without_function_modes():
-                self._bind(node := self.operator(func, args, kwargs), result)
-            if is_random(node):
-                amend(node, draw=self.draw())
+        """Call an operator on fake tensors, and record it."""
+        result = self.fake_result(func, args, kwargs)
+        self.record(func, args, kwargs, result)
         return result
+
+    def fake_result(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._repeats.call(func, args, kwargs)
+
+    def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """Add a node for a call, unless the operator only reports something of a tensor, such as its size."""
+        if func._schema.returns and not returns_tensors(func):
+            return
+        with tracing.without_function_modes():
+            node = self.operator(func, args, kwargs)
+            self._bind(node, result)
+        if is_random(node):
+            amend(node, draw=self.draw())
 
     def draw(self) -> int:
         """A real number is drawn for each random operator, so code that rewinds the generator gets the same again."""
@@ -216,5 +200,5 @@ class Recorder(tracing.TorchDispatchMode):
         return TensorType(shape, strides, value.dtype, value.device)
 
 
-def _returns_tensors(func: Any) -> bool:
+def returns_tensors(func: Any) -> bool:
     return any("Tensor" in str(result.type) for result in func._schema.returns)

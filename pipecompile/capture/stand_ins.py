@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.substitutes import SUBSTITUTES
+from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
 
@@ -39,12 +40,12 @@ class StandIns(TorchFunctionMode):
     def __init__(
         self,
         recorder: Recorder,
-        shapes: tracing.SymbolicShapes,
+        values: Values,
         device: torch.device,
         meta_constants: Mapping[int, str],
     ) -> None:
         super().__init__()
-        self._recorder, self._shapes, self._device = recorder, shapes, device
+        self._recorder, self._values, self._shapes, self._device = recorder, values, recorder.shapes, device
         self._meta_constants = meta_constants
         self.by_id: dict[int, StandIn] = {}
 
@@ -74,7 +75,7 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tracing.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
         if func in _READ_IN_PYTHON:
-            value = self._recorder.values.read(torch.clone, args[0])
+            value = self._values.read(torch.clone, args[0])
             return tracing.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
         if func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
             return result

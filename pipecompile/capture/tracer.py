@@ -16,12 +16,14 @@ from torch.fx import Node
 from pipecompile.capture.attention import AttentionRewriter, Scope
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
+from pipecompile.capture.dispatch import RecordingMode
 from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.lessons import Lessons
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.stand_ins import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, StandIn, StandIns
+from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
@@ -69,9 +71,10 @@ class Tracer:
         self.shapes = tracing.SymbolicShapes()
         self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
         self._modules = ModuleStack(model_and_loss.model)
-        self.recorder = Recorder(self.shapes, self._modules, self._read, batch, lessons)
-        self._attention = AttentionRewriter(self.recorder, scope)
-        self.eager = EagerModules(model_and_loss.model, lessons, self.recorder, self._modules)
+        self.recorder = Recorder(self.shapes, self._modules, self._read)
+        self.values = Values(self.recorder, batch, lessons)
+        self._attention = AttentionRewriter(self.recorder, self.values, scope)
+        self.eager = EagerModules(model_and_loss.model, lessons, self.recorder, self.values, self._modules)
         self.calls: dict[str, list[list[torch.Size]]] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
@@ -129,7 +132,7 @@ class Tracer:
         model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        stand_ins = StandIns(recorder, self.shapes, self._model_and_loss.device, self._meta_constants)
+        stand_ins = StandIns(recorder, self.values, self._model_and_loss.device, self._meta_constants)
         with (
             recorder.watching_seed(),
             torch.inference_mode(False),
@@ -137,7 +140,7 @@ class Tracer:
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
             self._modules.following(),
-            recorder,
+            RecordingMode(recorder, self.values),
         ):
             inputs = self._make_stand_ins(stand_ins, complete)
             state = {id(s.real): s.tensor for s in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER)}
@@ -145,7 +148,7 @@ class Tracer:
                 with tracing.swapped(model, state) as contents, self.eager.intercepted(stand_ins):
                     with self._attention, stand_ins:
                         result = self._run_model(inputs)
-                    recorder.values.end_trial(now=True)
+                    self.values.end_trial(now=True)
                     self.eager.check_aliases()
                     forward = body(recorder.graph)[start:]
                     if complete:

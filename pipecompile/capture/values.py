@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 import torch
@@ -15,13 +15,11 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.lessons import Lessons, Survived
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.origins import model_site
+from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, ctx_op, info
 from pipecompile.ir.sizes import ROWS, has_rows, row_symbols, selection_symbol
-
-if TYPE_CHECKING:
-    from pipecompile.capture.recorder import Recorder
 
 aten = torch.ops.aten
 SELECTING = (aten.index.Tensor, aten.nonzero.default)

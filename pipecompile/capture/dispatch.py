@@ -1,0 +1,43 @@
+"""The dispatch mode that sees each operator of the model, and decides whether to record, answer or refuse it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pipecompile.capture.recorder import Recorder, returns_tensors
+from pipecompile.capture.values import SELECTING, Values
+from pipecompile.compat import tracing
+
+
+class RecordingMode(tracing.TorchDispatchMode):
+    """Sits below autograd and functionalization, so it sees functional aten operators, forward and backward."""
+
+    def __init__(self, recorder: Recorder, values: Values) -> None:
+        super().__init__()
+        self._recorder, self._values = recorder, values
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if torch.Tag.data_dependent_output in func.tags and not returns_tensors(func):
+            return self._values.read(func, *args, **kwargs)
+        if func._schema.is_mutable:
+            raise recorder.untraceable(
+                f"{func} writes to a tensor in a way that cannot be captured",
+                "Use an operator that returns a new tensor, or register the tensor as a buffer",
+            )
+        if kwargs.get("generator") is not None:
+            raise recorder.untraceable("the model draws from a torch.Generator of its own", "Use the default generator")
+        self._values.end_trial()
+        try:
+            result = recorder.fake_result(func, args, kwargs)
+        except tracing.DEPENDS_ON_VALUES:
+            if func not in SELECTING:
+                raise
+            result = self._values.select(func, args)
+        recorder.record(func, args, kwargs, result)
+        return result
