@@ -28,7 +28,7 @@ from pipecompile.capture.attention_patterns import HEADS, attention_softmax, rep
 from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, hiding_limit, standalone
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
-from pipecompile.compat import tracing
+from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.settings import operator_settings
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, body, ctx_op, info, tensor_type
@@ -116,7 +116,7 @@ class AttentionRewriter(TorchFunctionMode):
         if func in _PRODUCTS or func in _SUMS_OF_PRODUCTS or func in _REPEATS:
             self._tensors |= {self._recorder.node_of(each): each for each in args if _is_traced(each)}
         elif func in _READ_GRADIENTS or func is torch.autograd.grad:
-            tracing.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
+            dispatcher.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
         result = self._call(func, args, kwargs)
         if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(_is_traced, args)):
             fused = self._fuse(args[0], args[1], result)

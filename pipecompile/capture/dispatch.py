@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from pipecompile.capture.recorder import Recorder, returns_tensors
+from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import SELECTING, Values
-from pipecompile.compat import tracing
+from pipecompile.compat import dispatcher, tracing
 
 
-class RecordingMode(tracing.TorchDispatchMode):
+class RecordingMode(dispatcher.TorchDispatchMode):
     """Sits below autograd and functionalization, so it sees functional aten operators, forward and backward."""
 
     def __init__(self, recorder: Recorder, values: Values) -> None:
@@ -23,9 +23,9 @@ class RecordingMode(tracing.TorchDispatchMode):
         recorder, kwargs = self._recorder, kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        if torch.Tag.data_dependent_output in func.tags and not returns_tensors(func):
+        if torch.Tag.data_dependent_output in func.tags and not dispatcher.returns_tensors(func):
             return self._values.read(func, *args, **kwargs)
-        if func._schema.is_mutable:
+        if dispatcher.is_mutable(func):
             raise recorder.untraceable(
                 f"{func} writes to a tensor in a way that cannot be captured",
                 "Use an operator that returns a new tensor, or register the tensor as a buffer",

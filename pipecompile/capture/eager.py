@@ -26,12 +26,13 @@ from pipecompile.capture.stand_ins import StandIns
 from pipecompile.capture.trials import Findings
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
+from pipecompile.compat.modules import reduce_parametrized
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import amend, ctx_op, info
 from pipecompile.ir.structure import Structure, take_apart
-from pipecompile.ops.eager import fresh_generator, parametrize_again
+from pipecompile.ops.eager import fresh_generator
 
 
 class EagerModules:
@@ -136,8 +137,8 @@ class EagerModules:
         if id(item) in self._own_forwards:
             del state["forward"]
         kept = {name: value for name, value in state.items() if (id(item), name) not in dropped}
-        if parametrize.is_parametrized(item):  # its class is made for it, and refers to it
-            return object.__new__, (type(item).__base__,), kept | self._forward_of(item), None, None, parametrize_again
+        if parametrize.is_parametrized(item):
+            return reduce_parametrized(item, kept | self._forward_of(item))
         return object.__new__, (type(item),), kept | self._forward_of(item)
 
     def _forward_of(self, module: nn.Module) -> dict[str, Any]:

@@ -12,12 +12,10 @@ from typing import Any
 from torch import Size, Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from pipecompile.compat.dispatcher import BACKWARD_FUNCTION, DISPATCHER_MODULES
 from pipecompile.ir.graph import Origin
 
-_DISPATCHER = (
-    *("torch._compile", "torch._dynamo", "torch._ops", "torch._decomp", "torch._refs", "torch._prims"),
-    *("torch._subclasses", "torch.utils._", "pipecompile.capture.dispatch"),
-)
+_DISPATCHER = (*DISPATCHER_MODULES, "pipecompile.capture.dispatch")
 
 
 class ModuleStack:
@@ -78,7 +76,7 @@ def in_models_backward() -> bool:
 
     Autograd's own formulas are C++, so the first Python that they enter is that of the dispatcher.
     """
-    *_, (entered, _) = _frames_within("_engine_run_backward", "torch")
+    *_, (entered, _) = _frames_within(BACKWARD_FUNCTION, "torch")
     return not entered.f_globals.get("__name__", "").startswith(_DISPATCHER)
 
 

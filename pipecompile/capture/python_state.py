@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.libraries import is_installed
+from pipecompile.compat.modules import TABLES
 from pipecompile.compat.tracing import SYMBOLIC, gradient_hooks, has_accumulation_hooks, is_wrapped, version
 
 MAX_DEPTH = 3
@@ -237,7 +238,7 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
 
 
 def _join(path: str, key: Any) -> str:
-    return path if str(key) in ("_modules", "_parameters", "_buffers") else f"{path}.{key}".lstrip(".")
+    return path if str(key) in TABLES else f"{path}.{key}".lstrip(".")
 
 
 def _state_traits(tensor: Tensor) -> Contents:

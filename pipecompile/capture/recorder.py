@@ -19,7 +19,7 @@ from pipecompile.capture.conditions import Reader
 from pipecompile.capture.lessons import UntraceableError
 from pipecompile.capture.origins import ModuleStack, in_models_backward
 from pipecompile.capture.repeats import Repeats
-from pipecompile.compat import tracing
+from pipecompile.compat import dispatcher, tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, call_ctx, info, new_graph
@@ -105,7 +105,7 @@ class Recorder:
 
     def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Add a node for a call, unless the operator only reports something of a tensor, such as its size."""
-        if func._schema.returns and not returns_tensors(func):
+        if not (dispatcher.returns_tensors(func) or dispatcher.returns_nothing(func)):
             return
         with tracing.without_function_modes():
             node = self.operator(func, args, kwargs)
@@ -198,7 +198,3 @@ class Recorder:
             return None
         shape, strides = (tuple(map(self.shapes.expression, sizes)) for sizes in (value.shape, value.stride()))
         return TensorType(shape, strides, value.dtype, value.device)
-
-
-def returns_tensors(func: Any) -> bool:
-    return any("Tensor" in str(result.type) for result in func._schema.returns)

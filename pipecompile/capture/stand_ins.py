@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.substitutes import SUBSTITUTES
 from pipecompile.capture.values import Values
-from pipecompile.compat import tracing
+from pipecompile.compat import dispatcher, tracing
 from pipecompile.ir.ctx import Op
 
 _READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
@@ -73,7 +73,7 @@ class StandIns(TorchFunctionMode):
         return [stand_in for stand_in in self.by_id.values() if stand_in.kind in kinds]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tracing.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
+        args, kwargs = dispatcher.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
         if func in _READ_IN_PYTHON:
             value = self._values.read(torch.clone, args[0])
             return tracing.for_real(lambda: func(value.clone(), *args[1:], **kwargs))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipecompile.compat import tracing
+from pipecompile.compat import dispatcher
 
 _ASSERTING = frozenset(
     {"index", "index_put", "_index_put_impl", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
@@ -31,7 +31,7 @@ def trying_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-class _CheckedOnCpu(tracing.TorchDispatchMode):
+class _CheckedOnCpu(dispatcher.TorchDispatchMode):
     """Trials cut their operands short, and so may put an index out of range. On the CPU that is an exception, but a
     failed assertion in a kernel ends the CUDA context. So an operator that could fail so runs on the CPU first.
     """
@@ -41,7 +41,7 @@ class _CheckedOnCpu(tracing.TorchDispatchMode):
         name = func.overloadpacket.__name__.removesuffix("_")
         if func.namespace == "aten" and name in _ASSERTING:
             copy = _copied if name in _READING_FLOATS else _with_integers_copied
-            cpu_args, cpu_kwargs = tracing.tree_map_only(Tensor, copy, (args, kwargs))
+            cpu_args, cpu_kwargs = dispatcher.tree_map_only(Tensor, copy, (args, kwargs))
             cpu_kwargs.pop("generator", None)
             with torch.random.fork_rng([]):
                 func(*cpu_args, **cpu_kwargs)

@@ -19,6 +19,7 @@ from pipecompile.capture.lessons import UnfitError
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.trial_conditions import without_tf32
 from pipecompile.compat import tracing
+from pipecompile.compat.modules import SUBMODULES
 from pipecompile.ir.dtypes import is_half
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.sizes import ROWS, Sizes, concrete, has_rows, lengths, row_symbols
@@ -142,7 +143,7 @@ class Trials:
         has_moved = self._is_thorough and any(is_weight and eager.differ(now, old) for now, old, is_weight in used)
         if has_moved or any(call.is_weight[index] for index in run.written):
             raise UnfitError((), "it changes a parameter")
-        if any(name == "_modules" for _, name in run.attributes):
+        if any(name == SUBMODULES for _, name in run.attributes):
             raise UnfitError((), "it builds new submodules")
         if run.changes_arguments():
             raise UnfitError((), "it changes an object that it is given, such as a cache")

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private tracing machinery. When a new release breaks capture, look here first."""
+"""PyTorch's private tracing machinery: fake tensors, symbolic sizes, functionalization and autograd's state."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ from torch._subclasses.fake_tensor import (
 from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import IntTrueDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-__all__ = ["FakeTensor", "FakeTensorMode", "IntTrueDiv", "TorchDispatchMode", "tree_map_only"]
+from pipecompile.compat.dispatcher import TorchDispatchMode, version
+
+__all__ = ["FakeTensor", "FakeTensorMode", "IntTrueDiv", "version"]
 
 T = TypeVar("T")
 
@@ -267,11 +268,6 @@ def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
-def version(tensor: Tensor) -> int:
-    """A counter of in-place writes. Inference tensors have none."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 @contextmanager
 def swapped(model: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[Callable[[], dict[int, list[Any]]]]:
     """Put other tensors in the place of the parameters and buffers with these ids.
@@ -315,13 +311,6 @@ def unsaved_buffers(model: nn.Module) -> list[Tensor]:
     """The buffers that a state dict leaves out."""
     found = (module._buffers.get(name) for module in model.modules() for name in module._non_persistent_buffers_set)
     return [buffer for buffer in found if buffer is not None]
-
-
-def written_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The arguments that an operator writes to."""
-    formal = func._schema.arguments
-    given = {**{each.name: value for each, value in zip(formal, args, strict=False)}, **kwargs}
-    return [given.get(each.name) for each in formal if each.alias_info is not None and each.alias_info.is_write]
 
 
 @contextmanager

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import io
 import pickle
-from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor
 
+from pipecompile.compat.step_hooks import unhooked_step
 from pipecompile.runtime.transport import as_bytes
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Plain pickling of a tensor is slow, and takes along the whole storage behind a view."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is _rebuild:
             return NotImplemented  # by name, without cloudpickle's search for its module
-        if isinstance(value, FunctionType) and "hooked" in vars(value) and "__wrapped__" in vars(value):
-            return _same, (vars(value)["__wrapped__"],)  # an optimizer's step, less the wrapper with the global hooks
+        if (step := unhooked_step(value)) is not None:
+            return _same, (step,)  # the wrapper would bring this process's global hooks along
         if not isinstance(value, Tensor):
             return super().reducer_override(value)
         tensor = value.detach().resolve_conj().resolve_neg()
@@ -49,7 +49,7 @@ def dumps(value: Any) -> bytes:
     if value is None:  # the result of most commands
         return pickle.dumps(None)
     stream = io.BytesIO()
-    _Pickler(stream, protocol=5).dump(value)
+    _WirePickler(stream, protocol=5).dump(value)
     return stream.getvalue()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipecompile.compat import tracing
+from pipecompile.compat import dispatcher, tracing
 from pipecompile.runtime.deferred import Call, DeferredTensor, Operator, Stored, View, leaves
 
 # fmt: off
@@ -30,7 +30,7 @@ class _Entry:
     """The entries that last wrote what it reads. None stands for a storage that nothing has written."""
 
 
-class Draft(tracing.TorchDispatchMode):
+class Draft(dispatcher.TorchDispatchMode):
     """It follows storages and not tensors, so views, `.data` and `nn.Parameter(...)` need no calls of their own."""
 
     def __init__(self, seed: int) -> None:
@@ -83,12 +83,12 @@ class Draft(tracing.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func.namespace == "prim":
             return func(*args, **(kwargs or {}))
-        args, kwargs = tracing.tree_map_only(Tensor, self._fake, (tuple(args), kwargs or {}))
+        args, kwargs = dispatcher.tree_map_only(Tensor, self._fake, (tuple(args), kwargs or {}))
         name = func.overloadpacket.__name__
         if name == "lift_fresh":
             return args[0]
         if torch.Tag.data_dependent_output in func.tags:
-            args, kwargs = tracing.tree_map_only(Tensor, self._value, (args, kwargs))
+            args, kwargs = dispatcher.tree_map_only(Tensor, self._value, (args, kwargs))
             return tracing.for_real(lambda: func(*args, **kwargs))
         result = func(*args, **kwargs)
         if name not in _ALLOCATE and torch.Tag.inplace_view not in func.tags:
@@ -97,7 +97,7 @@ class Draft(tracing.TorchDispatchMode):
                 args,
                 kwargs,
                 result,
-                written=leaves(tracing.written_arguments(func, args, kwargs), Tensor),
+                written=leaves(dispatcher.written_arguments(func, args, kwargs), Tensor),
                 reads_first=name not in _IGNORE_THEIR_FIRST_ARGUMENTS_VALUES,
                 is_random=torch.Tag.nondeterministic_seeded in func.tags,
             )
@@ -130,7 +130,7 @@ class Draft(tracing.TorchDispatchMode):
         read += [tensor for tensor in written if not _fills_its_storage(tensor)]
         needs = frozenset(self._last_write.get(self._view(tensor).storage) for tensor in read if tensor.numel())
         index = len(self._entries)
-        args, kwargs = tracing.tree_map_only(Tensor, self._view, (args, kwargs))
+        args, kwargs = dispatcher.tree_map_only(Tensor, self._view, (args, kwargs))
         call = Call(function, args, kwargs, results, self._seed + index if is_random else None)
         self._entries.append(_Entry(call, needs))
         self._last_write |= {view.storage: index for view in changed}

@@ -12,11 +12,9 @@ from torch.nn.utils import parametrize
 
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.compat import hugging_face, tracing
+from pipecompile.compat.modules import OWN_INITIALIZERS, WEIGHT_INITIALIZER
 from pipecompile.loading.draft import Draft
 from pipecompile.runtime.deferred import DeferredTensor
-
-OWN_INITIALIZERS = ("reset_parameters", "_reset_parameters", "_init_weights", "init_weights")
-"""The methods, without arguments, by which a module sets its own tensors."""
 
 Initializer = tuple[nn.Module, Callable[[], object]]
 """A module, and a call that may write its tensors and those of its submodules."""
@@ -71,8 +69,8 @@ def _own(model: nn.Module) -> Iterator[Initializer]:
 
 def _applied(module: Any, init_weights: Callable[[nn.Module], object] | None) -> Iterator[Initializer]:
     """`_init_weights(module)` runs for each module, taken from the nearest one around it that has that method."""
-    if _takes(module, "_init_weights", module):
-        init_weights = module._init_weights
+    if _takes(module, WEIGHT_INITIALIZER, module):
+        init_weights = getattr(module, WEIGHT_INITIALIZER)
     for child in reversed(list(module.children())):
         yield from _applied(child, init_weights)
     if init_weights is not None:

@@ -12,18 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
+from pipecompile.compat.dispatcher import version
+from pipecompile.compat.modules import DERIVED_ATTRIBUTES
 from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.structure import Structure, take_apart
 
 Attributes = dict[tuple[str, str], Any]
 """By a submodule's name and the attribute's."""
-
-
-_DERIVED = ("_flat_weights", "_flat_weight_refs")
-"""Recurrent layers make these lists anew from their parameters."""
 
 
 class Run(NamedTuple):
@@ -96,7 +93,7 @@ def run_module(call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.M
             for each, is_weight in zip(roots, call.is_weight, strict=True)
         ]
         places = {id(each): index for index, each in enumerate(given) if isinstance(each, Tensor)}
-        versions = {index: given[index]._version for index in places.values()}
+        versions = {index: version(given[index]) for index in places.values()}
         module, args, kwargs = call.call.fill(given)
         if prepare is not None:
             prepare(module)
@@ -108,13 +105,15 @@ def run_module(call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.M
         now, present = take_apart((args, kwargs))
         return now != structure or any(map(operator.is_not, present, leaves))
 
-    written = {index: given[index] for index, version in versions.items() if given[index]._version != version}
+    written = {index: given[index] for index, old in versions.items() if version(given[index]) != old}
     for name, old in buffers.items():
         # Batch norm's kernels and `.data` write without counting it.
         if (new := module.get_buffer(name)) is not old or differ(new, roots[places[id(old)]]):
             written[places[id(old)]] = new
     after = attributes_of(module).items()
-    attributes = {key: value for key, value in after if value is not before.get(key, before) and key[1] not in _DERIVED}
+    attributes = {
+        key: value for key, value in after if value is not before.get(key, before) and key[1] not in DERIVED_ATTRIBUTES
+    }
     return Run(
         roots,
         given,
@@ -135,13 +134,6 @@ def is_about(first: Tensor, second: Tensor) -> bool:
     return (
         torch.allclose(first, second, rtol=1e-3, equal_nan=True) if first.is_floating_point() else first.equal(second)
     )
-
-
-def parametrize_again(module: nn.Module, state: dict[str, Any]) -> None:
-    vars(module).update(state)
-    parametrize._inject_new_class(module)
-    for name in state["_modules"]["parametrizations"]:
-        parametrize._inject_property(module, name)
 
 
 def attributes_of(module: nn.Module) -> Attributes:

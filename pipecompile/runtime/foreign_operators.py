@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import importlib
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
 
+from pipecompile.compat.dispatcher import registration
 from pipecompile.errors import PipeCompileError
 
 
 @dataclass(frozen=True)
 class ForeignOperator:
+    """An operator from outside PyTorch, with the ways in which another process might register it."""
+
     name: str
     """As in "torchvision::nms"."""
     modules: tuple[str, ...]
@@ -25,24 +26,21 @@ class ForeignOperator:
     libraries: tuple[str, ...]
     schema: str
     kernel: Callable[..., Any] | None
-    """Of one that no import would define."""
+    """Its Python function, if no import would define the operator."""
 
     @classmethod
     def of(cls, operator: Any) -> ForeignOperator:
-        name, definition = operator._schema.name, OPDEFS.get(operator._schema.name)
-        files = set(re.findall(r"registered at (.+?):\d+", torch._C._dispatch_dump(operator.name())))
-        modules = [
-            key for key, module in list(sys.modules.items()) if getattr(module, "__dict__", {}).get("__file__") in files
-        ]
-        modules += [operator.namespace] * (operator.namespace in sys.modules)
-        kernel: Any = definition and definition._init_fn
-        if kernel is not None and kernel.__module__ != "__main__" and "<locals>" not in kernel.__qualname__:
-            modules, kernel = [kernel.__module__], None
-        elif definition is not None and len(definition._backend_fns) > 1:
-            kernel = None
+        found = registration(operator)
+        function = found.function
+        if function is not None and function.__module__ != "__main__" and "<locals>" not in function.__qualname__:
+            modules, kernel = [function.__module__], None
+        else:
+            modules = _modules_of(found.files)
+            if operator.namespace in sys.modules:
+                modules.append(operator.namespace)
+            kernel = None if found.has_several_kernels else function
         importable = tuple(module for module in modules if module != "__main__")
-        schema = "(" + str(operator._schema).partition("(")[2]
-        return cls(name, importable, tuple(torch.ops.loaded_libraries), schema, kernel)
+        return cls(found.name, importable, tuple(torch.ops.loaded_libraries), found.signature, kernel)
 
     def register(self) -> None:
         for module in self.modules:
@@ -64,3 +62,9 @@ class ForeignOperator:
     def _is_known(self) -> bool:
         namespace, _, name = self.name.partition("::")
         return hasattr(getattr(torch.ops, namespace), name)
+
+
+def _modules_of(files: Container[str]) -> list[str]:
+    """The names of the imported modules that were loaded from these files."""
+    imported = list(sys.modules.items())
+    return [name for name, module in imported if getattr(module, "__dict__", {}).get("__file__") in files]

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipecompile.compat.dispatcher import TorchDispatchMode
 from pipecompile.ir.program import Compute
 
 Span = tuple[Compute, float, float]

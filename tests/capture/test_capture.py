@@ -12,34 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pipecompile
+from tests.support.custom_gradients import Reverse, Round, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, mlp, rows
-
-
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -2 * gradient
-
-
-class Round(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return (4 * x).round() / 4
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * (ctx.saved_tensors[0].abs() < 0.5)
-
-
-def hooked(h, hook):
-    h.register_hook(hook)
-    return h
 
 
 def taught(net, h):

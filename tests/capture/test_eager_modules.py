@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
+from tests.support.custom_gradients import experts
 from tests.support.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
 from tests.support.models import WIDTH, Net, around, halve, rows
 
@@ -22,14 +23,6 @@ def inside(body, **extras):
 
 def eager_modules(pipe):
     return sorted({call.module for call in pipe._inspected().staged.trace.joint.eager.values()})
-
-
-def experts(net, h):
-    chosen, result = net.a(h).argmax(-1) % 3, torch.zeros_like(h)
-    for index, layer in enumerate((net.b, net.c, net.d)):
-        if (mine := chosen == index).any():
-            result[mine] = layer(h[mine])
-    return result
 
 
 def in_place(net, h):

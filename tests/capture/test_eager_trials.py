@@ -7,8 +7,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
-from tests.capture.test_capture import hooked
-from tests.capture.test_eager_modules import experts
+from tests.support.custom_gradients import experts, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
 

@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pipecompile
+from pipecompile.compat import settings
 from pipecompile.compat.settings import apply_settings, kernel_settings, operator_settings, read_settings
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import mlp, rows
@@ -94,3 +95,26 @@ def test_workers_follow_the_switches_from_step_to_step(defaults):
             assert cluster.call(settings_of, lambda rank: ()) == [read_settings()]
         apply_settings(defaults)
         assert cluster.call(settings_of, lambda rank: ()) == [defaults]
+
+
+def test_no_switch_has_been_renamed(defaults):
+    """A getter that PyTorch lacks is left out in silence. These are in every release and build that we support."""
+    assert defaults.keys() >= {
+        *("flash_sdp_enabled", "mem_efficient_sdp_enabled", "cudnn_sdp_enabled", "math_sdp_enabled"),
+        *("overrideable_sdp_enabled", "math_sdp_allow_fp16_bf16_reduction", "cudnn_enabled", "mkldnn_enabled"),
+        *("cublas_allow_fp16_reduced_precision_reduction", "cublas_allow_bf16_reduced_precision_reduction"),
+        *("cublas_allow_fp16_accumulation", "blas_preferred_backend", "linalg_preferred_backend"),
+        *("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic", "nnpack_enabled"),
+        *("rocm_fa_preferred_backend", "sm_carveout_experimental", "deterministic_fill_uninitialized_memory"),
+    }
+
+
+def test_every_setter_takes_what_its_getter_gives(defaults):
+    for name, value in defaults.items():
+        settings._SETTINGS[name].write(value)
+    assert read_settings() == defaults
+
+
+def test_the_query_for_an_attention_kernel_takes_three_tensors():
+    heads = torch.empty(1, 1, 8, 8)
+    assert torch._fused_sdp_choice(heads, heads, heads) in map(int, SDPBackend.__members__.values())

@@ -16,23 +16,9 @@ import pipecompile
 from pipecompile import CheckpointError
 from pipecompile.runtime.deferred import Stored
 from tests.support.eager import assert_step_matches
+from tests.support.meta_models import QUICK, all_tensors, assert_identical, on_meta
 from tests.support.models import WIDTH, TiedLM, around, mlp, rows, text
 from tests.support.zoo import ZOO
-
-QUICK = {"hardware": pipecompile.Hardware(), "schedule": "1f1b"}
-
-
-def on_meta(build, **arguments):
-    with torch.device("meta"):
-        return build(**arguments)
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
-
-
-def all_tensors(model):
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 @pytest.fixture

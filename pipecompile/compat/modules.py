@@ -1,0 +1,34 @@
+"""The private attributes and methods of `nn.Module` and of its subclasses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+SUBMODULES = "_modules"
+TABLES = (SUBMODULES, "_parameters", "_buffers")
+"""The attributes in which a module keeps what it has registered."""
+DERIVED_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+"""Recurrent layers make these lists anew from their parameters."""
+
+WEIGHT_INITIALIZER = "_init_weights"
+"""The method of a transformers model that initializes any one of its modules, which it takes as its argument."""
+OWN_INITIALIZERS = ("reset_parameters", "_reset_parameters", WEIGHT_INITIALIZER, "init_weights")
+"""The methods, without arguments, by which a module sets its own tensors."""
+
+
+def reduce_parametrized(module: nn.Module, state: dict[str, Any]) -> tuple[Any, ...]:
+    """What `__reduce__` would return for a parametrized module with this state, if PyTorch let it be pickled.
+
+    Such a module has a class of its own, which refers to the module. So the copy gets a new one.
+    """
+    return object.__new__, (type(module).__base__,), state, None, None, _parametrize_again
+
+
+def _parametrize_again(module: nn.Module, state: dict[str, Any]) -> None:
+    vars(module).update(state)
+    parametrize._inject_new_class(module)
+    for name in state[SUBMODULES]["parametrizations"]:
+        parametrize._inject_property(module, name)
