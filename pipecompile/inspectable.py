@@ -18,12 +18,11 @@ from pipecompile.capture.tracer import ModelAndLoss, NoLossError
 from pipecompile.compiler.compiler import Compiler
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
-from pipecompile.compiler.strategy import USUAL_MICROBATCHES_PER_RANK
 from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
 from pipecompile.errors import PipeCompileError
-from pipecompile.export import sources
-from pipecompile.export.guessing.guesser import Guess, Guesser
+from pipecompile.export import sources, weight_values
+from pipecompile.export.guessing.guesser import CompiledGuess, Guesser, check_count
 from pipecompile.export.report.page import fragment, page
 from pipecompile.export.report.summary import Summary, summarize
 from pipecompile.export.report.terminal import Report
@@ -33,12 +32,12 @@ from pipecompile.ir.perfetto import trace_json
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
-from pipecompile.runtime.deferred import DeferredTensor, Stored
+from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.utils.files import PathLike, checked_path, on_first_rank, write_text
 
 
 class Inspectable:
-    """All that it shows is of the latest step; before any, of the example; and without one, of guessed inputs."""
+    """It shows the latest step. Before any step it shows the example, and without an example, guessed inputs."""
 
     def __init__(
         self,
@@ -52,10 +51,10 @@ class Inspectable:
         self._compiler = Compiler(model_and_loss, options, cluster)
         self._session = Session(model_and_loss.model, cluster, deferred_tensors, options.precision)
         self._revisions = Revisions(self._session.weights)
-        self._has_weight_files = any(map(_reads_files, deferred_tensors.values()))
+        self._has_weight_files = weight_values.come_from_files(deferred_tensors)
         self._batch: Batch | None = None
-        """That of `_session.latest`, for exports that trace again."""
-        self._guess: Guess | None = None
+        """The batch of `_session.latest`, for exports that trace again."""
+        self._guess: CompiledGuess | None = None
         self._stages: tuple[Stage, ...] | None = None
         self._measured: tuple[Executable, Profile] | None = None
         """The latest result of `profile`, with what it measured."""
@@ -94,26 +93,21 @@ class Inspectable:
 
     def guess_inputs(self, rows: int | None = None, length: int | None = None) -> None:
         """Plan for guessed inputs of this size, in place of the size that inspection would choose."""
-        for name, size in (("rows", rows), ("length", length)):
-            if size is not None and (type(size) is not int or size < 1):
-                raise (ValueError if type(size) is int else TypeError)(f"{name} must be a count from 1, not {size!r}")
+        check_count("rows", rows)
+        check_count("length", length)
         if self._session.latest is not None:
             raise PipeCompileError("this pipeline has seen a batch, so nothing is left to guess; compile a new one")
-        options = self._options
-        compiler = Compiler(
-            self._model_and_loss, options, self._session.cluster
-        )  # the real batch gets a plan of its own
+        # A compiler of its own, so that the first real batch is planned anew.
+        compiler = Compiler(self._model_and_loss, self._options, self._session.cluster)
         guesser = Guesser(
             self._model_and_loss,
+            self._options,
             lambda batch, training: compiler.executable(batch, training, partial(self._read, batch)),
             partial(self._capture, self._model_and_loss, False),
-            options.batch_axes,
-            max(options.microbatches or 0, USUAL_MICROBATCHES_PER_RANK * options.ranks) * options.replicas,
             rows,
             length,
         )
-        way_out = f"Give it one: pipecompile.compile(model, gpus={options.gpus}, example_inputs=batch)"
-        self._guess, self._stages = guesser.guess(way_out), None
+        self._guess, self._stages = guesser.guess(), None
 
     # Exporting. Under torchrun every rank makes the call, and the first one writes.
 
@@ -143,11 +137,13 @@ class Inspectable:
         if not isinstance(weights, bool | None):
             raise TypeError(f"weights must be True, False or None, not {weights!r}")
         path, executable = checked_path(folder, "folder"), self._inspected()
-        batch = replace(self._traced_batch(bare=True), outputs=())
+        model, batch = self._model_and_loss.model, replace(self._traced_batch(unlabelled=True), outputs=())
         on_cpu = replace(self._model_and_loss, device=torch.device("cpu"), rewrites_attention=False)
-        traced = partial(eval_trace, self._model_and_loss.model, batch, partial(self._capture, on_cpu, False))
-        is_wanted = self._has_values() if weights is None else weights
-        export(path, executable, self._summary(), traced, self._values() if is_wanted else None, self._once)
+        traced = partial(eval_trace, model, batch, partial(self._capture, on_cpu, False))
+        if weights is None:
+            weights = self._has_weight_files or weight_values.have_values(self._session, model)
+        read_weights = weight_values.weight_reader(self._session, model) if weights else None
+        export(path, executable, self._summary(), traced, read_weights, self._once)
 
     def export_report(self, path: PathLike) -> None:
         """Write the report, its charts and the code as one HTML file that needs no network."""
@@ -162,34 +158,9 @@ class Inspectable:
         self._once(lambda: write_text(file, trace_json(timelines)))
 
     def _once(self, action: Callable[[], Any]) -> Any:
-        return self._session.cluster.from_first(action) if self._is_open() else on_first_rank(action)
-
-    def _is_open(self) -> bool:
-        try:
-            self._session.check_open()
-        except PipeCompileError:
-            return False
-        return True
-
-    def _has_values(self) -> bool:
-        weights = self._session.weights
-        parameters = [name for name, _ in self._model_and_loss.model.named_parameters()]
-        is_given = (name in weights.in_model and weights.has_value(name) for name in parameters)
-        return self._has_weight_files or (all(is_given) and not any(map(weights.is_deferred, parameters)))
-
-    def _values(self) -> Callable[[Any], Mapping[str, Tensor]]:
-        """Reads parameters and buffers by name."""
-        weights, model = self._session.weights, self._model_and_loss.model
-        if self._is_open():
-            self._session.begin(insist=False)
-            return weights.read
-        own = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        if weights.model_is_behind() or any(tensor.is_meta for tensor in own.values()):
-            raise PipeCompileError(
-                "the pipeline is closed, and the model does not have its weights. Export before close(), or pass "
-                "weights=False for the structure alone."
-            )
-        return lambda names: own
+        if weight_values.is_open(self._session):
+            return self._session.cluster.from_first(action)
+        return on_first_rank(action)
 
     # Compiling
 
@@ -226,21 +197,19 @@ class Inspectable:
         assert self._guess is not None
         return self._guess.executable
 
-    def _traced_batch(self, bare: bool = False) -> Batch:
-        """With its rows on the axes that compiling has settled on. `bare` leaves out labels that were guessed."""
+    def _traced_batch(self, unlabelled: bool = False) -> Batch:
+        """The batch that is shown, with its rows on the axes that compiling chose. Guessed labels may be left out."""
         shapes = self._inspected().staged.trace.shapes
-        batch = self._batch if self._guess is None else self._guess.bare if bare else self._guess.batch
+        batch = self._batch
+        if self._guess is not None:
+            batch = self._guess.unlabelled if unlabelled else self._guess.batch
         assert batch is not None
         return batch.read_as({name: shapes[name] for name in batch.tensors}) or batch
 
     def _profile(self) -> Profile | None:
-        """The latest, if it followed the plan that is shown."""
+        """The latest profile, if it followed the plan that is shown."""
         return self._measured[1] if self._measured and self._measured[0].plan == self.plan else None
 
     def _summary(self) -> Summary:
         executable, name = self._inspected(), type(self._model_and_loss.model).__name__
         return summarize(executable, name, self._guess.description if self._guess else None, self._profile())
-
-
-def _reads_files(deferred: DeferredTensor | str) -> bool:
-    return isinstance(deferred, DeferredTensor) and any(isinstance(call.function, Stored) for call in deferred.calls)

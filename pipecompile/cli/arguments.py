@@ -46,14 +46,14 @@ def parser() -> ArgumentParser:
     add("--stages-per-gpu", type=_count, metavar="N", help="for the schedules that loop")
     add("--split-at", action="append", metavar="MODULE", help="a stage begins at it; may be repeated")
     add("--recompute", type=_switch, metavar="{auto,on,off}", help="compute activations again, instead of holding them")
-    add("--offload", type=_switch, metavar="{auto,on,off}", help="let activations wait in the host's memory")
-    add("--split-layers", type=_switch, metavar="{auto,on,off}", help="cut layers that are too large into pieces")
+    add("--offload", type=_switch, metavar="{auto,on,off}", help="offload activations to host memory")
+    add("--split-layers", type=_switch, metavar="{auto,on,off}", help="shard layers that are too large for one stage")
     add("--optimizer-bytes", type=float, metavar="N", help="of state per trainable parameter (default: 8)")
 
     add = plan.add_argument_group("the output").add_argument
     add("--json", action="store_true", help="print the report as JSON")
     add("--out", metavar="DIR", help="write the plan, the code, the ONNX stages and report.html there")
-    add("--no-onnx", dest="onnx", action="store_false", help="with --out: skip ONNX, which takes longest")
+    add("--no-onnx", dest="onnx", action="store_false", help="with --out: skip ONNX")
     add("--ir", action="store_true", help="with --out: also write the graphs after each pass")
     return root
 

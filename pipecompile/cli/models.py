@@ -17,6 +17,7 @@ from torch import nn
 
 from pipecompile.api import compile
 from pipecompile.capture.batch import NO_TARGET, read_batch
+from pipecompile.compat.model_config import model_from_config
 from pipecompile.export.guessing.resizing import resized
 from pipecompile.ir.sizes import ROWS, length_symbol
 
@@ -25,7 +26,7 @@ _TASKS = ("_FOR_SEQ_TO_SEQ_CAUSAL_LM", "_FOR_MASKED_LM", "_FOR_CAUSAL_LM", "_FOR
 
 
 def compile_arguments(name: str, rows: int | None, length: int | None, dtype: str | None, meta: bool) -> dict[str, Any]:
-    """The model, and whatever else for `compile` comes with it."""
+    """The keywords for `compile`: the model, and whatever else its function returns."""
     file, _, function = name.rpartition(":")
     if name.endswith(".py"):
         raise ValueError(f"name the function that builds the model too, as in {name}:make_model")
@@ -34,17 +35,17 @@ def compile_arguments(name: str, rows: int | None, length: int | None, dtype: st
         given = {"model": _from_config(name)} if build is None else _called(build, name, meta)
     if dtype is not None:
         for parameter in given["model"].parameters():  # as from_pretrained, which leaves rotary tables as they are
-            parameter.data = (
-                parameter.data.to(getattr(torch, dtype)) if parameter.is_floating_point() else parameter.data
-            )
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(getattr(torch, dtype))
     if given.get("example_inputs") is not None:
         given |= _example(given, rows, length, dtype)
     return given
 
 
 def _from_config(name: str) -> nn.Module:
-    """No code from the hub is run."""
-    is_path = os.path.exists(path := os.path.expanduser(name))
+    """Build a transformers model from its config alone. No code from the hub is run."""
+    path = os.path.expanduser(name)
+    is_path = os.path.exists(path)
     if not is_path and (name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1):
         raise ValueError(f"there is no file or folder {name}")
     if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
@@ -58,13 +59,13 @@ def _from_config(name: str) -> nn.Module:
     except Exception as error:
         hint = "" if is_path else " MODEL is a hub name, a folder or its config.json, or file.py:function."
         raise ValueError(f"cannot read the config of {name}: {_first_line(error)}{hint}") from None
-    classes = [getattr(transformers, each) for each in config.architectures or () if hasattr(transformers, each)]
+    classes = [getattr(transformers, kind) for kind in config.architectures or () if hasattr(transformers, kind)]
     usual = [getattr(transformers, f"MODEL{task}_MAPPING") for task in _TASKS]
     classes += [table[type(config)] for table in usual if type(config) in table]
     if not classes:
         raise ValueError(f"transformers has no model for the config of {name}; build it in a file.py:function")
     try:
-        return classes[0]._from_config(config).train()
+        return model_from_config(classes[0], config).train()
     except Exception as error:
         raise ValueError(f"{classes[0].__name__} cannot be built from {name}: {_first_line(error)}") from None
 
@@ -82,8 +83,9 @@ def _function(file: Path, name: str) -> Any:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise ValueError(f"importing {file} raised {_failure(error)}") from None
-    if not callable(function := getattr(module, name, None)):
-        own = [key for key, each in vars(module).items() if callable(each) and each.__module__ == module.__name__]
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [key for key, value in vars(module).items() if callable(value) and value.__module__ == module.__name__]
         raise ValueError(f"{file} has no function {name!r}; it has {', '.join(own) or 'none'}")
     return function
 
@@ -92,7 +94,7 @@ def _called(build: Any, name: str, meta: bool) -> dict[str, Any]:
     try:
         result = build()
     except Exception as error:
-        hint = " It is called with no arguments, on the meta device; for real tensors pass --no-meta." * meta
+        hint = " It is called with no arguments, on the meta device; for real tensors pass --no-meta." if meta else ""
         raise ValueError(f"{name} raised {_failure(error)}{hint}") from None
     if isinstance(result, tuple) and len(result) == 2:
         result = {"model": result[0], "example_inputs": result[1]}
@@ -116,7 +118,10 @@ def _example(given: Mapping[str, Any], rows: int | None, length: int | None, dty
         return tensor.to(getattr(torch, dtype)) if dtype and tensor.is_floating_point() else tensor
 
     inputs, target = given["example_inputs"], given.get("example_target")
-    args = () if isinstance(inputs, Mapping) else tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
+    if isinstance(inputs, Mapping):
+        args: tuple[Any, ...] = ()
+    else:
+        args = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
     batch = read_batch(
         given["model"], args, {} if args else inputs, NO_TARGET if target is None else target, given.get("batch_axes")
     )
@@ -129,7 +134,7 @@ def _example(given: Mapping[str, Any], rows: int | None, length: int | None, dty
 
 
 def _failure(error: BaseException) -> str:
-    """With the innermost line that is not a library's."""
+    """Describe an error, with the innermost line that is not a library's."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if "-packages" not in frame.filename and not frame.filename.startswith("<")]
     place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""

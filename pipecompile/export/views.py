@@ -24,10 +24,10 @@ class Stage:
         self.index = index
         self.rank = executable.plan.placement[index]
         held = [shard_called(name, executable.staged.strategy.splits) for name in self._graphs.parameter_names]
-        self.parameter_names = tuple(dict.fromkeys(piece.name for piece in held))
+        self.parameter_names = tuple(dict.fromkeys(shard.name for shard in held))
         """The parameters that the stage uses. A tied one is listed, under its first name, by each stage that does."""
-        self.pieces = tuple((piece.name, piece.rows) for piece in held if piece.rows is not None)
-        """Of the parameters that are split, the rows that the stage uses: a name and a range for each piece."""
+        self.pieces = tuple((shard.name, shard.rows) for shard in held if shard.rows is not None)
+        """The shards of weights that the stage uses, each as the parameter's name and a range of its rows."""
         self.code = executable.staged.code[index]
         """The source of `graphs`, as the rank runs it."""
 

@@ -48,7 +48,8 @@ def test_stages_have_separate_graphs_with_transfers_as_nodes(pipe):
 def test_a_stages_module_runs():
     model, x = Net(lambda net, x: net.chain(x.flatten(0, 1)).view(x.shape[0], -1) / x.shape[1] ** 0.5), rows(4, 3)
     state = State(torch.device("cpu"))
-    state.tensors = dict(model.named_parameters())
+    for name, parameter in model.named_parameters():
+        state.store(name, parameter, is_parameter=True)
     data = StepData(state, HostStore(state.device), {}, {"inputs.0": Rows(x, None, range(4))}, rows=4, seeds=Seeds())
     pipecompile.compile(model, 1, example_inputs=x).stages[0].module(Context(data, range(4)), 4, 3, 4)
     torch.testing.assert_close(data.outputs[0][0], model(x))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipecompile.codegen.text import counted
-from pipecompile.export.report.modules import block_of
+from pipecompile.export.report.modules import list_item_of
 from pipecompile.ir.plan import REDO_ALL, Event, Plan
 from pipecompile.planner.evaluation import Outcome
 from pipecompile.planner.problem import Partition, Problem
@@ -21,7 +21,7 @@ BUSY_ENOUGH = 0.9
 
 @dataclass(frozen=True)
 class Baseline:
-    """1F1B on one stage per rank, each with as many of the model's blocks, for the same micro-batches."""
+    """The usual pipeline: 1F1B, one stage per rank, equally many blocks in each, and the plan's micro-batches."""
 
     step_time: float
     peak_memory: float
@@ -37,12 +37,13 @@ def simulated(plan: Plan) -> Outcome:
 def busy_times(timeline: Sequence[Event], ranks: int) -> list[float]:
     busy = [0.0] * ranks
     for event in timeline:
-        busy[event.rank] += (event.end - event.start) * (event.kind not in COPIES)
+        if event.kind not in COPIES:
+            busy[event.rank] += event.end - event.start
     return busy
 
 
 def memory_over_time(plan: Plan, outcome: Outcome) -> list[list[tuple[float, float]]]:
-    """For each rank and each of its tasks: when it ends, and the most that the rank holds since the one before did."""
+    """For each task of each rank: its end, and the rank's peak memory since the end of the task before."""
     levels = outcome.levels(outcome.stages)
     curves: list[list[tuple[float, float]]] = [[] for _ in range(plan.ranks)]
     for event in plan.timeline:
@@ -82,7 +83,7 @@ def bottleneck(plan: Plan, outcome: Outcome, busy: Sequence[float]) -> tuple[int
 
 
 def equal_cuts(plan: Plan, training: bool) -> Baseline:
-    """If it is over the limit, then with everything recomputed, as its users would do."""
+    """Simulate the baseline. If it fits only with everything recomputed, it recomputes, as its users would."""
     ranks, count = plan.ranks, plan.microbatches
     problem = Problem(plan.layers, unlimited(plan.hardware), count, plan.ties)
     starts = _block_starts(plan)
@@ -92,17 +93,22 @@ def equal_cuts(plan: Plan, training: bool) -> Baseline:
     orders = [list(one_f_one_b(rank, ranks, 1, count)) for rank in range(ranks)]
 
     def baseline(recomputes: bool) -> Baseline:
-        other = replay(problem, partition, orders, "1f1b", [REDO_ALL] * len(plan.layers) * recomputes)
-        other = other if training else adapted(other, count, training)
-        fits = all(peak <= each.memory for peak, each in zip(other.peak_memory, plan.hardware, strict=True))
+        levels = [REDO_ALL] * len(plan.layers) if recomputes else []
+        other = replay(problem, partition, orders, "1f1b", levels)
+        if not training:
+            other = adapted(other, count, training)
+        fits = all(peak <= device.memory for peak, device in zip(other.peak_memory, plan.hardware, strict=True))
         return Baseline(other.step_time, max(other.peak_memory), recomputes, fits)
 
     plain = baseline(False)
-    return plain if plain.fits or not training or not (frugal := baseline(True)).fits else frugal
+    if plain.fits or not training:
+        return plain
+    recomputing = baseline(True)
+    return recomputing if recomputing.fits else plain
 
 
 def _first_parameters(plan: Plan) -> list[str | None]:
-    """For each unit."""
+    """The name of each unit's first parameter."""
     assert plan.binding is not None
     cuts = plan.binding.cuts
     return [cuts[0].after if cuts else None, *(cut.before for cut in cuts)]
@@ -112,6 +118,7 @@ def _block_starts(plan: Plan) -> list[int]:
     """The first unit of each item of a list of modules, such as a transformer's layers."""
     firsts: dict[object, int] = {}
     for unit, name in enumerate(_first_parameters(plan)):
-        if block := block_of(name or ""):
+        block = list_item_of(name or "")
+        if block is not None:
             firsts.setdefault(block, unit)
     return list(firsts.values())

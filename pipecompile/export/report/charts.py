@@ -1,4 +1,4 @@
-"""The geometry of the page's charts. Across the page it is in percent, so that zooming only changes a width."""
+"""The geometry of the page's charts. Horizontal positions are in percent, so that zooming only changes a width."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Bar(NamedTuple):
     width: float
     label: str
     zoom: int | None
-    """From which on its label fits."""
+    """The least zoom at which its label fits."""
     tip: str
 
 
@@ -43,7 +43,7 @@ class Series(NamedTuple):
 
     @property
     def zoom(self) -> int:
-        """From which on the bars are wide enough for lines between them. Before, those would look like idle time."""
+        """The least zoom at which lines are drawn between the bars. At a lower one they would look like idle time."""
         return next((zoom for zoom in ZOOMS if self.bars[0].width * zoom >= LABEL_PERCENT / 2), ZOOMS[-1])
 
     @property
@@ -69,21 +69,23 @@ def gantt(timeline: Sequence[Event], placement: Sequence[int], span: float) -> l
 
 
 def useful_zooms(series: Sequence[Series]) -> list[int]:
-    """Up to one at which most bars have ample room for their labels."""
-    usual = statistics.median_high(each.zoom for each in series if not each.is_copy)
+    """The zooms up to one at which most bars have ample room for their labels."""
+    usual = statistics.median_high(row.zoom for row in series if not row.is_copy)
     return [zoom for zoom in ZOOMS if zoom <= 8 * usual]
 
 
 def ticks(span: float, finest: int) -> list[Tick]:
-    """At round times. Each zoom has twice as many as the one before."""
+    """The marks of the time axis, at round times. Each zoom shows twice as many as the one before."""
     power = 10 ** math.floor(math.log10(span / 5))
-    step = max(each * power for each in (1, 2, 4, 8) if each * power <= span / 5)
+    step = max(digit * power for digit in (1, 2, 4, 8) if digit * power <= span / 5)
     unit, name = (1.0, "s") if span >= 1 else (1e-3, "ms")
-    return [
-        Tick(_percent(time, span), f"{time / unit:.5g} {name}", finest // math.gcd(count, finest))
-        for count in range(int(span / step * finest))
-        if (time := count * step / finest) < span * (1 - 0.05 * math.gcd(count, finest) / finest)
-    ]
+    marks = []
+    for count in range(int(span / step * finest)):
+        time = count * step / finest
+        zoom = finest // math.gcd(count, finest)
+        if time < span * (1 - 0.05 / zoom):  # or else its label would stick out
+            marks.append(Tick(_percent(time, span), f"{time / unit:.5g} {name}", zoom))
+    return marks
 
 
 def staircase(curve: Sequence[tuple[float, float]], span: float, top: float) -> str:

@@ -17,17 +17,17 @@ PART = "*"
 """Marks a block of which a stage has only a part."""
 
 
-class Block(NamedTuple):
+class ListItem(NamedTuple):
     """An item of a list of modules: model.layers.3 is ("model.layers.", 3)."""
 
     prefix: str
     number: int
 
 
-def block_of(path: str) -> Block | None:
-    """The outermost one that holds this module or parameter."""
+def list_item_of(path: str) -> ListItem | None:
+    """The outermost item that holds this module or parameter."""
     match = re.match(r"((?:[^.]*\.)*?)([0-9]+)(?:\.|$)", path)
-    return match and Block(match[1], int(match[2]))
+    return match and ListItem(match[1], int(match[2]))
 
 
 def stage_modules(stages: Sequence[StageGraphs]) -> list[tuple[str, ...]]:
@@ -47,31 +47,37 @@ def stage_modules(stages: Sequence[StageGraphs]) -> list[tuple[str, ...]]:
 
 def outline(modules: Sequence[str]) -> list[str]:
     """Runs of blocks become ranges, as in ["model.layers.4*-9", "lm_head"]."""
-    marks: dict[Block | str, str] = {}
+    marks: dict[ListItem | str, str] = {}
     for path in modules:
-        block = block_of(path)
-        marks[block or path] = PART * (block is not None and path != f"{block.prefix}{block.number}")
-    words: list[list[str]] = []
-    previous: Block | str = ""
+        found = list_item_of(path)
+        is_part = found is not None and path != f"{found.prefix}{found.number}"
+        marks[found or path] = PART if is_part else ""
+    ranges: list[list[str]] = []  # each has its first name, and then its last number if it has several
+    previous: ListItem | str = ""
     for item, mark in marks.items():
         if isinstance(item, str):
-            words.append([item])
-        elif previous == Block(item.prefix, item.number - 1):
-            words[-1][1:] = [f"{item.number}{mark}"]
+            ranges.append([item])
+        elif previous == ListItem(item.prefix, item.number - 1):
+            ranges[-1][1:] = [f"{item.number}{mark}"]
         else:
-            words.append([f"{item.prefix}{item.number}{mark}"])
+            ranges.append([f"{item.prefix}{item.number}{mark}"])
         previous = item
-    return ["-".join(ends) for ends in words]
+    return ["-".join(ends) for ends in ranges]
 
 
 def _layers(stage: StageGraphs) -> Iterator[str]:
-    """The module that reads each parameter; or the parameter itself, if a module above its own does."""
+    """The module that reads each parameter. If that is an ancestor of the parameter, the parameter's own module."""
     for node in body(stage.graphs[Phase.F]):
-        module = info(node).origin.module
-        if not is_view(node) and not ctx_op(node):
-            for name in (ctx_key(each) for each in map(storage_of, operands(node)) if ctx_op(each) is Op.WEIGHT):
-                yield (name.rpartition(".")[0] or name) if module in ("", *_nesting(name)) else module
+        if is_view(node) or ctx_op(node):
+            continue
+        reader = info(node).origin.module
+        for source in map(storage_of, operands(node)):
+            if ctx_op(source) is Op.WEIGHT:
+                name = ctx_key(source)
+                is_ancestor = reader in ("", *_nesting(name))
+                yield (name.rpartition(".")[0] or name) if is_ancestor else reader
 
 
 def _nesting(path: str) -> Iterator[str]:
+    """From a.b.c: a, a.b and a.b.c."""
     return accumulate(path.split("."), lambda outer, inner: f"{outer}.{inner}")

@@ -42,7 +42,9 @@ def fragment(summary: Summary, plan: Plan, measured: Profile | None) -> str:
 
 
 def _render(template: str, summary: Summary, plan: Plan, measured: Profile | None, **values: Any) -> str:
-    timelines = {"Predicted (simulated)": plan.timeline, **({"Measured": measured.timeline} if measured else {})}
+    timelines = {"Predicted (simulated)": plan.timeline}
+    if measured:
+        timelines["Measured"] = measured.timeline
     span = max(plan.step_time, measured.step_time if measured else 0.0) or 1.0
     outcome = simulated(plan)
     limits = [rank.memory_limit for rank in summary.ranks if rank.memory_limit is not None]

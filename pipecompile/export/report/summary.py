@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -17,7 +18,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ctx_key, ctx_op, operands, tensor_type
 from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.ir.shards import shard_called, shards_of
+from pipecompile.ir.shards import Splits, shard_called, shards_of
 from pipecompile.ir.sizes import ROWS, Sizes, lengths
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.planner.evaluation import Outcome
@@ -70,7 +71,7 @@ class RankSummary:
 
 @dataclass(frozen=True)
 class ShardSummary:
-    """Some rows of a weight."""
+    """The rows from `start` to `stop` of a sharded weight, and the ranks that use them."""
 
     start: int
     stop: int
@@ -88,10 +89,10 @@ class Summary:
     training: bool
     schedule: str
     replicas: int
-    """All else describes one of them."""
+    """The other fields describe one replica."""
     microbatches: int
     rows: int
-    """Of the micro-batch that the costs are for."""
+    """The rows of the micro-batch that the costs are for."""
     lengths: tuple[int, ...]
     step_time: float
     measured_step_time: float | None
@@ -110,6 +111,7 @@ class Summary:
     eager_modules: tuple[str, ...]
     unsplittable: str | None
     interaction: str | None
+    """The cross-sample dependency that makes micro-batches inexact, if there is one."""
     guessed_inputs: str | None
 
     def as_json(self) -> dict[str, Any]:
@@ -117,7 +119,7 @@ class Summary:
 
 
 def cost_sizes(executable: Executable) -> Sizes:
-    """Of the micro-batch that the plan was made for. A later trace may have more symbols."""
+    """The sizes of the micro-batch that the plan was made for. A later trace may have more symbols."""
     return {**executable.staged.trace.joint.sizes, **executable.staged.strategy.sizes}
 
 
@@ -134,7 +136,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         model=model,
         parameters=sum(math.prod(shape) for _, shape in strategy.binding.parameters),
         dtypes=tuple(dict.fromkeys(dtype_name(tensor_type(node).dtype) for node in nodes if ctx_op(node) is Op.WEIGHT)),
-        hardware=" and ".join(dict.fromkeys(_preset(each) or strategy.device.upper() for each in plan.hardware)),
+        hardware=" and ".join(dict.fromkeys(_preset(spec) or strategy.device.upper() for spec in plan.hardware)),
         device=strategy.device,
         training=staged.training,
         schedule=plan.schedule,
@@ -153,19 +155,18 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         cost_sources=dict(strategy.sources),
         uncosted=strategy.uncosted,
         shared_weights={name: ranks for name, ranks in whole.items() if len(ranks) > 1},
-        split_weights={
-            name: [
-                ShardSummary(*ends, users.get(piece.label, []))
-                for piece, ends in zip(shards_of(name, strategy.splits), pairwise(bounds), strict=True)
-            ]
-            for name, bounds in strategy.splits.items()
-        },
+        split_weights={name: _shards(name, strategy.splits, users) for name in strategy.splits},
         reduction_time=plan.reduction_time,
         eager_modules=tuple(dict.fromkeys(call.module for call in joint.eager.values())),
         unsplittable=joint.unsplittable,
         interaction=joint.cross_sample.reason if joint.cross_sample else None,
         guessed_inputs=guess,
     )
+
+
+def _shards(name: str, splits: Splits, users: Mapping[str, list[int]]) -> list[ShardSummary]:
+    shards = zip(shards_of(name, splits), pairwise(splits[name]), strict=True)
+    return [ShardSummary(start, stop, users.get(shard.label, [])) for shard, (start, stop) in shards]
 
 
 def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...]:
@@ -176,8 +177,10 @@ def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...
     def summary(stage: StageGraphs, modules: tuple[str, ...]) -> StageSummary:
         at, span, rank = stage.index, plan.stages[stage.index], plan.placement[stage.index]
         layers, levels = plan.layers[span.start : span.stop], plan.recomputed[span.start : span.stop]
-        columns = zip(*((each.forward, each.backward_input, each.backward_weight) for each in layers), strict=True)
-        forward, backward_input, backward_weight = (sum(column) / plan.hardware[rank].speed for column in columns)
+        speed = plan.hardware[rank].speed
+        forward = sum(layer.forward for layer in layers) / speed
+        backward_input = sum(layer.backward_input for layer in layers) / speed
+        backward_weight = sum(layer.backward_weight for layer in layers) / speed
         time, copy = forward + backward_input + backward_weight, float(simulator.copy[at])
         weights = {ctx_key(node): tensor_type(node).numel for node in stage.nodes() if ctx_op(node) is Op.WEIGHT}
         sends = [node for node in stage.nodes() if ctx_op(node) is Op.SEND]
@@ -188,8 +191,8 @@ def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...
             modules=modules,
             parameters=sum(map(int, weights.values())),
             forward=forward,
-            backward_input=backward_input * staged.training,
-            backward_weight=backward_weight * staged.training,
+            backward_input=backward_input if staged.training else 0.0,
+            backward_weight=backward_weight if staged.training else 0.0,
             recompute=max(0.0, float(simulator.redo[at])),
             sent_bytes=sum(tensor_type(operands(node)[0]).nbytes(sizes) for node in remote),
             activation_bytes=float(simulator.saved[at]),
@@ -222,7 +225,7 @@ def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[Ran
 
 
 def _preset(hardware: Hardware) -> str | None:
-    """Its name, even if the memory has been limited or the speed made relative to another rank's."""
+    """The name of the preset, even if its memory has been limited or its speed made relative to another rank's."""
 
     def essence(device: Hardware) -> Hardware:
         return replace(device, memory=math.inf, context_memory=0, connection_memory=0, speed=1.0)

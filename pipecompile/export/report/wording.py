@@ -14,7 +14,7 @@ MAX_LISTED = 5
 
 
 class Table(NamedTuple):
-    """Columns of numbers, and then one of words."""
+    """A table whose last column holds words, and whose others hold numbers."""
 
     title: str
     header: Sequence[str]
@@ -30,7 +30,9 @@ def headline(summary: Summary) -> str:
 
 
 def tables(summary: Summary) -> list[Table]:
-    return [_stage_table(summary), *([_activation_table(summary)] * summary.training), _rank_table(summary)]
+    if summary.training:
+        return [_stage_table(summary), _activation_table(summary), _rank_table(summary)]
+    return [_stage_table(summary), _rank_table(summary)]
 
 
 def findings(summary: Summary) -> Iterator[str]:
@@ -60,9 +62,10 @@ def findings(summary: Summary) -> Iterator[str]:
         )
     if summary.eager_modules:
         yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
-    yield from _splits(summary)
+    yield from _sharded_weights(summary)
     shared = list(summary.shared_weights.items())
-    yield from (f"{name} is shared by ranks {', '.join(map(str, ranks))}." for name, ranks in shared[:MAX_LISTED])
+    for name, ranks in shared[:MAX_LISTED]:
+        yield f"{name} is shared by {_ranks(ranks)}."
     if len(shared) > MAX_LISTED:
         yield f"Ranks share {counted(len(shared) - MAX_LISTED, 'more weight')}."
     if summary.reduction_time and summary.training:
@@ -74,19 +77,27 @@ def findings(summary: Summary) -> Iterator[str]:
 
 
 def seconds(time: float) -> str:
-    return "0" if time == 0 else f"{time * 1e6:.1f} us" if time < 1e-4 else format_seconds(time)
+    if time == 0:
+        return "0"
+    return f"{time * 1e6:.1f} us" if time < 1e-4 else format_seconds(time)
 
 
-def _splits(summary: Summary) -> Iterator[str]:
-    split = list(summary.split_weights.items())
-    for name, pieces in split[:MAX_LISTED]:
-        ranks = sorted({rank for piece in pieces for rank in piece.ranks})
-        where = f", on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
-        shared = sum(len(piece.ranks) > 1 for piece in pieces)
-        text = f"{name} is split into {len(pieces)} pieces of about {pieces[-1].stop // len(pieces):,} rows{where}."
-        yield text + f" Ranks share {shared} of them." * bool(shared)
-    if len(split) > MAX_LISTED:
-        yield f"Also split: {counted(len(split) - MAX_LISTED, 'more weight')}."
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"
+
+
+def _sharded_weights(summary: Summary) -> Iterator[str]:
+    sharded = list(summary.split_weights.items())
+    for name, shards in sharded[:MAX_LISTED]:
+        text = f"{name} is split into {len(shards)} pieces of about {shards[-1].stop // len(shards):,} rows"
+        ranks = sorted({rank for shard in shards for rank in shard.ranks})
+        text += f", on {_ranks(ranks)}." if ranks else "."
+        shared = sum(len(shard.ranks) > 1 for shard in shards)
+        if shared:
+            text += f" Ranks share {shared} of them."
+        yield text
+    if len(sharded) > MAX_LISTED:
+        yield f"Also sharded: {counted(len(sharded) - MAX_LISTED, 'more weight')}."
 
 
 def _stage_table(summary: Summary) -> Table:
@@ -128,14 +139,17 @@ def _recomputed(stage: StageSummary) -> str:
     if stage.recomputed_units == stage.units:
         return "all"
     whole, cheap, units = stage.recomputed_units, stage.cheaply_recomputed_units, counted(stage.units, "unit")
+    if whole and cheap:
+        return f"{whole} of {units}, cheap operators in {cheap}"
     if whole:
-        return f"{whole} of {units}" + f", cheap operators in {cheap}" * bool(cheap)
+        return f"{whole} of {units}"
     return f"cheap operators in {cheap} of {units}" if cheap else "-"
 
 
 def _rank_table(summary: Summary) -> Table:
     header = ["rank", "idle", "memory (estimated)", "limit"]
-    header += ["idle (measured)", "memory (measured)"] * (summary.measured_step_time is not None)
+    if summary.measured_step_time is not None:
+        header += ["idle (measured)", "memory (measured)"]
     rows = []
     for rank in summary.ranks:
         limit = "-" if rank.memory_limit is None else format_bytes(rank.memory_limit)
@@ -144,7 +158,8 @@ def _rank_table(summary: Summary) -> Table:
             row += [f"{rank.measured_idle:.0%}", format_bytes(rank.measured_peak_memory)]
         rows.append([*row, ", ".join(map(str, rank.stages))])
     notes = []
-    if reserved := max(rank.reserved_memory for rank in summary.ranks):
+    reserved = max(rank.reserved_memory for rank in summary.ranks)
+    if reserved:
         notes.append(f"The estimates include up to {format_bytes(reserved)} for the CUDA context and NCCL's buffers.")
     if summary.measured_step_time is not None:
         notes.append("Measured memory is the tensors', with optimizer state only once an optimizer has stepped.")
@@ -162,14 +177,15 @@ def _gain(summary: Summary) -> str:
 
 
 def _costs(summary: Summary) -> str:
-    weights = f"{_number(summary.parameters)} parameters in {' and '.join(summary.dtypes)}"
-    lengths = "".join(f", length {length}" for length in summary.lengths)
     sources = ", ".join(f"{share:.0%} {name}" for name, share in summary.cost_sources.items())
-    return (
-        f"Costs: {sources or 'those that the plan was made with'}, for {f'{weights} and ' * bool(summary.dtypes)}"
-        f"micro-batches of {counted(summary.rows, 'row')}{lengths}."
-    )
+    lengths = "".join(f", length {length}" for length in summary.lengths)
+    work = f"micro-batches of {counted(summary.rows, 'row')}{lengths}"
+    if summary.dtypes:
+        work = f"{_number(summary.parameters)} parameters in {' and '.join(summary.dtypes)} and {work}"
+    return f"Costs: {sources or 'those that the plan was made with'}, for {work}."
 
 
 def _number(count: int) -> str:
-    return f"{count:,}" if count < 10**6 else f"{count / 1e6:.1f} M" if count < 10**9 else f"{count / 1e9:.2f} B"
+    if count < 10**6:
+        return f"{count:,}"
+    return f"{count / 1e6:.1f} M" if count < 10**9 else f"{count / 1e9:.2f} B"
