@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -15,21 +15,21 @@ from torch.fx import Node
 from pipecompile.compat.tracing import python_source
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Origin, TensorType
-from pipecompile.ir.region import Region
+
+MAX_LINE = 116
+"""Within a function, whose lines are indented."""
 
 
-def literal(value: Any, name_of: Callable[[Node], str]) -> str:
-    """An argument of a node, as Python."""
+def literal(value: Any, name_of: Callable[[Node], str], device: str = "ctx.device") -> str:
+    """An argument of a node, as Python. `device` stands for any device but the CPU."""
     if isinstance(value, Node):
         return name_of(value)
-    if isinstance(value, Region):
-        return value.name
     if isinstance(value, sympy.Basic):
         return python_source(value)
     if isinstance(value, (list, tuple)):
-        return f"[{', '.join(literal(item, name_of) for item in value)}]"
+        return f"[{', '.join(literal(item, name_of, device) for item in value)}]"
     if isinstance(value, torch.device):
-        return '"cpu"' if value.type == "cpu" else "ctx.device"
+        return '"cpu"' if value.type == "cpu" else device
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
         return str(value)
     if isinstance(value, complex):
@@ -54,12 +54,28 @@ def quoted(text: str) -> str:
 
 def printable(text: str) -> str:
     """A name from the model must neither end the comment that holds it nor steer a terminal."""
-    return text if text.isprintable() else "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def citation(origin: Origin) -> str:
     """The module and the line, without the folders of this machine."""
     return printable(str(replace(origin, file=PurePath(origin.file).name)))
+
+
+def wrapped(opening: str, items: Sequence[str], closing: str) -> list[str]:
+    """A list in brackets, on one line if it fits, and else on as few indented lines as it takes."""
+    line = f"{opening}{', '.join(items)}{closing}"
+    if len(line) <= MAX_LINE:
+        return [line]
+    rows: list[str] = []
+    for item in items:
+        if rows and len(f"{rows[-1]} {item},") <= MAX_LINE:
+            rows[-1] += f" {item},"
+        else:
+            rows.append(f"    {item},")
+    return [opening, *rows, closing]
 
 
 def shortened(text: str, width: int) -> str:
@@ -76,4 +92,4 @@ def type_name(tensor: TensorType) -> str:
 
 
 def counted(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{plural * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"

@@ -1,21 +1,134 @@
-"""Short names for the variables of generated code. The comment above a line gives the module's full path."""
+"""Short names for the variables and functions of generated code. The comment above a line gives the module's path."""
 
 from __future__ import annotations
 
 import linecache
 import re
-from itertools import islice
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from itertools import count, islice
+from typing import NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from pipecompile.codegen.layers import Run
 from pipecompile.ir.ctx import SOURCES, Op
-from pipecompile.ir.graph import Origin, ctx_key, ctx_op, info, operands
+from pipecompile.ir.graph import Origin, Phase, ctx_key, ctx_op, info, operands
 from pipecompile.ir.operators import is_getitem, is_view, schema, storage_of
 from pipecompile.passes.analysis.value_names import identifier, is_reserved, operator_word
 
 _ASSIGNMENT = re.compile(r"([A-Za-z]\w*)\s*[-+*/]?=(?!=).*[^,]")
+_CLASS = re.compile(r"class (\w+)")
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 LOOK_AHEAD = 16
 """Operators that a function called within a line, such as an activation, is taken to have at most."""
+
+
+class Variable(NamedTuple):
+    """What the printer is told about a value."""
+
+    name: str
+    """A wish, which gets a number if it is taken."""
+    is_held: bool
+    """Whether its memory outlives the function anyway, so that deleting the variable would free nothing."""
+
+
+def mark(node: Node, name: str, is_held: bool) -> None:
+    node.meta["variable"] = Variable(name, is_held)
+
+
+def variable(node: Node) -> Variable:
+    return node.meta["variable"]
+
+
+class Names:
+    """The variables of one stage. A value that is saved has the same name in the function that loads it."""
+
+    def __init__(self, graphs: Iterable[Graph]) -> None:
+        self._makers: dict[str, Node] = {}
+        for graph in graphs:
+            for node in graph.nodes:
+                if node.users and ctx_op(node) not in SOURCES:
+                    self._makers.setdefault(node.name, node)
+
+    def of(self, node: Node) -> str:
+        """The model's own variable; or else the layer that makes the value, or the operator."""
+        if not node.users:
+            return "_"
+        maker = node if ctx_op(node) in SOURCES else self._makers[node.name]
+        return _variable_name(_description(maker))
+
+    def of_bundle(self, nodes: Sequence[Node], layer: str) -> dict[Node, str]:
+        """Those that would bear the same name are told apart by their modules, as in `input_layernorm_rsqrt`."""
+        names = {node: self.of(node) for node in nodes}
+        counts = Counter(names.values())
+        for node, name in names.items():
+            module = info(node).origin.module
+            if counts[name] == 1:
+                continue
+            if ctx_op(node) in SOURCES:
+                path = ctx_key(node).removeprefix(layer)
+                names[node] = _variable_name(f"{path}_grad" if ctx_op(node) is Op.GRAD else path)
+            elif module not in ("", layer):
+                names[node] = _variable_name(self._by_module(node, name))
+        return names
+
+    def _by_module(self, node: Node, name: str) -> str:
+        maker = self._makers[node.name]
+        module = _tail(info(maker).origin.module, 1)
+        if is_view(maker) and info(storage_of(maker)).origin.module != info(maker).origin.module:
+            return f"d_{module}_out" if info(maker).phase.is_backward else f"{module}_in"
+        if module in name:
+            return name
+        return f"d_{module}_{name.removeprefix('d_')}" if info(maker).phase.is_backward else f"{module}_{name}"
+
+
+def parameter_name(arguments: Sequence[Node], layers: Sequence[str], names: Names) -> str:
+    """From the argument of each call, and the layer that the call computes."""
+    first = arguments[0]
+    if ctx_op(first) in SOURCES:
+        return names.of(first)
+    is_own = all(layer in info(node).origin.modules for node, layer in zip(arguments, layers, strict=True))
+    if is_own or len(set(arguments)) == 1:
+        return names.of(first)
+    return "d_out" if _is_gradient(first) else "x"
+
+
+def _is_gradient(node: Node) -> bool:
+    """A value that is loaded has the phase of its reader, but the name that its maker gave it."""
+    return info(node).phase.is_backward and node.name.startswith("d_")
+
+
+def block_name(run: Run, phase: Phase, layer_class: str | None) -> str:
+    """As in `llama_decoder_layer_forward`, `layers_3_mlp_forward` or `norm_to_lm_head_forward`."""
+    return f"{identifier(layer_class or _span(run))}_{phase.value}"
+
+
+def layer_class(layer: str, forward: Iterable[Node]) -> str:
+    """The class whose lines a layer's own operators come from. Without such lines, the list that holds the layer."""
+    for origin in dict.fromkeys(info(node).origin for node in forward if info(node).origin.module == layer):
+        above = reversed(linecache.getlines(origin.file)[: origin.line])
+        header = next((line for line in above if line[0].isalpha()), "")
+        if match := _CLASS.match(header):
+            return _WORD_START.sub("_", match[1]).lower()
+    return _tail(layer, 1).rstrip("0123456789._") or "layer"
+
+
+def _span(run: Run) -> str:
+    """The innermost module that has all of a run's work, or else the first module and the last."""
+    stacks = [info(node).origin.modules for node in run.nodes if not is_view(node)]
+    shared = [module for module in stacks[0] if all(module in stack for stack in stacks)]
+    if run.module:
+        return _tail(run.module, 1) + (shared[-1].removeprefix(run.module) if shared else "")
+    if shared:
+        return _tail(shared[-1], 1)
+    modules = [_tail(stack[-1], 1) for stack in stacks if stack]
+    return "_to_".join(dict.fromkeys([modules[0], modules[-1]])) if modules else "model"
+
+
+def unused(wish: str, taken: Container[str]) -> str:
+    choices = (wish if number == 1 else f"{wish}_{number}" for number in count(1))
+    return next(name for name in choices if name not in taken)
 
 
 def source_line(origin: Origin) -> str:
@@ -23,15 +136,14 @@ def source_line(origin: Origin) -> str:
     return linecache.getline(origin.file, origin.line).strip()
 
 
-def variable_for(node: Node) -> str:
-    """The model's own variable; or else the layer that makes the value, or the operator."""
-    name = identifier(_description(node))
+def _variable_name(description: str) -> str:
+    name = identifier(description)
     return f"{name}_" if is_reserved(name) else name
 
 
 def _description(node: Node) -> str:
     if ctx_op(node) in SOURCES:
-        return _tail(ctx_key(node), 2) + "_grad" * (ctx_op(node) is Op.GRAD)
+        return _tail(ctx_key(node), 2) + ("_grad" if ctx_op(node) is Op.GRAD else "")
     if ctx_op(node) in (Op.RECV, Op.LOAD, Op.PREPARED):
         return node.name
     maker = operands(node)[0] if is_getitem(node) else node
@@ -45,11 +157,11 @@ def _description(node: Node) -> str:
     return f"d_{word}" if info(node).phase.is_backward else word
 
 
-def _tail(path: str, count: int) -> str:
+def _tail(path: str, length: int) -> str:
     """The last parts of a dotted name. An index does not count as one."""
     parts = path.split(".")
     named = [at for at, part in enumerate(parts) if not part.isdigit()]
-    return ".".join(parts[named[-count] if len(named) >= count else 0 :])
+    return ".".join(parts[named[-length] if len(named) >= length else 0 :])
 
 
 def _assigned_name(node: Node) -> str | None:
@@ -58,9 +170,9 @@ def _assigned_name(node: Node) -> str | None:
     if (match := _ASSIGNMENT.fullmatch(source_line(origin))) is None:
         return None
     later = [node]
-    for each in islice(later, LOOK_AHEAD):  # it grows
-        later += [user for user in each.users if not ctx_op(user) and user not in later]
-    places = {(info(each).origin.file, info(each).origin.line) for each in later[1:]}
+    for value in islice(later, LOOK_AHEAD):  # it grows
+        later += [user for user in value.users if not ctx_op(user) and user not in later]
+    places = {(info(reader).origin.file, info(reader).origin.line) for reader in later[1:]}
     return match[1] if places and (origin.file, origin.line) not in places else None
 
 

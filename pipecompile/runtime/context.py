@@ -57,6 +57,8 @@ class Context:
         self._step, self._rows = step, rows
         self._saved: dict[str, Any] = {}
         self._movable: Sequence[str] = ()
+        self._gaps: dict[str, tuple[list[Any], int]] = {}
+        """For each offloaded tensor of a saved list: the list, and its place there."""
         self.parcel: Parcel | None = None
         self.device = step.state.device
         self.inbox: dict[str, Tensor] = {}
@@ -77,6 +79,19 @@ class Context:
     def grad(self, name: str) -> Tensor:
         return self._step.state.grad(name, self._step.gradient_dtypes.get(name))
 
+    def weights(self, prefix: str, names: Sequence[str | tuple[str, torch.dtype]]) -> list[Tensor]:
+        """A layer's, for a block. A name may come with the dtype to which the weight is cast."""
+        state = self._step.state
+        return [
+            state.tensors[prefix + name] if isinstance(name, str) else state.cast(prefix + name[0], name[1])
+            for name in names
+        ]
+
+    buffers = weights
+
+    def grads(self, prefix: str, names: Sequence[str]) -> list[Tensor]:
+        return [self.grad(prefix + name) for name in names]
+
     def accumulate(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
             self._step.state.accumulate(name, gradient, self._step.gradient_dtypes.get(name))
@@ -96,6 +111,7 @@ class Context:
         return self.inbox.pop(name)
 
     def save(self, name: str, value: Any) -> None:
+        """A tensor, or the list of those that one block keeps for another."""
         self._saved[name] = value
 
     checkpoint = save
@@ -108,12 +124,30 @@ class Context:
         self._movable = names
 
     def take_movable(self) -> dict[str, Tensor]:
-        on_device = [name for name in self._movable if self._saved[name].device.type == self.device.type]
-        return {name: self._saved.pop(name) for name in on_device if self._saved[name].numel()}
+        taken = {}
+        for name in self._movable:
+            value = self._saved[name]
+            if isinstance(value, list):
+                for index, tensor in enumerate(value):
+                    if self._is_on_device(tensor):
+                        key = f"{name}[{index}]"
+                        taken[key], value[index], self._gaps[key] = tensor, None, (value, index)
+            elif self._is_on_device(value):
+                taken[name] = self._saved.pop(name)
+        return taken
+
+    def _is_on_device(self, tensor: Tensor) -> bool:
+        return tensor.device.type == self.device.type and tensor.numel() > 0
 
     def reload(self) -> None:
-        if self.parcel is not None:
-            self._saved |= self._step.host.unpack(self.parcel)
+        if self.parcel is None:
+            return
+        for key, tensor in self._step.host.unpack(self.parcel).items():
+            if key in self._gaps:
+                bundle, index = self._gaps.pop(key)
+                bundle[index] = tensor
+            else:
+                self._saved[key] = tensor
 
     def seed(self, draw: int, has_rows: bool) -> None:
         """Numbers that are not drawn for each row are the whole batch's, and so the same in every micro-batch."""

@@ -1,0 +1,337 @@
+"""Move a stage's operators into blocks, and leave its graphs with the calls and the operations on `ctx`."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from pipecompile.codegen.bundles import MIN_BUNDLE, SAVES, SavedBundle, saved_bundles
+from pipecompile.codegen.layers import (
+    MIN_OPERATORS,
+    Run,
+    count_operators,
+    find_layers,
+    split_into_runs,
+    with_parts_after_makers,
+)
+from pipecompile.codegen.variables import Names, block_name, layer_class, mark, parameter_name, unused
+from pipecompile.ir.block import Block, BlockCall, Bundle, OutlinedStage, unbundled
+from pipecompile.ir.ctx import SOURCES, Op
+from pipecompile.ir.graph import (
+    Phase,
+    body,
+    call_ctx,
+    context,
+    ctx_key,
+    ctx_op,
+    info,
+    is_eager,
+    new_graph,
+    operands,
+    result_types,
+    tensor_type,
+)
+from pipecompile.ir.operators import is_getitem, is_random, is_view, storage_of
+from pipecompile.ir.stage import StageGraphs
+
+MAX_SINGLES = 10
+"""More tensors go into a list, since CPython holds the arguments of a call that has over 30 until it returns."""
+
+_FETCHES = (*SOURCES, Op.LOAD, Op.PREPARED)
+_HANDOVERS = (*SAVES, Op.PUBLISH, Op.OUTPUT, Op.UPDATE)
+"""`ctx` keeps their values beyond the function's end, so it costs no memory that they wait for a block to return."""
+_INPUTS = "inputs"
+_STATE = (Op.WEIGHT, Op.GRAD, Op.BUFFER, Op.CONSTANT)
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    """A run, with the flat graph's values that its function takes and returns."""
+
+    run: Run
+    phase: Phase
+    arguments: tuple[Node | Bundle, ...]
+    results: tuple[Node | Bundle, ...]
+    loaded: Sequence[SavedBundle]
+    saved: Sequence[SavedBundle]
+
+    def key(self) -> Hashable:
+        """Calls with equal keys share a function."""
+        places = self.run.places
+
+        def wiring(value: Node | Bundle) -> Hashable:
+            if isinstance(value, Bundle):
+                return value.name, tuple(map(wiring, value.nodes))
+            return places[value], ctx_op(value) in _STATE
+
+        return self.phase, self.run.key, tuple(map(wiring, self.arguments)), tuple(map(wiring, self.results))
+
+
+def outline_blocks(
+    stage: StageGraphs, symbols: Sequence[sympy.Symbol], gradient_dtypes: Mapping[str, torch.dtype] | None = None
+) -> OutlinedStage:
+    """Make each layer, and what lies between layers, a call of a block. Equal layers call the same one.
+
+    h = relu(mm(x, weight("0.w"))); save("h", h); y = relu(mm(h, weight("1.w"))); send("y", y)
+    becomes   h = layer(x, weight("0.w")); save("h", h); y = layer(h, weight("1.w")); send("y", y)
+
+    The operators keep their order. A send, a recv, a random operator and an eager module each end a block.
+    `gradient_dtypes` only serves to give the gradients that blocks add into their right types.
+    """
+    graphs = {phase: _adding_in_place(graph, gradient_dtypes or {}) for phase, graph in stage.graphs.items()}
+    layers = find_layers([node for node in body(graphs[Phase.F]) if not ctx_op(node)])
+    runs = {phase: list(_runs(graph, layers)) for phase, graph in graphs.items()}
+    run_of = {node: run for phase in graphs for run in runs[phase] for node in run.nodes}
+    bundles = saved_bundles(graphs, run_of)
+    calls = {run: _call(run, phase, bundles) for phase in graphs for run in runs[phase]}
+
+    equal_calls: dict[Hashable, list[_Call]] = defaultdict(list)
+    for call in calls.values():
+        equal_calls[call.key()].append(call)
+    names = Names(graphs.values())
+    blocks: dict[str, Block] = {}
+    block_of: dict[_Call, Block] = {}
+    for group in equal_calls.values():
+        run = group[0].run
+        is_repeated = run.module and len(group) > 1
+        kind = layer_class(run.module, body(graphs[Phase.F])) if is_repeated else None
+        name = unused(block_name(run, group[0].phase, kind), blocks)
+        blocks[name] = _block(name, group, symbols, names)
+        block_of.update(dict.fromkeys(group, blocks[name]))
+
+    call_of = {node: calls[run] for node, run in run_of.items()}
+    outlined = {phase: _Caller(graph, call_of, block_of, bundles, names).build() for phase, graph in graphs.items()}
+    return OutlinedStage(stage.index, outlined, tuple(blocks.values()))
+
+
+def _adding_in_place(source: Graph, dtypes: Mapping[str, torch.dtype]) -> Graph:
+    """accumulate("w", g) becomes add_(grad("w"), g), so that a block need not hold g until it returns."""
+    if not any(ctx_op(node) is Op.ACCUMULATE for node in source.nodes):
+        return source
+    graph = new_graph()
+    copies = {context(source): context(graph)}
+    totals: dict[str, Node] = {}
+    for node in body(source):
+        if ctx_op(node) is Op.GRAD and ctx_key(node) in totals:
+            copies[node] = totals[ctx_key(node)]
+        elif ctx_op(node) is Op.ACCUMULATE and not _is_from_eager(gradient := operands(node)[0]):
+            name = ctx_key(node)
+            if name not in totals:
+                totals[name] = call_ctx(graph, Op.GRAD, name)
+                total_type = tensor_type(gradient).dense(dtype=dtypes.get(name))
+                totals[name].meta["info"] = replace(info(node), type=total_type)
+            addition = graph.call_function(torch.ops.aten.add_.Tensor, (totals[name], copies[gradient]))
+            addition.meta["info"] = replace(info(node), type=None)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].name = node.name
+            if ctx_op(node) is Op.GRAD:
+                totals[ctx_key(node)] = copies[node]
+    return graph
+
+
+def _is_from_eager(gradient: Node) -> bool:
+    """It may be None then, which `ctx.accumulate` skips."""
+    return is_getitem(gradient) and is_eager(operands(gradient)[0])
+
+
+def _runs(graph: Graph, layers: frozenset[str]) -> Iterator[Run]:
+    """Those that become blocks."""
+
+    def is_pure(node: Node) -> bool:
+        maker = operands(node)[0] if is_getitem(node) else node
+        return maker.op == "call_function" and not is_random(maker)
+
+    nodes = [node for node in body(graph) if ctx_op(node) not in _FETCHES and ctx_op(node) not in _HANDOVERS]
+    for can_move, stretch in groupby(with_parts_after_makers(nodes), is_pure):
+        if can_move:
+            for run in split_into_runs(list(stretch), layers):
+                if count_operators(run.nodes) >= MIN_OPERATORS:
+                    yield run
+
+
+def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle]) -> _Call:
+    """Single tensors come first, then bundles of saved ones, then the weights and their gradients."""
+    loaded = [bundle for bundle in bundles if bundle.reader is run]
+    saved = [bundle for bundle in bundles if bundle.maker is run]
+    loaded.sort(key=lambda bundle: run.places[bundle.loads[0]])
+    saved.sort(key=lambda bundle: (bundle.loaded_in.name, run.places[operands(bundle.saves[0])[0]]))
+
+    lists = [Bundle(f"from_{bundle.saved_in.name}", bundle.loads) for bundle in loaded]
+    prefix = f"{run.module}." if run.module else ""
+    for op in (Op.WEIGHT, Op.BUFFER, Op.GRAD):
+        members = [node for node in run.inputs if ctx_op(node) is op and ctx_key(node).startswith(prefix)]
+        if len(members) >= MIN_BUNDLE:
+            lists.append(Bundle(f"{op.value}s", tuple(sorted(members, key=ctx_key))))
+    in_lists = set(unbundled(lists))
+    singles = sorted((node for node in run.inputs if node not in in_lists), key=lambda node: ctx_op(node) in _STATE)
+    if len(singles) > MAX_SINGLES:
+        singles, lists = [], [Bundle(_INPUTS, tuple(singles)), *lists]
+
+    inside = {*run.nodes, *(save for bundle in saved for save in bundle.saves)}
+    own = [*run.outputs, *(load for bundle in loaded for load in bundle.loads)]
+    results: list[Node | Bundle] = [node for node in own if not inside.issuperset(node.users)]
+    for bundle in saved:
+        results.append(Bundle(f"for_{bundle.loaded_in.name}", tuple(operands(save)[0] for save in bundle.saves)))
+    return _Call(run, phase, (*singles, *lists), tuple(results), loaded, saved)
+
+
+def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol], names: Names) -> Block:
+    first = calls[0]
+    layers = [call.run.module for call in calls]
+    variables: dict[Node, str] = {}
+    for at, value in enumerate(first.arguments):
+        if isinstance(value, Node):
+            variables[value] = parameter_name(
+                [argument for call in calls if isinstance(argument := call.arguments[at], Node)], layers, names
+            )
+    for value in (*first.arguments, *first.results):
+        if isinstance(value, Bundle):
+            variables = names.of_bundle(value.nodes, first.run.module) | variables
+
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in unbundled(first.arguments)}
+    for node in first.run.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    returned = unbundled(first.results)
+    graph.output([copies[node] for node in returned]).meta["info"] = replace(info(first.run.nodes[-1]), type=None)
+
+    def storage(node: Node) -> Node:
+        """As far as the block can tell, for other calls may be given other views."""
+        while first.run.places[node] >= len(first.run.inputs) and is_view(node):
+            node = operands(node)[0]
+        return node
+
+    held = set(map(storage, returned)) | {node for node in first.run.inputs if ctx_op(node) in _STATE}
+    for node, copy in copies.items():
+        copy.meta["info"] = info(node)
+        mark(copy, variables.get(node) or names.of(node), is_held=storage(node) in held)
+
+    def copied(value: Node | Bundle) -> Node | Bundle:
+        if isinstance(value, Bundle):
+            return Bundle(value.name, tuple(copies[node] for node in value.nodes))
+        return copies[value]
+
+    constants = _constants(first.run.nodes, [*first.run.inputs, *returned])
+    used = {symbol for size in constants if isinstance(size, sympy.Basic) for symbol in size.free_symbols}
+    return Block(
+        name=name,
+        graph=graph,
+        symbols=tuple(symbol for symbol in symbols if symbol in used),
+        needs_device=any(isinstance(value, torch.device) and value.type != "cpu" for value in constants),
+        parameters=tuple(map(copied, first.arguments)),
+        results=tuple(map(copied, first.results)),
+        calls=tuple(BlockCall(call.run.module, (*unbundled(call.arguments), *call.run.nodes)) for call in calls),
+    )
+
+
+def _constants(operators: Sequence[Node], values: Sequence[Node]) -> list[Any]:
+    """The operators' arguments, and the values' sizes and strides."""
+    found: list[Any] = []
+    for node in operators:
+        map_aggregate((node.args, node.kwargs), found.append)
+    for node in values:
+        for tensor in result_types(node):
+            found += [*tensor.shape, *tensor.strides]
+    return found
+
+
+class _Caller:
+    """Copies a graph, with a call where each run's first node stands. What `ctx` holds is fetched when it is needed."""
+
+    def __init__(
+        self,
+        source: Graph,
+        call_of: Mapping[Node, _Call],
+        block_of: Mapping[_Call, Block],
+        bundles: Sequence[SavedBundle],
+        names: Names,
+    ) -> None:
+        self._nodes, self._call_of, self._block_of, self._names = body(source), call_of, block_of, names
+        self._bundle_of = {save: bundle for bundle in bundles for save in bundle.saves}
+        self._with_calls = {*self._bundle_of}
+        """The saves that follow a call, wherever they stood."""
+        for bundle in bundles:
+            self._with_calls.update(user for load in bundle.loads for user in load.users if ctx_op(user) in SAVES)
+        self._graph = new_graph()
+        self._copies = {context(source): context(self._graph)}
+        self._called: set[_Call] = set()
+        kept = (node for node in self._nodes if ctx_op(node) in (*_HANDOVERS, Op.SEND))
+        self._held = {storage_of(operands(node)[0]) for node in kept}
+
+    def build(self) -> Graph:
+        for node in self._nodes:
+            if node in self._call_of:
+                self._add_call(self._call_of[node])
+            elif ctx_op(node) is Op.OFFLOAD:
+                self._copy(node).update_arg(1, self._offloaded(ctx_key(node)))
+            elif node not in self._with_calls and not (ctx_op(node) in _FETCHES and node.users):
+                self._copy(node)
+        return self._graph
+
+    def _copy(self, node: Node) -> Node:
+        if node in self._call_of:
+            self._add_call(self._call_of[node])
+        elif node not in self._copies:
+            self._copies[node] = self._graph.node_copy(node, self._copy)
+            if node.users:
+                mark(self._copies[node], self._names.of(node), self._is_held(node))
+        return self._copies[node]
+
+    def _add_call(self, call: _Call) -> None:
+        if call in self._called:
+            return
+        self._called.add(call)
+        block, facts = self._block_of[call], info(call.run.nodes[0])
+        loaded = {bundle.loads: bundle for bundle in call.loaded}
+        arguments: list[Any] = []
+        for value in call.arguments:
+            if isinstance(value, Node):
+                arguments.append(self._argument(value))
+            elif value.nodes in loaded:
+                arguments.append(call_ctx(self._graph, Op.LOAD, loaded[value.nodes].key))
+                arguments[-1].meta["info"] = replace(facts, type=None)
+            else:
+                members = [self._argument(node) for node in value.nodes]
+                arguments.append(members if value.name == _INPUTS else tuple(members))
+        result = self._graph.call_function(operator.call, (block, call.run.module, *arguments))
+        result.meta["info"] = replace(facts, type=(None,) * len(call.results))
+
+        saved = iter(call.saved)
+        for index, value in enumerate(call.results):
+            part = self._graph.call_function(operator.getitem, (result, index))
+            if isinstance(value, Node):
+                part.meta["info"], self._copies[value] = info(value), part
+                mark(part, value.name if call.run.module else self._names.of(value), self._is_held(value))
+                for user in value.users:
+                    if user in self._with_calls and user not in self._bundle_of:
+                        self._copy(user)
+            else:
+                bundle = next(saved)
+                save = self._graph.call_method(str(bundle.saves[0].target), (context(self._graph), bundle.key, part))
+                part.meta["info"] = save.meta["info"] = replace(facts, type=None)
+                mark(part, value.name, is_held=True)
+
+    def _argument(self, node: Node) -> Node:
+        """Each call fetches its own weights, so that they need no variables."""
+        if ctx_op(node) in _STATE:
+            return self._graph.node_copy(node, self._copy)
+        return self._copy(node)
+
+    def _is_held(self, node: Node) -> bool:
+        storage = storage_of(node)
+        return storage in self._held or ctx_op(storage) in SOURCES
+
+    def _offloaded(self, keys: Sequence[str]) -> list[str]:
+        saves = (node for node in self._nodes if node in self._bundle_of)
+        bundle_keys = {ctx_key(save): self._bundle_of[save].key for save in saves}
+        return list(dict.fromkeys(bundle_keys.get(key, key) for key in keys))
