@@ -94,7 +94,7 @@ def find_layers(operators: Sequence[Node]) -> frozenset[str]:
 
     def repeated_children(parent: str) -> set[str]:
         large = filter(is_large, children[parent])
-        outlines = {module: tuple((node.target, info(node).type) for node in work[module]) for module in large}
+        outlines = {module: _outline(work[module]) for module in large}
         counts = Counter(outlines.values())
         return {module for module, outline in outlines.items() if counts[outline] > 1}
 
@@ -134,17 +134,34 @@ def split_into_runs(operators: Sequence[Node], layers: Container[str]) -> list[R
         else:
             stretches.append((layer, list(nodes)))
 
-    weight_free = _weight_free(operators)
     runs: list[Run] = []
     for layer, stretch in stretches:
-        if not layer:
-            runs.append(Run("", stretch))
-            continue
-        for call in _calls(stretch):
-            shared = _made_for_later_layers(call, weight_free)
-            runs.append(Run("", [node for node in call if node in shared]))
-            runs.append(Run(layer, [node for node in call if node not in shared]))
-    return [run for run in runs if run.nodes]
+        runs += [Run(layer, call) for call in _calls(stretch)] if layer else [Run("", stretch)]
+    if any(info(node).phase.is_backward for node in operators):
+        return runs
+    return _with_tables_first(runs, _weight_free(operators))
+
+
+def _with_tables_first(runs: Sequence[Run], weight_free: Container[Node]) -> list[Run]:
+    """A mask or a table of positions is made where it is first read, which makes the first layer unlike the others.
+
+    So it moves to before that layer, if that leaves a layer like a later one. The later one begins with the table
+    made, and in a forward pass with no less memory in use, so the peak stays. A backward pass frees memory as it goes.
+    """
+    result: list[Run] = []
+    for at, run in enumerate(runs):
+        shared = _made_for_later(run, weight_free) if run.module else set()
+        rest = [node for node in run.nodes if node not in shared]
+        if shared and any(_outline(rest) == _outline(later.nodes) for later in runs[at + 1 :]):
+            result += [Run("", [node for node in run.nodes if node in shared]), Run(run.module, rest)]
+        else:
+            result.append(run)
+    return [run for run in result if run.nodes]
+
+
+def _outline(nodes: Sequence[Node]) -> Hashable:
+    """A rough key, for nodes that may well be equal."""
+    return tuple((node.target, info(node).type) for node in nodes)
 
 
 def _is_numbered(module: str) -> bool:
@@ -170,7 +187,7 @@ def _calls(stretch: list[Node]) -> Iterator[list[Node]]:
         at for at, node in enumerate(stretch) if node.target == first.target and info(node).origin == info(first).origin
     ]
     calls = [stretch[start:stop] for start, stop in pairwise([*starts, len(stretch)])]
-    outlines = {tuple(node.target for node in call) for call in calls}
+    outlines = set(map(_outline, calls))
     if len(outlines) < len(calls) and all(count_operators(call) >= MIN_OPERATORS for call in calls):
         yield from calls
     else:
@@ -188,17 +205,11 @@ def _weight_free(operators: Sequence[Node]) -> set[Node]:
     return found
 
 
-def _made_for_later_layers(call: Sequence[Node], weight_free: Container[Node]) -> set[Node]:
-    """A mask or a table is made where it is first read, which would make the first layer unlike the others.
-
-    Making it before that layer raises no peak of memory, since the next layer holds it from start to end.
-    """
-    own = set(call)
-    read_later = [
-        node
-        for node in call
-        if node in weight_free and any(user not in own and not ctx_op(user) for user in node.users)
-    ]
+def _made_for_later(run: Run, weight_free: Container[Node]) -> set[Node]:
+    """The weight-free values of a run that later operators read, with all that it takes to make them."""
+    own = set(run.nodes)
+    tables = (node for node in run.outputs if node in weight_free)
+    read_later = [node for node in tables if any(user not in own and not ctx_op(user) for user in node.users)]
     shared = set(ancestors(read_later, skip=lambda node: node not in own))
     return shared | {user for node in shared for user in node.users if is_getitem(user)}
 

@@ -203,7 +203,8 @@ def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol], n
     for node in first.run.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     returned = unbundled(first.results)
-    graph.output([copies[node] for node in returned]).meta["info"] = replace(info(first.run.nodes[-1]), type=None)
+    output = graph.output([copies[node] for node in returned])
+    output.meta["info"] = replace(info(first.run.nodes[-1]), type=None, phase=first.phase)
 
     def storage(node: Node) -> Node:
         """As far as the block can tell, for other calls may be given other views."""

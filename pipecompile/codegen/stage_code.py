@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import dropwhile
 from typing import Any
 
 import sympy
@@ -94,13 +95,10 @@ class _StageStatements(Statements):
             self._taken.update(self._table(node, members) for members in node.args if _is_table(members))
 
     def lines(self) -> Iterator[str]:
+        lines = list(dropwhile(lambda line: not line, super().lines()))
         if self._in_live:
-            yield f"{_LIVE} = {{}}  # tensors that a block frees: popping hands it the only reference"
-        is_first = not self._in_live
-        for line in super().lines():
-            if line or not is_first:
-                yield line
-            is_first = False
+            yield from (f"{_LIVE} = {{}}  # tensors that a block frees: popping hands it the only reference", "")
+        yield from lines
 
     def _inline(self) -> None:
         super()._inline()

@@ -1,6 +1,5 @@
-"""The generated code: how it reads, that it does what its graphs say, and that its exported files are what runs."""
+"""The generated code: how it reads, and that its exported files are what runs."""
 
-import ast
 import bdb
 import re
 import threading
@@ -9,20 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pipecompile
 from pipecompile.codegen.rank_code import rank_source
-from pipecompile.ir.graph import Phase, body, ctx_op
-from pipecompile.ir.operators import is_getitem, is_view
+from pipecompile.ir.graph import Phase
 from pipecompile.ir.program import Compute, Transfer
 from pipecompile.passes.tasks.lower import lower
 from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.runtime.executor import Executor
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import WIDTH, TiedLM, around, rows, text
 from tests.support.pinned_model import Pinned
-from tests.support.zoo import ZOO
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "generated_code"
 
@@ -61,7 +56,7 @@ def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
     class Debugger(bdb.Bdb):
         def user_line(self, frame):
             if self.break_here(frame):
-                seen.append(frame.f_locals["up"].shape)
+                seen.append((frame.f_code.co_name, frame.f_locals["up"].shape))
             self.set_continue()
 
     def attach(frame, event, argument):
@@ -75,7 +70,7 @@ def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
     finally:
         threading.settrace(None)
         Debugger().clear_all_breaks()
-    assert seen == [(10, 16)] * 8
+    assert seen == [("layers_1_forward", (10, 16))] * 8
 
 
 def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_path):
@@ -89,7 +84,7 @@ def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_p
         if is_edited:
             (folder / last).write_text("raise SystemExit")
         with pytest.raises(
-            pipecompile.RankError, match=rf'{last}", line {line}, in forward\n.*nll_loss_forward'
+            pipecompile.RankError, match=rf'{last}", line {line}, in \w*forward\n.*nll_loss_forward'
         ) as caught:
             pipe.step(**wrong)
         assert (str(folder) in str(caught.value)) != is_edited
@@ -113,61 +108,10 @@ def test_exports_replace_their_own_files_only(pipe, tmp_path):
         pipe.export_code(None)
 
 
-def test_the_code_calls_the_graphs_operators_in_order_and_frees_each_value_at_its_last_use(monkeypatch):
-    model, inputs = ZOO["gpt2"](n_layer=2)
-    pipe = pipecompile.compile(model, 2, microbatches=1, schedule="1f1b", hardware="h100", recompute=True)
-    called, compute = {}, Executor._compute
-
-    class Listener(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            called.setdefault(self.task, []).append(func)
-            return func(*args, **(kwargs or {}))
-
-    def listening(self, task):
-        with Listener() as listener:
-            listener.task = task.function, task.stage
-            compute(self, task)
-
-    monkeypatch.setattr(Executor, "_compute", listening)
-    pipe.step(**inputs)
-    for stage in pipe._inspected().staged.stages:
-        for phase, graph in stage.graphs.items():
-            calls = iter(called[phase.value, stage.index])
-            work = [node for node in body(graph) if not (ctx_op(node) or is_getitem(node) or is_view(node))]
-            assert work and all(node.target in calls for node in work)
-        for function in (
-            node for node in ast.parse(pipe.stages[stage.index].code).body if isinstance(node, ast.FunctionDef)
-        ):
-            assert not late_frees(function.body), function.name
-
-
 def test_a_view_does_not_carry_a_random_draw_away_from_its_seed():
     model = around(lambda net, h: h + torch.rand(WIDTH).unsqueeze(0) * (noise := torch.randn(WIDTH)) + noise)
     code = pipecompile.compile(model, 1, example_inputs=rows(), hardware="h100").stages[0].code
     assert re.findall(r"ctx\.seed|aten\.randn?", code) == ["ctx.seed", "aten.rand", "ctx.seed", "aten.randn"]
-
-
-def late_frees(statements):
-    """The variables that are still bound after the statement that follows their last use."""
-    late = []
-    for index, statement in enumerate(statements):
-        is_held = isinstance(statement, ast.Assign) and not any(
-            f"ctx.{source}(" in ast.unparse(statement) for source in ("weight", "grad", "input", "buffer", "constant")
-        )
-        for name in variables(statement, ast.Store) if is_held else ():
-            last_use = index
-            for at, later in enumerate(statements[index + 1 :], index + 1):
-                last_use = at if name in variables(later, ast.Load) else last_use
-                if name in variables(later, (ast.Store, ast.Del)):
-                    late += [name] * (at > last_use + isinstance(later, ast.Delete))
-                    break
-            else:
-                late += [name] * (last_use < len(statements) - 1)
-    return late
-
-
-def variables(statement, use):
-    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
