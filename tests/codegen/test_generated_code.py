@@ -56,7 +56,7 @@ def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
     class Debugger(bdb.Bdb):
         def user_line(self, frame):
             if self.break_here(frame):
-                seen.append((frame.f_code.co_name, frame.f_locals["up"].shape))
+                seen.append((frame.f_code.co_name, frame.f_locals["up_view"].shape))
             self.set_continue()
 
     def attach(frame, event, argument):
@@ -70,7 +70,7 @@ def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
     finally:
         threading.settrace(None)
         Debugger().clear_all_breaks()
-    assert seen == [("layers_1_forward", (10, 16))] * 8
+    assert seen == [("layers_1_forward", (2, 5, 16))] * 8
 
 
 def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_path):
