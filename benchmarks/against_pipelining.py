@@ -1,8 +1,8 @@
 """Time a training step against torch.distributed.pipelining, and against no pipeline at all.
 
-    python benchmarks/against_pipelining.py
-    python benchmarks/against_pipelining.py --inductor --workloads front_heavy wide_middle
-    python benchmarks/against_pipelining.py --device cuda --ranks 4 --width 2048 --length 2048 --autocast bfloat16
+    python -m benchmarks.against_pipelining
+    python -m benchmarks.against_pipelining --inductor --workloads front_heavy wide_middle
+    python -m benchmarks.against_pipelining --device cuda --ranks 4 --width 2048 --length 2048 --autocast bfloat16
 
 It starts one-thread ranks under torchrun. The contenders take turns, step by step, in the same processes, and each
 figure is a median. All get the same model, batch and micro-batches, and must give the eager model's gradients.
@@ -23,7 +23,8 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from contenders import (
+
+from benchmarks.contenders import (
     Ideal,
     Ours,
     Peer,
@@ -40,9 +41,9 @@ from contenders import (
     timed,
     torchrun,
 )
-from jobs import note
-from peer_sweep import STAGES_PER_RANK, sweep
-from workloads import MORE_WORKLOADS, WORKLOADS
+from benchmarks.peer_sweep import STAGES_PER_RANK, sweep
+from benchmarks.workloads import MORE_WORKLOADS, WORKLOADS
+from tests.support.jobs import note
 
 ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS
 BASELINES, BACKENDS = ["ideal", "equal", "tuned"], {"ours": {}, "inductor": {"backend": "inductor"}}

@@ -7,7 +7,6 @@ import copy
 import os
 import statistics
 import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,9 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
-from workloads import Workload, token_loss
 
 import pipecompile
+from benchmarks.workloads import Workload, token_loss
+from tests.support import launching
+from tests.support.jobs import search_path
 
 WARM_UP_STEPS = 2
 
@@ -175,9 +176,8 @@ def check_gradients(contenders, task):
 
 def torchrun(ranks, arguments, **streams):
     """Start a script with one thread per rank."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc-per-node={ranks}", *arguments]
-    return subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, **streams)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": search_path()}
+    return subprocess.Popen([*launching.torchrun(ranks), *arguments], env=environment, **streams)
 
 
 def join_ranks(kind):

@@ -1,7 +1,7 @@
 """Bring about each failure under each launch, and check what every process is told, and how soon.
 
-    python benchmarks/failures.py [--launches python torchrun nodes] [--only kill stop] [--jobs 4] [--verbose]
-    python benchmarks/failures.py --device cuda --ranks 2 --launches nodes --jobs 8     # on a single GPU
+    python -m benchmarks.failures [--launches python torchrun nodes] [--only kill stop] [--jobs 4] [--verbose]
+    python -m benchmarks.failures --device cuda --ranks 2 --launches nodes --jobs 8     # on a single GPU
 
 "nodes" is two torchruns on loopback, the first with rank 0 and the second with the others. Linux only.
 """
@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobs import LAUNCHES, Job, clean_up_at_sigterm, commands, until
+from tests.support.jobs import LAUNCHES, Job, clean_up_at_sigterm, commands, until
 
 SCRIPT = Path(__file__).with_name("faulty_script.py")
 START_SECONDS = 240

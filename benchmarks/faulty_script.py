@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from jobs import note
 from torch import nn
 
 import pipecompile
+from tests.support.jobs import note
 
 WIDTH = 8
 GIL_SECONDS = 16

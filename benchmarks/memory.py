@@ -14,9 +14,9 @@ import torch
 import pipecompile
 from benchmarks.parts import run_parts
 from benchmarks.published import PIPEOFFLOAD, offload_case
-from benchmarks.transformer import Transformer
 from benchmarks.validator import validate
 from pipecompile import Hardware, PlanError, plan_layers
+from tests.support.transformer import Transformer
 
 GIB = 2**30
 

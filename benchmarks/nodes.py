@@ -1,6 +1,6 @@
 """Train on two torchrun nodes in network namespaces of their own; then cut their link, and restart after a kill.
 
-    sudo python benchmarks/nodes.py [--only cut restart] [--timeout 600]
+    sudo python -m benchmarks.nodes [--only cut restart] [--timeout 600]
 
 Every step's gradients are compared with eager's. It needs Linux, root and iproute2, and removes its namespaces.
 """
@@ -14,7 +14,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from jobs import TORCHRUN, Job, clean_up_at_sigterm, until
+from tests.support.jobs import Job, clean_up_at_sigterm, until
+from tests.support.launching import TORCHRUN
 
 SCRIPT = Path(__file__).with_name("faulty_script.py")
 ADDRESSES = ("10.231.0.1", "10.231.0.2")

@@ -1,7 +1,7 @@
 """Time what a step costs beyond its operators.
 
-    python benchmarks/overhead.py launch [--workload uniform]
-    python benchmarks/overhead.py microbatch
+    python -m benchmarks.overhead launch [--workload uniform]
+    python -m benchmarks.overhead microbatch
 
 launch      The same plan from plain python and under torchrun. Both sets of ranks stay up and take turns.
 microbatch  A tiny model with ever more one-row micro-batches, against torch.distributed.pipelining's 1F1B. A line
@@ -20,7 +20,9 @@ from subprocess import PIPE
 
 import torch
 import torch.distributed as dist
-from contenders import (
+from torch import nn
+
+from benchmarks.contenders import (
     Ours,
     Peer,
     Setup,
@@ -36,8 +38,7 @@ from contenders import (
     timed,
     torchrun,
 )
-from torch import nn
-from workloads import MORE_WORKLOADS, WORKLOADS, Workload
+from benchmarks.workloads import MORE_WORKLOADS, WORKLOADS, Workload
 
 LAUNCH_TARGET = 0.03
 MICROBATCHES_PER_RANK = (2, 4, 8, 16)

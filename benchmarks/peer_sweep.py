@@ -7,8 +7,9 @@ from itertools import combinations, pairwise
 
 import torch
 import torch.distributed as dist
-from contenders import Peer, Setup, clock, equal_cuts, say, take_turns, timed
-from workloads import token_loss
+
+from benchmarks.contenders import Peer, Setup, clock, equal_cuts, say, take_turns, timed
+from benchmarks.workloads import token_loss
 
 STAGES_PER_RANK = {"1F1B": [1], "Interleaved1F1B": [2, 3], "InterleavedZeroBubble": [2, 3], "ZBVZeroBubble": [2]}
 CUTS_TRIED, FINALISTS, BEAM = 3, 3, 32

@@ -16,7 +16,7 @@ import torch
 
 import pipecompile
 from benchmarks.parts import run_parts
-from benchmarks.transformer import Transformer
+from tests.support.transformer import Transformer
 
 MIB = 2**20
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,6 +1,6 @@
 """Train for 2,000 steps of varying rows and length, and check that memory, threads and open files stay level.
 
-    python benchmarks/soak.py [--launches python torchrun] [--steps 2000] [--ranks 2] [--device cuda]
+    python -m benchmarks.soak [--launches python torchrun] [--steps 2000] [--ranks 2] [--device cuda]
 
 The loop has AdamW, a scheduler, clipping, dropout, a tied weight, evaluations, and a step in 25 that fails. Each
 process is measured after the first quarter of the steps, and at the end. Linux only.
@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jobs import LAUNCHES, Job, clean_up_at_sigterm, commands, note, until
+from tests.support.jobs import LAUNCHES, Job, clean_up_at_sigterm, commands, note, until
 
 VOCABULARY, WIDTH = 101, 32
 MAX_GROWTH_MIB = 4

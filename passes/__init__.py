@@ -1,27 +1,30 @@
-"""The graph passes, one to a file, in the order in which they run. This folder installs as `pipecompile.passes`.
+"""The passes, in the order in which they run. This folder installs as `pipecompile.passes`.
 
-simplify ... hoist_casts         the same for any cuts: `prepare_graph` below
-split_layers                     layers that are too large to balance become pieces, if the planner wants that
-units                            where a cut may fall; the planner then chooses among those places
-split_backward                   B and W; from here to seed_random the passes follow a plan: `stage_graphs` below
-partition                        a graph per stage and phase, with send, recv, save and load
-recompute, offload               what the plan does not hold on the device
-seed_random                      the same random numbers under any plan
-lower                            a plan becomes each rank's instructions
-verify                           which cannot deadlock
+canonicalize/   bring the captured graph into a few forms          |
+microbatch/     turn the whole batch's graph into a micro-batch's  | GRAPH_PASSES, the same for any plan
+optimize/       make it faster or smaller                          |
+shard/          cut layers that are too large into shards, if the plan says so
+stages/         cut the graph into stages (`stage_graphs`), then run STAGE_PASSES on each
+tasks/          turn the plan's tasks into each rank's instructions, and prove that those cannot deadlock
+
+analysis/ has no passes. It holds what they ask about a graph: where an axis goes, and where a cut may fall.
+
+A pass takes the IR and returns it, and may edit its graphs in place. The IR is a `Joint` before the cut and a
+`StageGraphs` after it. To add a pass, write a file in the folder of its kind, and list the function below.
 """
 
-from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from torch.fx import Node
-
-from pipecompile.ir.graph import Joint, Phase, info
-from pipecompile.ir.plan import KEEP, Plan
+from pipecompile.ir.graph import Joint
+from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel
+from pipecompile.ir.shards import Splits
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.passes.analysis.units import CutPoints
+from pipecompile.ir.verifier import verify_ir
 from pipecompile.passes.canonicalize.count_labels import count_labels
 from pipecompile.passes.canonicalize.separate_gradients import separate_gradients
 from pipecompile.passes.canonicalize.simplify import simplify
@@ -34,19 +37,30 @@ from pipecompile.passes.optimize.hoist_casts import hoist_casts
 from pipecompile.passes.optimize.keep_alignment import keep_alignment
 from pipecompile.passes.optimize.share_masks import share_masks
 from pipecompile.passes.optimize.trim_backward import trim_backward
+from pipecompile.passes.shard.split_layers import split_layers
+from pipecompile.passes.stages.locate_plan import locate_plan
 from pipecompile.passes.stages.offload import offload
 from pipecompile.passes.stages.partition import partition
 from pipecompile.passes.stages.recompute import recompute
 from pipecompile.passes.stages.seed_random import seed_random
 from pipecompile.passes.stages.split_backward import split_backward
 
-GRAPH_PASSES = (
+IR = TypeVar("IR", Joint, StageGraphs)
+Pass = Callable[[IR], IR]
+"""The one signature. A pass that has options, such as `split_backward`, gets them through `functools.partial`."""
+Observer = Callable[[str, Joint | StageGraphs], object]
+"""Is shown each pass's name and result, before the next pass edits it."""
+
+GRAPH_PASSES: tuple[Pass[Joint], ...] = (
+    # canonicalize/
     simplify,
     count_labels,
     separate_gradients,
     split_convolutions,
+    # microbatch/
     pool_statistics,
     split_batch,
+    # optimize/
     fuse_rms_norm,
     share_masks,
     trim_backward,
@@ -55,45 +69,45 @@ GRAPH_PASSES = (
     hoist_casts,
 )
 
-Observer = Callable[[str, Joint | StageGraphs], object]
-"""Is shown each pass's name and result, before the next pass edits it."""
+STAGE_PASSES: tuple[Pass[StageGraphs], ...] = (
+    recompute,
+    offload,
+    seed_random,
+)
 
 
-def prepare_graph(joint: Joint, observe: Observer = lambda name, result: None) -> Joint:
-    for graph_pass in GRAPH_PASSES:
-        joint = graph_pass(joint)
-        joint.graph.lint()
-        observe(graph_pass.__name__, joint)
-    return joint
+def run_passes(passes: Iterable[Pass[IR]], ir: IR, observe: Observer | None = None) -> IR:
+    """Run the passes in order, and the verifier after each."""
+    for a_pass in passes:
+        ir = a_pass(ir)
+        _check((a_pass.func if isinstance(a_pass, partial) else a_pass).__name__, ir, observe)
+    return ir
+
+
+def prepare_graph(joint: Joint, observe: Observer | None = None) -> Joint:
+    return run_passes(GRAPH_PASSES, joint, observe)
+
+
+def with_shards(joint: Joint, splits: Splits, observe: Observer | None = None) -> Joint:
+    """A new graph in which these weights are shards. Without any, the same graph."""
+    return run_passes([partial(split_layers, splits=splits)], joint, observe) if splits else joint
 
 
 def stage_graphs(
-    joint: Joint, plan: Plan, sizes: Sizes, observe: Observer = lambda name, result: None
+    joint: Joint, plan: Plan, sizes: Sizes, observe: Observer | None = None
 ) -> tuple[tuple[StageGraphs, ...], tuple[Channel, ...]]:
-    """The plan may have been made for another trace of the model."""
-    assert plan.binding is not None
-    levels = plan.recomputed or (KEEP,) * len(plan.layers)
-    changes = (layer for layer in range(1, len(levels)) if levels[layer] != levels[layer - 1])
-    firsts = sorted({*changes, *(span.start for span in plan.stages)})
-    cut_points = CutPoints(joint, sizes)
-    positions = [0, *cut_points.locate([plan.binding.cuts[layer - 1] for layer in firsts[1:]])]
-    cuts = [positions[firsts.index(span.start)] for span in plan.stages[1:]]
-    stages, channels = partition(split_backward(joint, cut_points.units(len(plan.stages), forced=cuts)), cuts)
-    observe("split_backward", joint)
+    """Cut the graph as the plan says. Returns the stages, and the channels between them."""
+    cuts, units, stage_plans = locate_plan(joint, plan, sizes)
+    joint = run_passes([partial(split_backward, units=units)], joint, observe)
+    stages, channels = partition(joint, cuts)
+    finished = []
+    for stage, stage_plan in zip(stages, stage_plans, strict=True):
+        _check("partition", stage, observe)
+        finished.append(run_passes(STAGE_PASSES, replace(stage, plan=stage_plan), observe))
+    return tuple(finished), channels
 
-    def finished(stage: StageGraphs, span: range) -> StageGraphs:
-        def level_of(node: Node) -> int:  # a mask or a table may come from before the stage
-            return levels[max(span.start, firsts[bisect_right(positions, info(node).position) - 1])]
 
-        observe("partition", stage)
-        if Phase.B in stage.graphs and any(levels[span.start : span.stop]):
-            stage = recompute(stage, level_of, sizes)
-        observe("recompute", stage)
-        if Phase.B in stage.graphs and stage.index in offloaded:
-            stage = offload(stage)
-        observe("offload", stage)
-        observe("seed_random", stage := seed_random(stage))
-        return stage
-
-    offloaded = plan.offloaded_stages
-    return tuple(map(finished, stages, plan.stages)), channels
+def _check(name: str, ir: Joint | StageGraphs, observe: Observer | None) -> None:
+    verify_ir(ir, after=name)
+    if observe is not None:
+        observe(name, ir)

@@ -11,7 +11,7 @@ import time
 from benchmarks.gpu.arguments import read_arguments
 from benchmarks.gpu.part import NO_GPU, REPORTED_FAILURES
 from benchmarks.gpu.results import Results
-from benchmarks.jobs import clean_up_at_sigterm, search_path
+from tests.support.jobs import clean_up_at_sigterm, search_path
 
 GRACE_SECONDS = 10
 """For a part to end the processes that it has started."""

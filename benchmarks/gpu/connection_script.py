@@ -9,8 +9,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from benchmarks.jobs import note
 from pipecompile.runtime.transport import DistributedTransport
+from tests.support.jobs import note
 
 MIB = 2**20
 MESSAGE_BYTES = 32 * MIB

@@ -10,7 +10,7 @@ import torch
 
 import pipecompile
 from benchmarks.gpu.one_rank import GIB, become_the_rank, check_peak, clock, planned_figures, release_memory
-from benchmarks.transformer import Transformer
+from tests.support.transformer import Transformer
 
 BLOCKS, VOCABULARY, MICROBATCHES = 2, 1024, 8
 WARM_UP_STEPS, TIMED_STEPS = 2, 5

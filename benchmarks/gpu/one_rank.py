@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from benchmarks.jobs import free_port
+from tests.support.jobs import free_port
 
 GIB = 2**30
 PEAK_TOLERANCE = 0.03

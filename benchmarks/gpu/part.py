@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.gpu.arguments import read_arguments
 from benchmarks.gpu.results import Results
-from benchmarks.jobs import clean_up_at_sigterm
+from tests.support.jobs import clean_up_at_sigterm
 
 REPORTED_FAILURES, NO_GPU = 3, 4
 """Exit statuses. Any other but 0 is a crash."""

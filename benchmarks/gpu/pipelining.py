@@ -4,7 +4,8 @@ import tempfile
 
 import torch
 
-from benchmarks.jobs import ROOT, Job, commands
+from tests.support.jobs import Job, commands
+from tests.support.launching import ROOT
 
 WORKLOADS = ["uniform", "big_vocab", "hybrid"]
 SIZES = ["--width=2048", "--length=2048", "--autocast=bfloat16", "--steps=5"]

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from benchmarks.jobs import ROOT
+from tests.support.launching import ROOT
 
 MARKERS = "models or cuda_trace or gpu"
 ELSEWHERE = "tests/end_to_end/test_cuda.py::test_two_ranks_train_over_nccl"

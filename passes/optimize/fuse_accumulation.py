@@ -30,7 +30,7 @@ def fuse_accumulation(joint: Joint) -> Joint:
             joint.graph.erase_node(sink)
     remove_dead_nodes(joint.graph)
     for node in body(joint.graph):
-        if op_name(node) == "ctx.eager_backward":  # a parameter that the module does not use must get no gradient
+        if node.target == Op.EAGER_BACKWARD.value:  # a parameter that the module does not use must get no gradient
             parts = [part for part in node.users if all(ctx_op(user) is Op.ACCUMULATE for user in part.users)]
             node.update_kwarg("optional", [part.args[1] for part in parts])
     return joint

@@ -18,7 +18,10 @@ def offload(stage: StageGraphs) -> StageGraphs:
 
     The rank's program says when the copies start, and skips a micro-batch that has no time for them.
     """
-    forward, reader = stage.graphs[Phase.F], Phase.R if Phase.R in stage.graphs else Phase.B
+    if Phase.B not in stage.graphs or not stage.plan.is_offloaded:
+        return stage
+    forward = stage.graphs[Phase.F]
+    reader = Phase.R if Phase.R in stage.graphs else Phase.B
     names = [ctx_key(node) for node in body(forward) if ctx_op(node) in (Op.SAVE, Op.CHECKPOINT) and _is_own(node)]
     call_ctx(forward, Op.OFFLOAD, names).meta["info"] = Info(None, Origin(), Phase.F, 0)
     graph = stage.graphs[reader]

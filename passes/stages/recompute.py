@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import replace
 
 from torch.fx import Graph, Node
@@ -13,13 +13,13 @@ from pipecompile.ir.graph import Phase, ancestors, body, call_ctx, context, ctx_
 from pipecompile.ir.operators import is_random, remove_dead_nodes, storage_of
 from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP
 from pipecompile.ir.sizes import Sizes
-from pipecompile.ir.stage import StageGraphs
+from pipecompile.ir.stage import StageGraphs, StagePlan
 from pipecompile.passes.optimize.share_masks import masks_of
 
 _ALWAYS_THERE = (*SOURCES, Op.PREPARED)
 
 
-def recompute(stage: StageGraphs, level_of: Callable[[Node], int], sizes: Sizes) -> StageGraphs:
+def recompute(stage: StageGraphs) -> StageGraphs:
     """Give a stage an R graph, which makes the values of the chosen nodes again from checkpoints.
 
     F: x = recv("x"); h = relu(mm(x, w)); save("h", h)
@@ -28,13 +28,11 @@ def recompute(stage: StageGraphs, level_of: Callable[[Node], int], sizes: Sizes)
 
     R repeats no output, message or buffer update. `seed_random` makes it draw the numbers that F drew.
     """
+    if Phase.B not in stage.graphs or not stage.plan.recomputes:
+        return stage
     forward = stage.graphs[Phase.F]
     saves = {operands(node)[0]: node for node in body(forward) if ctx_op(node) is Op.SAVE}
-    saved = set(map(storage_of, saves))
-    light = [node for node in cheap_to_remake(body(forward), saved, sizes) if level_of(node) == REDO_CHEAP]
-    again = {node for node in body(forward) if not ctx_op(node) and level_of(node) == REDO_ALL}
-    again.update(node for node in remaking(light, saved) if not ctx_op(node))
-    again.update(_making_masks(again, body(forward), sizes))
+    again = _nodes_to_repeat(body(forward), set(map(storage_of, saves)), stage.plan)
 
     def is_checkpoint(node: Node) -> bool:
         return storage_of(node) not in again and ctx_op(storage_of(node)) not in _ALWAYS_THERE
@@ -50,7 +48,16 @@ def recompute(stage: StageGraphs, level_of: Callable[[Node], int], sizes: Sizes)
         _keep(value, Op.CHECKPOINT)
     remove_dead_nodes(forward)
     graphs = {**stage.graphs, Phase.R: graph}
-    return StageGraphs(stage.index, {phase: graphs[phase] for phase in Phase if phase in graphs})
+    return replace(stage, graphs={phase: graphs[phase] for phase in Phase if phase in graphs})
+
+
+def _nodes_to_repeat(forward: Sequence[Node], saved: Container[Node], plan: StagePlan) -> set[Node]:
+    """All operators of the layers that are recomputed whole, and the cheap ones of those recomputed selectively."""
+    cheap = [node for node in cheap_to_remake(forward, saved, plan.sizes) if plan.level_of(node) == REDO_CHEAP]
+    again = {node for node in forward if not ctx_op(node) and plan.level_of(node) == REDO_ALL}
+    again.update(node for node in remaking(cheap, saved) if not ctx_op(node))
+    again.update(_making_masks(again, forward, plan.sizes))
+    return again
 
 
 def cheap_to_remake(forward: Iterable[Node], saved: Container[Node], sizes: Sizes) -> list[Node]:

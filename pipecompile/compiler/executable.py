@@ -1,27 +1,22 @@
-"""From a trace to what the ranks load: the passes that depend on the cuts, then those that depend on the plan."""
+"""The results of a compilation: the stages, and the programs that the ranks load."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from pipecompile.capture.trace import Trace
 from pipecompile.codegen.rank_code import rank_source
-from pipecompile.codegen.stage_code import stage_source
 from pipecompile.compiler.strategy import Strategy
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
-from pipecompile.ir.program import Channel, Program
+from pipecompile.ir.program import Channel, Instruction, Program
 from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.shards import shards_of
-from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs, ranks_using
-from pipecompile.passes import stage_graphs
-from pipecompile.passes.shard.split_layers import split_layers
-from pipecompile.passes.tasks.lower import lower
-from pipecompile.passes.tasks.verify import verify
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +24,7 @@ class Staged:
     """A trace cut into stages. It serves any number of micro-batches."""
 
     trace: Trace
-    """Its graph has the weights whole, also where the stages have pieces."""
+    """Its graph has the weights whole, also where the stages have shards."""
     training: bool
     strategy: Strategy
     stages: tuple[StageGraphs, ...]
@@ -39,6 +34,8 @@ class Staged:
 
 @dataclass(frozen=True, eq=False)
 class Executable:
+    """The stages with a schedule for one number of micro-batches."""
+
     staged: Staged
     plan: Plan
     programs: tuple[Program, ...]
@@ -63,26 +60,23 @@ class Executable:
         }
 
 
-def cut_into_stages(trace: Trace, training: bool, strategy: Strategy, sizes: Sizes, backend: str) -> Staged:
-    stages, channels = stage_graphs(split_layers(trace.joint, strategy.splits), strategy.plan, sizes)
-    code = tuple(stage_source(stage, list(trace.joint.sizes), backend) for stage in stages)
-    return Staged(trace, training, strategy, stages, channels, code)
-
-
-def build_programs(staged: Staged, plan: Plan, replicas: Replicas, backend: str) -> Executable:
-    instructions = lower(plan, staged.stages, staged.channels)
-    verify(instructions, staged.channels, plan.placement)
-    nodes = [node for stage in staged.stages for node in stage.nodes()]
+def rank_programs(
+    staged: Staged, plan: Plan, instructions: Sequence[Sequence[Instruction]], backend: str
+) -> tuple[Program, ...]:
+    """All that each rank needs to run its instructions."""
     joint = staged.trace.joint
-    draws = frozenset(["torch"] * any(map(is_random, nodes))).union(*(call.draws for call in joint.eager.values()))
-    constants = (node for node in nodes if ctx_op(node) is Op.CONSTANT)
+    nodes = [node for stage in staged.stages for node in stage.nodes()]
+    draws = {generator for call in joint.eager.values() for generator in call.draws}
+    if any(map(is_random, nodes)):
+        draws.add("torch")
+    constants = [node for node in nodes if ctx_op(node) is Op.CONSTANT]
     cpu_constants = frozenset(ctx_key(node) for node in constants if tensor_type(node).device.type == "cpu")
     splits = staged.strategy.splits
     gradient_dtypes = {
         shard.label: dtype for name, dtype in joint.gradient_dtypes.items() for shard in shards_of(name, splits)
     }
-    saves = bool(plan.recomputed or plan.host_steps)
-    programs = tuple(
+    saves_memory = bool(plan.recomputed or plan.host_steps)
+    return tuple(
         Program(
             rank=rank,
             code=rank_source(rank, plan, instructions[rank]),
@@ -92,11 +86,10 @@ def build_programs(staged: Staged, plan: Plan, replicas: Replicas, backend: str)
             microbatches=plan.microbatches,
             split_inputs=joint.split_inputs,
             cpu_constants=cpu_constants,
-            draws=draws,
+            draws=frozenset(draws),
             gradient_dtypes=gradient_dtypes,
-            is_frugal=saves or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
+            is_frugal=saves_memory or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
             backend=backend,
         )
         for rank in range(plan.ranks)
     )
-    return Executable(staged, plan, programs, replicas)

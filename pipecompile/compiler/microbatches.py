@@ -11,10 +11,11 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.trace import Trace
 from pipecompile.compiler.options import Options
-from pipecompile.compiler.strategy import usual_microbatches
+from pipecompile.compiler.strategy import Strategy, usual_microbatches
 from pipecompile.errors import PlanError
 from pipecompile.ir.graph import CrossSample
 from pipecompile.ir.replicas import split_rows
+from pipecompile.ir.sizes import BATCH
 from pipecompile.planner.planning import even_count
 
 ROWS_FOR_STATISTICS = 8
@@ -31,7 +32,7 @@ def fixed_microbatches(
 ) -> int | None:
     """The count in all replicas that the user or the model dictates, if either does. It never depends on a timing."""
     joint, rows, replicas = trace.joint, batch.rows, options.replicas
-    unsplit = "microbatches=1" + " and replicas=1" * (replicas > 1)
+    unsplit = "microbatches=1 and replicas=1" if replicas > 1 else "microbatches=1"
 
     def shared_out(count: int) -> int:
         return count if count < replicas else count - count % replicas
@@ -66,6 +67,15 @@ def fixed_microbatches(
     if (count := shared_out(min(count, rows // joint.cross_sample.least_rows))) > 1:
         warn(f"{reason}, so {_EFFECTS[joint.cross_sample.scope]}. For the whole batch's gradients pass {unsplit}.")
     return max(count, 1)
+
+
+def planned_microbatches(strategy: Strategy, rows: int, ranks: int) -> int:
+    """The plan's count; or the usual one, if the planned batch allowed no more than the plan has."""
+    count = strategy.plan.microbatches
+    had_too_few_rows = count == strategy.sizes[BATCH] and rows > count
+    if strategy.was_count_fixed or had_too_few_rows:
+        count = max(count, usual_microbatches(rows, ranks))
+    return min(count, rows)
 
 
 @cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -23,9 +23,9 @@ from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.shards import Splits
-from pipecompile.ir.sizes import BATCH, Sizes, size_symbol
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths, size_symbol
+from pipecompile.passes import with_shards
 from pipecompile.passes.analysis.units import CutPoints, Units
-from pipecompile.passes.shard.split_layers import split_layers
 from pipecompile.passes.stages.split_backward import split_backward
 from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
 from pipecompile.planner.problem import Problem
@@ -39,13 +39,18 @@ SLACK_WITH_SHARDS = 0.015
 
 @dataclass(frozen=True)
 class Strategy:
-    """Every later trace is cut here too, and scheduled by these costs, so no weight ever has to move."""
+    """A plan with what it was made for. Every later trace is cut here too, and scheduled by these costs."""
 
     plan: Plan
     device: str
     sources: Mapping[str, float] = field(default_factory=dict)
-    """Empty for a plan that was given."""
+    """Where the costs came from. Empty for a plan that was given."""
     uncosted: tuple[str, ...] = ()
+    """The operators whose costs are a guess."""
+    was_count_fixed: bool = False
+    """Whether the number of micro-batches was dictated, and so not the planner's choice."""
+    masks: int = 0
+    """How many attention masks the graph that was planned keeps."""
 
     @property
     def binding(self) -> Binding:
@@ -64,6 +69,25 @@ class Strategy:
     @property
     def cuts(self) -> list[Cut]:
         return [self.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
+
+    def memory_risks(self, sizes: Sizes, masks: int) -> Iterator[str]:
+        """Why micro-batches of these sizes, with this many attention masks, may need more memory than was planned."""
+        planned = self.sizes
+        selections = [symbol for symbol in sizes if has_rows(symbol) and symbol != ROWS and symbol in planned]
+        if _positions(sizes) > _positions(planned) or any(sizes[symbol] > planned[symbol] for symbol in selections):
+            yield (
+                "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
+                "Plan with your largest batch as example_inputs."
+            )
+        if masks > self.masks:
+            yield (
+                "this batch needs an attention mask and the plan was made without it, so it may break memory_limit. "
+                "Plan with a padded batch as example_inputs."
+            )
+
+
+def _positions(sizes: Sizes) -> int:
+    return sizes[ROWS] * math.prod(lengths(sizes).values())
 
 
 def usual_microbatches(rows: int, ranks: int) -> int:
@@ -103,7 +127,7 @@ class _Variant:
         threads: int,
         splits: Splits,
     ) -> None:
-        self._joint = joint = split_layers(joint, splits)
+        self._joint = joint = with_shards(joint, splits)
         self._model, self._options, self._device, self._splits = model, options, device, splits
         rows = joint.sizes[BATCH]
         self._usual = usual = count or usual_microbatches(rows, options.ranks)
@@ -184,7 +208,7 @@ def _first_that_fits(variants: Sequence[_Variant], hardware: tuple[Hardware, ...
 def _following(
     plan: Plan, joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device
 ) -> Strategy:
-    joint = split_layers(joint, dict(plan.binding.splits) if plan.binding else {})
+    joint = with_shards(joint, dict(plan.binding.splits) if plan.binding else {})
     usual = count or usual_microbatches(joint.sizes[BATCH], options.ranks)
     cut_points = CutPoints(joint, microbatch_sizes(joint.sizes, usual))
     is_from_table = plan.binding is None  # its memory may be in any unit

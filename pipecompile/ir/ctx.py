@@ -49,3 +49,5 @@ class Op(enum.Enum):
 
 
 SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD})
+JOINT_OPS = SOURCES | {Op.OUTPUT, Op.UPDATE, Op.ACCUMULATE}
+"""All that a graph may call before it is cut into stages."""

@@ -3,12 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info
+from pipecompile.ir.plan import KEEP
+from pipecompile.ir.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    """What the plan has decided for one stage. The passes on a stage carry it out."""
+
+    sizes: Sizes = field(default_factory=dict)
+    """Of a micro-batch."""
+    levels: tuple[tuple[int, int], ...] = ((0, KEEP),)
+    """The positions at which a level of recomputation begins, each with that level."""
+    is_offloaded: bool = False
+
+    @property
+    def recomputes(self) -> bool:
+        return any(level != KEEP for _, level in self.levels)
+
+    def level_of(self, node: Node) -> int:
+        """A mask or a table that comes from before the stage has the first level."""
+        begun = [level for position, level in self.levels if position <= info(node).position]
+        return begun[-1] if begun else self.levels[0][1]
 
 
 @dataclass(frozen=True)
@@ -17,6 +39,7 @@ class StageGraphs:
 
     index: int
     graphs: Mapping[Phase, Graph]
+    plan: StagePlan = field(default_factory=StagePlan)
 
     def nodes(self) -> list[Node]:
         return [node for graph in self.graphs.values() for node in body(graph)]

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import pipecompile
-from benchmarks.gpu import nccl
-from benchmarks.transformer import Transformer
 from pipecompile.runtime.executor import Executor
 from tests.scripts.nccl_script import CASES
+from tests.support import two_ranks
 from tests.support.eager import assert_same_tensors, assert_step_matches
 from tests.support.gpu import GPU_MARKS
 from tests.support.launching import run, torchrun
 from tests.support.models import TiedLM, text
+from tests.support.transformer import Transformer
 from tests.support.zoo import ZOO
 
 pytestmark = GPU_MARKS
@@ -81,10 +81,10 @@ def test_an_index_out_of_range_is_not_fatal(name):
     assert_step_matches(pipe, reference, **batch)
 
 
-@pytest.mark.parametrize("launch", nccl.LAUNCHES)
+@pytest.mark.parametrize("launch", two_ranks.LAUNCHES)
 def test_two_ranks_train_over_nccl(launch):
-    with nccl.training(launch, "cuda") as job:
-        assert {case: nccl.error_of(job, case, 300) for case in CASES} == dict.fromkeys(CASES)
+    with two_ranks.training(launch, "cuda") as job:
+        assert {case: two_ranks.error_of(job, case, 300) for case in CASES} == dict.fromkeys(CASES)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -12,10 +12,10 @@ from functools import partial
 import torch
 
 import pipecompile
-from benchmarks.jobs import note
 from pipecompile.driver import launch
 from pipecompile.launch.workers import Workers
 from tests.support.eager import assert_same_tensors, assert_step_matches
+from tests.support.jobs import note
 from tests.support.models import TiedLM, text
 
 OPTIONS = {"gpus": 2, "timeout": 60}

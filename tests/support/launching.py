@@ -5,19 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 PYTHON = [sys.executable]
+TORCHRUN = [*PYTHON, "-m", "torch.distributed.run"]
 
 
 def torchrun(ranks):
-    return [
-        *PYTHON,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
+    return [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
 
 
 def run(*command):

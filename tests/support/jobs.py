@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from tests.support.launching import ROOT, TORCHRUN, torchrun
+
 LAUNCHES = ("python", "torchrun", "nodes")
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 
 
 def clean_up_at_sigterm():
@@ -57,7 +57,7 @@ def commands(launch, ranks):
     if launch == "python":
         return [[sys.executable]]
     if launch == "torchrun":
-        return [[*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]]
+        return [torchrun(ranks)]
     both = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [[*both, f"--node-rank={node}", f"--nproc-per-node={count}"] for node, count in enumerate((1, ranks - 1))]
 

@@ -1,0 +1,95 @@
+"""Keep a model's traces, each with what has been compiled from it, and find the one that serves a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from pipecompile.capture.batch import Batch
+from pipecompile.capture.conditions import Reader
+from pipecompile.capture.masks import ANOTHER_PATTERN
+from pipecompile.capture.trace import Trace
+from pipecompile.compat.settings import operator_settings
+from pipecompile.compiler.executable import Executable, Staged
+from pipecompile.errors import warn
+from pipecompile.ir.replicas import Replicas
+
+MAX_TRACES = 16
+"""The least recently used trace makes room for a new one."""
+TRACES_BEFORE_WARNING = 8
+
+
+@dataclass(eq=False)
+class CachedTrace:
+    key: Hashable
+    trace: Trace
+    staged: Staged | None = None
+    executables: dict[tuple[int, Replicas], Executable] = field(default_factory=dict)
+    """By the number of micro-batches and the replicas that work."""
+
+
+class TraceCache:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._entries: list[CachedTrace] = []
+        """The most recently used first."""
+        self._batch_axes: dict[Hashable, Mapping[str, int]] = {}
+        """By a batch's key: the axes that have proved to hold its rows, if those are not the first guess."""
+        self._avoidable_traces = 0
+        self.count = 0
+        """Of all traces that were ever made."""
+
+    def find_or_trace(
+        self, batch: Batch, training: bool, read: Reader, trace_call: Callable[[Batch, bool, Reader], Trace]
+    ) -> CachedTrace:
+        """A trace serves a call that has its key and meets its guards."""
+        key = self._key(batch, training)
+        mismatches = []
+        for entry in self._entries:
+            if entry.key != key:
+                continue
+            mismatch = entry.trace.mismatch(batch, read)
+            if mismatch is None:
+                self._entries.remove(entry)
+                self._entries.insert(0, entry)
+                return entry
+            mismatches.append(mismatch)
+
+        guess = self._with_known_axes(batch)
+        trace = trace_call(guess, training, read)
+        if trace.joint.split_inputs != guess.axes:
+            self._batch_axes[batch.key] = trace.joint.split_inputs
+        # A process's first attention on CUDA may itself reorder the kernels' priority, so the key is made again.
+        entry = CachedTrace(self._key(batch, training), trace)
+        self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
+        self._count_trace(mismatches)
+        return entry
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _key(self, batch: Batch, training: bool) -> Hashable:
+        """The batch's structure, and the settings outside the model that choose which operators it calls."""
+        kind = self._device.type
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        return batch.key, training, autocast, operator_settings()
+
+    def _with_known_axes(self, batch: Batch) -> Batch:
+        if batch.key not in self._batch_axes:
+            return batch
+        known = batch.with_axes(self._batch_axes[batch.key])
+        return known if known.read_as(known.shapes) else batch
+
+    def _count_trace(self, mismatches: Sequence[str]) -> None:
+        self.count += 1
+        if ANOTHER_PATTERN in mismatches:  # a mask has few patterns, and the user can do nothing about them
+            return
+        self._avoidable_traces += 1
+        if self._avoidable_traces == TRACES_BEFORE_WARNING:
+            reason = mismatches[0] if mismatches else "the batch has another shape, structure or non-tensor argument"
+            warn(
+                f"the model has been traced {self.count} times, which is slow; this time because {reason}. Pad "
+                "batches to a few shapes, and hold a number that changes in a tensor argument or a buffer."
+            )
