@@ -39,7 +39,7 @@ class StageGraphs:
 
     index: int
     graphs: Mapping[Phase, Graph]
-    plan: StagePlan = field(default_factory=StagePlan)
+    plan: StagePlan = field(default_factory=StagePlan, kw_only=True)
 
     def nodes(self) -> list[Node]:
         return [node for graph in self.graphs.values() for node in body(graph)]

@@ -9,6 +9,7 @@ from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import read_batch
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.codegen.text import call_arguments, literal
+from pipecompile.ir.ctx import SOURCES
 from pipecompile.ir.graph import Joint, body, ctx_key, ctx_op, info
 from pipecompile.ir.operators import is_getitem, op_name
 from pipecompile.passes import GRAPH_PASSES, run_passes
@@ -77,9 +78,22 @@ def _call(node, texts):
 
 
 def _is_inlined(node, text):
-    if ctx_op(node) and node.users:
+    if ctx_op(node) in SOURCES:
         return True
     if len(node.users) != 1 or len(text) > 44:
         return False
     (reader,) = node.users
     return info(reader).phase is info(node).phase and reader.args.count(node) <= 1
+
+
+class Function(torch.nn.Module):
+    """A model that is `function(self, *inputs)`, with a parameter of each given shape."""
+
+    def __init__(self, function, **shapes):
+        super().__init__()
+        self.function = function
+        for name, shape in shapes.items():
+            self.register_parameter(name, torch.nn.Parameter(torch.randn(shape)))
+
+    def forward(self, x, y=None):
+        return self.function(self, x) if y is None else self.function(self, x, y)
