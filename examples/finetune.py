@@ -6,8 +6,8 @@ torchrun --nproc-per-node 2 examples/finetune.py
 The model is in bfloat16, and the optimizer steps float32 master weights. On a CPU without bfloat16 instructions
 `--dtype float32` is faster.
 
-`--unsplit` runs the same training without pipecompile, and should print the same losses, but for rounding. So should
-`--meta`, with which no process loads the whole model, until `--out` saves it.
+`train` is the part to copy. `--unsplit` runs `train_unsplit` instead, the same training without pipecompile, which
+prints the same losses up to rounding. With `--meta` no process loads the whole model, until `--out` saves it.
 """
 
 import argparse
@@ -45,84 +45,105 @@ mode.add_argument("--meta", action="store_true", help="build on the meta device;
 args = parser.parse_args()
 is_first = os.environ.get("RANK", "0") == "0"  # only for printing and saving: every rank makes the same calls
 
-try:
-    text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
-except (OSError, UnicodeError) as error:
-    parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
 
-# One row per paragraph, and more for a long one. Rows differ in length, so each batch is padded unevenly.
-tokenizer = AutoTokenizer.from_pretrained(args.model)
-tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-paragraphs = [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
-encoded = tokenizer(paragraphs, verbose=False)["input_ids"]
-rows = [ids[start : start + args.length] for ids in encoded for start in range(0, len(ids), args.length)]
-rows = [row for row in rows if len(row) >= args.length // 3] or [row for row in rows if len(row) > 1]
-if not rows:
-    parser.error(f"{args.text} holds no paragraph of two tokens or more")
-
-
-def batches():
-    generator = torch.Generator().manual_seed(0)  # the same batches on every rank
-    for _ in range(args.steps):
-        chosen = torch.randint(len(rows), (args.batch,), generator=generator).tolist()
-        batch = tokenizer.pad({"input_ids": [rows[at] for at in chosen]}, padding_side="right", return_tensors="pt")
-        # No token that counts can see padding on its right. So the model needs no mask, and attention is plain causal.
-        yield {"input_ids": batch.input_ids, "labels": batch.input_ids.masked_fill(batch.attention_mask == 0, -100)}
-
-
-dtype = getattr(torch, args.dtype)
-if args.meta:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=dtype)
-else:
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).train()
-if args.unsplit:  # an eager loop has to keep the master weights itself
-    model.to(args.device or "cpu")
-    stepped = [weight.detach().to(torch.float32, copy=True) for weight in model.parameters()]
-else:
-    stepped = list(model.parameters())
-decayed = [parameter for parameter in stepped if parameter.ndim > 1]
-others = [parameter for parameter in stepped if parameter.ndim <= 1]
-opt = torch.optim.AdamW([{"params": decayed}, {"params": others, "weight_decay": 0.0}], lr=args.lr)
-if not args.unsplit:
+def train(model, batches):
     weights = args.model if args.meta else None
     pipe = pipecompile.compile(model, gpus=args.gpus, device=args.device, master_weights=True, weights=weights)
-    opt = pipe.optimizer(opt)
-scheduler = get_cosine_schedule_with_warmup(opt, num_warmup_steps=args.steps // 10, num_training_steps=args.steps)
-
-
-def update(batch):
-    loss = pipe.step(**batch)
-    norm = pipe.clip_grad_norm_(1.0)
-    opt.step()
-    return loss, norm
-
-
-def update_unsplit(batch):
-    loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
-    loss.backward()
-    for weight, master in zip(model.parameters(), stepped, strict=True):
-        master.grad, weight.grad = weight.grad.float(), None
-    norm = torch.nn.utils.clip_grad_norm_(stepped, 1.0)
-    opt.step()
-    for weight, master in zip(model.parameters(), stepped, strict=True):
-        weight.detach().copy_(master)
-    return loss, norm
-
-
-progress = tqdm(batches(), total=args.steps, unit="step", disable=not is_first)
-for step, batch in enumerate(progress):
-    loss, norm = update_unsplit(batch) if args.unsplit else update(batch)
-    scheduler.step()
-    opt.zero_grad()
-    if is_first:
-        progress.write(f"step {step:3}  loss {loss.item():.6f}  gradient norm {norm:.4f}")
-
-if not args.unsplit:
-    if args.out:
-        model.load_state_dict(pipe.state_dict(), assign=args.meta)
+    opt = pipe.optimizer(make_optimizer(list(model.parameters())))
+    scheduler = make_scheduler(opt)
+    for step, batch in enumerate(batches):
+        loss = pipe.step(**batch)
+        norm = pipe.clip_grad_norm_(1.0)
+        opt.step()
+        scheduler.step()
+        opt.zero_grad()
+        log(step, loss, norm)
     if is_first:
         print(pipe.report())
+    if args.out:
+        pipe.copy_to_model()
+
+
+def train_unsplit(model, batches):
+    """Plain PyTorch on one device, which has to keep the float32 master weights itself."""
+    model.to(args.device or "cpu")
+    masters = [weight.detach().to(torch.float32, copy=True) for weight in model.parameters()]
+    opt = make_optimizer(masters)
+    scheduler = make_scheduler(opt)
+    for step, batch in enumerate(batches):
+        loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
+        loss.backward()
+        for weight, master in zip(model.parameters(), masters, strict=True):
+            master.grad = weight.grad.float()
+        norm = torch.nn.utils.clip_grad_norm_(masters, 1.0)
+        opt.step()
+        scheduler.step()
+        for weight, master in zip(model.parameters(), masters, strict=True):
+            weight.detach().copy_(master)
+        model.zero_grad()
+        log(step, loss, norm)
+
+
+def make_optimizer(parameters):
+    """AdamW, with weight decay only on the matrices."""
+    matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+    others = [parameter for parameter in parameters if parameter.ndim <= 1]
+    return torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0.0}], lr=args.lr)
+
+
+def make_scheduler(opt):
+    return get_cosine_schedule_with_warmup(opt, num_warmup_steps=args.steps // 10, num_training_steps=args.steps)
+
+
+def log(step, loss, norm):
+    if is_first:
+        tqdm.write(f"step {step:3}  loss {loss.item():.6f}  gradient norm {norm:.4f}")
+
+
+def read_rows(tokenizer):
+    """The text as lists of token ids: one row per paragraph, or several for a long one."""
+    try:
+        text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+    paragraphs = [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
+    rows = []
+    for ids in tokenizer(paragraphs, verbose=False)["input_ids"]:
+        for start in range(0, len(ids), args.length):
+            rows.append(ids[start : start + args.length])
+    rows = [row for row in rows if len(row) > 1]
+    if not rows:
+        parser.error(f"{args.text} holds no paragraph of two tokens or more")
+    long_rows = [row for row in rows if len(row) >= args.length // 3]  # short ones would be mostly padding
+    return long_rows or rows
+
+
+def make_batches(tokenizer, rows):
+    generator = torch.Generator().manual_seed(0)  # the same batches on every rank
+    for _ in tqdm(range(args.steps), unit="step", disable=not is_first):
+        chosen = torch.randint(len(rows), (args.batch,), generator=generator).tolist()
+        batch = tokenizer.pad({"input_ids": [rows[i] for i in chosen]}, padding_side="right", return_tensors="pt")
+        labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+        # A causal model never looks at padding on the right. So it needs no mask, and gets a faster kernel without.
+        yield {"input_ids": batch.input_ids, "labels": labels}
+
+
+def load_model():
+    dtype = getattr(torch, args.dtype)
+    if args.meta:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).train()
+
+
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+batches = make_batches(tokenizer, read_rows(tokenizer))
+model = load_model()
+if args.unsplit:
+    train_unsplit(model, batches)
+else:
+    train(model, batches)
 if args.out and is_first:
     model.save_pretrained(args.out)
     tokenizer.save_pretrained(args.out)

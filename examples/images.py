@@ -2,8 +2,8 @@
 
 python examples/images.py
 
-Batch norm makes the rows interact, so one warning says that each micro-batch is normalized by its own statistics.
-The running averages follow the whole batch, and the last line uses them.
+Expect one warning: batch norm is a cross-sample dependency, so each micro-batch is normalized by its own statistics.
+The running averages still follow the whole batch, and the evaluation at the end uses them.
 """
 
 import argparse
@@ -24,27 +24,37 @@ generator = torch.Generator().manual_seed(0)  # the same batches on every rank
 
 
 def stripes(count, size=96):
+    """A batch of images. The label, from 0 to 3, is the stripes' angle in steps of 45 degrees."""
     labels = torch.randint(4, (count,), generator=generator)
-    angles, places = (labels * math.pi / 4).view(-1, 1, 1, 1), torch.arange(size) / 2
+    angles = (labels * math.pi / 4).view(-1, 1, 1, 1)
+    x = torch.arange(size) / 2
+    y = x[:, None]
     phases = 7 * torch.rand(count, 3, 1, 1, generator=generator)
-    waves = torch.sin(angles.cos() * places + angles.sin() * places[:, None] + phases)
-    return {"pixel_values": waves + torch.randn(waves.shape, generator=generator) / 2, "labels": labels}
+    waves = torch.sin(angles.cos() * x + angles.sin() * y + phases)
+    noise = torch.randn(waves.shape, generator=generator) / 2
+    return {"pixel_values": waves + noise, "labels": labels}
+
+
+def accuracy(logits, labels):
+    return (logits.argmax(1) == labels).float().mean()
 
 
 model = AutoModelForImageClassification.from_pretrained(args.model).train()
 torch.manual_seed(0)
-model.classifier[-1] = torch.nn.Linear(model.classifier[-1].in_features, 4)
+model.classifier[-1] = torch.nn.Linear(model.classifier[-1].in_features, 4)  # a new head
 model.config.num_labels = 4
+
 with pipecompile.compile(model, gpus=args.gpus) as pipe:
     opt = pipe.optimizer(torch.optim.AdamW(model.parameters(), lr=1e-3))
     for step in range(args.steps):
         batch = stripes(16)
-        result = pipe.step_with(kwargs=batch, outputs=["logits"])
+        result = pipe.step_with(kwargs=batch, outputs=["logits"])  # a step that also returns the logits
         opt.step()
         opt.zero_grad()
-        accuracy = (result.outputs["logits"].argmax(1) == batch["labels"]).float().mean()
-        print(f"step {step:3}  loss {result.loss:.4f}  accuracy {accuracy:.0%}")
+        correct = accuracy(result.outputs["logits"], batch["labels"])
+        print(f"step {step:3}  loss {result.loss:.4f}  accuracy {correct:.0%}")
 
     batch = stripes(64)
-    predicted = pipe.eval()(pixel_values=batch["pixel_values"]).logits.argmax(1)
-    print(f"accuracy on new images, in eval mode: {(predicted == batch['labels']).float().mean():.0%}")
+    pipe.eval()
+    logits = pipe(pixel_values=batch["pixel_values"]).logits  # forward only
+    print(f"accuracy on new images, in eval mode: {accuracy(logits, batch['labels']):.0%}")

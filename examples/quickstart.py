@@ -35,7 +35,8 @@ class TinyLM(nn.Module):
 
 def make_batch(rows=16):
     """Each row counts upwards in steps of 1, 2 or 3. The task is to predict the next number."""
-    start, stride = torch.randint(VOCAB, (rows, 1)), torch.randint(1, 4, (rows, 1))
+    start = torch.randint(VOCAB, (rows, 1))
+    stride = torch.randint(1, 4, (rows, 1))
     numbers = (start + stride * torch.arange(LENGTH + 1)) % VOCAB
     return {"tokens": numbers[:, :-1], "labels": numbers[:, 1:]}
 
@@ -50,11 +51,11 @@ print(pipe.report(), end="\n\n")
 
 opt = pipe.optimizer(torch.optim.AdamW(model.parameters(), lr=1e-3))
 for step in range(41):
-    loss = pipe.step(**make_batch())
+    loss = pipe.step(**make_batch())  # forward and backward
     pipe.clip_grad_norm_(1.0)
     opt.step()
     opt.zero_grad()
     if step % 5 == 0:
         print(f"step {step:2}  loss {loss:.3f}", flush=True)
 
-model.load_state_dict(pipe.state_dict())
+model.load_state_dict(pipe.state_dict())  # the trained weights live on the ranks, so copy them back

@@ -39,8 +39,9 @@ class TinyLM(nn.Module):
 
 
 def make_batch(rows=16):
-    """It draws from torch's generator, which a checkpoint restores. A data loader's position would go in `extra`."""
-    start, stride = torch.randint(VOCAB, (rows, 1)), torch.randint(1, 4, (rows, 1))
+    """Rows that count upwards. A checkpoint restores torch's generator; a loader's position would go in `extra`."""
+    start = torch.randint(VOCAB, (rows, 1))
+    stride = torch.randint(1, 4, (rows, 1))
     numbers = (start + stride * torch.arange(LENGTH + 1)) % VOCAB
     return {"tokens": numbers[:, :-1], "labels": numbers[:, 1:]}
 
@@ -53,7 +54,12 @@ parser.add_argument("--save-every", type=int, default=10)
 parser.add_argument("--crash-at", type=int, help="kill the first process at this step, unless the run has resumed")
 args = parser.parse_args()
 is_first = os.environ.get("RANK", "0") == "0"
-say = print if is_first else lambda *args, **kwargs: None
+
+
+def log(message):
+    if is_first:
+        print(message, flush=True)
+
 
 torch.manual_seed(0)
 model = TinyLM()
@@ -66,11 +72,11 @@ scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(opt, args.steps)
 
 done = 0
 checkpoint = args.folder / "checkpoint"
-if checkpoint.exists():  # it does only once a save is complete
+if checkpoint.exists():  # the folder appears only when the first save is complete
     extra = pipe.load(checkpoint, opt)
     scheduler.load_state_dict(extra["scheduler"])
     done = extra["done"]
-    say(f"resumed after step {done}", flush=True)
+    log(f"resumed after step {done}")
 
 for step in range(done + 1, args.steps + 1):
     loss = pipe.step(**make_batch())
@@ -82,6 +88,6 @@ for step in range(done + 1, args.steps + 1):
         os.kill(os.getpid(), signal.SIGKILL)
     if step % args.save_every == 0 or step == args.steps:
         pipe.save(checkpoint, opt, extra={"done": step, "scheduler": scheduler.state_dict()})
-        say(f"step {step:3}  loss {loss:.7f}  saved", flush=True)
+        log(f"step {step:3}  loss {loss:.7f}  saved")
 
 pipe.export_safetensors(args.folder / "model")

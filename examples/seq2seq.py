@@ -2,7 +2,7 @@
 
 python examples/seq2seq.py [PAIRS_FILE]
 
-Every batch has other lengths, dropout is on, and the encoder's result reaches every stage of the decoder.
+It shows an encoder-decoder model with dropout, on batches whose lengths vary.
 """
 
 import argparse
@@ -25,9 +25,10 @@ args = parser.parse_args()
 
 if args.pairs:
     try:
-        pairs = [line.split("\t") for line in args.pairs.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        lines = args.pairs.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {args.pairs} as UTF-8 text: {error}")
+    pairs = [line.split("\t") for line in lines if line.strip()]
     if not pairs or any(len(pair) != 2 for pair in pairs):
         parser.error(f"every line of {args.pairs} must be a source, one tab and a target")
 else:
@@ -42,15 +43,17 @@ generator = random.Random(0)  # the same batches on every rank
 with pipecompile.compile(model, gpus=args.gpus) as pipe:
     opt = pipe.optimizer(torch.optim.AdamW(model.parameters(), lr=5e-4))
     for step in range(args.steps):
-        sources, targets = map(list, zip(*generator.choices(pairs, k=16), strict=True))
+        chosen = generator.choices(pairs, k=16)
+        sources = [source for source, _ in chosen]
+        targets = [target for _, target in chosen]
         batch = tokenizer(sources, text_target=targets, padding=True, truncation=True, return_tensors="pt")
-        batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
+        batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100  # the loss ignores padding
         loss = pipe.step(**batch)
         pipe.clip_grad_norm_(1.0)
         opt.step()
         opt.zero_grad()
         print(f"step {step:3}  loss {loss:.4f}")
-    model.load_state_dict(pipe.state_dict())
+    pipe.copy_to_model()  # the trained weights are on the ranks, which end with this block
 
 source = generator.choice(pairs)[0]
 answer = model.eval().generate(**tokenizer(source, return_tensors="pt"), max_new_tokens=32)
