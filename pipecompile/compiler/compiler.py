@@ -5,7 +5,7 @@ model and batch
   | 2. rewrite      passes/             GRAPH_PASSES, which make it a micro-batch's graph and optimize it
   | 3. plan         costs/, planner/    the cuts, the placement and the order of the tasks
   | 4. cut          passes/             shards, stages with their sends and receives, and STAGE_PASSES
-  | 5. generate     codegen/            Python source for each stage
+  | 5. generate     codegen/            Python source for each stage, in which equal layers are one block
   | 6. schedule     passes/tasks/       each rank's instructions, proved free of deadlock
 programs, which runtime/ executes
 
@@ -14,6 +14,7 @@ programs, which runtime/ executes
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -24,9 +25,11 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss
+from pipecompile.codegen.fusion import block_specs
+from pipecompile.codegen.outline import outline_blocks
 from pipecompile.codegen.stage_code import stage_source
 from pipecompile.compiler.cost_model import microbatch_sizes
-from pipecompile.compiler.executable import Executable, Staged, rank_programs
+from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
 from pipecompile.compiler.microbatches import fixed_microbatches, planned_microbatches
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.strategy import Strategy, choose_strategy
@@ -43,6 +46,8 @@ from pipecompile.passes.tasks.verify import verify
 from pipecompile.planner.planning import DoesNotFitError
 from pipecompile.planner.replay import adapted
 from pipecompile.utils.collector import without_collector
+
+_progress = logging.getLogger("pipecompile.progress")
 
 
 class Compiler:
@@ -107,6 +112,7 @@ class Compiler:
     @without_collector()
     def _capture(self, batch: Batch, training: bool, read: Reader) -> Trace:
         """Steps 1 and 2. If the result cannot be split into micro-batches, `best_trace` tries them in other ways."""
+        _progress.info("tracing the model")
         self.before_tracing()
         return best_trace(self._model_and_loss, self._options, batch, training, read, self._rewrite)
 
@@ -117,6 +123,7 @@ class Compiler:
     @without_collector()
     def _plan(self, trace: Trace, count: int | None, replicas: Replicas) -> Strategy:
         """Step 3, for one replica. Timings differ between processes, so under torchrun the first one decides."""
+        _progress.info("planning")
         joint = replace(trace.joint, sizes=sizes_for_replica(trace.joint.sizes, replicas.working))
         model, cluster = self._model_and_loss.model, self._cluster
         strategy = cluster.from_first(
@@ -127,10 +134,17 @@ class Compiler:
     @without_collector()
     def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes) -> Staged:
         """Steps 4 and 5."""
+        _progress.info("generating the stages' code")
         joint = with_shards(trace.joint, strategy.splits)
         stages, channels = stage_graphs(joint, strategy.plan, sizes)
-        code = tuple(stage_source(stage, list(joint.sizes), self._options.backend) for stage in stages)
-        return Staged(trace, training, strategy, stages, channels, code)
+        symbols, gradient_dtypes = list(joint.sizes), gradient_dtypes_by_shard(trace, strategy)
+        code, blocks = [], {}
+        for stage in stages:
+            outlined = outline_blocks(stage, symbols, gradient_dtypes)
+            code.append(stage_source(outlined, symbols))
+            if self._options.backend == "inductor":
+                blocks |= block_specs(stage, outlined.blocks)
+        return Staged(trace, training, strategy, stages, channels, tuple(code), blocks)
 
     def _schedule(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
         """Step 6."""

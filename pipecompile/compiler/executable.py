@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
 from pipecompile.capture.trace import Trace
 from pipecompile.codegen.rank_code import rank_source
 from pipecompile.compiler.strategy import Strategy
 from pipecompile.ir.ctx import Op
+from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
@@ -30,6 +33,8 @@ class Staged:
     stages: tuple[StageGraphs, ...]
     channels: tuple[Channel, ...]
     code: tuple[str, ...]
+    blocks: dict[tuple[int, str], BlockSpec]
+    """The functions in that code which Inductor compiles, by stage and name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +65,12 @@ class Executable:
         }
 
 
+def gradient_dtypes_by_shard(trace: Trace, strategy: Strategy) -> dict[str, torch.dtype]:
+    """For the weights whose gradients add up in another dtype than their own, as the stages name them."""
+    dtypes = trace.joint.gradient_dtypes
+    return {shard.label: dtype for name, dtype in dtypes.items() for shard in shards_of(name, strategy.splits)}
+
+
 def rank_programs(
     staged: Staged, plan: Plan, instructions: Sequence[Sequence[Instruction]], backend: str
 ) -> tuple[Program, ...]:
@@ -71,16 +82,14 @@ def rank_programs(
         draws.add("torch")
     constants = [node for node in nodes if ctx_op(node) is Op.CONSTANT]
     cpu_constants = frozenset(ctx_key(node) for node in constants if tensor_type(node).device.type == "cpu")
-    splits = staged.strategy.splits
-    gradient_dtypes = {
-        shard.label: dtype for name, dtype in joint.gradient_dtypes.items() for shard in shards_of(name, splits)
-    }
+    gradient_dtypes = gradient_dtypes_by_shard(staged.trace, staged.strategy)
     saves_memory = bool(plan.recomputed or plan.host_steps)
     return tuple(
         Program(
             rank=rank,
             code=rank_source(rank, plan, instructions[rank]),
             stage_code={stage: code for stage, code in enumerate(staged.code) if plan.placement[stage] == rank},
+            blocks={key: spec for key, spec in staged.blocks.items() if plan.placement[key[0]] == rank},
             channels={channel.name: channel for channel in staged.channels},
             placement=plan.placement,
             microbatches=plan.microbatches,

@@ -19,8 +19,8 @@ from pipecompile.driver.connections import Connections
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
 from pipecompile.driver.outputs import merged_outputs
+from pipecompile.driver.precompile import Precompiler
 from pipecompile.driver.profiling import profile_of
-from pipecompile.driver.regions import RegionCompiler
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError, PipeCompileError, RankError
 from pipecompile.ir.ctx import Op
@@ -45,7 +45,7 @@ class Runner:
         self._keys = itertools.count()
         self.steps = 0
         """Calls so far, which seed the generators that the model has not been seen to use."""
-        self._regions = RegionCompiler(cluster)
+        self._precompiler = Precompiler(cluster)
         self._adopted: Executable | None = None
         self._index_checks: dict[int, IndexCheck] = {}
         self._connections = Connections(weights, gradients, cluster)
@@ -119,7 +119,7 @@ class Runner:
             self._adopted = executable
         readers = executable.ranks_using(Op.INPUT)
         sizes: dict[str, Any] = {symbol.name: size for symbol, size in {**batch.sizes, **batch.counts}.items()}
-        self._regions.prepare(executable, key, sizes)
+        self._precompiler.prepare(executable, key, sizes)
         inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
         axes, prepared = executable.staged.trace.joint.split_inputs, executable.prepared_inputs
 

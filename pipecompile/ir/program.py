@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from pipecompile.ir.fusion import BlockSpec
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -80,6 +82,8 @@ class Program:
     code: str
     """The source of `step(rank)`."""
     stage_code: Mapping[int, str]
+    blocks: Mapping[tuple[int, str], BlockSpec]
+    """The functions that Inductor compiles, by stage and name. The eager backend has none."""
     channels: Mapping[str, Channel]
     placement: tuple[int, ...]
     """Within a replica, as `rank` is."""

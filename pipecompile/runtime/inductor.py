@@ -1,101 +1,146 @@
-"""Every use of Inductor. Regions are plain aten operators already, so they go to it without passing through Dynamo."""
+"""The blocks of generated code as Inductor compiles them, and for which sizes it does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-_OPTIONS = {
-    "compile_threads": 1,  # a pool of processes could outlive the rank, and a region is only a kernel or two
-    "emulate_precision_casts": True,  # half precision rounds after each operator, as in eager mode
-    "joint_graph_constant_folding": False,  # it would make 0 of 0 * inf
-    "comprehensive_padding": False,
-    "size_asserts": False,  # the caller checks its operands
-    "triton.cudagraphs": False,  # they would reuse the memory of results that are still saved
-}
+from pipecompile.compat.inductor import Kernel, compile_kernel
+from pipecompile.errors import PipeCompileError
+from pipecompile.ir.fusion import BlockSpec
+from pipecompile.runtime.block_tracing import (
+    BlockFunction,
+    compile_block,
+    flatten,
+    operand_layouts,
+    raise_from_source,
+    unflatten,
+)
+from pipecompile.runtime.fallback import FallbackError
+from pipecompile.runtime.layouts import SizedLayout
+
+MAX_KERNELS = 8
+"""For one block. Sizes that none of them serves then run uncompiled."""
+MAX_REMEMBERED = 256
+"""Sizes for which a block knows its kernel without asking each."""
 
 
-class Layout(NamedTuple):
-    dtype: torch.dtype
-    shape: Sequence[Any]
-    strides: Sequence[Any] | None = None
-    """None if it is contiguous."""
+class _Choice(NamedTuple):
+    """How a block runs at given sizes. Without a kernel it runs uncompiled."""
 
-    @property
-    def steps(self) -> Sequence[Any]:
-        if self.strides is not None:
-            return self.strides
-        steps = [1] * len(self.shape)
-        for axis in reversed(range(1, len(steps))):
-            steps[axis - 1] = steps[axis] * self.shape[axis]
-        return steps
-
-    def empty(self, device: torch.device) -> Tensor:
-        return torch.empty_strided(self.shape, self.steps, dtype=self.dtype, device=device)
+    kernel: Kernel | None
+    operands: list[SizedLayout]
 
 
-Layouts = Callable[..., Sequence[Layout]]
+class BlockKernels:
+    """One block's kernels. The first sizes get their own, which is the fastest. Others share a symbolic one."""
+
+    def __init__(self, function: BlockFunction, spec: BlockSpec, device: torch.device) -> None:
+        self._function, self._spec, self._device = function, spec, device
+        self._kernels: list[Kernel] = []
+        self._choices: dict[tuple[int, ...], _Choice] = {}
+        self.warning: str | None = None
+        """Why it compiles no more."""
+
+    def compile_one(self, microbatches: Iterable[Mapping[str, int]]) -> bool:
+        """Compile one of the kernels that these sizes need. Returns whether any was missing."""
+        wanted = {tuple(sizes[name] for name in self._spec.symbols) for sizes in microbatches}
+        missing = [sizes for sizes in wanted if self.choose(sizes).kernel is None]
+        if not missing or self.warning is not None:
+            return False
+        self._compile(max(missing), is_fixed=len(wanted) == 1 and not self._kernels)
+        self._choices.clear()
+        return True
+
+    def choose(self, sizes: tuple[int, ...]) -> _Choice:
+        """It never compiles, for that would keep the other ranks waiting in the middle of a step."""
+        if sizes not in self._choices:
+            if len(self._choices) == MAX_REMEMBERED:
+                del self._choices[next(iter(self._choices))]
+            kernel = next((kernel for kernel in self._kernels if kernel.serves(sizes)), None)
+            self._choices[sizes] = _Choice(kernel, operand_layouts(self._spec, sizes, self._device))
+        return self._choices[sizes]
+
+    def _compile(self, sizes: Sequence[int], is_fixed: bool) -> None:
+        if len(self._kernels) == MAX_KERNELS:
+            self.warning = (
+                f"Inductor has compiled a part of the model {MAX_KERNELS} times, for different sizes, so further "
+                "sizes run that part uncompiled. Pad batches to a few shapes."
+            )
+            return
+        try:
+            self._kernels.append(compile_block(self._function, self._spec, self._device, sizes, is_fixed))
+        except Exception as error:
+            name = self._function.__name__
+            _check_compiler(name, self._device)
+            self.warning = f"Inductor could not compile the block {name}, so it runs uncompiled: {_first_line(error)}"
 
 
-class Kernel(NamedTuple):
-    run: Callable[..., Sequence[Tensor]]
-    serves: Callable[[Sequence[int]], bool]
-    """Whether all that compiling assumed holds for these sizes."""
+_SHARED: WeakValueDictionary[tuple[str, torch.device], BlockKernels] = WeakValueDictionary()
+"""Equal blocks of a rank's other stages, and of the model's other traces, have the same kernels."""
 
 
-def compile_kernel(
-    function: Callable[..., Sequence[Tensor]],
-    takes: Layouts,
-    gives: Layouts,
-    device: torch.device,
-    sizes: Sequence[int],
-    is_fixed: bool,
-) -> Kernel:
-    """Unless they are fixed, sizes above 1 become symbols."""
-    # These take seconds to import, and the eager backend never needs them.
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._dynamo.source import ConstantSource
-    from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+def kernels_for(function: BlockFunction, spec: BlockSpec, device: torch.device) -> BlockKernels:
+    return _SHARED.setdefault((spec.key, device), BlockKernels(function, spec, device))
 
-    env = ShapeEnv(duck_shape=False)
-    fixed = {at: size for at, size in enumerate(sizes) if is_fixed or size < 2}
-    free = [at for at in range(len(sizes)) if at not in fixed]
 
-    def symbol(at: int) -> Any:
-        source = ConstantSource(f"size_{at}")
-        expression = env.create_symbol(sizes[at], source, DimDynamic.DYNAMIC)
-        return env.create_symintnode(expression, hint=sizes[at], source=source)
+def compiled_function(function: BlockFunction, spec: BlockSpec, kernels: BlockKernels) -> BlockFunction:
+    """What takes the place of a block's function in its stage."""
+    size_count = len(spec.symbols)
+    leading_count = size_count + spec.needs_device
 
-    def all_sizes(symbols: Sequence[Any]) -> list[Any]:
-        values = fixed | dict(zip(free, symbols, strict=True))
-        return [values[at] for at in range(len(sizes))]
+    def call(*arguments: Any) -> Any:
+        sizes, leading = arguments[:size_count], arguments[:leading_count]
+        operands = flatten(arguments[leading_count:])
+        del arguments  # the list now has the only reference to a saved tensor, so the kernel can free it
+        kernel, layouts = kernels.choose(sizes)
+        if kernel is None or not _bring_into_layouts(operands, layouts, spec):
+            return function(*leading, *unflatten(operands, spec.parameters))
+        operands[:0] = [sizes[at] for at in kernel.symbolic]
+        try:
+            outputs = kernel.run(operands)
+        except FallbackError as failure:
+            position, error = failure.position, failure.__cause__
+        else:
+            # Detaching is an operator, which lets a MemoryGauge see tensors that generated code has allocated.
+            results = unflatten(map(Tensor.detach, outputs), spec.results)
+            return results[0] if len(results) == 1 else tuple(results) or None
+        assert error is not None
+        raise_from_source(function, spec, sizes, position, error)
 
-    def with_traced_strides(*arguments: Any) -> list[Tensor]:
-        """The operators that read the results rely on their order in memory."""
-        given = all_sizes(arguments[: len(free)])
-        results = function(*given, *arguments[len(free) :])
-        return [layout.empty(device).copy_(each) for layout, each in zip(gives(*given), results, strict=True)]
+    return call
 
-    symbols, mode = list(map(symbol, free)), FakeTensorMode(shape_env=env)
-    with config.patch(_OPTIONS), torch.no_grad(), torch._guards.tracing(torch._guards.TracingContext(mode)):
-        with mode, enable_python_dispatcher():
-            examples = [*symbols, *(layout.empty(device) for layout in takes(*all_sizes(symbols)))]
-        graph = make_fx(with_traced_strides, tracing_mode="symbolic")(*examples)
-        compiled: Any = compile_fx(graph, examples)
-    guards = env.produce_guards_expression(symbols) or "True"
 
-    def run(*arguments: Any) -> Sequence[Tensor]:
-        return compiled(*(arguments[at] for at in free), *arguments[len(sizes) :])
+def _bring_into_layouts(operands: list[Any], layouts: Sequence[SizedLayout], spec: BlockSpec) -> bool:
+    """Copy the operands that lie otherwise than they were traced, and return whether the kernel can then take them.
 
-    def serves(others: Sequence[int]) -> bool:
-        is_same = all(others[at] == size for at, size in fixed.items())
-        return is_same and env.evaluate_guards_expression(guards, [others[at] for at in free])
+    A value that was received, for one, has lost the gaps of a slice.
+    """
+    for at, (operand, layout) in enumerate(zip(operands, layouts, strict=True)):
+        if operand is None or not layout.has_type_of(operand):
+            return False
+        if not layout.has_strides_of(operand):
+            if at in spec.gradients or layout.is_expanded:
+                return False
+            operands[at] = layout.copy_of(operand)
+    return True
 
-    return Kernel(run, serves)
+
+def _check_compiler(name: str, device: torch.device) -> None:
+    """Raise if Inductor cannot compile even one sum, for then the fault lies with the machine and not with a block."""
+    try:
+        compile_kernel(lambda _, given: [given[0] + 1], lambda _: [torch.empty(2, device=device)], (), True, {})
+    except Exception as error:
+        tool = "Triton and a C compiler" if device.type == "cuda" else "a C++ compiler, which CXX may name"
+        raise PipeCompileError(
+            f"Inductor could not compile {name}: {_first_line(error)}\nOn this device it needs {tool}. "
+            'To train without it, pass backend="eager".'
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

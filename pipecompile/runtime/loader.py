@@ -8,15 +8,21 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pipecompile.ir.program import Payload, Program
-from pipecompile.runtime.regions import CompiledRegion
+from pipecompile.runtime.inductor import BlockKernels, compiled_function, kernels_for
 
-Progress = Literal["unfinished", "compiled", "given up"]
+
+class Progress(NamedTuple):
+    """How far a rank is with compiling its blocks."""
+
+    is_finished: bool
+    warnings: list[str]
+    """Why some of them run uncompiled."""
 
 
 class LoadedProgram:
@@ -26,19 +32,19 @@ class LoadedProgram:
         self.stages = {at: _execute(code, stage_file(at), program.folder) for at, code in program.stage_code.items()}
         shapes = {payload.shape for channel in program.channels.values() for payload in channel.payloads}
         self._shapes = {shape: compile(shape, "<shape>", "eval") for shape in shapes}
-        values = (value for namespace in self.stages.values() for value in namespace.values())
-        self._regions = [value for value in values if isinstance(value, CompiledRegion)]
+        self._kernels: dict[tuple[int, str], BlockKernels] = {}
 
     def compile_more(self, device: torch.device, microbatches: Sequence[Mapping[str, int]]) -> Progress:
-        """Compile one more region for these sizes. Ranks that meet after each wait for no more than one."""
-        progress: Progress = "compiled"
-        for region in self._regions:
-            before = region.kernel_count(device)
-            if not region.prepare(device, microbatches):
-                progress = "given up"
-            if region.kernel_count(device) > before:
-                return "unfinished"
-        return progress
+        """Compile one more kernel for these sizes. Ranks that meet after each wait for no more than one."""
+        for (stage, name), spec in self.program.blocks.items():
+            if (stage, name) not in self._kernels:
+                function = self.stages[stage][name]
+                self._kernels[stage, name] = kernels_for(function, spec, device)
+                self.stages[stage][name] = compiled_function(function, spec, self._kernels[stage, name])
+            if self._kernels[stage, name].compile_one(microbatches):
+                return Progress(is_finished=False, warnings=[])
+        warnings = [kernels.warning for kernels in self._kernels.values() if kernels.warning]
+        return Progress(is_finished=True, warnings=warnings)
 
     def shape(self, payload: Payload, sizes: Mapping[str, int]) -> list[int]:
         return eval(self._shapes[payload.shape], {"math": math, "torch": torch}, sizes)

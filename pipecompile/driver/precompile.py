@@ -7,30 +7,27 @@ from pipecompile.errors import warn
 from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.executor import StepSizes
 from pipecompile.runtime.rank import Rank
-from pipecompile.runtime.regions import MAX_KERNELS
 
 
-class RegionCompiler:
+class Precompiler:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._latest: tuple[int, StepSizes] | None = None
-        self._has_warned = False
+        self._warned: set[str] = set()
 
     def prepare(self, executable: Executable, key: int, sizes: StepSizes) -> None:
         """`key` is that under which the ranks have loaded the executable."""
-        if executable.programs[0].backend == "eager" or (key, sizes) == self._latest:
+        if not any(program.blocks for program in executable.programs) or (key, sizes) == self._latest:
             return
         batch, count = sizes["batch"], executable.plan.microbatches
         assert isinstance(batch, int)
-        progress = ["unfinished"]
-        while "unfinished" in progress:
-            progress = self._cluster.call(
+        while True:
+            reports = self._cluster.call(
                 Rank.compile_more, lambda rank: (key, sizes, executable.replicas.rows(rank, batch, count))
             )
+            if all(report.is_finished for report in reports):
+                break
         self._latest = key, sizes
-        if "given up" in progress and not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"Inductor has compiled a part of the model {MAX_KERNELS} times, for different sizes, so further "
-                "sizes run that part uncompiled. Pad batches to a few shapes."
-            )
+        for message in sorted({message for report in reports for message in report.warnings} - self._warned):
+            self._warned.add(message)
+            warn(message)
