@@ -1,1 +1,21 @@
-"""From the unmodified model and one batch to a joint graph, with the conditions under which it stays true."""
+"""Capture: from the unmodified model and one batch to a joint graph, with the conditions under which it stays true.
+
+`capture()` in `attempts.py` is the entry. It takes a `Batch` (`batch.py`) and returns a `Trace` (`trace.py`).
+
+    attempts.py        trace; after a failure, note a way around it in `retry_state.py` and trace again
+      tracer.py        one trace: run the model's forward and backward on `fake_tensors.py`
+        dispatch.py    sees each operator, and hands it to one of these two:
+          recorder.py  adds its node, with shapes from `shape_cache.py` and the model's line from `origins.py`
+          values.py    answers `.item()` and `x[mask]` from the real batch, and keeps `conditions.py` on the answer
+      checks.py        what is refused, before and after
+
+Three things step in while the model runs:
+
+    attention.py       calls attention anew with a better kernel (`attention_patterns.py`, `masks.py`, `mask_bounds.py`)
+    eager.py           records a module that cannot be traced as one node; `probing/` runs it to learn its shapes
+    substitutes.py     replaces the few PyTorch functions whose own kernels cannot be traced
+
+Before each step, `Trace.mismatch` checks that the graph still holds: its guards on sizes, its conditions (cached by
+`answers.py`), and the Python state that the model can reach (`python_state.py`, which `libraries.py` keeps to the
+user's code).
+"""

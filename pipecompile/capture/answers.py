@@ -1,4 +1,4 @@
-"""Remember what follows from a batch, so that checking a trace before each step seldom computes anything."""
+"""Cache the values that a trace's conditions compute, so that checking them before each step seldom runs anything."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ REVISION: Final = "revision"
 
 MOST_ANSWERS = 1024
 LARGEST_INPUT = 2**18
-"""Hashing a larger one would take longer than most questions do."""
+"""In elements. Hashing a larger one would take longer than most questions do."""
 
 
-class Answers:
-    """To one question about a graph, by the sizes and the values that it reads."""
+class AnswerCache:
+    """The answers to one question about a graph, by the sizes and the values of the inputs that the graph reads."""
 
     def __init__(self, graph: Graph) -> None:
         self._inputs = [ctx_key(node) for node in body(graph) if ctx_op(node) is Op.INPUT]
@@ -36,9 +36,10 @@ class Answers:
         self._revisions: list[Hashable] = []
         self._answers: dict[Hashable, Any] = {}
         self.about_buffers: dict[Any, Any] = {}
-        """What the question has learned on the way. It is forgotten when a buffer or a constant changes."""
+        """A place for the question's own results on buffers and constants. It is emptied when one of those changes."""
 
     def find(self, question: Callable[[Reader, Sizes], T], read: Reader, sizes: Sizes) -> T:
+        """`question(read, sizes)`, from the cache if it can be."""
         revisions: list[Hashable] = [int(read(REVISION, name)) for name in self._buffers]
         for name in self._constants:  # the trace watches their versions, which miss a write through `.data` or NumPy
             constant = read(Op.CONSTANT, name)

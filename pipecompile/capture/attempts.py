@@ -1,4 +1,9 @@
-"""Capture a model: try to trace it, and when that fails, learn from the failure and try again."""
+"""Capture a model: trace it, and when that fails, find a way around the failure and trace it again.
+
+the model fails with symbolic sizes           fewer sizes stay symbolic
+it branches on a value, and one side raises   the branch becomes an assertion
+anything else that a graph cannot hold        the innermost module runs eagerly, or else the one around it
+"""
 
 from __future__ import annotations
 
@@ -17,23 +22,35 @@ from torch import Tensor
 from pipecompile.capture import checks
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.lessons import Assertion, Lessons, Site, Survived, UnfitError, UntraceableError
 from pipecompile.capture.origins import model_line
 from pipecompile.capture.python_state import Snapshot, global_random_state
+from pipecompile.capture.retry_state import (
+    Assertion,
+    BranchSurvived,
+    CannotRunEagerlyError,
+    ForcedBranch,
+    ProbeError,
+    RetryState,
+    Site,
+    UntraceableError,
+)
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss, Tracer, UnknownFieldError
-from pipecompile.capture.trials import ProbeError
+from pipecompile.capture.values import KEEP_SHAPES_FIXED
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin, body, ctx_key, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
 from pipecompile.ir.sizes import BATCH, ROWS, for_whole_batch, row_symbols
 
+_FAILURES = (CaptureError, CannotRunEagerlyError, ProbeError)
+_NO_VARIABLE_ROWS = "the model cannot be traced with a variable number of rows"
+
 
 class RunFailedError(UntraceableError):
     """The model's code raised. It may still run with fewer symbolic sizes, or on real tensors."""
 
-    def __init__(self, error: Exception, modules: tuple[str, ...], on: str = "stand-in tensors") -> None:
+    def __init__(self, error: Exception, modules: tuple[str, ...], on: str = "fake tensors") -> None:
         first_line = str(error).strip().partition("\n")[0]
         self.summary = f"{type(error).__name__} at {_place_of(error)}: {first_line}"
         way_out = (
@@ -50,43 +67,25 @@ def capture(
     The modules in which the places in `eager` lie run eagerly in any case.
     """
     checks.check_tensors(model_and_loss.model, batch, training)
-    attempts = _Attempts(model_and_loss, batch, training, read)
-    lessons = attempts.lessons
-    for place in eager:
-        attempts.run_eagerly(place.module, UntraceableError(f"its code fixes the number of rows, at {place}", "", ()))
-    while True:
-        try:
-            return attempts.with_most_symbols()
-        except UntraceableError as error:
-            if error.site is not None and (assertion := attempts.assertion_at(error.site)):
-                lessons.assertions[error.site] = assertion
-            elif error.modules and attempts.is_worth_running(error):
-                attempts.run_eagerly(error.modules[-1], error)
-            else:
-                raise _final(error) from error.__cause__
-        except UnfitError as unfit:
-            *outer, name = unfit.modules
-            cause = lessons.eager[name]
-            if not outer or outer[-1] in lessons.eager:
-                raise CaptureError(f"{cause.cause}. {name} cannot run eagerly, as {unfit}. {cause.way_out}.") from None
-            attempts.run_eagerly(outer[-1], cause)
-        except ProbeError as failure:
-            assert isinstance(failure.__cause__, Exception)
-            raise RunFailedError(failure.__cause__, (), "a few rows of the batch") from failure.__cause__
+    return _Capture(model_and_loss, batch, training, read).run(eager)
 
 
 def trace_plainly(
-    model_and_loss: ModelAndLoss, batch: Batch, training: bool, read: Reader, is_learning: bool
+    model_and_loss: ModelAndLoss, batch: Batch, training: bool, read: Reader, may_retry: bool
 ) -> Trace | None:
-    """For a guess that is probably wrong. Unless it `is_learning` there is one attempt, with all sizes symbolic."""
+    """As `capture`, for a batch whose axes are a guess that is probably wrong. None if it fails.
+
+    Unless it `may_retry`, there is one trace, with all sizes symbolic.
+    """
     with suppress(CaptureError):
-        if is_learning:
+        if may_retry:
             return capture(model_and_loss, batch, training, read)
-        return _Attempts(model_and_loss, batch, training, read).trace(_symbols(batch))
+        return _Capture(model_and_loss, batch, training, read).trace(_symbols(batch))
     return None
 
 
 def _final(error: UntraceableError) -> CaptureError:
+    """The error for the user. Code outside any submodule has one more way out."""
     if isinstance(error, RunFailedError) or error.modules:
         return error
     return CaptureError(
@@ -99,61 +98,95 @@ def _symbols(batch: Batch) -> frozenset[sympy.Symbol]:
 
 
 @dataclass
-class _Attempts:
+class _Capture:
+    """The traces of one capture, and the retry state that they share."""
+
     model_and_loss: ModelAndLoss
     batch: Batch
     training: bool
     read: Reader
-    lessons: Lessons = field(default_factory=Lessons)
+    retry: RetryState = field(default_factory=RetryState)
     _symbols: Collection[sympy.Symbol] = ()
-    _failure: str = "the model cannot be traced with a variable number of rows"
+    """Those that stayed symbolic in the latest trace."""
+    _why_rows_are_fixed: str = _NO_VARIABLE_ROWS
 
-    def with_most_symbols(self) -> Trace:
-        symbols = _symbols(self.batch)
-        *attempts, last = dict.fromkeys((symbols, symbols & {ROWS}, frozenset[sympy.Symbol]()))
-        for attempt in attempts:
+    def run(self, eager: Iterable[Origin]) -> Trace:
+        """Each failure adds an assertion or an eager module to the retry state, or else is final."""
+        for place in eager:
+            self._run_eagerly(place.module, UntraceableError(f"its code fixes the number of rows, at {place}", "", ()))
+        while True:
             try:
-                trace = self.trace(attempt)
+                return self._trace_with_most_symbols()
+            except UntraceableError as error:
+                if error.site is not None and (assertion := self._assertion_at(error.site)):
+                    self.retry.assertions[error.site] = assertion
+                elif error.modules and self._might_run_eagerly(error):
+                    self._run_eagerly(error.modules[-1], error)
+                else:
+                    raise _final(error) from error.__cause__
+            except CannotRunEagerlyError as reason:
+                *outer, name = reason.modules
+                first = self.retry.eager[name]
+                if not outer or outer[-1] in self.retry.eager:
+                    message = f"{first.cause}. {name} cannot run eagerly, as {reason}. {first.way_out}."
+                    raise CaptureError(message) from None
+                self._run_eagerly(outer[-1], first)
+            except ProbeError as failure:
+                assert isinstance(failure.__cause__, Exception)
+                raise RunFailedError(failure.__cause__, (), "a few rows of the batch") from failure.__cause__
+
+    def _trace_with_most_symbols(self) -> Trace:
+        """Keep all sizes symbolic; if the model fails so, only the rows; and at last none."""
+        symbols = _symbols(self.batch)
+        *choices, last = dict.fromkeys((symbols, symbols & {ROWS}, frozenset[sympy.Symbol]()))
+        for choice in choices:
+            try:
+                trace = self.trace(choice)
             except RunFailedError as error:
-                self._failure = f"the model cannot be traced with a variable number of rows ({error.summary})"
+                self._why_rows_are_fixed = f"{_NO_VARIABLE_ROWS} ({error.summary})"
                 continue
             if trace.joint.unsplittable:
-                with suppress(CaptureError, UnfitError, ProbeError), _symbolic_len():
-                    return self.trace(attempt)
+                with suppress(*_FAILURES), _symbolic_len():
+                    return self.trace(choice)
             return trace
         return self.trace(last)
 
-    def is_worth_running(self, error: UntraceableError) -> bool:
-        """PyTorch's own simple layers fail on stand-ins only if they would on real tensors."""
-        module = self.model_and_loss.model.get_submodule(error.modules[-1])
-        is_simple = type(module).__module__.startswith("torch.") and not isinstance(module, torch.nn.RNNBase)
-        return error.modules[-1] not in self.lessons.eager and not (is_simple and isinstance(error, RunFailedError))
+    def _might_run_eagerly(self, error: UntraceableError) -> bool:
+        """Whether running the innermost module eagerly could avoid this error."""
+        name = error.modules[-1]
+        if name in self.retry.eager:
+            return False
+        # PyTorch's own simple layers fail on fake tensors only if they would on real ones.
+        module = self.model_and_loss.model.get_submodule(name)
+        is_simple = _is_pytorchs(module) and not isinstance(module, torch.nn.RNNBase)
+        return not (is_simple and isinstance(error, RunFailedError))
 
-    def run_eagerly(self, name: str, cause: UntraceableError) -> None:
-        """The other modules of its class would fail too, one trace after another."""
-        kind = type(self.model_and_loss.model.get_submodule(name))
-        is_own = not kind.__module__.startswith("torch.")
-        alike = [
-            other
-            for other, module in self.model_and_loss.model.named_modules()
-            if other and type(module) is kind and is_own
-        ]
-        self.lessons.eager |= dict.fromkeys([name, *alike], cause)
+    def _run_eagerly(self, name: str, cause: UntraceableError) -> None:
+        """Mark a module to run eagerly, and the others of its class, which would fail too, one trace after another."""
+        model = self.model_and_loss.model
+        module = model.get_submodule(name)
+        self.retry.eager[name] = cause
+        if not _is_pytorchs(module):
+            for other_name, other in model.named_modules():
+                if other_name and type(other) is type(module):
+                    self.retry.eager[other_name] = cause
 
-    def assertion_at(self, site: Site) -> Assertion | None:
-        """Try both answers. If one makes the same function raise at once, the other can be assumed, and checked."""
-        for answer in (True, False):
+    def _assertion_at(self, site: Site) -> Assertion | None:
+        """Force each side of a branch. If one makes the same function raise at once, the other can be asserted."""
+        for value in (True, False):
+            forcing = replace(self, retry=replace(self.retry, forced_branch=ForcedBranch(site, value)))
             try:
-                replace(self, lessons=replace(self.lessons, trial=(site, answer))).trace(self._symbols)
+                forcing.trace(self._symbols)
             except RunFailedError as failure:
                 error = failure.__cause__
                 if error is not None and _was_raised_under(error, site):
-                    return Assertion(not answer, f"{type(error).__name__} at {_place_of(error)}: {error}".rstrip(": "))
-            except (Survived, CaptureError, UnfitError, ProbeError):
+                    return Assertion(not value, f"{type(error).__name__} at {_place_of(error)}: {error}".rstrip(": "))
+            except (BranchSurvived, *_FAILURES):
                 pass
         return None
 
     def trace(self, symbols: Collection[sympy.Symbol]) -> Trace:
+        """Trace once, with these symbols, and undo what the model did to Python's state."""
         model_and_loss, self._symbols = self.model_and_loss, symbols
         roots = {
             "model": model_and_loss.model,
@@ -162,20 +195,16 @@ class _Attempts:
         }
         snapshot, generators = Snapshot(roots), Snapshot(global_random_state())
         tracer = Tracer(
-            model_and_loss, self.batch, self.training, symbols, self.read, snapshot.meta_constants, self.lessons
+            model_and_loss, self.batch, self.training, symbols, self.read, snapshot.meta_constants, self.retry
         )
         try:
             with _explained(tracer):
                 forward = tracer.trace()
                 if path := snapshot.change() or generators.change():
-                    first_call = set(tracer.recorder.graph.nodes)
-                    after = Snapshot(roots | global_random_state())
-                    checks.check_repeatable(tracer, forward, tracer.values.batch.sizes, path, after)
-                    for node in reversed([each for each in tracer.recorder.graph.nodes if each not in first_call]):
-                        node.graph.erase_node(node)
+                    checks.check_repeatable(tracer, forward, path, Snapshot(roots | global_random_state()))
         except BaseException as error:
-            for each in filter(None, (error, error.__cause__, error.__context__)):
-                traceback.clear_frames(each.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
+            for raised in filter(None, (error, error.__cause__, error.__context__)):
+                traceback.clear_frames(raised.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
             raise
         finally:
             snapshot.restore()
@@ -183,58 +212,64 @@ class _Attempts:
         return self._finished(tracer, snapshot)
 
     def _finished(self, tracer: Tracer, snapshot: Snapshot) -> Trace:
-        recorder, shapes, batch, device = tracer.recorder, tracer.shapes, self.batch, self.model_and_loss.device.type
-        recorder.finish()
+        recorder, values, shapes, batch = tracer.recorder, tracer.values, tracer.shapes, self.batch
+        recorder.update_types()
         remove_dead_nodes(recorder.graph)
         nodes = body(recorder.graph)
         checks.check_shared_memory(self.model_and_loss.model, recorder.constants, nodes)
-        fixed = [
-            sympy.Eq(symbol, size) for symbol, size in batch.sizes.items() if symbol not in (*self._symbols, BATCH)
-        ]
-        unsplittable = None
-        if ROWS not in self._symbols and batch.rows > 1:
-            unsplittable = self._failure
-        elif batch.rows > 1 and tracer.size(ROWS) != ROWS:
-            unsplittable = f"the model's code fixes the number of rows, at or just before {recorder.fixed_at}"
-        elif any(isinstance(each, sympy.Eq) and len(row_symbols(each)) > 1 for each in shapes.guards()):
-            unsplittable = "the model pairs up what a mask selects with elements of other rows"
-        calls = {
-            name: [[tuple(map(shapes.expression, shape)) for shape in call] for call in module_calls]
-            for name, module_calls in tracer.calls.items()
-        }
+
+        unsplittable = self._why_unsplittable(tracer)
         eager = {ctx_key(node): tracer.eager.calls[ctx_key(node)] for node in nodes if is_eager(node)}
+        joint = Joint(
+            recorder.graph, values.batch.planning_sizes, batch.axes, unsplittable, tracer.call_shapes(), eager=eager
+        )
+        never_symbolic = [symbol for symbol in batch.sizes if symbol not in (*self._symbols, BATCH)]
+        fixed = [sympy.Eq(symbol, batch.sizes[symbol]) for symbol in never_symbolic]
+        output_sizes = {index: for_whole_batch(shapes.expression(size)) for index, size in tracer.output_sizes.items()}
+        device = self.model_and_loss.device.type
         assert tracer.outputs is not None
         return Trace(
-            joint=Joint(
-                recorder.graph, tracer.values.batch.planning_sizes, batch.axes, unsplittable, calls, eager=eager
-            ),
+            joint=joint,
             shapes=batch.shapes,
             outputs=tracer.outputs,
-            output_sizes={
-                index: for_whole_batch(shapes.expression(size)) for index, size in tracer.output_sizes.items()
-            },
+            output_sizes=output_sizes,
             constants=recorder.constants,
             constant_versions=tuple(map(tracing.version, recorder.constants.values())),
             guards=(*fixed, *shapes.guards()),
-            conditions=tuple(tracer.values.conditions),
-            masks=tracer.values.masks,
-            selects_too_few=tracer.values.selects_too_few,
+            conditions=tuple(values.conditions),
+            masks=values.masks,
+            selects_too_few=values.selects_too_few,
             snapshot=snapshot,
             rows_fixed_at=recorder.fixed_at if unsplittable else None,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
         )
 
+    def _why_unsplittable(self, tracer: Tracer) -> str | None:
+        """Why the traced graph cannot run on some of the rows, if it cannot."""
+        if self.batch.rows > 1 and ROWS not in self._symbols:
+            return self._why_rows_are_fixed
+        if self.batch.rows > 1 and tracer.size(ROWS) != ROWS:
+            return f"the model's code fixes the number of rows, at or just before {tracer.recorder.fixed_at}"
+        if any(isinstance(guard, sympy.Eq) and len(row_symbols(guard)) > 1 for guard in tracer.shapes.guards()):
+            return "the model pairs up what a mask selects with elements of other rows"
+        return None
+
+
+def _is_pytorchs(module: torch.nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.")
+
 
 @contextmanager
 def _explained(tracer: Tracer) -> Iterator[None]:
+    """Turn what the model raises into an error that says where, and in which modules."""
     try:
         yield
-    except (CaptureError, UnfitError, ProbeError, UnknownFieldError):
+    except (*_FAILURES, UnknownFieldError):
         raise
     except tracing.DEPENDS_ON_VALUES as error:
         raise UntraceableError(
             f"the shape that {error.func} gives depends on a tensor's values, at {_place_of(error)}",
-            "Keep shapes fixed: multiply by a mask or use torch.where instead of selecting elements",
+            KEEP_SHAPES_FIXED,
             tracer.failed_in,
         ) from error
     except Exception as error:
@@ -246,7 +281,7 @@ def _place_of(error: BaseException) -> Origin:
 
 
 def _was_raised_under(error: BaseException, site: Site) -> bool:
-    """By a `raise` or an `assert` of the model's, before the function that holds the site has returned."""
+    """Whether a `raise` or an `assert` of the model's raised it, before the function that holds the site returned."""
     step, codes = error.__traceback__, []
     while step is not None and step.tb_next is not None:
         codes.append(step.tb_frame.f_code)
@@ -254,7 +289,8 @@ def _was_raised_under(error: BaseException, site: Site) -> bool:
     assert step is not None
     code = step.tb_frame.f_code
     is_models = not step.tb_frame.f_globals.get("__name__", "").startswith(("torch.", "pipecompile."))
-    return is_models and site[0] in (*codes, code) and dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    is_statement = dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    return is_models and is_statement and site[0] in (*codes, code)
 
 
 @contextmanager

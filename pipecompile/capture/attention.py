@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class Scope(enum.IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _AttentionCall:
     """The arguments of `scaled_dot_product_attention`."""
 
     query: Tensor
@@ -73,7 +73,16 @@ class _Call:
         return F.scaled_dot_product_attention(**vars(self))
 
 
+class _Unrepeated(NamedTuple):
+    """Keys or values with each head once, and the autograd nodes of the repetition."""
+
+    tensor: Tensor
+    bypassed: set[Any]
+
+
 class AttentionRewriter(TorchFunctionMode):
+    """Sees each PyTorch function that the model calls, and steps in where one completes an attention."""
+
     def __init__(self, recorder: Recorder, values: Values, scope: Scope) -> None:
         super().__init__()
         self._recorder, self._values, self._scope = recorder, values, scope
@@ -84,12 +93,17 @@ class AttentionRewriter(TorchFunctionMode):
         self._patterns: dict[Hashable, Pattern] = {}
         self._kernels: dict[Hashable, str | None] = {}
         self._fused_products: set[Node] = set()
+        """The products of queries and keys that a fused kernel has replaced, and that should end up as dead code."""
         self._unseen_by_autograd: set[Node] = set()
-        """A write under `no_grad` or through `.data` is among these, though a gradient still passes its tensor."""
-        self._has_own_derivative = self._drops_without_gradients = False
+        """Nodes that autograd did not record, such as a write under `no_grad` to a tensor that has a gradient."""
+        self._has_own_derivative = False
+        """Whether an attention was left alone because its gradient is not PyTorch's own."""
+        self._drops_without_gradients = False
+        """Whether an attention with dropout was fused under `no_grad`, as in a checkpoint's first run."""
         self._bypassed: set[Any] = set()
+        """The autograd nodes that no gradient reaches any more."""
         self._watched: set[Any] = set()
-        """The autograd nodes that no gradient reaches any more, and those whose gradient the model asks for."""
+        """The autograd nodes whose gradient the model asks for."""
 
     def has_gone_too_far(self) -> bool:
         """Whether the model went on to use something that a rewrite had taken out, such as the probabilities."""
@@ -110,11 +124,11 @@ class AttentionRewriter(TorchFunctionMode):
             with self:
                 return tracing.multi_head_attention_body(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
-            return self._attend(_Call(*args, **kwargs))
+            return self._attend(_AttentionCall(*args, **kwargs))
         if func is torch.einsum and self._scope is Scope.ALL and not kwargs and (factors := _as_matmul(*args)):
             func, args = torch.matmul, factors
         if func in _PRODUCTS or func in _SUMS_OF_PRODUCTS or func in _REPEATS:
-            self._tensors |= {self._recorder.node_of(each): each for each in args if _is_traced(each)}
+            self._tensors |= {self._recorder.node_of(operand): operand for operand in args if _is_traced(operand)}
         elif func in _READ_GRADIENTS or func is torch.autograd.grad:
             dispatcher.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
         result = self._call(func, args, kwargs)
@@ -124,6 +138,7 @@ class AttentionRewriter(TorchFunctionMode):
         return result
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function, and note its nodes if autograd does not record it."""
         nodes = self._recorder.graph.nodes
         last = next(reversed(nodes))
         result = func(*args, **kwargs)
@@ -131,15 +146,15 @@ class AttentionRewriter(TorchFunctionMode):
             self._unseen_by_autograd.update(takewhile(lambda node: node is not last, reversed(nodes)))
         return result
 
-    def _attend(self, call: _Call) -> Tensor:
-        if not all(_is_traced(each) and each.ndim == 4 for each in (call.query, call.key, call.value)):
+    def _attend(self, call: _AttentionCall) -> Tensor:
+        if not all(_is_traced(operand) and operand.ndim == 4 for operand in (call.query, call.key, call.value)):
             return call.run()
         better = self._with_grouped_heads(self._without_mask(call))
         if better is not call:
             self.used = max(self.used, Scope.CALLS)
         return better.run()
 
-    def _without_mask(self, call: _Call) -> _Call:
+    def _without_mask(self, call: _AttentionCall) -> _AttentionCall:
         """attention(q, k, v, tril(ones))   becomes   attention(q, k, v, is_causal=True)"""
         mask = call.attn_mask
         if mask is None or call.is_causal or not _is_valid_mask(mask, call):
@@ -148,7 +163,7 @@ class AttentionRewriter(TorchFunctionMode):
         found = Mask(node, "shows") if mask.dtype == torch.bool else Mask(node, "adds", hiding_limit(mask.dtype))
         return self._with_patterns(replace(call, attn_mask=None), [found]) or call
 
-    def _with_patterns(self, call: _Call, masks: Sequence[Mask]) -> _Call | None:
+    def _with_patterns(self, call: _AttentionCall, masks: Sequence[Mask]) -> _AttentionCall | None:
         """A call without a mask that applies these masks, if their patterns allow that and it gets a fused kernel."""
         if self._kernel(call) is None:
             return None
@@ -158,10 +173,10 @@ class AttentionRewriter(TorchFunctionMode):
         call = replace(call, is_causal=Pattern.CAUSAL in patterns)
         return call if self._kernel(call) else None
 
-    def _pattern(self, mask: Mask, call: _Call) -> Pattern:
-        """It becomes a condition of the trace, once for all layers that make the same mask."""
+    def _pattern(self, mask: Mask, call: _AttentionCall) -> Pattern:
+        """A mask's pattern in this batch. It becomes a condition of the trace, once for all layers with that mask."""
         recorder = self._recorder
-        queries, keys = (recorder.shapes.expression(each.shape[-2]) for each in (call.query, call.key))
+        queries, keys = (recorder.shapes.expression(operand.shape[-2]) for operand in (call.query, call.key))
         if (mask, queries, keys) not in self._patterns:
             if (node := standalone(mask.node)) is None:
                 return Pattern.OTHER
@@ -173,23 +188,22 @@ class AttentionRewriter(TorchFunctionMode):
             self._patterns[mask, queries, keys] = self._patterns[check.signature]
         return self._patterns[mask, queries, keys]
 
-    def _with_grouped_heads(self, call: _Call) -> _Call:
+    def _with_grouped_heads(self, call: _AttentionCall) -> _AttentionCall:
         """attention(q, repeat(k), repeat(v))   becomes   attention(q, k, v, enable_gqa=True)"""
         self._recorder.update_types()
         key, value = self._unrepeated(call.key), self._unrepeated(call.value)
-        if key is None or value is None or key[0].shape[HEADS] != value[0].shape[HEADS]:
+        if key is None or value is None or key.tensor.shape[HEADS] != value.tensor.shape[HEADS]:
             return call
         if call.query.shape[HEADS] != call.key.shape[HEADS] or call.query.shape[HEADS] != call.value.shape[HEADS]:
             return call
-        grouped = replace(call, key=key[0], value=value[0], enable_gqa=True)
+        grouped = replace(call, key=key.tensor, value=value.tensor, enable_gqa=True)
         kernel = self._kernel(grouped)
         if kernel is None or (kernel == _SLOWEST_FUSED_KERNEL and self._kernel(call) != kernel):
             return call
-        self._bypassed |= key[1] | value[1]
+        self._bypassed |= key.bypassed | value.bypassed
         return grouped
 
-    def _unrepeated(self, tensor: Tensor) -> tuple[Tensor, set[Any]] | None:
-        """A tensor with each head once, and the autograd nodes of the repetition."""
+    def _unrepeated(self, tensor: Tensor) -> _Unrepeated | None:
         repetition = repeated_heads(self._recorder.node_of(tensor))
         if repetition is None or (source := self._tensor_of(repetition.source)) is None:
             return None
@@ -200,19 +214,16 @@ class AttentionRewriter(TorchFunctionMode):
         once = source.reshape([self._recorder.shapes.size(size) for size in repetition.shape]).permute(repetition.axes)
         for dtype in repetition.dtypes:
             once = once.to(dtype)
-        return self._aligned(once), bypassed
+        return _Unrepeated(self._aligned(once), bypassed)
 
     def _aligned(self, operand: Tensor) -> Tensor:
-        """A product or a repetition takes any layout. A fused kernel may fail on one that PyTorch has let through."""
+        """The operand, copied if a fused kernel could fail on its layout. PyTorch does not always check that."""
         fake, expression = tracing.unwrap(operand), self._recorder.shapes.expression
         *outer, inner = map(expression, fake.stride())
         strides = [stride for stride, size in zip(outer, fake.shape, strict=False) if expression(size) != 1]
         offsets = (expression(fake.storage_offset()), *strides)
-        if (
-            inner == 1
-            and 0 not in strides
-            and all((offset * fake.itemsize / ALIGNMENT).is_integer for offset in offsets)
-        ):
+        is_aligned = all((offset * fake.itemsize / ALIGNMENT).is_integer for offset in offsets)
+        if inner == 1 and 0 not in strides and is_aligned:
             return operand
         return operand.clone(memory_format=torch.contiguous_format)
 
@@ -234,9 +245,9 @@ class AttentionRewriter(TorchFunctionMode):
             self._has_own_derivative = True
             return None
         query, key, value = (
-            self._aligned(_as_heads(each, probabilities).to(result.dtype)) for each in (query, key.mT, value)
+            self._aligned(_as_heads(operand, probabilities).to(result.dtype)) for operand in (query, key.mT, value)
         )
-        plain = _Call(query, key, value, dropout_p=softmax.dropout, scale=softmax.scale)
+        plain = _AttentionCall(query, key, value, dropout_p=softmax.dropout, scale=softmax.scale)
         if (call := self._with_patterns(plain, softmax.masks)) is None:
             return None
         self.used = Scope.ALL
@@ -248,7 +259,7 @@ class AttentionRewriter(TorchFunctionMode):
     def _are_operands(self, query: Tensor, key: Tensor, value: Tensor, probabilities: Tensor) -> bool:
         """Whether each has one matrix for each matrix of probabilities. `key` is transposed."""
         node_of = self._recorder.node_of
-        q, k, v, p = (tensor_type(node_of(each)) for each in (query, key, value, probabilities))
+        q, k, v, p = (tensor_type(node_of(tensor)) for tensor in (query, key, value, probabilities))
         if min(len(q.shape), len(k.shape)) < 3 or v.shape[:-2] != p.shape[:-2]:
             return False
         (queries, keys), features = p.shape[-2:], q.shape[-1]
@@ -263,19 +274,20 @@ class AttentionRewriter(TorchFunctionMode):
         return None
 
     def _number(self, argument: Any) -> float | None:
+        """The value of an argument, if it is one number that is the same for every batch."""
         if not isinstance(argument, Node):
             return float(argument) if isinstance(argument, (int, float)) else None
         if tensor_type(argument).numel != 1 or (node := standalone(argument)) is None:
             return None
-        if any(ctx_op(each) in (Op.INPUT, Op.BUFFER) or reads_sizes(each) for each in body(node.graph)):
+        if any(ctx_op(step) in (Op.INPUT, Op.BUFFER) or reads_sizes(step) for step in body(node.graph)):
             return None
         return tracing.for_real(lambda: float(conditions.evaluate(node.graph, self._recorder.read, {})))
 
-    def _kernel(self, call: _Call) -> str | None:
+    def _kernel(self, call: _AttentionCall) -> str | None:
         """The fused kernel that PyTorch would choose. Its answer must not change when a checkpoint is recomputed."""
         recorder, options = self._recorder, dict(vars(call))
         layouts = {
-            name: tensor_type(recorder.node_of(each)) for name, each in options.items() if isinstance(each, Tensor)
+            name: tensor_type(recorder.node_of(value)) for name, value in options.items() if isinstance(value, Tensor)
         }
         learns_mask = call.attn_mask is not None and call.attn_mask.requires_grad
         device = call.query.device.type
@@ -294,8 +306,8 @@ def _is_traced(value: Any) -> bool:
     return isinstance(value, Tensor) and tracing.is_wrapped(value)
 
 
-def _is_valid_mask(mask: Tensor, call: _Call) -> bool:
-    """A mask that PyTorch refuses is left for it to refuse."""
+def _is_valid_mask(mask: Tensor, call: _AttentionCall) -> bool:
+    """Whether PyTorch would take this mask. One that it would refuse is left in place, for it to refuse."""
     query = call.query
     if not _is_traced(mask) or mask.device != query.device or not 2 <= mask.ndim <= 4:
         return False
@@ -334,7 +346,7 @@ def _as_heads(operand: Tensor, probabilities: Tensor) -> Tensor:
 
 
 def _autograd_nodes_between(sources: Sequence[Tensor], result: Tensor) -> set[Any] | None:
-    """None unless PyTorch's own formulas lead the gradient from the result to the sources, and nowhere else.
+    """The autograd nodes on the way, if PyTorch's own formulas lead the gradient to the sources and nowhere else.
 
     The graph does not show that: a custom function or a `no_grad` region records the same operators.
     """

@@ -177,7 +177,7 @@ def repeated_heads(node: Node) -> Repetition | None:
         node = operands(node)[0]
 
     merged, heads = tensor_type(node), axes[HEADS]
-    *_, repeated = (each for each in same_elements(node) if tensor_type(each).dtype == merged.dtype)
+    *_, repeated = (copy for copy in same_elements(node) if tensor_type(copy).dtype == merged.dtype)
     if op_name(repeated) not in ("expand", "repeat") or not isinstance(info(repeated).type, TensorType):
         return None
     source, wide = operands(repeated)[0], tensor_type(repeated).shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from itertools import combinations, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.capture.batch import Batch
-from pipecompile.capture.lessons import UntraceableError
 from pipecompile.capture.python_state import Snapshot
+from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.tracer import Tracer
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
@@ -24,39 +24,61 @@ from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes, concrete
 
 
-def check_repeatable(tracer: Tracer, first: list[Node], sizes: Sizes, path: str, after_first: Snapshot) -> None:
-    """The call changed Python state. That is harmless if a second call does the same and changes no more.
+def check_repeatable(tracer: Tracer, first: list[Node], path: str, after_first: Snapshot) -> None:
+    """Check a call that changed the Python state at `path`: a second call must do the same, and change no more.
 
     So a model may fill a cache of constants or keep its last activations, but not count calls or carry values over.
+    `first` is the first call's forward pass. The second call's nodes are erased again.
     """
+    graph, sizes = tracer.recorder.graph, tracer.values.batch.sizes
+    kept = set(graph.nodes)
     second = tracer.repeat()
+
     earlier = set(first)
     reused = [operand for node in second for operand in operands(node) if operand in earlier]
     computed = [node for node in reused if ctx_op(node) is not Op.WEIGHT]
-    carries = any(
-        ctx_op(node) in (Op.INPUT, Op.WEIGHT) or is_random(node) or is_eager(node) for node in ancestors(computed)
-    )
+    carries_values = any(map(_varies_between_calls, ancestors(computed)))
     steps, repeated = _steps(first, sizes), _steps(second, sizes)
-    remaining = iter(steps)
-    alike = all(step in remaining for step in repeated) if reused else steps == repeated
-    if (again := after_first.change(loosely=True)) or carries or not alike:
+    is_alike = _is_subsequence(repeated, steps) if reused else repeated == steps  # a cache saves some steps
+    changed_again = after_first.change(loosely=True)
+    if changed_again or carries_values or not is_alike:
         raise UntraceableError(
-            f"each call of the model changes {again or path}, and a compiled graph would freeze that Python state",
+            f"each call of the model changes {changed_again or path}, and a compiled graph would freeze that Python "
+            "state",
             "Keep state in a buffer, draw random numbers with torch, and log outside the forward pass",
-            tracer.modules_changing(again or path) if again else (),
+            tracer.modules_changing(changed_again) if changed_again else (),
         )
+    for node in reversed(list(graph.nodes)):
+        if node not in kept:
+            graph.erase_node(node)
+
+
+def _varies_between_calls(node: Node) -> bool:
+    return ctx_op(node) in (Op.INPUT, Op.WEIGHT) or is_random(node) or is_eager(node)
+
+
+def _is_subsequence(some: list[str], steps: list[str]) -> bool:
+    remaining = iter(steps)
+    return all(step in remaining for step in some)
 
 
 def _steps(nodes: list[Node], sizes: Sizes) -> list[str]:
+    """Each operator as text, with its arguments other than tensors."""
+
     def plain(argument: Any) -> Any:
         return None if isinstance(argument, Node) else concrete(argument, sizes)
 
-    # `x[:]` calls an operator or none, depending on whether the size is still symbolic.
-    work = [node for node in nodes if not ctx_op(node) and node.args[2:] != (0, sys.maxsize)]
-    return [f"{node.target}{map_aggregate((node.args[2 * is_eager(node) :], node.kwargs), plain)}" for node in work]
+    steps = []
+    for node in nodes:
+        is_whole_slice = node.args[2:] == (0, sys.maxsize)  # `x[:]` calls an operator only while the size is symbolic
+        if not ctx_op(node) and not is_whole_slice:
+            args = node.args[2:] if is_eager(node) else node.args  # each eager call has a name of its own
+            steps.append(f"{node.target}{map_aggregate((args, node.kwargs), plain)}")
+    return steps
 
 
 def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
+    """Refuse the kinds of modules and tensors that cannot be traced at all."""
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise CaptureError(f"{name} is a TorchScript module. Use the plain module that it was made from.")
@@ -76,23 +98,34 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
 
 
 def check_shared_memory(model: nn.Module, constants: Mapping[str, Tensor], nodes: list[Node]) -> None:
-    """On the ranks each tensor has memory of its own, so a change to one would not reach another that overlaps it."""
+    """Refuse tensors that overlap, if one of them changes. On the ranks each has memory of its own."""
     read = {ctx_key(node) for node in nodes if ctx_op(node) is Op.CONSTANT}
     changing = {ctx_key(node) for node in nodes if ctx_op(node) is Op.UPDATE}
     changing |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    named = [*model.named_parameters(), *model.named_buffers(), *((name, constants[name]) for name in sorted(read))]
-    spans = sorted(_span(tensor, name) for name, tensor in named if tensor.numel() and not tensor.is_meta)
-    for _, sharing in groupby(spans, key=lambda span: span[0]):
-        for (_, _, end, first), (_, start, _, second) in combinations(sharing, 2):
-            if start < end and changing & {first, second}:
-                first, second = ("a plain tensor" if name in read else name for name in (first, second))
+    named: list[tuple[str, Tensor]] = [*model.named_parameters(), *model.named_buffers()]
+    named += [(name, constants[name]) for name in sorted(read)]
+    extents = sorted(_extent(tensor, name) for name, tensor in named if tensor.numel() and not tensor.is_meta)
+    for _, sharing in groupby(extents, key=lambda extent: extent.storage):
+        for first, second in combinations(sharing, 2):
+            names = (first.name, second.name)
+            if second.start < first.end and not changing.isdisjoint(names):
+                both = " and ".join("a plain tensor" if name in read else name for name in names)
                 raise CaptureError(
-                    f"{first} and {second} share memory, and one of them changes. Tie weights by using one Parameter "
-                    "in both places (b.weight = a.weight), and take views inside forward."
+                    f"{both} share memory, and one of them changes. Tie weights by using one Parameter in both places "
+                    "(b.weight = a.weight), and take views inside forward."
                 )
 
 
-def _span(tensor: Tensor, name: str) -> tuple[int, int, int, str]:
-    """The storage's address, and the first byte and the byte after the last that the tensor reaches."""
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.untyped_storage().data_ptr(), tensor.data_ptr(), tensor.data_ptr() + reach * tensor.itemsize, name
+class _Extent(NamedTuple):
+    """The addresses of a tensor's storage, of its first byte, and of the byte after its last."""
+
+    storage: int
+    start: int
+    end: int
+    name: str
+
+
+def _extent(tensor: Tensor, name: str) -> _Extent:
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return _Extent(tensor.untyped_storage().data_ptr(), start, start + elements * tensor.itemsize, name)

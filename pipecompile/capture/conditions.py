@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from pipecompile.capture.answers import Answers
+from pipecompile.capture.answers import AnswerCache
 from pipecompile.capture.answers import Reader as Reader
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, is_eager, operands
@@ -28,6 +28,8 @@ _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": o
 
 @dataclass(frozen=True)
 class Condition:
+    """A value that Python read while the model was traced, and how to compute it for another batch."""
+
     graph: Graph
     """Its last node computes the value."""
     value: Any
@@ -41,8 +43,8 @@ class Condition:
         return self._answers.find(self._gives_value, read, sizes)
 
     @cached_property
-    def _answers(self) -> Answers:
-        return Answers(self.graph)
+    def _answers(self) -> AnswerCache:
+        return AnswerCache(self.graph)
 
     def _gives_value(self, read: Reader, sizes: Sizes) -> bool:
         value = evaluate(self.graph, read, sizes)
@@ -53,11 +55,14 @@ class Condition:
 
 def depends_on(node: Node) -> str | None:
     """What keeps a value from being known before the step, if anything does."""
-    return next(filter(None, map(unknown_source, ancestors([node]))), None)
+    for earlier in ancestors([node]):
+        if cause := unknown_source(earlier):
+            return cause
+    return None
 
 
 def unknown_source(node: Node) -> str | None:
-    """What a node is, if its value is not known before the step even when its operands are."""
+    """Words for a node whose value is not known before the step, even if its operands are. None for other nodes."""
     if ctx_op(node) is Op.WEIGHT:
         return f"the parameter {ctx_key(node)}"
     if is_random(node):
@@ -75,7 +80,9 @@ def foregone(node: Node) -> bool | None:
     if compare is None or len(operands(node)) != 1 or op_name(operands(node)[0]) != "rand":
         return None
     threshold = node.args[1]
-    return compare(0.5, threshold) if isinstance(threshold, (int, float)) and not 0 < threshold < 1 else None
+    if not isinstance(threshold, (int, float)) or 0 < threshold < 1:
+        return None
+    return compare(0.5, threshold)
 
 
 def extract(node: Node) -> Graph:
@@ -90,4 +97,5 @@ def evaluate(graph: Graph, read: Reader, sizes: Sizes) -> Any:
 
 
 def count_by_row(mask: Graph, read: Reader, sizes: Sizes) -> list[int]:
+    """How many elements a mask selects in each row of the batch."""
     return evaluate(mask, read, sizes).reshape(sizes[ROWS], -1).count_nonzero(1).tolist()

@@ -11,6 +11,8 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import SELECTING, Values
 from pipecompile.compat import dispatcher, tracing
 
+_DEVICE = torch.ops.prim.device.default
+
 
 class RecordingMode(dispatcher.TorchDispatchMode):
     """Sits below autograd and functionalization, so it sees functional aten operators, forward and backward."""
@@ -21,6 +23,8 @@ class RecordingMode(dispatcher.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
+        if func is _DEVICE and isinstance(args[0], tracing.FakeTensor):  # asked several times for each operator
+            return tracing.device_of(args[0])
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if torch.Tag.data_dependent_output in func.tags and not dispatcher.returns_tensors(func):
@@ -32,7 +36,7 @@ class RecordingMode(dispatcher.TorchDispatchMode):
             )
         if kwargs.get("generator") is not None:
             raise recorder.untraceable("the model draws from a torch.Generator of its own", "Use the default generator")
-        self._values.end_trial()
+        self._values.end_forced_branch()
         try:
             result = recorder.fake_result(func, args, kwargs)
         except tracing.DEPENDS_ON_VALUES:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.nn.utils import parametrize
 
-from pipecompile.capture.lessons import Lessons, UnfitError
+from pipecompile.capture.fake_tensors import FakeTensors
 from pipecompile.capture.origins import ModuleStack
-from pipecompile.capture.probe import Prober
+from pipecompile.capture.probing.probe import ProbeResult
+from pipecompile.capture.probing.prober import Prober
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
-from pipecompile.capture.stand_ins import StandIns
-from pipecompile.capture.trials import Findings
+from pipecompile.capture.retry_state import CannotRunEagerlyError, RetryState
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.compat.modules import reduce_parametrized
@@ -32,26 +32,42 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import amend, ctx_op, info
 from pipecompile.ir.structure import Structure, take_apart
-from pipecompile.ops.eager import fresh_generator
+from pipecompile.ops.eager import device_type_of, fresh_generator
+
+_Stripped = Collection[tuple[int, str]]
+"""The attributes to leave out of a copy, by the id of their module and their name."""
+
+
+class _Alias(NamedTuple):
+    """A result of an eager module that shares an operand's memory, and the node of each just after the call."""
+
+    module: str
+    result: Tensor
+    result_node: Node
+    operand: Tensor
+    operand_node: Node
 
 
 class EagerModules:
+    """Takes over the calls of the modules that the retry state says must run eagerly."""
+
     def __init__(
-        self, model: nn.Module, lessons: Lessons, recorder: Recorder, values: Values, stack: ModuleStack
+        self, model: nn.Module, retry: RetryState, recorder: Recorder, values: Values, stack: ModuleStack
     ) -> None:
-        self._modules = {name: model.get_submodule(name) for name in lessons.eager}
+        self._modules = {name: model.get_submodule(name) for name in retry.eager}
         self._own_forwards = {id(module): vars(module).get("forward") for module in self._modules.values()}
-        self._lessons, self._recorder, self._stack = lessons, recorder, stack
+        self._retry, self._recorder, self._stack = retry, recorder, stack
         self.calls: dict[str, EagerCall] = {}
-        self._aliases: list[tuple[str, int, list[tuple[Tensor, Node]]]] = []
-        self._prober = Prober(recorder, values, self.calls, lessons.findings)
+        """By the name that the graph gives the call: the module's, with a number from its second call on."""
+        self._aliases: list[_Alias] = []
+        self._prober = Prober(recorder, values, self.calls, retry.probe_results)
 
     @contextmanager
-    def intercepted(self, stand_ins: StandIns) -> Iterator[None]:
+    def intercepted(self, fakes: FakeTensors) -> Iterator[None]:
         """Only `forward` is replaced, so the module's own hooks are traced."""
         try:
             for name, module in self._modules.items():
-                vars(module)["forward"] = partial(self._call, name, stand_ins)
+                vars(module)["forward"] = partial(self._call, name, fakes)
             yield
         finally:
             for module in self._modules.values():
@@ -59,138 +75,165 @@ class EagerModules:
                 vars(module).update(self._forward_of(module))
 
     def check_aliases(self) -> None:
-        """After the forward pass. In the graph a result is a new tensor, so a write would not reach its twin."""
-        for name, position, pair in self._aliases:
-            for (tensor, before), (_, twin) in (pair, pair[::-1]):
-                is_read = any(info(user).position > position for user in twin.users)
-                if is_read and self._recorder.node_of(tensor) is not before:
+        """Call this after the forward pass. In the graph a result is a new tensor, so a write would miss its alias."""
+        for alias in self._aliases:
+            position = info(alias.result_node).position
+            sides = (
+                (alias.result, alias.result_node, alias.operand_node),
+                (alias.operand, alias.operand_node, alias.result_node),
+            )
+            for tensor, node, other in sides:
+                is_other_read = any(info(user).position > position for user in other.users)
+                if is_other_read and self._recorder.node_of(tensor) is not node:
                     raise CaptureError(
-                        f"{name} runs eagerly and returns its argument, and then one of the two is written to while "
-                        "the other is in use. Replace that in-place operator."
+                        f"{alias.module} runs eagerly and returns its argument, and then one of the two is written to "
+                        "while the other is in use. Replace that in-place operator."
                     )
         self._aliases.clear()
 
-    def _call(self, name: str, stand_ins: StandIns, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._modules[name]
-        modules = self._stack.current if self._stack.current[-1:] == (name,) else (*self._stack.current, name)
+    def _call(self, name: str, fakes: FakeTensors, /, *args: Any, **kwargs: Any) -> Any:
+        """What the model calls in place of the module's `forward`."""
+        current = self._stack.current
         try:
-            call, operands = self._describe(name, stand_ins, (module, args, kwargs), {})
-            findings = self._prober.findings(call, operands, module, given := take_apart((args, kwargs))[0])
-            if findings.attributes:  # it must do without what an earlier call has left there
-                dropped = {(id(module.get_submodule(path)), attribute) for path, attribute in findings.attributes}
-                call, operands = self._describe(name, stand_ins, (module, args, kwargs), dropped)
-                findings = self._prober.findings(call, operands, module, given, is_second=True)
-        except UnfitError as error:
-            raise UnfitError(modules, str(error)) from None
+            call, operands, probed = self._probe(name, fakes, args, kwargs)
+        except CannotRunEagerlyError as error:
+            modules = current if current[-1:] == (name,) else (*current, name)  # `forward` may be called directly
+            raise CannotRunEagerlyError(str(error), modules) from None
 
-        is_suspect = self._lessons.eager[name].is_suspect
-        call = replace(
-            findings.applied_to(call), draw=self._recorder.draw(), mixes_rows=findings.mixes_rows or is_suspect
-        )
-        label = name + f" #{sum(each.module == name for each in self.calls.values()) + 1}" * (name in self.calls)
+        mixes_rows = probed.rows.mixes_rows or self._retry.eager[name].reads_batch_summary
+        call = replace(probed.applied_to(call), draw=self._recorder.draw(), mixes_rows=mixes_rows)
+        earlier = sum(other.module == name for other in self.calls.values())
+        label = f"{name} #{earlier + 1}" if earlier else name
         self.calls[label] = call
-        results = _Opaque.apply(self._recorder, label, call, findings, *operands)
-        count = len(results) - len(call.written)
-        for index, value in zip(call.written, results[count:], strict=True):
+        results = _EagerFunction.apply(self._recorder, label, call, probed, *operands)
+
+        returned = len(results) - len(call.written)
+        for index, value in zip(call.written, results[returned:], strict=True):
             operands[index].copy_(value)
-        for result, operand in findings.aliases:
-            pair = [(each, self._recorder.node_of(each)) for each in (results[result], operands[operand])]
-            self._aliases.append((name, info(pair[0][1]).position, pair))
-        assert call.results is not None
-        output, attributes = call.results.fill(results[:count])
+        node_of = self._recorder.node_of
+        for result_index, operand_index in probed.effects.aliases:
+            result, operand = results[result_index], operands[operand_index]
+            self._aliases.append(_Alias(name, result, node_of(result), operand, node_of(operand)))
+        output, attributes = probed.effects.results.fill(results[:returned])
         for (path, attribute), value in attributes.items():
-            vars(module.get_submodule(path))[attribute] = value
+            vars(self._modules[name].get_submodule(path))[attribute] = value
         return output
 
-    def _describe(self, name: str, stand_ins: StandIns, call: Any, dropped: Any) -> tuple[EagerCall, list[Any]]:
+    def _probe(
+        self, name: str, fakes: FakeTensors, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[EagerCall, list[Any], ProbeResult]:
+        module = self._modules[name]
+        call, operands = self._describe(name, fakes, (module, args, kwargs), stripped=())
+        given, _ = take_apart((args, kwargs))
+        probed = self._prober.result(call, operands, module, given)
+        if probed.effects.attributes:  # on a rank it must do without what an earlier call has left there
+            stripped = {(id(module.get_submodule(path)), attribute) for path, attribute in probed.effects.attributes}
+            call, operands = self._describe(name, fakes, (module, args, kwargs), stripped)
+            probed = self._prober.result(call, operands, module, given, lacks_attributes=True)
+        return call, operands, probed
+
+    def _describe(self, name: str, fakes: FakeTensors, call: Any, stripped: _Stripped) -> tuple[EagerCall, list[Any]]:
+        """Pickle (module, args, kwargs) with holes for its tensors and symbolic sizes, which become the operands."""
         try:
-            structure, leaves = take_apart(call, partial(self._reduce, dropped), copies_modules=True)
+            structure, leaves = take_apart(call, partial(self._reduce, stripped), copies_modules=True)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UnfitError((), f"it or its arguments cannot be copied to a rank ({error})") from None
-        operands = [stand_ins.swap(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        tensors = [each if isinstance(each, Tensor) else None for each in operands]
-        device = next((each.device.type for each in tensors if each is not None and not each.is_cpu), "cpu")
+            raise CannotRunEagerlyError(f"it or its arguments cannot be copied to a rank ({error})") from None
+        operands = [fakes.swap(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        device, has_grad_mode = device_type_of(operands), torch.is_grad_enabled()
         described = EagerCall(
             module=name,
-            cause=self._lessons.eager[name].cause,
+            cause=self._retry.eager[name].cause,
             call=structure,
-            needs_gradient=tuple(
-                each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors
-            ),
-            is_weight=tuple(each is not None and ctx_op(self._recorder.node_of(each)) is Op.WEIGHT for each in tensors),
-            has_grad_mode=torch.is_grad_enabled(),
+            needs_gradient=tuple(has_grad_mode and _requires_grad(operand) for operand in operands),
+            is_weight=tuple(map(self._is_weight, operands)),
+            has_grad_mode=has_grad_mode,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
-            globals=_globals_read_by(structure, stand_ins),
+            globals=_globals_read_by(structure, fakes),
             process=os.getpid(),
         )
         return described, operands
 
-    def _reduce(self, dropped: Any, item: Any) -> Any:
+    def _is_weight(self, operand: Any) -> bool:
+        return isinstance(operand, Tensor) and ctx_op(self._recorder.node_of(operand)) is Op.WEIGHT
+
+    def _reduce(self, stripped: _Stripped, item: Any) -> Any:
+        """Pickle's `reducer_override` for generators, and for the modules that must not be copied as they are."""
         if isinstance(item, torch.Generator):
             return fresh_generator, (torch.Generator, item.device.type)
         if isinstance(item, (random.Random, np.random.RandomState, np.random.Generator)):
             return fresh_generator, (type(item),)
-        is_edited = id(item) in self._own_forwards or any(owner == id(item) for owner, _ in dropped)
-        if not isinstance(item, nn.Module) or not (is_edited or parametrize.is_parametrized(item)):
+        if not isinstance(item, nn.Module):
             return NotImplemented
-        state = dict(vars(item) if parametrize.is_parametrized(item) else item.__getstate__())
-        if id(item) in self._own_forwards:
-            del state["forward"]
-        kept = {name: value for name, value in state.items() if (id(item), name) not in dropped}
-        if parametrize.is_parametrized(item):
-            return reduce_parametrized(item, kept | self._forward_of(item))
-        return object.__new__, (type(item),), kept | self._forward_of(item)
+        is_intercepted, is_parametrized = id(item) in self._own_forwards, parametrize.is_parametrized(item)
+        left_out = {name for owner, name in stripped if owner == id(item)}
+        if is_intercepted:
+            left_out.add("forward")
+        if not left_out and not is_parametrized:
+            return NotImplemented
+        attributes = vars(item) if is_parametrized else item.__getstate__()
+        state = {name: value for name, value in attributes.items() if name not in left_out} | self._forward_of(item)
+        return reduce_parametrized(item, state) if is_parametrized else (object.__new__, (type(item),), state)
 
     def _forward_of(self, module: nn.Module) -> dict[str, Any]:
-        return {} if (own := self._own_forwards.get(id(module))) is None else {"forward": own}
+        """The `forward` that the user had set on this instance, if any, as an entry for its `__dict__`."""
+        own = self._own_forwards.get(id(module))
+        return {} if own is None else {"forward": own}
 
 
-def _globals_read_by(structure: Structure, stand_ins: StandIns) -> tuple[tuple[Any, str, Any], ...]:
+def _requires_grad(operand: Any) -> bool:
+    return isinstance(operand, Tensor) and operand.requires_grad
+
+
+def _globals_read_by(structure: Structure, fakes: FakeTensors) -> tuple[tuple[Any, str, Any], ...]:
     reach = Snapshot({"code": structure.references})
     for path, tensor in reach.tensors():
-        known = stand_ins.by_id.get(id(tensor))
-        if tracing.is_wrapped(tensor) or tensor.requires_grad or (known is not None and known.kind is not Op.CONSTANT):
-            raise UnfitError((), f"it reaches {path} through a closure or a global, and so would not see that change")
+        source = fakes.by_id.get(id(tensor))
+        is_models_state = source is not None and source.kind is not Op.CONSTANT
+        if tracing.is_wrapped(tensor) or tensor.requires_grad or is_models_state:
+            raise CannotRunEagerlyError(
+                f"it reaches {path} through a closure or a global, and so would not see that change"
+            )
     return reach.globals()
 
 
-class _Opaque(torch.autograd.Function):
+class _EagerFunction(torch.autograd.Function):
+    """Records `ctx.eager` when it is applied, and `ctx.eager_backward` when autograd reaches it."""
+
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, label: str, call: EagerCall, findings: Findings, *operands: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        shapes = [[recorder.shapes.size(size) for size in shape] for shape in findings.shapes]
+    def forward(ctx: Any, recorder: Recorder, label: str, call: EagerCall, probed: ProbeResult, *operands: Any) -> Any:
+        shapes = [[recorder.shapes.size(size) for size in shape] for shape in probed.shapes]
         fakes = [
             recorder.shapes.empty(shape, None, dtype, device)
-            for shape, dtype, device in zip(shapes, call.dtypes, findings.devices, strict=True)
+            for shape, dtype, device in zip(shapes, call.dtypes, probed.effects.devices, strict=True)
         ]
+        ctx.recorder, ctx.label, ctx.flops = recorder, label, probed.effects.flops
         ctx.operands = recorder.arguments(list(operands))
-        amend(recorder.eager(Op.EAGER, (label, ctx.operands, recorder.arguments(shapes)), fakes), flops=findings.flops)
-        ctx.rest = (
-            recorder,
-            label,
-            findings,
-            [
-                (each.shape, each.dtype, each.device) if needs else None
-                for each, needs in zip(operands, call.needs_gradient, strict=True)
-            ],
-        )
+        ctx.gradient_types = {
+            index: (operand.shape, operand.dtype, operand.device)
+            for index, operand in enumerate(operands)
+            if call.needs_gradient[index]
+        }
+        node = recorder.eager(Op.EAGER, (label, ctx.operands, recorder.arguments(shapes)), fakes)
+        amend(node, flops=ctx.flops)
+
         results = tuple(map(tracing.wrap, fakes))
-        ctx.mark_non_differentiable(*(each for each, has in zip(results, call.differentiable, strict=True) if not has))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(result for index, result in enumerate(results) if not call.differentiable[index]))
         return results
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        recorder, label, findings, wanted = ctx.rest
+        recorder: Recorder = ctx.recorder
         if torch.is_grad_enabled():
             raise recorder.untraceable(
-                f"a second derivative is taken through {label}, which runs eagerly", "Make that module traceable"
+                f"a second derivative is taken through {ctx.label}, which runs eagerly", "Make that module traceable"
             )
-        if all(gradient is None for gradient in gradients):
-            return (None,) * (4 + len(wanted))
-        fakes = [recorder.shapes.empty(each[0], None, *each[1:]) for each in wanted if each is not None]
-        node: Node = recorder.eager(
-            Op.EAGER_BACKWARD, (label, ctx.operands, recorder.arguments(list(gradients))), fakes
-        )
-        amend(node, flops=3 * findings.flops)
-        results = map(tracing.wrap, fakes)
-        return None, None, None, None, *(each and next(results) for each in wanted)
+        results: list[Tensor | None] = [None] * len(ctx.operands)
+        if any(gradient is not None for gradient in gradients):
+            types = ctx.gradient_types.values()
+            fakes = [recorder.shapes.empty(shape, None, dtype, device) for shape, dtype, device in types]
+            arguments = (ctx.label, ctx.operands, recorder.arguments(list(gradients)))
+            amend(recorder.eager(Op.EAGER_BACKWARD, arguments, fakes), flops=3 * ctx.flops)  # it runs forward again
+            for index, fake in zip(ctx.gradient_types, fakes, strict=True):
+                results[index] = tracing.wrap(fake)
+        return None, None, None, None, *results

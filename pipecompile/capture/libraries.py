@@ -16,8 +16,9 @@ _USUAL_NAMES = {"site-packages", "dist-packages"}
 
 @cache
 def is_installed(file: str) -> bool:
-    """A library may be anywhere on `sys.path`: by a .pth file, a cluster's PYTHONPATH or `pip install --target`.
+    """Whether a file belongs to an installed library.
 
+    A library may be anywhere on `sys.path`: by a .pth file, a cluster's PYTHONPATH or `pip install --target`.
     An editable install does not count, since its files are there to be changed.
     """
     if file.startswith(_USUAL_FOLDERS):

@@ -35,7 +35,7 @@ MOST_ELEMENTS = 2**22
 _MONOTONIC = frozenset(
     {"lt", "le", "gt", "ge", "add", "sub", "rsub", "neg", "minimum", "maximum", "clamp", "where", "masked_fill"}
 )
-"""In each operand while the others are held fixed. So is any operator whose operands are all boolean."""
+"""Monotonic in each operand while the others are held fixed. So is any operator whose operands are all boolean."""
 _ELEMENTWISE = _MONOTONIC | {"_to_copy"}
 _REARRANGING = frozenset(
     {"view", "_unsafe_view", "reshape", "clone", "alias", "detach", "lift_fresh", "unsqueeze", "squeeze", "repeat"}
@@ -55,6 +55,8 @@ class UnboundedError(Exception):
 
 
 class _Plane(NamedTuple):
+    """The last two axes of a mask."""
+
     queries: int
     keys: int
     is_transposed: bool = False
@@ -70,6 +72,8 @@ def mask_bounds(mask: Node, queries: int, keys: int, read: Reader, sizes: Sizes,
 
 
 class _Walk:
+    """Follows a mask back through the operators that make it, for one batch."""
+
     def __init__(self, read: Reader, sizes: Sizes, stored: StoredBounds) -> None:
         self._read, self._sizes, self._stored = read, sizes, stored
         self._known: StoredBounds = {}
@@ -84,7 +88,7 @@ class _Walk:
         return known[node, plane]
 
     def _by_rule(self, node: Node, plane: _Plane) -> Bounds | None:
-        """None for a vector, which is cheap to compute, and for an operator that has no rule."""
+        """A node's bounds from its operands'. None for a vector, which is cheap to compute, or if no rule applies."""
         name, given, shape = op_name(node), arguments(node), self._shape(node)
         if len(shape) < 2 or 1 in shape[-2:] or ctx_op(node):
             return None
@@ -136,8 +140,8 @@ class _Walk:
 
         if _is_monotonic(node):
             return _at_corners(call, bounds)
-        result = call(*(each.low for each in bounds))
-        varies = torch.stack([each.low != each.high for each in bounds]).any(0)
+        result = call(*(low for low, _ in bounds))
+        varies = torch.stack([low != high for low, high in bounds]).any(0)
         if result.dtype == torch.bool:
             return Bounds(result & ~varies, result | varies)
         if varies.any():
@@ -178,7 +182,7 @@ def _is_monotonic(node: Node) -> bool:
 
 def _at_corners(function: Callable[..., Tensor], inputs: Sequence[Bounds]) -> Bounds:
     """A monotonic function is least and greatest where each of its inputs is."""
-    choices = [each[:1] if torch.equal(*each) else each for each in inputs]
+    choices = [[low] if torch.equal(low, high) else [low, high] for low, high in inputs]
     results = torch.stack([function(*corner) for corner in itertools.product(*choices)])
     return Bounds(results.amin(0), results.amax(0))
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from pipecompile.capture.answers import Answers, Reader
+from pipecompile.capture.answers import AnswerCache, Reader
 from pipecompile.capture.conditions import unknown_source
 from pipecompile.capture.mask_bounds import FUTURE, PAST, UnboundedError, mask_bounds
 from pipecompile.errors import PipeCompileError, RankError
@@ -54,13 +54,16 @@ class MaskCheck:
 
     def __init__(self, mask: Mask, queries: sympy.Expr, keys: sympy.Expr) -> None:
         self.mask, self.queries, self.keys = mask, queries, keys
-        self._answers = Answers(mask.node.graph)
+        self._answers = AnswerCache(mask.node.graph)
 
     @cached_property
     def signature(self) -> Hashable:
         """Equal for the masks of layers that each make the same one."""
-        index = {node: at for at, node in enumerate(self.mask.node.graph.nodes)}
-        steps = [(node.target, repr(map_arg((node.args, node.kwargs), lambda each: [index[each]]))) for node in index]
+        positions = {node: position for position, node in enumerate(self.mask.node.graph.nodes)}
+        steps = []
+        for node in positions:
+            arguments = map_arg((node.args, node.kwargs), lambda operand: [positions[operand]])
+            steps.append((node.target, repr(arguments)))
         return tuple(steps), self.mask.form, self.mask.limit, self.queries, self.keys
 
     def pattern(self, read: Reader, sizes: Sizes) -> Pattern:
@@ -99,7 +102,7 @@ class MaskCondition:
 
     @property
     def is_kept(self) -> bool:
-        """A graph that keeps the mask is right for any pattern, though another graph may be faster."""
+        """Whether the graph builds the mask. It is then right for any pattern, though another may be faster."""
         return self.pattern is Pattern.OTHER
 
     @property

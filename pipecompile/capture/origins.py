@@ -15,6 +15,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from pipecompile.compat.dispatcher import BACKWARD_FUNCTION, DISPATCHER_MODULES
 from pipecompile.ir.graph import Origin
 
+_TRACING_FUNCTION = "_record_call"
+"""The method of `Tracer` that calls the model."""
 _DISPATCHER = (*DISPATCHER_MODULES, "pipecompile.capture.dispatch")
 
 
@@ -26,10 +28,11 @@ class ModuleStack:
         self._thread = threading.get_ident()
         self.current: tuple[str, ...] = ()
         self.failed: tuple[str, ...] | None = None
-        """Those that were being called when the latest exception was raised."""
-        self.on_turn: Callable[[], object] = lambda: None
+        """The modules that were being called when the latest exception was raised."""
+        self.before_change: Callable[[], object] = lambda: None
         """Is called just before `current` changes."""
         self.calls: dict[str, list[list[Size]]] = {}
+        """For each module, for each of its calls, the shapes of its tensor arguments."""
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -41,34 +44,36 @@ class ModuleStack:
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if self._names.get(id(module)) and threading.get_ident() == self._thread:
-            self.on_turn()
+            self.before_change()
             self.failed = None
             self.current = (*self.current, self._names[id(module)])
 
     def _leave(self, module: nn.Module, args: Any, *keywords_and_output: Any) -> None:
-        """After an exception PyTorch passes no keywords."""
         name = self._names.get(id(module))
-        if name is not None and threading.get_ident() == self._thread:
-            if len(keywords_and_output) > 1:
-                self.on_turn()
-                self.failed = None
-            elif self.failed is None:
-                self.failed = self.current
-            self.current = self.current[:-1]
-            given = (*args, *(keywords_and_output[0].values() if len(keywords_and_output) > 1 else ()))
-            self.calls.setdefault(name, []).append([each.shape for each in given if isinstance(each, Tensor)])
+        if name is None or threading.get_ident() != self._thread:
+            return
+        has_raised = len(keywords_and_output) == 1  # PyTorch then passes no keywords
+        given = list(args)
+        if not has_raised:
+            self.before_change()
+            self.failed = None
+            given += keywords_and_output[0].values()
+        elif self.failed is None:
+            self.failed = self.current
+        self.current = self.current[:-1]
+        self.calls.setdefault(name, []).append([value.shape for value in given if isinstance(value, Tensor)])
 
     def origin(self) -> Origin:
         """The present module, and the innermost line that is neither PyTorch's nor ours."""
-        return Origin(self.current, *model_line(_frames_within("_record_call", "pipecompile")))
+        return Origin(self.current, *model_line(_frames_within(_TRACING_FUNCTION, "pipecompile")))
 
 
 def model_site() -> tuple[CodeType, int] | None:
     """The running instruction of the innermost code that is neither PyTorch's nor ours."""
-    frames = (frame for frame, _ in _frames_within("_record_call", "pipecompile"))
-    return next(
-        ((each.f_code, each.f_lasti) for each in frames if _package(each) not in ("torch", "pipecompile")), None
-    )
+    for frame, _ in _frames_within(_TRACING_FUNCTION, "pipecompile"):
+        if _package(frame) not in ("torch", "pipecompile"):
+            return frame.f_code, frame.f_lasti
+    return None
 
 
 def in_models_backward() -> bool:

@@ -32,7 +32,13 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.d
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
 _CODE: tuple[type, ...] = (nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, *_RANDOM)
 
+# The functions of both modules are the bound methods of one generator.
+_PYTHONS_GENERATOR = vars(random)["getstate"].__self__
+_NUMPYS_GENERATOR = vars(np.random)["get_state"].__self__
+
 Contents = dict[Any, Any]
+_Reached = tuple[str, Any, int]
+"""An object to visit: its path, itself, and its depth as MAX_DEPTH counts it."""
 
 
 class Unwatched:
@@ -58,15 +64,20 @@ class Snapshot:
     def __init__(self, roots: Mapping[str, Any], follows_code: bool = True) -> None:
         """Without `follows_code` it stops at modules, classes, functions and generators."""
         self._names: list[tuple[Any, Mapping[str, Any], list[str]]] = []
+        """The watched names of each class or module: its importable owner if it has one, its scope, and the names."""
         self._tensors: list[tuple[str, Tensor]] = []
-        ignored: tuple[type, ...] = (*_PLAIN, *SYMBOLIC, Unwatched, logging.Logger, *(() if follows_code else _CODE))
         self._holders: list[_Holder] = []
         self._seen: dict[int, Any] = {}
         self.meta_constants: dict[int, str] = {}
         """The paths, by id, of the tensors on the meta device that are neither parameters nor buffers."""
-        model = roots.get("model")
-        # The values of these live on the ranks, so a graph does not depend on them.
-        self._state = {id(t) for t in (*model.parameters(), *model.buffers())} if model is not None else set()
+        self._state: set[int] = set()
+        """The ids of the parameters and buffers. Their values live on the ranks, so no graph depends on them."""
+        if (model := roots.get("model")) is not None:
+            self._state.update(map(id, (*model.parameters(), *model.buffers())))
+
+        ignored: tuple[type, ...] = (*_PLAIN, *SYMBOLIC, Unwatched, logging.Logger)
+        if not follows_code:
+            ignored += _CODE
         pending = deque((path, value, 0) for path, value in roots.items())
         while pending:
             path, value, depth = pending.popleft()
@@ -75,26 +86,26 @@ class Snapshot:
                 pending.extend(self._visit(path, value, depth))
 
     def tensors(self) -> list[tuple[str, Tensor]]:
+        """All that it reaches, each with its path."""
         return self._tensors
 
     def globals(self) -> tuple[tuple[Any, str, Any], ...]:
         """The data that the user's code finds in classes, and in modules that a worker would import afresh."""
-        return tuple(
-            (owner, name, scope[name])
-            for owner, scope, names in self._names
-            for name in names
-            if owner is not None and not callable(scope[name]) and not hasattr(scope[name], "__get__")
-            if not isinstance(scope[name], (types.ModuleType, logging.Logger)) and not isinstance(owner, enum.EnumType)
-        )
+        found = []
+        for owner, scope, names in self._names:
+            if owner is not None and not isinstance(owner, enum.EnumType):
+                found += [(owner, name, scope[name]) for name in names if _is_data(scope[name])]
+        return tuple(found)
 
     def change(self, loosely: bool = False, within: str | None = None) -> str | None:
         """The path of something that is no longer as it was. `loosely` lets one tensor replace another.
 
         `within` is a path that an earlier snapshot gave; only what leads there is looked at.
         """
-        for holder in (
-            self._holders if within is None else [each for each in self._holders if within.startswith(each.path)]
-        ):
+        holders = self._holders
+        if within is not None:
+            holders = [holder for holder in holders if within.startswith(holder.path)]
+        for holder in holders:
             now, saved = holder.read(), holder.saved
             if len(now) == len(saved) and (not now or _identical(now, saved)):
                 continue
@@ -111,12 +122,13 @@ class Snapshot:
 
     def _watch(
         self, path: str, read: Callable[[], Contents], write: Callable[[Contents], Any] | None, depth: int
-    ) -> Iterator[tuple[str, Any, int]]:
+    ) -> Iterator[_Reached]:
+        """Note what something mutable holds now, and return what that leads to."""
         saved = dict(read())
         self._holders.append(_Holder(path, read, write, saved))
         return ((_join(path, key), item, depth) for key, item in saved.items() if not isinstance(item, _PLAIN))
 
-    def _visit(self, path: str, value: Any, depth: int) -> Iterable[tuple[str, Any, int]]:
+    def _visit(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         """Start watching one object, and return what it leads to."""
         if isinstance(value, Tensor):
             self._tensors.append((path, value))
@@ -128,7 +140,9 @@ class Snapshot:
             self._watch(path, lambda: {"state": _random_state(value)}, functools.partial(_reseed, value), depth)
             return ()
         if isinstance(value, np.ndarray):
-            return self._watch(path, lambda: {"values": value.tobytes()}, None, depth) if value.size < MAX_ITEMS else ()
+            if value.size >= MAX_ITEMS:
+                return ()
+            return self._watch(path, lambda: {"values": value.tobytes()}, None, depth)
         if isinstance(value, (dict, list, deque, set, tuple, frozenset)):
             return self._visit_container(path, value, depth)
         if isinstance(value, types.FunctionType):
@@ -143,6 +157,9 @@ class Snapshot:
             return self._visit_class(value, depth)
         if isinstance(value, Iterator):
             return self._watch(path, lambda: {"position": (repr(value), operator.length_hint(value))}, None, depth)
+        return self._visit_object(path, value, depth)
+
+    def _visit_object(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         depth = 0 if isinstance(value, nn.Module) else depth + 1
         if isinstance(value, types.ModuleType) or depth > MAX_DEPTH:
             return ()
@@ -151,7 +168,7 @@ class Snapshot:
             found += self._watch(path, lambda: _read_slots(value, slots), functools.partial(_write_slots, value), depth)
         return [*found, (path, type(value), depth)]
 
-    def _visit_container(self, path: str, value: Any, depth: int) -> Iterable[tuple[str, Any, int]]:
+    def _visit_container(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         if len(value) > MAX_ITEMS:
             return self._watch(path, lambda: {"length": len(value)}, None, depth)
         if isinstance(value, (tuple, frozenset)):
@@ -160,13 +177,13 @@ class Snapshot:
             return self._watch(path, lambda: value, functools.partial(_refill, value), depth)
         return self._watch(path, lambda: dict(enumerate(value)), functools.partial(_refill, value), depth)
 
-    def _visit_class(self, cls: type, depth: int) -> Iterator[tuple[str, Any, int]]:
+    def _visit_class(self, cls: type, depth: int) -> Iterator[_Reached]:
         if _is_users_class(cls):
             names = [name for name in vars(cls) if name == "__call__" or not name.startswith(("__", "_abc"))]
             yield from self._watch_names(cls.__name__, vars(cls), names, functools.partial(setattr, cls), depth, cls)
             yield from ((base.__name__, base, depth) for base in cls.__bases__)
 
-    def _visit_function(self, path: str, function: types.FunctionType, depth: int) -> Iterator[tuple[str, Any, int]]:
+    def _visit_function(self, path: str, function: types.FunctionType, depth: int) -> Iterator[_Reached]:
         if hasattr(function, "__wrapped__"):
             yield path, function.__wrapped__, depth
         code, scope = function.__code__, function.__globals__
@@ -174,13 +191,12 @@ class Snapshot:
             return
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if cells:
-            yield from self._watch("", functools.partial(_open, cells), functools.partial(_close, cells), depth)
+            yield from self._watch(
+                "", functools.partial(_read_cells, cells), functools.partial(_write_cells, cells), depth
+            )
         yield path, function.__defaults__, depth
         loaded, attributes = _names_used(code)
-        home = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
-        yield from self._watch_names(
-            "", scope, loaded, scope.__setitem__, depth, home if home and vars(home) is scope else None
-        )
+        yield from self._watch_names("", scope, loaded, scope.__setitem__, depth, _importable_home(function))
         for name in loaded:
             module = scope.get(name)
             if isinstance(module, types.ModuleType) and _is_users(vars(module).get("__file__", ""), module.__name__):
@@ -194,7 +210,7 @@ class Snapshot:
         assign: Callable[[str, Any], None],
         depth: int,
         owner: Any,
-    ) -> Iterator[tuple[str, Any, int]]:
+    ) -> Iterator[_Reached]:
         present = [name for name in names if name in scope]
         self._names.append((owner, scope, present))
 
@@ -207,8 +223,21 @@ class Snapshot:
 
 def global_random_state() -> dict[str, Any]:
     """Roots for the generators behind `random.random()` and `numpy.random.rand()`."""
-    python, numpy = (vars(module)[name] for module, name in ((random, "_inst"), (np.random.mtrand, "_rand")))
-    return {"random": python, "numpy.random": numpy}
+    return {"random": _PYTHONS_GENERATOR, "numpy.random": _NUMPYS_GENERATOR}
+
+
+def _importable_home(function: types.FunctionType) -> types.ModuleType | None:
+    """The module whose globals a function uses, if a worker would import it."""
+    module = sys.modules.get(function.__module__)
+    if module is None or function.__module__ == "__main__" or vars(module) is not function.__globals__:
+        return None
+    return module
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a global or a class attribute is neither code, a descriptor, a module nor a logger."""
+    is_code = callable(value) or hasattr(value, "__get__")
+    return not is_code and not isinstance(value, (types.ModuleType, logging.Logger))
 
 
 def _identical(now: Contents, saved: Contents) -> bool:
@@ -220,7 +249,7 @@ def _visible(contents: Contents) -> Contents:
 
 
 def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
-    """Loosely, any two tensors are the same, and so are two objects that hold the same."""
+    """Whether a value is as it was. `loosely`, any two tensors are the same, and so are objects that hold the same."""
     if new is old or (loosely and isinstance(new, Tensor) and isinstance(old, Tensor)):
         return True
     if type(new) is not type(old):
@@ -257,8 +286,11 @@ def _constant_traits(tensor: Tensor) -> Contents:
 
 def _slots(cls: type) -> list[str]:
     """The attributes that instances of the user's classes keep outside a `__dict__`."""
-    bases = (base for base in cls.__mro__ if "__slots__" in vars(base) and _is_users_class(base))
-    return [name for base in bases for name, item in vars(base).items() if isinstance(item, types.MemberDescriptorType)]
+    slots = []
+    for base in cls.__mro__:
+        if "__slots__" in vars(base) and _is_users_class(base):
+            slots += [name for name, item in vars(base).items() if isinstance(item, types.MemberDescriptorType)]
+    return slots
 
 
 def _read_slots(value: Any, slots: list[str]) -> Contents:
@@ -302,11 +334,11 @@ def _refill(container: Any, saved: Contents) -> None:
         container.extend(saved.values())
 
 
-def _open(cells: Mapping[str, types.CellType]) -> Contents:
+def _read_cells(cells: Mapping[str, types.CellType]) -> Contents:
     return {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
 
 
-def _close(cells: Mapping[str, types.CellType], saved: Contents) -> None:
+def _write_cells(cells: Mapping[str, types.CellType], saved: Contents) -> None:
     for name, item in saved.items():
         cells[name].cell_contents = item
 

@@ -6,7 +6,6 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,15 +15,17 @@ from torch.fx.node import map_aggregate
 
 from pipecompile.capture.answers import Query
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.lessons import UntraceableError
 from pipecompile.capture.origins import ModuleStack, in_models_backward
-from pipecompile.capture.repeats import Repeats
+from pipecompile.capture.retry_state import UntraceableError
+from pipecompile.capture.shape_cache import ShapeCache
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, call_ctx, info, new_graph
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import ROWS
+
+_PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Recorder:
@@ -38,25 +39,29 @@ class Recorder:
         self.fixed_at: Origin | None = None
         """Where the model turned the symbol for its rows into a number."""
         self._modules, self._read = modules, read
-        self._repeats = Repeats(shapes)
+        self._shape_cache = ShapeCache(shapes)
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
+        """By a tensor's id. The tensor is kept, so that its id is not used again."""
         self._fakes: dict[Node, Any] = {}
         self._forward: list[Info] = []
         self._autograd_numbers: list[int] = []
+        """For each forward node, the sequence number that autograd was to give next."""
         self._anchor = Info(None, Origin(), Phase.F, 0)
+        """That of the latest forward node, or in the backward pass that of the one being differentiated."""
         self._draws: dict[int, int] = {}
         self._seed = 0
         self._replacements = shapes.replacements()
 
     @contextmanager
     def watching_seed(self) -> Iterator[None]:
-        """If the generator has another seed later, the model has set it."""
+        """Give the generator a seed of our own, so that `draw` notices if the model sets another."""
         with torch.random.fork_rng([]):
             self._seed = torch.Generator().seed()
             torch.default_generator.manual_seed(self._seed)
             yield
 
     def source(self, kind: Op, name: str, fake: Tensor) -> None:
+        """Record an input, a parameter or a buffer."""
         self._bind(self.call(kind, name), fake)
 
     def constant(self, tensor: Tensor, fake: Tensor) -> None:
@@ -71,6 +76,7 @@ class Recorder:
         return self._describe(call_ctx(self.graph, op, key, *nodes))
 
     def node_of(self, tensor: Tensor) -> Node:
+        """The node that holds a tensor's present value. A real tensor becomes a constant."""
         tensor = tracing.unwrap(tensor)
         if id(tensor) not in self._nodes:
             if isinstance(tensor, tracing.FakeTensor):
@@ -86,8 +92,10 @@ class Recorder:
 
     @property
     def modules(self) -> tuple[str, ...]:
-        """Those being called, or being differentiated."""
-        return self._modules.current or (self._anchor.origin.modules if self.phase is Phase.B else ())
+        """The modules being called, or being differentiated, outermost first."""
+        if self._modules.current or self.phase is not Phase.B:
+            return self._modules.current
+        return self._anchor.origin.modules
 
     def fake_of(self, node: Node, *dtypes: torch.dtype) -> Tensor | None:
         """A node's value, if it is a tensor, and of one of these dtypes if any are given."""
@@ -101,7 +109,7 @@ class Recorder:
         return result
 
     def fake_result(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._repeats.call(func, args, kwargs)
+        return self._shape_cache.call(func, args, kwargs)
 
     def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """Add a node for a call, unless the operator only reports something of a tensor, such as its size."""
@@ -114,38 +122,43 @@ class Recorder:
             amend(node, draw=self.draw())
 
     def draw(self) -> int:
-        """A real number is drawn for each random operator, so code that rewinds the generator gets the same again."""
+        """The `Info.draw` of a random operator.
+
+        It follows a number from the real generator, so code that rewinds that, as a checkpoint does, gets it again.
+        """
         if torch.initial_seed() != self._seed:
             raise self.error("the model seeds the generator that it draws from", "Keep fixed noise in a buffer")
         token = tracing.for_real(lambda: int(torch.randint(2**62, (), device="cpu")))
         return self._draws.setdefault(token, len(self._draws))
 
     def eager(self, op: Op, arguments: tuple[Any, ...], results: Sequence[Tensor]) -> Node:
-        self._bind(node := self._describe(call_ctx(self.graph, op, *arguments)), results)
+        """Record the forward or the backward of a module that runs eagerly."""
+        node = self._describe(call_ctx(self.graph, op, *arguments))
+        self._bind(node, results)
         return node
 
     def read(self, kind: Query, name: str) -> Tensor:
+        """A `Reader` that also knows this graph's constants."""
         return self.constants[name] if kind is Op.CONSTANT else self._read(kind, name)
 
-    def finish(self) -> None:
-        """Give the nodes their final types, now that it is known which sizes the model has fixed."""
-        self.update_types()
-
     def update_types(self) -> None:
-        """A node's type is that of the moment when it was recorded, and the model may have fixed a size since."""
+        """Bring the nodes' types up to date, in case the model has fixed a size since they were recorded."""
         if (fixed := self.shapes.replacements()) != self._replacements:
             self._replacements = fixed
             for node in body(self.graph):
                 self._set_type(node)
 
     def operator(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Node:
-        return self._describe(self.graph.call_function(func, *self.arguments((tuple(args), kwargs))))
+        """Add a node for a call, with no result bound to it."""
+        node_args, node_kwargs = self.arguments((tuple(args), kwargs))
+        return self._describe(self.graph.call_function(func, node_args, node_kwargs))
 
     def arguments(self, values: Any) -> Any:
-        """With nodes for tensors, and expressions for symbolic sizes."""
+        """The same values with nodes for tensors, and expressions for symbolic sizes."""
         return map_aggregate(values, self._argument)
 
     def _bind(self, node: Node, result: Any) -> None:
+        """Make a node stand for a fake result. Each tensor in a tuple gets a node of its own."""
         self._fakes[node] = result
         self._set_type(node)
         if isinstance(result, Tensor):
@@ -160,24 +173,30 @@ class Recorder:
                     self._bind(part, item)
 
     def _describe(self, node: Node) -> Node:
-        if self.phase is Phase.F:
-            self._anchor = node.meta["info"] = Info(None, self._modules.origin(), Phase.F, len(self._forward))
-            self._forward.append(self._anchor)
-            self._autograd_numbers.append(tracing.next_autograd_number())
-            self._note_fixed_rows()
-            return node
-        # Autograd numbers its node before the operator is dispatched, so the first operator that saw a higher
-        # number is the one being differentiated. Nodes made during the backward pass stay where it has got to.
-        number = tracing.running_autograd_number()
-        if number is not None and (index := bisect_right(self._autograd_numbers, number)) < len(self._forward):
-            self._anchor = self._forward[index]
-        node.meta["info"] = replace(self._anchor, phase=Phase.B, by_autograd=not in_models_backward())
-        self._note_fixed_rows()
-        return node
-
-    def _note_fixed_rows(self) -> None:
+        """Give a new node its `Info`, all but the type."""
+        node.meta["info"] = self._forward_info() if self.phase is Phase.F else self._backward_info()
         if self.fixed_at is None and self.shapes.is_fixed(ROWS):
             self.fixed_at = self._anchor.origin
+        return node
+
+    def _forward_info(self) -> Info:
+        self._anchor = Info(None, self._modules.origin(), Phase.F, len(self._forward))
+        self._forward.append(self._anchor)
+        self._autograd_numbers.append(tracing.next_autograd_number())
+        return self._anchor
+
+    def _backward_info(self) -> Info:
+        """A backward node has the origin and the position of the forward node that it differentiates.
+
+        Autograd numbers its node before the operator is dispatched, so that is the first forward node that saw a
+        higher number. The autograd nodes that the backward pass itself makes stay where that pass has got to.
+        """
+        number = tracing.running_autograd_number()
+        if number is not None:
+            index = bisect_right(self._autograd_numbers, number)
+            if index < len(self._forward):
+                self._anchor = self._forward[index]
+        return Info(None, self._anchor.origin, Phase.B, self._anchor.position, by_autograd=not in_models_backward())
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
@@ -187,14 +206,18 @@ class Recorder:
         expression = self.shapes.expression(argument)
         if expression.free_symbols:
             return expression
-        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(argument)](expression)
+        return _PLAIN_TYPES[type(argument)](expression)
 
     def _set_type(self, node: Node) -> None:
         value = self._fakes.get(node)
-        amend(node, type=tuple(map(self._type, value)) if isinstance(value, (tuple, list)) else self._type(value))
+        if isinstance(value, (tuple, list)):
+            amend(node, type=tuple(map(self._type, value)))
+        else:
+            amend(node, type=self._type(value))
 
     def _type(self, value: Any) -> TensorType | None:
         if not isinstance(value, Tensor):
             return None
-        shape, strides = (tuple(map(self.shapes.expression, sizes)) for sizes in (value.shape, value.stride()))
+        shape = tuple(map(self.shapes.expression, value.shape))
+        strides = tuple(map(self.shapes.expression, value.stride()))
         return TensorType(shape, strides, value.dtype, value.device)

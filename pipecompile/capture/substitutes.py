@@ -17,7 +17,7 @@ from pipecompile.ops.operators import ctc_loss
 
 
 def _masked_select(input: Tensor, mask: Tensor, out: Tensor | None = None) -> Any:
-    """Its derivative would fix all sizes."""
+    """Index instead, since the derivative of `masked_select` would fix all sizes."""
     if out is not None:
         return NotImplemented
     values, mask = torch.broadcast_tensors(input, mask)
@@ -33,7 +33,7 @@ def _ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Any:
-    """It would save a tensor whose shape depends on the lengths."""
+    """Call our own operator, since PyTorch's saves a tensor whose shape depends on the lengths."""
     if log_probs.ndim != 3 or not isinstance(input_lengths, Tensor) or not isinstance(target_lengths, Tensor):
         return NotImplemented
     device = log_probs.device
@@ -45,7 +45,7 @@ def _ctc_loss(
 
 
 def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Any:
-    """Its derivative would fix the number of rows. So make one grid, which no row moves, and move it for each."""
+    """Make one grid and transform it for each row, since the function's own derivative would fix the rows' number."""
     axes = len(size) - 2
     if not theta.is_floating_point() or theta.shape != (size[0], axes, axes + 1):  # then it raises
         return NotImplemented

@@ -24,25 +24,33 @@ from pipecompile.ir.structure import Structure
 
 @dataclass(frozen=True)
 class Trace:
+    """A joint graph, and all that it assumes about the batch and the model."""
+
     joint: Joint
     shapes: Shapes
     """Of the inputs."""
     outputs: Structure
     """When training, of the loss and a dictionary of other fields."""
     output_sizes: Mapping[int, sympy.Basic]
+    """The leaves of `outputs` that are symbolic sizes, not tensors."""
     constants: Mapping[str, Tensor]
+    """The real tensors that the graph reads and that are neither inputs, parameters nor buffers."""
     constant_versions: tuple[int, ...]
     guards: tuple[sympy.Basic, ...]
+    """What it assumes of the sizes."""
     conditions: tuple[Condition | MaskCondition, ...]
+    """What it assumes of the values."""
     masks: Sequence[tuple[sympy.Symbol, Graph]]
     """How the inputs give each mask, and the symbol that counts what it selects. Masks that share one must agree."""
     selects_too_few: bool
+    """Whether a mask selected under two elements, which made their number a constant."""
     snapshot: Snapshot
     autocast: torch.dtype | None
     rows_fixed_at: Origin | None
+    """Where the model turned the symbol for its rows into a number, if that makes the batch unsplittable."""
 
     def bind(self, batch: Batch) -> Batch:
-        """A batch that the graph is right for, with the values of all the graph's symbols."""
+        """Give a batch that the graph is right for the values of all the graph's symbols."""
         bound = batch.read_as(self.shapes)
         assert bound is not None
         for symbol, mask in self.masks:
@@ -79,12 +87,14 @@ class Trace:
     @property
     def kept_masks(self) -> list[MaskCondition]:
         """The attention masks that this graph builds, and that the graph for another batch may do without."""
-        return [each for each in self.conditions if isinstance(each, MaskCondition) and each.is_kept]
+        return [mask for mask in self.conditions if isinstance(mask, MaskCondition) and mask.is_kept]
 
     def _broken_guard(self, batch: Batch) -> str | None:
-        known = (guard for guard in self.guards if guard.free_symbols <= batch.sizes.keys())
-        broken = next((guard for guard in known if not concrete(guard, batch.sizes)), None)
-        return None if broken is None else f"the model's code depends on the size condition {broken}"
+        """Guards on a symbol that the batch has no value for yet are passed over."""
+        for guard in self.guards:
+            if guard.free_symbols <= batch.sizes.keys() and not concrete(guard, batch.sizes):
+                return f"the model's code depends on the size condition {guard}"
+        return None
 
     def _broken_condition(
         self, conditions: Sequence[Condition | MaskCondition], batch: Batch, read: Reader
@@ -96,8 +106,10 @@ class Trace:
 
     def _reader(self, batch: Batch, read: Reader | None) -> Reader:
         def read_any(kind: Query, name: str) -> Tensor:
-            if kind in (Op.INPUT, Op.CONSTANT):
-                return (batch.tensors if kind is Op.INPUT else self.constants)[name]
+            if kind is Op.INPUT:
+                return batch.tensors[name]
+            if kind is Op.CONSTANT:
+                return self.constants[name]
             assert read is not None
             return read(kind, name)
 

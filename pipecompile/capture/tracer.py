@@ -1,4 +1,4 @@
-"""One attempt at tracing: run the model's forward and backward on stand-ins while a Recorder listens."""
+"""One attempt at tracing: run the model's forward and backward on fake tensors while a Recorder listens."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.dispatch import RecordingMode
 from pipecompile.capture.eager import EagerModules
-from pipecompile.capture.lessons import Lessons
+from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
-from pipecompile.capture.stand_ins import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, StandIn, StandIns
+from pipecompile.capture.retry_state import RetryState
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
@@ -38,6 +38,10 @@ class NoLossError(CaptureError):
     """The model ran, but gave nothing to differentiate."""
 
 
+class UnknownFieldError(ValueError):
+    """`outputs=` names a field that the model's output lacks."""
+
+
 @dataclass(frozen=True)
 class ModelAndLoss:
     """What is traced, and for which device."""
@@ -50,6 +54,8 @@ class ModelAndLoss:
 
 
 class Tracer:
+    """Traces one call of the model. Its parts hold the result, of which `capture()` makes a `Trace`."""
+
     def __init__(
         self,
         model_and_loss: ModelAndLoss,
@@ -58,24 +64,27 @@ class Tracer:
         symbols: Collection[sympy.Symbol],
         read: Reader,
         meta_constants: Mapping[int, str],
-        lessons: Lessons,
+        retry: RetryState,
     ) -> None:
         """Of the batch's symbols only those in `symbols` stay symbolic."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
-        self._symbols, self._read, self._lessons, self._meta_constants = symbols, read, lessons, meta_constants
+        self._symbols, self._read, self._retry, self._meta_constants = symbols, read, retry, meta_constants
         self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING)
 
     def _start(self, scope: Scope) -> None:
         """Begin with an empty graph."""
-        model_and_loss, batch, symbols, lessons = self._model_and_loss, self._batch, self._symbols, self._lessons
+        model_and_loss, batch, symbols, retry = self._model_and_loss, self._batch, self._symbols, self._retry
         self.shapes = tracing.SymbolicShapes()
-        self._sizes = {s: self.shapes.variable(s, size) if s in symbols else size for s, size in batch.sizes.items()}
+        self._sizes = {
+            symbol: self.shapes.variable(symbol, size) if symbol in symbols else size
+            for symbol, size in batch.sizes.items()
+        }
         self._modules = ModuleStack(model_and_loss.model)
         self.recorder = Recorder(self.shapes, self._modules, self._read)
-        self.values = Values(self.recorder, batch, lessons)
+        self.values = Values(self.recorder, batch, retry)
         self._attention = AttentionRewriter(self.recorder, self.values, scope)
-        self.eager = EagerModules(model_and_loss.model, lessons, self.recorder, self.values, self._modules)
-        self.calls: dict[str, list[list[torch.Size]]] = {}
+        self.eager = EagerModules(model_and_loss.model, retry, self.recorder, self.values, self._modules)
+        self._calls: dict[str, list[list[torch.Size]]] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
@@ -83,6 +92,14 @@ class Tracer:
     def size(self, symbol: sympy.Symbol) -> sympy.Basic:
         """What tracing has made of a symbol: itself, unless the model has fixed it."""
         return self.shapes.expression(self._sizes[symbol])
+
+    def call_shapes(self) -> dict[str, list[list[tuple[sympy.Expr, ...]]]]:
+        """As `Joint.calls`."""
+
+        def symbolic(shapes: list[torch.Size]) -> list[tuple[sympy.Expr, ...]]:
+            return [tuple(map(self.shapes.expression, shape)) for shape in shapes]
+
+        return {name: list(map(symbolic, calls)) for name, calls in self._calls.items()}
 
     def trace(self) -> list[Node]:
         """Record the whole call. Returns the nodes of the model's forward pass.
@@ -100,7 +117,7 @@ class Tracer:
                 forward = self._record_call(complete=True)
                 if not self._attention.has_gone_too_far():
                     return forward
-            except (RuntimeError, ValueError) as error:  # a stand-in's `view` raises the latter
+            except (RuntimeError, ValueError) as error:  # a fake tensor's `view` raises the latter
                 if self._attention.used is Scope.NOTHING or isinstance(error, _NOT_FROM_REWRITING):
                     raise
                 traceback.clear_frames(error.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
@@ -120,7 +137,7 @@ class Tracer:
             if not found and snapshot.change(loosely=True, within=path):
                 found.append(self.recorder.modules)
 
-        self._modules.on_turn = look
+        self._modules.before_change = look
         self.repeat()
         return found[0] if found else ()
 
@@ -129,10 +146,11 @@ class Tracer:
         return self._modules.failed or self.recorder.modules
 
     def _record_call(self, complete: bool) -> list[Node]:
+        """Run the forward pass, and when training the backward pass. Only a `complete` call hands out its results."""
         model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        stand_ins = StandIns(recorder, self.values, self._model_and_loss.device, self._meta_constants)
+        fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._meta_constants)
         with (
             recorder.watching_seed(),
             torch.inference_mode(False),
@@ -142,38 +160,42 @@ class Tracer:
             self._modules.following(),
             RecordingMode(recorder, self.values),
         ):
-            inputs = self._make_stand_ins(stand_ins, complete)
-            state = {id(s.real): s.tensor for s in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER)}
+            inputs = self._make_fakes(fakes, complete)
+            state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
-                with tracing.swapped(model, state) as contents, self.eager.intercepted(stand_ins):
-                    with self._attention, stand_ins:
+                with tracing.swapped(model, state) as contents, self.eager.intercepted(fakes):
+                    with self._attention, fakes:
                         result = self._run_model(inputs)
-                    self.values.end_trial(now=True)
+                    self.values.end_forced_branch(now=True)
                     self.eager.check_aliases()
                     forward = body(recorder.graph)[start:]
                     if complete:
-                        self.calls = {name: list(calls) for name, calls in self._modules.calls.items()}
+                        self._calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self._record_outputs(result)
-                        self._record_updates(stand_ins, contents())
+                        self._record_updates(fakes, contents())
                     if self._training:
-                        self._run_backward(result[0], stand_ins)
+                        self._run_backward(result[0], fakes)
             finally:
                 torch.clear_autocast_cache()
         return forward
 
-    def _make_stand_ins(self, stand_ins: StandIns, complete: bool) -> list[Tensor]:
+    def _make_fakes(self, fakes: FakeTensors, complete: bool) -> list[Tensor]:
+        """Make fake tensors for the parameters, the buffers and the inputs. Returns the inputs'."""
         model, batch = self._model_and_loss.model, self._batch
         for name, parameter in model.named_parameters():
-            stand_in = stand_ins.add(Op.WEIGHT, name, parameter)
-            if stand_in.tensor.requires_grad:
-                for hook in tracing.gradient_hooks(parameter) + [partial(self._record_gradient, name)] * complete:
-                    stand_in.tensor.register_hook(hook)
+            source = fakes.add(Op.WEIGHT, name, parameter)
+            if source.tensor.requires_grad:
+                for hook in tracing.gradient_hooks(parameter):
+                    source.tensor.register_hook(hook)
+                if complete:
+                    source.tensor.register_hook(partial(self._record_gradient, name))
         for name, buffer in model.named_buffers():
-            stand_ins.add(Op.BUFFER, name, buffer)
-        return [
-            stand_ins.add(Op.INPUT, name, tensor, [self._sizes.get(axis, axis) for axis in batch.shapes[name]]).tensor
-            for name, tensor in batch.tensors.items()
-        ]
+            fakes.add(Op.BUFFER, name, buffer)
+        inputs = []
+        for name, tensor in batch.tensors.items():
+            shape = [self._sizes.get(axis, axis) for axis in batch.shapes[name]]
+            inputs.append(fakes.add(Op.INPUT, name, tensor, shape).tensor)
+        return inputs
 
     def _run_model(self, inputs: list[Tensor]) -> Any:
         """Return the output; or when training, the loss and the fields that were asked for."""
@@ -181,28 +203,30 @@ class Tracer:
         args, kwargs, target = arguments = self._batch.structure.fill(inputs)
         output = model(*args, **kwargs)
         if self._training:
-            loss = _checked_loss(_loss_of(output) if loss_fn is None else loss_fn(output, target), loss_fn)
+            loss = _loss_of(output) if loss_fn is None else loss_fn(output, target)
+            _check_loss(loss, loss_fn)
             return loss, {name: _field_of(output, name) for name in self._batch.outputs}
-        if not {id(leaf) for leaf in take_apart(arguments)[1]} <= set(map(id, inputs)):
+        _, leaves = take_apart(arguments)
+        if not set(map(id, leaves)) <= set(map(id, inputs)):
             raise CaptureError(
                 "the model stores new tensors in an argument, such as a key-value cache, and the caller's copy would "
                 "not get them. Call it without that argument."
             )
         return output
 
-    def _run_backward(self, loss: Tensor, stand_ins: StandIns) -> None:
+    def _run_backward(self, loss: Tensor, fakes: FakeTensors) -> None:
         if not all(tracing.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
         self.recorder.phase = Phase.B
-        written = {s.name: tracing.unwrap(s.tensor) for s in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER)}
-        with torch.autocast(self._model_and_loss.device.type, enabled=False), self._attention, stand_ins:
+        written = {source.name: tracing.unwrap(source.tensor) for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
+        with torch.autocast(self._model_and_loss.device.type, enabled=False), self._attention, fakes:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
             self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
             tracing.backward(loss, tracing.wrap(seed).to(loss.dtype).reshape(loss.shape))
-        for stand_in in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER):
-            if tracing.unwrap(stand_in.tensor) is not written[stand_in.name]:
+        for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER):
+            if tracing.unwrap(source.tensor) is not written[source.name]:
                 raise CaptureError(
-                    f"the backward pass writes to {stand_in.name}. Make that change between steps, or in the forward "
+                    f"the backward pass writes to {source.name}. Make that change between steps, or in the forward "
                     "pass if it is a buffer."
                 )
 
@@ -218,30 +242,34 @@ class Tracer:
             else:
                 self.output_sizes[index] = leaf
 
-    def _record_updates(self, stand_ins: StandIns, contents: Mapping[int, list[Any]]) -> None:
-        """A buffer may be written or replaced. Nothing else may, but an input, whose caller then misses the write."""
-        for stand_in in stand_ins.of_kind(Op.WEIGHT, Op.BUFFER, Op.CONSTANT):
-            held = contents.get(id(stand_in.real), [stand_in.tensor])
-            if stand_in.was_written or any(tensor is not stand_in.tensor for tensor in held):
-                _check_update(stand_in, held)
-                self.recorder.call(Op.UPDATE, stand_in.name, held[0])
+    def _record_updates(self, fakes: FakeTensors, contents: Mapping[int, list[Any]]) -> None:
+        """Record the buffers that were written or replaced, and refuse such a change to a parameter or a constant.
+
+        A write to an input is allowed, but does not reach the caller's tensor.
+        """
+        for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER, Op.CONSTANT):
+            held = contents.get(id(source.real), [source.tensor])
+            if source.was_written or any(tensor is not source.tensor for tensor in held):
+                _check_update(source, held)
+                self.recorder.call(Op.UPDATE, source.name, held[0])
 
 
-def _check_update(stand_in: StandIn, held: list[Any]) -> None:
-    if stand_in.kind is Op.WEIGHT:
+def _check_update(source: FakeSource, held: list[Any]) -> None:
+    if source.kind is Op.WEIGHT:
         raise CaptureError(
-            f"the forward pass changes the parameter {stand_in.name}. Make that change between steps, with "
+            f"the forward pass changes the parameter {source.name}. Make that change between steps, with "
             "pipe.load_state_dict(), or compute with a changed copy."
         )
-    if stand_in.kind is Op.CONSTANT:
+    if source.kind is Op.CONSTANT:
         raise CaptureError(
-            f"the forward pass writes to a tensor of shape {list(stand_in.real.shape)} that is neither a parameter "
+            f"the forward pass writes to a tensor of shape {list(source.real.shape)} that is neither a parameter "
             "nor a buffer. Register it with register_buffer()."
         )
-    new, old = held[0], stand_in.fake
-    if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype) or len(set(map(id, held))) > 1:
+    new, old = held[0], source.fake
+    is_alike = isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+    if not is_alike or any(other is not new for other in held):
         raise CaptureError(
-            f"the forward pass replaces the buffer {stand_in.name} by something of another shape or dtype. Give it "
+            f"the forward pass replaces the buffer {source.name} by something of another shape or dtype. Give it "
             "its final shape beforehand, for example by running the model once on the longest input."
         )
 
@@ -252,12 +280,8 @@ def _loss_of(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
 
 
-class UnknownFieldError(ValueError):
-    pass
-
-
 def _field_of(output: Any, name: str | int) -> Any:
-    """As for ONNX, a bare tensor is called "output"."""
+    """A field of the model's output, by its name or index. As for ONNX, a bare tensor is called "output"."""
     if isinstance(output, Tensor):
         fields: Mapping[Any, Any] = {"output": output}
     elif isinstance(output, (tuple, list)):
@@ -271,7 +295,7 @@ def _field_of(output: Any, name: str | int) -> Any:
     return fields[name]
 
 
-def _checked_loss(loss: Any, loss_fn: LossFunction | None) -> Tensor:
+def _check_loss(loss: Any, loss_fn: LossFunction | None) -> None:
     if not isinstance(loss, Tensor) or not loss.is_floating_point() or any(size != 1 for size in loss.shape):
         if loss_fn is not None:
             raise CaptureError("loss_fn must return a floating-point tensor with one element; reduce it with .mean()")
@@ -282,13 +306,13 @@ def _checked_loss(loss: Any, loss_fn: LossFunction | None) -> Tensor:
         )
     if not loss.requires_grad:
         raise NoLossError("the loss depends on no parameter that requires a gradient. Unfreeze at least one.")
-    return loss
 
 
 def _autograd_leaves(loss: Tensor) -> list[Tensor]:
     seen, pending = set(), [loss.grad_fn]
     while pending:
-        if (function := pending.pop()) is not None and function not in seen:
+        function = pending.pop()
+        if function is not None and function not in seen:
             seen.add(function)
             pending.extend(next_function for next_function, _ in function.next_functions)
     return [function.variable for function in seen if hasattr(function, "variable")]

@@ -40,7 +40,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Fixed(sympy.Function):  # type: ignore[misc]
-    """Its first argument, which is right only while the symbols that its arguments do not share keep their values."""
+    """A size that several expressions fit. It stands for its first argument, and fixes the others' further symbols."""
 
 
 class SymbolicShapes:
@@ -49,11 +49,14 @@ class SymbolicShapes:
     def __init__(self) -> None:
         self._env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.mode.cache_enabled = False  # it is slow to fill, and capture has a cache of its own in front of it
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
+        """By PyTorch's symbol."""
         self._variables: dict[sympy.Symbol, Any] = {}
         self._renamed: dict[sympy.Basic, sympy.Basic] = {}
 
     def variable(self, symbol: sympy.Symbol, value: int) -> Any:
+        """A new symbolic size for one of our symbols, which has this value in the traced batch."""
         from torch._dynamo.source import ConstantSource  # takes a second to import, and workers never need it
 
         source = ConstantSource(symbol.name)
@@ -63,12 +66,12 @@ class SymbolicShapes:
         return self._variables[symbol]
 
     def size(self, expression: sympy.Basic) -> Any:
-        """The reverse of `expression`."""
+        """An expression in our symbols as a size that a fake tensor can have: the reverse of `expression`."""
         if isinstance(expression, Fixed):
-            symbols = [each.free_symbols for each in expression.args]
-            for symbol in (set.union(*symbols) - symbols[0]) & self._variables.keys():
-                int(self._variables[symbol])
-            expression = expression.args[0]
+            chosen = expression.args[0]
+            for symbol in (expression.free_symbols - chosen.free_symbols) & self._variables.keys():
+                int(self._variables[symbol])  # reading a size fixes it
+            expression = chosen
         return sympy_interp(PythonReferenceAnalysis, self._variables, expression)
 
     def empty(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -79,7 +82,7 @@ class SymbolicShapes:
             return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def copier(self, fake: Tensor) -> Callable[[], Tensor]:
-        """Makes further fake tensors with the same sizes and strides, without calling an operator."""
+        """A function that makes further fake tensors with the same sizes and strides, and calls no operator."""
         device, layout = fake.device, (fake.storage_offset(), fake.shape, fake.stride())
         with in_kernel_invocation_manager(self.mode), self._env.suppress_guards():
             meta = torch.empty(0, dtype=fake.dtype, device="meta").set_(fake.untyped_storage(), *layout)
@@ -161,6 +164,11 @@ def without_function_modes() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
 
 
+def device_of(fake: FakeTensor) -> torch.device:
+    """What the operator `prim.device` gives, without the way through the dispatcher."""
+    return torch.device("meta") if fake.fake_mode.in_kernel_invocation else fake.fake_device
+
+
 def is_only_shape(value: Any) -> bool:
     """Whether it is a dense fake tensor with no lazy sign and no known value, made outside inference mode."""
     is_fake = isinstance(value, FakeTensor) and value.constant is None and not value.is_inference()
@@ -199,7 +207,7 @@ def fused_attention_kernel(shapes: SymbolicShapes, arguments: Mapping[str, Any])
 
 
 def multi_head_attention_body(*args: Any, **kwargs: Any) -> Any:
-    """`F.multi_head_attention_forward`, which does not hand itself to a function mode, so the mode sees its calls."""
+    """Run `F.multi_head_attention_forward` so that a function mode sees the calls inside it, not the whole."""
     original: Any = F.multi_head_attention_forward
     names = {**original.__globals__, "has_torch_function": lambda tensors: False}
     function = FunctionType(original.__code__, names, original.__name__, original.__defaults__, original.__closure__)
@@ -274,7 +282,9 @@ def swapped(model: nn.Module, replacements: Mapping[int, Tensor]) -> Iterator[Ca
 
     Yields a function that returns, for each id, what its places hold at that moment.
     """
-    tables: list[dict[str, Any]] = [t for module in model.modules() for t in (module._parameters, module._buffers)]
+    tables: list[dict[str, Any]] = []
+    for module in model.modules():
+        tables += [module._parameters, module._buffers]
     places = [(table, key, old) for table in tables for key, old in table.items() if id(old) in replacements]
 
     def contents() -> dict[int, list[Any]]:

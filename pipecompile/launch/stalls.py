@@ -27,10 +27,10 @@ MAX_LISTED = 16
 
 _TRAINING = {
     **dict.fromkeys(("run", "profile", "undo"), "a step"),
-    **dict.fromkeys(("gradient_norms", "scale_gradients", "zero_grad"), "work on the gradients"),
+    **dict.fromkeys(("gradient_norms", "scale_gradients", "zero_grad", "catch_up"), "work on the gradients"),
     **dict.fromkeys(("fetch", "store"), "copying weights or buffers"),  # in chunks; a step may do it for its buffers
     "step_optimizer": "the optimizer's step",
-    "move": "an exchange of weights or gradients",
+    **dict.fromkeys(("move", "reduce_gradients", "broadcast"), "an exchange of weights or gradients"),
     "open_connections": "connecting to the other ranks",
 }
 """The commands of a training loop."""

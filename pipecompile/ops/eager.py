@@ -1,4 +1,4 @@
-"""Run a module that could not be traced. Each call gets a fresh copy of it, around the operands that it is given."""
+"""Run a module that could not be traced. Each call makes a fresh copy of it around its operands."""
 
 from __future__ import annotations
 
@@ -20,80 +20,100 @@ from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.structure import Structure, take_apart
 
 Attributes = dict[tuple[str, str], Any]
-"""By a submodule's name and the attribute's."""
+"""Attributes' values, by the name of the submodule and that of the attribute."""
 
 
-class Run(NamedTuple):
+class ModuleRun(NamedTuple):
+    """What one call of a module did."""
+
     operands: list[Any]
+    """As the leaves of its autograd graph, so they get its gradients."""
     given: list[Any]
     """The copies of them that the module got."""
     results: Structure
+    """Of what it returned, and of the attributes that it set."""
     leaves: list[Tensor]
     written: dict[int, Tensor]
-    """The new values of the operands that it has changed, or replaced as buffers."""
+    """By index, the new values of the operands that it has changed, or replaced as buffers."""
     buffers: list[int]
+    """The indices of the operands that are its buffers."""
     attributes: Attributes
+    """Those that it set."""
     changes_arguments: Callable[[], bool]
+    """Tells whether it changed an object among its arguments, other than a tensor's values."""
 
 
 def adopt_globals(call: EagerCall) -> None:
+    """In a worker, give the globals that the module reads the values that they had in the user's process."""
     if call.process != os.getpid():
         for owner, name, value in call.globals:
             setattr(owner, name, value)
 
 
 def forward(call: EagerCall, operands: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """The graph around it was traced for one kind of result, so any other is an error."""
+    """Run the module. The graph around it was traced for one kind of result, so any other is an error."""
     run = run_module(call, operands)
     results = results_of(run, call.written)
-    found, traced = [(each.dtype, list(each.shape)) for each in results], zip(call.dtypes, shapes, strict=True)
+    if difference := _difference_from_probe(call, run, results, shapes):
+        raise CaptureError(
+            f"{call.module}, which runs eagerly, {difference} when it was probed. Make it do the same in every branch, "
+            "with results whose shapes follow from its arguments' shapes."
+        )
+    return [result.detach().contiguous() for result in results]
+
+
+def _difference_from_probe(
+    call: EagerCall, run: ModuleRun, results: Sequence[Tensor], shapes: Sequence[Sequence[int]]
+) -> str | None:
     if run.changes_arguments() or not run.written.keys() <= set(call.written):
-        problem = "changed an argument or a large buffer, which it did not"
-    elif run.results != call.results:
-        problem = "returned other things than"
-    elif any(each.requires_grad > had for each, had in zip(results, call.differentiable, strict=True)):
-        problem = "returned a tensor that needs a gradient, where it returned one without"
-    elif found != [(dtype, list(shape)) for dtype, shape in traced]:
-        problem = f"returned {found}, where {list(map(list, shapes))} was expected from what it did"
-    else:
-        return [result.detach().contiguous() for result in results]
-    raise CaptureError(
-        f"{call.module}, which runs eagerly, {problem} when it was tried. Make it do the same in every branch, with "
-        "results whose shapes follow from its arguments' shapes."
-    )
+        return "changed an argument or a large buffer, which it did not"
+    if run.results != call.results:
+        return "returned other things than"
+    if any(result.requires_grad and not did for result, did in zip(results, call.differentiable, strict=True)):
+        return "returned a tensor that needs a gradient, where it returned one without"
+    found = [(result.dtype, list(result.shape)) for result in results]
+    if found != [(dtype, list(shape)) for dtype, shape in zip(call.dtypes, shapes, strict=True)]:
+        return f"returned {found}, where {list(map(list, shapes))} was expected from what it did"
+    return None
 
 
 def backward(
     call: EagerCall, operands: Sequence[Any], gradients: Sequence[Tensor | None], optional: Container[int]
 ) -> list[Tensor | None]:
-    """Runs the module again. An operand that it did not use gets zeros, or no gradient if that is `optional`."""
+    """Run the module again, under autograd. An operand that it did not use gets zeros, or None if it is `optional`."""
     run = run_module(call, operands)
     roots: dict[Tensor, Tensor] = {}
     for result, gradient in zip(results_of(run, call.written), gradients, strict=True):
         if gradient is not None and result.requires_grad:
             roots[result] = roots[result] + gradient if result in roots else gradient
     torch.autograd.backward(list(roots), list(roots.values()))
+
     wanted = [operand for operand, needs in zip(run.operands, call.needs_gradient, strict=True) if needs]
-    return [
-        each.grad.contiguous() if each.grad is not None else None if index in optional else each.new_zeros(each.shape)
-        for index, each in enumerate(wanted)
-    ]
+    found: list[Tensor | None] = []
+    for index, operand in enumerate(wanted):
+        if operand.grad is not None:
+            found.append(operand.grad.contiguous())
+        else:
+            found.append(None if index in optional else operand.new_zeros(operand.shape))
+    return found
 
 
-def run_module(call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.Module], object] | None = None) -> Run:
-    """`prepare(module)` may change the copy before it is called."""
-    device = next((each.device.type for each in operands if isinstance(each, Tensor) and not each.is_cpu), "cpu")
+def run_module(
+    call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.Module], object] | None = None
+) -> ModuleRun:
+    """Make a copy of the module around the operands, and call it. `prepare(module)` may change the copy first."""
     roots = [
-        each.detach().requires_grad_(needs) if isinstance(each, Tensor) else each
-        for each, needs in zip(operands, call.needs_gradient, strict=True)
+        operand.detach().requires_grad_(needs) if isinstance(operand, Tensor) else operand
+        for operand, needs in zip(operands, call.needs_gradient, strict=True)
     ]
-    with torch.set_grad_enabled(call.has_grad_mode), torch.autocast(device, call.autocast, call.autocast is not None):
+    autocast = torch.autocast(device_type_of(operands), call.autocast, enabled=call.autocast is not None)
+    with torch.set_grad_enabled(call.has_grad_mode), autocast:
         given = [  # other nodes may read the operands too, so the module must not write to them
-            each.clone() if isinstance(each, Tensor) and not is_weight else each
-            for each, is_weight in zip(roots, call.is_weight, strict=True)
+            root.clone() if isinstance(root, Tensor) and not is_weight else root
+            for root, is_weight in zip(roots, call.is_weight, strict=True)
         ]
-        places = {id(each): index for index, each in enumerate(given) if isinstance(each, Tensor)}
-        versions = {index: version(given[index]) for index in places.values()}
+        index_of = {id(value): index for index, value in enumerate(given) if isinstance(value, Tensor)}
+        versions = {index: version(given[index]) for index in index_of.values()}
         module, args, kwargs = call.call.fill(given)
         if prepare is not None:
             prepare(module)
@@ -102,47 +122,65 @@ def run_module(call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.M
         output = module.forward(*args, **kwargs)
 
     def changes_arguments() -> bool:
-        now, present = take_apart((args, kwargs))
-        return now != structure or any(map(operator.is_not, present, leaves))
+        structure_now, leaves_now = take_apart((args, kwargs))
+        return structure_now != structure or any(map(operator.is_not, leaves_now, leaves))
 
     written = {index: given[index] for index, old in versions.items() if version(given[index]) != old}
-    for name, old in buffers.items():
-        # Batch norm's kernels and `.data` write without counting it.
-        if (new := module.get_buffer(name)) is not old or differ(new, roots[places[id(old)]]):
-            written[places[id(old)]] = new
-    after = attributes_of(module).items()
-    attributes = {
-        key: value for key, value in after if value is not before.get(key, before) and key[1] not in DERIVED_ATTRIBUTES
-    }
-    return Run(
-        roots,
-        given,
-        *take_apart((output, attributes), as_tree=True),
-        written,
-        [places[id(old)] for old in buffers.values()],
-        attributes,
-        changes_arguments,
-    )
+    for name, old_buffer in buffers.items():
+        index, new_buffer = index_of[id(old_buffer)], module.get_buffer(name)
+        # Batch norm's kernels and `.data` write without raising the version.
+        if new_buffer is not old_buffer or differ(new_buffer, roots[index]):
+            written[index] = new_buffer
+    attributes = _attributes_set(module, before)
+    results, result_leaves = take_apart((output, attributes), as_tree=True)
+    buffer_indices = [index_of[id(buffer)] for buffer in buffers.values()]
+    return ModuleRun(roots, given, results, result_leaves, written, buffer_indices, attributes, changes_arguments)
+
+
+def results_of(run: ModuleRun, written: Sequence[int]) -> list[Tensor]:
+    """The tensors that `ctx.eager` gives: those that the module returned, and then these operands as they are now."""
+    return [*run.leaves, *(run.written.get(index, run.operands[index]) for index in written)]
+
+
+def device_type_of(operands: Sequence[Any]) -> str:
+    """That of the first tensor that is not on the CPU, if there is one."""
+    for operand in operands:
+        if isinstance(operand, Tensor) and not operand.is_cpu:
+            return operand.device.type
+    return "cpu"
+
+
+def _attributes_set(module: nn.Module, before: Attributes) -> Attributes:
+    found = {}
+    for (path, name), value in attributes_of(module).items():
+        is_new = (path, name) not in before or value is not before[path, name]
+        if is_new and name not in DERIVED_ATTRIBUTES:
+            found[path, name] = value
+    return found
 
 
 def differ(first: Tensor, second: Tensor) -> bool:
-    is_alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return not is_alike or not bool(((first == second) | ((first != first) & (second != second))).all())
+    """Whether two tensors differ at all. NaN equals NaN."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return True
+    both_nan = (first != first) & (second != second)
+    return not bool(((first == second) | both_nan).all())
 
 
 def is_about(first: Tensor, second: Tensor) -> bool:
-    return (
-        torch.allclose(first, second, rtol=1e-3, equal_nan=True) if first.is_floating_point() else first.equal(second)
-    )
+    """Whether two tensors are equal but for rounding."""
+    if first.is_floating_point():
+        return torch.allclose(first, second, rtol=1e-3, equal_nan=True)
+    return first.equal(second)
 
 
 def attributes_of(module: nn.Module) -> Attributes:
-    return {(path, name): value for path, each in module.named_modules() for name, value in vars(each).items()}
+    return {(path, name): value for path, owner in module.named_modules() for name, value in vars(owner).items()}
 
 
 @contextmanager
 def seeded(seeds: Seeds, device: torch.device, *salt: int) -> Iterator[None]:
-    """Under torchrun the rank shares its generators with the script, so they are put back."""
+    """Seed torch, `random` and NumPy. Their states are put back, since under torchrun the script shares them."""
     states = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         seed_torch(seeds.torch, device, *salt)
@@ -163,13 +201,10 @@ def seed_torch(seed: int, device: torch.device, *salt: int) -> None:
 
 
 def fresh_generator(kind: Any, device: str = "cpu") -> Any:
-    """In place of a generator that the module holds, whose copy would draw the same numbers at every call."""
+    """A newly seeded generator in place of the module's own, whose copy would draw the same numbers at every call."""
     if kind is torch.Generator:
         return torch.Generator(device).manual_seed(int(torch.randint(2**62, (), device="cpu")))
     if random.Random in kind.__mro__:
         return kind(random.getrandbits(64))
-    return (np.random.default_rng if kind is np.random.Generator else kind)(np.random.randint(2**31))
-
-
-def results_of(run: Run, written: Sequence[int]) -> list[Tensor]:
-    return [*run.leaves, *(run.written.get(index, run.operands[index]) for index in written)]
+    seed = np.random.randint(2**31)
+    return np.random.default_rng(seed) if kind is np.random.Generator else kind(seed)

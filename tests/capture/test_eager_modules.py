@@ -184,7 +184,7 @@ def test_a_module_that_is_too_large_to_balance():
         pipecompile.compile(model, 2, example_inputs=rows())
 
 
-def test_a_result_of_another_shape_than_was_tried_is_an_error():
+def test_a_result_of_another_shape_than_was_probed_is_an_error():
     pipe = pipecompile.compile(inside(lambda net, h: h if h.max() < 99 else h[:, :1]), 2, microbatches=1)
     pipe.step(rows())
     pipe.load_state_dict({"b.bias": torch.full([WIDTH], 999.0)}, strict=False)
@@ -278,7 +278,7 @@ def in_mixed_precision(model, x, device):
 
 
 @pytest.mark.parametrize("last", [torch.tanh, torch.exp, lambda h: h.softmax(-1)], ids=["tanh", "exp", "softmax"])
-def test_a_module_is_tried_under_the_autocast_of_its_device(last, device):
+def test_a_module_is_probed_under_the_autocast_of_its_device(last, device):
     """CUDA's autocast gives float32 for exp and softmax, and the CPU's does not."""
     model = inside(lambda net, h: last(net.b(h) * net.a.bias[0].item()))
     assert eager_modules(in_mixed_precision(model, rows(7, 5), device)) == ["inner"]
@@ -306,7 +306,7 @@ def test_a_result_that_a_module_leaves_on_the_cpu():
     check(around(lambda net, h: h * net.inner(h).to(h.device), inner=inner), rows())
 
 
-def test_a_trial_whose_shorter_operands_put_an_index_out_of_range_does_no_harm():
+def test_a_probe_whose_shorter_operands_put_an_index_out_of_range_does_no_harm():
     inner = Net(lambda net, h, order: h[:, order[0]] * net.a.bias[0].item())
     model = Net(lambda net, x, order: net.b(net.inner(net.a(x), order)).square().mean(), inner=inner)
     check(model, rows(7, 5), torch.arange(5).flip(0).repeat(7, 1), gpus=2)

@@ -94,6 +94,17 @@ def test_a_fake_tensor_refuses_to_give_values(shapes, fake, read):
     assert raised.value.func.namespace == "aten"
 
 
+def test_the_device_of_a_fake_tensor(shapes, fake):
+    assert tracing.device_of(fake) == torch.ops.prim.device.default(fake) == CPU
+
+
+def test_equal_calls_do_not_fill_pytorchs_own_cache(shapes, fake):
+    before = shapes.mode.cache_info()
+    with shapes.mode:
+        fake.sin(), fake.sin()
+    assert shapes.mode.cache_info() == before
+
+
 def test_a_known_value_is_more_than_a_shape(shapes, fake):
     with shapes.mode:
         literal = torch.tensor(2.0)

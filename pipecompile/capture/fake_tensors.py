@@ -16,26 +16,35 @@ from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.ir.ctx import Op
 
+FOREIGN_GRADIENT = "the loss uses a tensor that requires a gradient but is not one of the model's parameters"
+FOREIGN_GRADIENT_WAY_OUT = "Make it an nn.Parameter of the model and read it from there, or detach it"
 _READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_WITHOUT_TENSORS = (int, float, str, type(None), torch.Size, torch.dtype, torch.device, *tracing.SYMBOLIC)
 
 
 @dataclass(frozen=True)
-class StandIn:
+class FakeSource:
+    """An input, a parameter, a buffer or a constant of the graph, with the fake tensor that takes its place."""
+
     kind: Op
     name: str
     real: Tensor
     fake: Tensor
     """Its value before the model ran."""
     tensor: Tensor
-    """What the model is given."""
+    """What the model is given: `fake`, in a wrapper that follows writes."""
 
     @property
     def was_written(self) -> bool:
         return tracing.unwrap(self.tensor) is not self.fake
 
 
-class StandIns(TorchFunctionMode):
-    """Also a mode that swaps real tensors which the model reaches by another way than its parameters and buffers."""
+class FakeTensors(TorchFunctionMode):
+    """Makes the fake tensors of one call.
+
+    As a function mode, it swaps any real tensor that the model reaches other than through a module, as by a closure.
+    It also applies the substitutes, and answers `tolist()` and `numpy()`, which call no operator.
+    """
 
     def __init__(
         self,
@@ -47,9 +56,10 @@ class StandIns(TorchFunctionMode):
         super().__init__()
         self._recorder, self._values, self._shapes, self._device = recorder, values, recorder.shapes, device
         self._meta_constants = meta_constants
-        self.by_id: dict[int, StandIn] = {}
+        self.by_id: dict[int, FakeSource] = {}
+        """By the id of the real tensor."""
 
-    def add(self, kind: Op, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> StandIn:
+    def add(self, kind: Op, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> FakeSource:
         """Inputs come with a symbolic `shape` and are contiguous; the others keep their layout."""
         if shape is None:
             strides = tracing.for_real(lambda: torch.empty_like(real, device="meta").stride())
@@ -64,16 +74,18 @@ class StandIns(TorchFunctionMode):
         if isinstance(real, nn.Parameter):
             tracing.mark_as_parameter(tensor)
         tensor.requires_grad_(kind is Op.WEIGHT and real.requires_grad)
-        stand_in = StandIn(kind, name, real, fake, tensor)
+        source = FakeSource(kind, name, real, fake, tensor)
         if kind is not Op.INPUT:  # the model may hold this very tensor too, and will still hold it for the next batch
-            self.by_id[id(real)] = stand_in
-        return stand_in
+            self.by_id[id(real)] = source
+        return source
 
-    def of_kind(self, *kinds: Op) -> list[StandIn]:
-        return [stand_in for stand_in in self.by_id.values() if stand_in.kind in kinds]
+    def of_kind(self, *kinds: Op) -> list[FakeSource]:
+        return [source for source in self.by_id.values() if source.kind in kinds]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = dispatcher.tree_map_only(Tensor, self.swap, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        if not (_is_swapped(args) and _is_swapped(tuple(kwargs.values()))):
+            args, kwargs = dispatcher.tree_map_only(Tensor, self.swap, (args, kwargs))
         if func in _READ_IN_PYTHON:
             value = self._values.read(torch.clone, args[0])
             return tracing.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
@@ -82,7 +94,8 @@ class StandIns(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def swap(self, tensor: Tensor) -> Tensor:
-        if tracing.is_wrapped(tensor) or isinstance(tensor, tracing.FakeTensor):
+        """The tensor to trace with in place of this one. A real tensor that is new becomes a constant."""
+        if _is_swapped(tensor):
             return tensor
         if id(tensor) not in self.by_id:
             if id(tensor) in self._meta_constants:
@@ -99,5 +112,10 @@ class StandIns(TorchFunctionMode):
         return self.by_id[id(tensor)].tensor
 
 
-FOREIGN_GRADIENT = "the loss uses a tensor that requires a gradient but is not one of the model's parameters"
-FOREIGN_GRADIENT_WAY_OUT = "Make it an nn.Parameter of the model and read it from there, or detach it"
+def _is_swapped(value: Any) -> bool:
+    """Whether a value surely holds no real tensor. Most arguments are so, and this is quicker than mapping them."""
+    if isinstance(value, Tensor):
+        return tracing.is_wrapped(value) or isinstance(value, tracing.FakeTensor)
+    if type(value) in (tuple, list):
+        return all(map(_is_swapped, value))
+    return isinstance(value, _WITHOUT_TENSORS)

@@ -1,8 +1,10 @@
+"""A cached call must give what a fresh one would."""
+
 import pytest
 import torch
 
 import pipecompile
-from pipecompile.capture.repeats import Repeats
+from pipecompile.capture.shape_cache import ShapeCache
 from pipecompile.ir.graph import body, info
 from tests.support.eager import check
 from tests.support.models import around, rows
@@ -23,7 +25,7 @@ def test_remembered_calls_give_the_graph_and_guards_of_fresh_ones(monkeypatch, m
         pipe = pipecompile.compile(model, 1, example_inputs=rows(), hardware="a100")
         trace = pipe._compiler._entries[0].trace
         traces.append((pipe.stages[0].code, [info(node).type for node in body(trace.joint.graph)], trace.guards))
-        monkeypatch.setattr(Repeats, "_key", lambda *call: None)
+        monkeypatch.setattr(ShapeCache, "_key", lambda *call: None)
     assert traces[0] == traces[1]
 
 

@@ -1,4 +1,4 @@
-"""The conditions under which a module is tried on a GPU, where a wrong guess must do no harm."""
+"""Probe on a GPU without harming its context, and without its rounding."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _READING_FLOATS = ("binary_cross_entropy", "multinomial", "bernoulli", "_assert_
 
 
 @contextmanager
-def trying_on(device: torch.device) -> Iterator[None]:
+def safely_on(device: torch.device) -> Iterator[None]:
+    """Make the device current, and turn a failed assertion in one of its kernels into an ordinary exception."""
     if device.type != "cuda":
         yield
         return
@@ -32,8 +33,10 @@ def trying_on(device: torch.device) -> Iterator[None]:
 
 
 class _CheckedOnCpu(dispatcher.TorchDispatchMode):
-    """Trials cut their operands short, and so may put an index out of range. On the CPU that is an exception, but a
-    failed assertion in a kernel ends the CUDA context. So an operator that could fail so runs on the CPU first.
+    """Runs each operator whose CUDA kernel asserts on the CPU first.
+
+    Probes cut their operands short, and so may put an index out of range. On the CPU that is an exception, but a
+    failed assertion in a kernel ends the CUDA context.
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -59,9 +62,10 @@ def _with_integers_copied(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Meanwhile PyTorch may refuse to answer code that asks by the older name, `allow_tf32`."""
+    """Compute in full float32. Meanwhile PyTorch may refuse code that reads the older switch, `allow_tf32`."""
     cudnn: Any = torch.backends.cudnn
-    rounding = [each for each in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn) if each.fp32_precision == "tf32"]
+    backends = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    rounding = [backend for backend in backends if backend.fp32_precision == "tf32"]
     for backend in rounding:
         backend.fp32_precision = "ieee"
     try:

@@ -1,4 +1,4 @@
-"""What trying a module that runs eagerly must notice, and what the ranks check in case it does not."""
+"""What probing a module that runs eagerly must notice, and what the ranks check in case it does not."""
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from pipecompile import CaptureError, PipeCompileWarning, RankError
 from tests.support.custom_gradients import experts, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
+
+pytestmark = pytest.mark.models
 
 
 def untraceable(body, **extras):
@@ -35,7 +37,7 @@ def test_mixing_that_is_easy_to_miss(name):
         assert pipecompile.compile(model, 2, example_inputs=rows()).plan.microbatches == 1
 
 
-def test_each_call_is_tried_with_its_own_flags():
+def test_each_call_is_probed_with_its_own_flags():
     inner = untraceable(lambda net, h, centres: h - h.mean(0) if centres else h)
     with pytest.warns(PipeCompileWarning, match="may mix the rows"):
         model = around(lambda net, h: net.inner(net.inner(h, False).sin(), True), inner=inner)
@@ -138,7 +140,7 @@ def test_memory_is_planned_for_the_microbatch_that_selects_most():
 @pytest.mark.cuda_trace
 @pytest.mark.filterwarnings("ignore:.*may mix the rows")
 @pytest.mark.parametrize("mixing", [0, 1])
-def test_a_module_is_tried_under_the_scripts_settings_and_they_are_kept(mixing, monkeypatch):
+def test_a_module_is_probed_under_the_scripts_settings_and_they_are_kept(mixing, monkeypatch):
     def body(net, h):
         with torch.backends.cudnn.flags(enabled=False):  # which reads allow_tf32
             return net.b(h) + h.mean(0) * mixing

@@ -1,0 +1,70 @@
+"""The state that one attempt at tracing hands to the next, and the exceptions that end an attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+from pipecompile.errors import CaptureError
+
+Site = tuple[CodeType, int]
+"""An instruction of the model's code."""
+
+
+class UntraceableError(CaptureError):
+    """The model did something that no graph can hold. Running the innermost of `modules` eagerly would avoid it."""
+
+    def __init__(self, cause: str, way_out: str, modules: tuple[str, ...]) -> None:
+        super().__init__(f"{cause}. {way_out}.")
+        self.cause, self.way_out, self.modules = cause, way_out, modules
+        self.site: Site | None = None
+        """Where Python asked whether a tensor is true, if that is what happened."""
+        self.reads_batch_summary = False
+        """Whether Python read a summary of activations, such as their maximum, which differs between micro-batches."""
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return CaptureError, (str(self),)
+
+
+class CannotRunEagerlyError(Exception):
+    """The innermost of `modules` cannot run eagerly by itself, though the one around it might."""
+
+    def __init__(self, reason: str, modules: tuple[str, ...] = ()) -> None:
+        super().__init__(reason)
+        self.modules = modules
+
+
+class ProbeError(Exception):
+    """A module that was to run eagerly fails on real tensors too. Its own error is the cause."""
+
+
+class BranchSurvived(BaseException):
+    """A forced branch has not raised. This is no `Exception`, so that the model's own handlers do not catch it."""
+
+
+class Assertion(NamedTuple):
+    """A branch whose other side only raises: the truth value to assume, and the message for when it is wrong."""
+
+    value: bool
+    message: str
+
+
+class ForcedBranch(NamedTuple):
+    """A truth value to give the model at one place, to see whether it then raises."""
+
+    site: Site
+    value: bool
+
+
+@dataclass
+class RetryState:
+    """The ways around the failures so far."""
+
+    eager: dict[str, UntraceableError] = field(default_factory=dict)
+    """The modules that run eagerly, by name, each with the reason."""
+    assertions: dict[Site, Assertion] = field(default_factory=dict)
+    probe_results: dict[Hashable, Any] = field(default_factory=dict)
+    """The `ProbeResult` of each kind of call to those modules, so that no later attempt probes it again."""
+    forced_branch: ForcedBranch | None = None
