@@ -200,7 +200,7 @@ def test_any_one_changed_element_of_a_given_mask_is_noticed():
 
 
 def test_a_mask_that_the_plan_lacks_is_the_only_warning(monkeypatch):
-    monkeypatch.setattr("pipecompile.compiler.compiler.TRACES_BEFORE_WARNING", 2)
+    monkeypatch.setattr("pipecompile.compiler.trace_cache.TRACES_BEFORE_WARNING", 2)
     model = Decoder(with_mask(lambda m, q: tril(q) & ~tril(q, -9)))
     pipe = pipecompile.compile(model, 1, microbatches=1, hardware="h100", memory_limit="8GiB")
     pipe.step(tokens(6, 9))

@@ -123,7 +123,7 @@ def test_a_loss_fns_closure_is_followed_and_many_traces_warn():
 
 
 def test_the_oldest_traces_and_programs_make_room(monkeypatch):
-    monkeypatch.setattr("pipecompile.compiler.compiler.MAX_TRACES", 2)
+    monkeypatch.setattr("pipecompile.compiler.trace_cache.MAX_TRACES", 2)
     monkeypatch.setattr("pipecompile.driver.runner.MAX_LOADED", 1)
     pipe, reference = compile_with_reference(Net(lambda net, x, power: net.chain(x).pow(power).mean()), 2)
     for power in (1, 2, 1, 3, 2):
