@@ -7,6 +7,7 @@ import numbers
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -18,6 +19,7 @@ from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.checkpoint import export, resuming, saving
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
+from pipecompile.driver import agreement
 from pipecompile.driver.data_shards import joined
 from pipecompile.driver.optimizer import PipelineOptimizer, own_optimizers
 from pipecompile.driver.session import Session
@@ -57,6 +59,7 @@ class Pipeline(Inspectable):
         super().__init__(model_and_loss, options, cluster, example, deferred_tensors)
         self._check_devices = check_devices
         self._warned_of_old_gradients = False
+        self._compiler.before_tracing = partial(self._session.commands.flush, lambda: {"call": agreement.COMPILING})
         self._session.model_guard.arm()
 
     # Running
@@ -86,16 +89,15 @@ class Pipeline(Inspectable):
         if not isinstance(args, (tuple, list)) or not isinstance(kwargs, Mapping | None):
             raise TypeError("step_with takes a tuple of arguments and a mapping of keywords: step_with((x,), {...})")
         if isinstance(scale, bool) or not isinstance(scale, (numbers.Real, Tensor)) or not math.isfinite(scale):
-            raise (ValueError if isinstance(scale, float) else TypeError)(
-                f"scale must be a finite number, not {scale!r}"
-            )
+            error = ValueError if isinstance(scale, float) else TypeError
+            raise error(f"scale must be a finite number, not {scale!r}")
         names = (outputs,) if isinstance(outputs, (str, int)) else tuple(dict.fromkeys(outputs))
         if not torch.is_grad_enabled():
             raise PipeCompileError(
                 "step() adds gradients, and grad mode is off; for a loss without them call pipe(...)"
             )
         batch = replace(self._training_batch(tuple(args), dict(kwargs or {})), outputs=names)
-        if self._session.gradients.applied and not self._warned_of_old_gradients:
+        if self._session.gradients.any_applied and not self._warned_of_old_gradients:
             self._warned_of_old_gradients = True
             warn(
                 "this step adds to gradients that the optimizer has already applied. Clear them with "
@@ -144,9 +146,9 @@ class Pipeline(Inspectable):
         session = self._session
         session.check_open()
         self._check_devices()
-        if hollow := [name for name, tensor in batch.tensors.items() if tensor.is_meta]:
-            raise ValueError(f"input {hollow[0]!r} is on the meta device and has no values; pass a real batch")
-        session.cluster.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
+        if meta_inputs := [name for name, tensor in batch.tensors.items() if tensor.is_meta]:
+            raise ValueError(f"input {meta_inputs[0]!r} is on the meta device and has no values; pass a real batch")
+        session.commands.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
         session.begin()
         return self._compile_for_run(batch, training)
 
@@ -205,7 +207,7 @@ class Pipeline(Inspectable):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every parameter's gradient."""
         self._session.check_open()
-        self._session.gradients.zero(self._session.gradients.holders, set_to_none)
+        self._session.gradients.zero(set_to_none)
 
     def gradients(self) -> dict[str, Tensor]:
         """The gradients on the CPU, under the names of `model.named_parameters()`. One without is left out."""

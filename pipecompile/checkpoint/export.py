@@ -1,4 +1,4 @@
-"""Write the weights as safetensors files. Each rank writes shards of its own tensors."""
+"""Write the weights as safetensors files. Each rank writes files of its own tensors."""
 
 from __future__ import annotations
 
@@ -28,56 +28,64 @@ from pipecompile.runtime.saved import SavedTensor
 from pipecompile.utils.files import checked_path
 
 
-class _Shard(NamedTuple):
+class _WeightsFile(NamedTuple):
     rank: int
     conversions: list[Conversion]
 
 
-def export_safetensors(session: Session, ranks: int, folder: Any, shard_bytes: float) -> None:
-    cluster = session.cluster
-    path = agreed_path(cluster, "export_safetensors", folder, {"max_shard_size": shard_bytes})
+def export_safetensors(session: Session, ranks: int, folder: Any, file_bytes: float) -> None:
+    cluster = session.commands
+    path = agreed_path(cluster, "export_safetensors", folder, {"max_shard_size": file_bytes})
     with explained(f"nothing was exported to {path}"), ExitStack() as cleanup:
         draft = cluster.from_first(lambda: cleanup.enter_context(drafting(checked_path(path, "folder"))))
         if (owner := hugging_face.adapter_owner(session.model)) is not None:
             _write_adapters(session, owner, draft)
         else:
-            _write_model(session, ranks, shard_bytes, draft, DriverFile(cluster, data_file(draft, None), cleanup))
+            _write_model(session, ranks, file_bytes, draft, DriverFile(cluster, data_file(draft, None), cleanup))
         cluster.from_first(lambda: publish(draft, path))
 
 
-def _write_model(session: Session, ranks: int, shard_bytes: float, draft: Path, file: DriverFile) -> None:
-    cluster, weights = session.cluster, session.weights
+def _write_model(session: Session, ranks: int, file_bytes: float, draft: Path, file: DriverFile) -> None:
+    cluster, weights = session.commands, session.weights
     core, names, computed = _exported(session)
     conversions = _conversions(core, names, weights.in_model | computed)
 
     # What a rank needs and does not own reaches it through a file.
-    homes: dict[str, dict[str, int]] = {name: {} for each in conversions for name in each.sources}
+    sources = dict.fromkeys(name for conversion in conversions for name in conversion.sources)
+    owners: dict[str, dict[str, int]] = {name: {} for name in sources}  # by name and shard key
     handed: dict[str, SavedTensor] = {}
-    for name in homes:
-        if weights.is_placed(name):
-            homes[name] = {label: weights.owner(label) for label in weights.labels([name])}
+    for name in sources:
+        if name in computed:
+            handed[name] = file.add_tensor(computed[name])
+        elif weights[name].is_placed:
+            owners[name] = {shard.key: shard.owner for shard in weights[name].shards}
         else:
-            handed[name] = file.add_tensor(computed[name] if name in computed else weights.read([name])[name])
+            handed[name] = file.add_tensor(weights.read([name])[name])
     file.close()
-    shards = _shards(conversions, homes, ranks, shard_bytes)
-    needs = {(shard.rank, name) for shard in shards.values() for each in shard.conversions for name in each.sources}
-    given = {(owner, label) for rank, name in needs for label, owner in homes[name].items() if owner != rank}
+    files = _assign_files(conversions, owners, ranks, file_bytes)
+    needs: list[set[str]] = [set() for _ in range(ranks)]
+    for rank, own_conversions in files.values():
+        needs[rank].update(name for conversion in own_conversions for name in conversion.sources)
 
     def to_hand_over(rank: int) -> tuple[Any, ...]:
-        return data_file(draft, rank), [label for owner, label in given if owner == rank]
+        needed_elsewhere = set().union(*needs[:rank], *needs[rank + 1 :])
+        keys = [key for name in needed_elsewhere for key, owner in owners[name].items() if owner == rank]
+        return data_file(draft, rank), keys
 
     def to_write(rank: int) -> tuple[Any, ...]:
-        pieces = {
-            name: [label if owner == rank else handed[label] for label, owner in homes[name].items()] or [handed[name]]
-            for at, name in needs
-            if at == rank
-        }
-        return {str(draft / name): each.conversions for name, each in shards.items() if each.rank == rank}, pieces
+        parts: dict[str, list[str | SavedTensor]] = {}
+        for name in needs[rank]:
+            if owners[name]:
+                parts[name] = [key if owner == rank else handed[key] for key, owner in owners[name].items()]
+            else:
+                parts[name] = [handed[name]]
+        own_files = {str(draft / name): planned.conversions for name, planned in files.items() if planned.rank == rank}
+        return own_files, parts
 
     for written in on_ranks(cluster, checkpoints.write, to_hand_over):
         handed |= written.tensors
-    on_ranks(cluster, checkpoints.write_shards, to_write)
-    cluster.from_first(lambda: _describe(core, shards, draft))
+    on_ranks(cluster, checkpoints.write_safetensors, to_write)
+    cluster.from_first(lambda: _describe(core, files, draft))
 
 
 def _exported(session: Session) -> tuple[nn.Module, dict[str, str], dict[str, Tensor]]:
@@ -116,31 +124,33 @@ def _conversions(core: nn.Module, names: dict[str, str], tensors: Mapping[str, T
         return [conversion(values) for values in groups.values()]
 
 
-def _shards(
-    conversions: Sequence[Conversion], homes: Mapping[str, Mapping[str, int]], ranks: int, limit: float
-) -> dict[str, _Shard]:
+def _assign_files(
+    conversions: Sequence[Conversion], owners: Mapping[str, Mapping[str, int]], ranks: int, limit: float
+) -> dict[str, _WeightsFile]:
     """By file name. A conversion runs where its first source is, or else on the rank with the least to do."""
-    shards: list[list[_Shard]] = [[] for _ in range(ranks)]
+    files: list[list[_WeightsFile]] = [[] for _ in range(ranks)]
     totals, filled = [0] * ranks, [0] * ranks
     for conversion in conversions:
         size = sum(conversion.outputs.values())
-        rank = next((at for name in conversion.sources for at in homes[name].values()), totals.index(min(totals)))
-        if not shards[rank] or filled[rank] + size > limit:
-            shards[rank].append(_Shard(rank, []))
+        source_ranks = [owner for name in conversion.sources for owner in owners[name].values()]
+        rank = source_ranks[0] if source_ranks else totals.index(min(totals))
+        if not files[rank] or filled[rank] + size > limit:
+            files[rank].append(_WeightsFile(rank, []))
             filled[rank] = 0
-        shards[rank][-1].conversions.append(conversion)
-        totals[rank], filled[rank] = totals[rank] + size, filled[rank] + size
-    ordered = [shard for own in shards for shard in own] or [_Shard(0, [])]
+        files[rank][-1].conversions.append(conversion)
+        totals[rank] += size
+        filled[rank] += size
+    ordered = [file for own in files for file in own] or [_WeightsFile(0, [])]
     if len(ordered) == 1:
         return {SINGLE: ordered[0]}
-    return {f"model-{index:05}-of-{len(ordered):05}.safetensors": shard for index, shard in enumerate(ordered, 1)}
+    return {f"model-{index:05}-of-{len(ordered):05}.safetensors": file for index, file in enumerate(ordered, 1)}
 
 
-def _describe(core: nn.Module, shards: Mapping[str, _Shard], draft: Path) -> None:
+def _describe(core: nn.Module, files: Mapping[str, _WeightsFile], draft: Path) -> None:
     if hugging_face.is_pretrained(core):
         hugging_face.save_configs(core, draft)
-    if SINGLE not in shards:
-        parts = [(name, each.outputs) for name, shard in shards.items() for each in shard.conversions]
+    if SINGLE not in files:
+        parts = [(name, conversion.outputs) for name, file in files.items() for conversion in file.conversions]
         metadata = EXPORTED | {"total_size": sum(sum(outputs.values()) for _, outputs in parts)}
         index = {"metadata": metadata, "weight_map": {key: name for name, outputs in parts for key in outputs}}
         (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n")
@@ -154,4 +164,4 @@ def _write_adapters(session: Session, owner: Any, draft: Path) -> None:
         values = weights.read(name for name, tensor in weights.in_model.items() if id(tensor) in wanted)
         by_id = {id(weights.in_model[name]): nn.Parameter(value, False) for name, value in values.items()}
         with tracing.swapped(session.model, by_id), torch.no_grad():
-            session.cluster.from_first(lambda: owner.save_pretrained(str(draft)))
+            session.commands.from_first(lambda: owner.save_pretrained(str(draft)))

@@ -21,7 +21,7 @@ class Keys:
         tensors = session.weights.in_model
         if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
             raise CheckpointError(
-                f"{lazy[0]} has no shape yet. Run the model once, so that its lazy modules initialize."
+                f"{lazy[0]} has no shape yet. RunState the model once, so that its lazy modules initialize."
             )
         names = {id(tensor): name for name, tensor in tensors.items()}
         with session.model_guard.paused():

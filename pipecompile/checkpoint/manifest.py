@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from pipecompile.compat.distributed import storage_info
 from pipecompile.errors import CheckpointError
 from pipecompile.runtime.saved import DAMAGED, Chunk, Record, Saved, SavedObject, SavedTensor
 
@@ -34,7 +35,7 @@ def metadata_of(entries: Entries) -> bytes:
     places = {}
 
     def place(record: Record) -> Any:
-        return filesystem._StorageInfo("/".join(Path(record.path).parts[-2:]), record.offset, record.length)
+        return storage_info("/".join(Path(record.path).parts[-2:]), record.offset, record.length)
 
     for key, saved in entries.items():
         if isinstance(saved, SavedObject):
@@ -54,13 +55,13 @@ def metadata_of(entries: Entries) -> bytes:
 
 
 def manifest_of(entries: Entries, metadata: bytes) -> bytes:
-    def record(each: Record) -> list[Any]:
-        return [os.path.basename(each.path), *each[1:]]
+    def fields(record: Record) -> list[Any]:
+        return [os.path.basename(record.path), record.offset, record.length, record.checksum]
 
     def entry(saved: Saved) -> dict[str, Any]:
         if isinstance(saved, SavedObject):
-            return {"record": record(saved.record)}
-        chunks = [[chunk.start, chunk.rows, record(chunk.record)] for chunk in saved.chunks]
+            return {"record": fields(saved.record)}
+        chunks = [[chunk.start, chunk.rows, fields(chunk.record)] for chunk in saved.chunks]
         return {"shape": saved.shape, "dtype": str(saved.dtype).removeprefix("torch."), "chunks": chunks}
 
     table = {key: entry(saved) for key, saved in entries.items()}

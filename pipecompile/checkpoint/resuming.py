@@ -1,7 +1,7 @@
 """`Pipeline.load`. It checks everything, and only then changes anything.
 
-Before the first batch no plan says which rank needs what. So the weights become blueprints and the optimizer's state
-becomes handles, which the ranks read when they are given them. Until then every process keeps the files open.
+Before the first batch no plan says which rank needs what. So the weights become deferred tensors and the optimizer's
+state becomes handles, which the ranks read when they are given them. Until then every process keeps the files open.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from pipecompile.checkpoint.calls import agreed_path, listed, on_ranks
 from pipecompile.checkpoint.generators import set_generators
 from pipecompile.checkpoint.keys import Keys, stateful_modules
 from pipecompile.checkpoint.manifest import Entries
-from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
+from pipecompile.checkpoint.run import EXTRA, RUN, RunState, SavedOptimizer
 from pipecompile.driver.loss_scale import LossScale
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.session import Session
@@ -31,23 +31,23 @@ from pipecompile.loading.matching import dtype_family
 from pipecompile.runtime import checkpoints, plain_data
 from pipecompile.runtime.deferred import Call, DeferredTensor, View
 from pipecompile.runtime.optimizer import Common
-from pipecompile.runtime.saved import OpenFile, Record, SavedTensor, files_of
+from pipecompile.runtime.saved import OpenFile, Record, Saved, SavedTensor, files_of
 
 _OTHER_MODEL = "Nothing was loaded. Build the model as it was built when it was saved."
 _OTHER_OPTIMIZER = "Nothing was loaded. Build the optimizer as it was built then, or leave it out to start it afresh."
 
 
 def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineOptimizer]) -> Any:
-    source = agreed_path(session.cluster, "load", path, {"number of optimizers": len(optimizers)})
+    source = agreed_path(session.commands, "load", path, {"number of optimizers": len(optimizers)})
     keys = Keys(session)
     try:
         entries = _open(session, source)
-        run: Run = _read(session, entries, RUN)
+        run: RunState = _read(session, entries, RUN)
         tensors = _match_tensors(session, keys, run, entries, source)
         _match_optimizers(optimizers, keys, run["optimizers"], source)
         extra = _read(session, entries, EXTRA)
         shares = _shared_out({record for saved in entries.values() for record in saved.records}, ranks)
-        on_ranks(session.cluster, checkpoints.verify, lambda rank: (shares[rank],))
+        on_ranks(session.commands, checkpoints.verify, lambda rank: (shares[rank],))
         _set_module_states(session, run["module_states"], source)
     except CheckpointError:
         close_unneeded_files(session)
@@ -55,27 +55,42 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
     except OSError as error:
         raise CheckpointError(f"{source} cannot be read, and nothing was loaded: {error}") from None
 
-    weights = session.weights
-    session.gradients.zero(list(session.gradients.holders), set_to_none=True)
-    deferred_tensors = {name: _deferred(saved, weights.in_model[name]) for name, saved in tensors.items()}
-    weights.load_deferred(deferred_tensors, _masters(session, keys, run, tensors))
-    weights.revert(sorted(keys.optional & weights.stepped - tensors.keys()))
-    weights.stepped |= keys.optional & tensors.keys()
-    session.unread |= {id(weights.in_model[name]): saved for name, saved in tensors.items()}
-    names = {key: name for name, key in keys.of.items()}
+    session.gradients.zero(set_to_none=True)
+    _load_tensors(session, keys, run, tensors)
     for optimizer, saved in zip(optimizers, run["optimizers"], strict=False):
-        places = {names[key]: place for key, place in saved["state"].items() if key in names}
-        state = {name: {entry: entries[key] for entry, key in place.items()} for name, place in places.items()}
-        optimizer.resume(Common(**saved["common"]), state)
+        optimizer.resume(Common(**saved["common"]), _optimizer_state(saved, keys, entries))
     close_unneeded_files(session)
 
     session.gradients.loss_scale = LossScale(**run["loss_scale"])
     session.runner.steps = run["steps"]
     of_ranks, of_scripts = run["rank_generators"], run["script_generators"]
     if len(of_ranks) == ranks:
-        on_ranks(session.cluster, checkpoints.set_generators, lambda rank: (of_ranks[rank],))
-    set_generators(of_scripts[(session.cluster.index or 0) % len(of_scripts)])
+        on_ranks(session.commands, checkpoints.set_generators, lambda rank: (of_ranks[rank],))
+    set_generators(of_scripts[(session.commands.index or 0) % len(of_scripts)])
     return extra
+
+
+def _load_tensors(session: Session, keys: Keys, run: RunState, tensors: Mapping[str, SavedTensor]) -> None:
+    weights = session.weights
+    deferred_tensors = {name: _deferred(saved, weights.in_model[name]) for name, saved in tensors.items()}
+    weights.load_deferred(deferred_tensors, _masters(session, keys, run, tensors))
+    for name, saved in tensors.items():
+        weights[name].checkpoint = saved
+    # A non-persistent buffer is in a checkpoint exactly if training had changed it by then.
+    unsaved = weights.records(sorted(keys.optional - tensors.keys()))
+    weights.revert([record for record in unsaved if record.is_trained])
+    for record in weights.records(keys.optional & tensors.keys()):
+        record.is_trained = True
+
+
+def _optimizer_state(saved: SavedOptimizer, keys: Keys, entries: Entries) -> dict[str, dict[Any, Saved]]:
+    """By the parameters' names."""
+    names = {key: name for name, key in keys.of.items()}
+    state = {}
+    for key, places in saved["state"].items():
+        if key in names:
+            state[names[key]] = {entry: entries[place] for entry, place in places.items()}
+    return state
 
 
 def close_unneeded_files(session: Session) -> None:
@@ -85,21 +100,23 @@ def close_unneeded_files(session: Session) -> None:
 
 
 def _keep_open(session: Session, more: Iterable[str]) -> None:
-    weights = session.weights
-    unread = (name for name in weights.in_model if weights.is_deferred(name) or weights.awaits_master(name))
-    waiting = {id(weights.in_model[name]) for name in unread}
-    session.unread = {key: saved for key, saved in session.unread.items() if key in waiting}
-    states = [
-        value for each in session.optimizers for state in each.waiting_state().values() for value in state.values()
-    ]
-    paths = sorted({*more, *files_of((*session.unread.values(), *states))})
-    on_ranks(session.cluster, checkpoints.keep_open, lambda rank: (paths,))
+    unread: list[Any] = []
+    for record in session.weights.records():
+        if record.is_deferred or record.pending_master is not None:
+            unread.append(record.checkpoint)
+        else:
+            record.checkpoint = None
+    for optimizer in session.optimizers:
+        for state in optimizer.waiting_state().values():
+            unread += state.values()
+    paths = sorted({*more, *files_of(unread)})
+    on_ranks(session.commands, checkpoints.keep_open, lambda rank: (paths,))
     session.open_files = [OpenFile.at(path) for path in paths]
 
 
 def _open(session: Session, path: Path) -> Entries:
     """Another run may save there at this moment, and take the files away. Then its save is the one to load."""
-    cluster, previous = session.cluster, None
+    cluster, previous = session.commands, None
     while True:
         pointer = cluster.from_first(lambda: folder.read_pointer(path))
         try:
@@ -113,7 +130,7 @@ def _open(session: Session, path: Path) -> Entries:
 
 
 def _read(session: Session, entries: Entries, key: str) -> Any:
-    data = session.cluster.from_first(entries[key].records[0].read)
+    data = session.commands.from_first(entries[key].records[0].read)
     try:
         return plain_data.loads(data)
     except Exception as error:  # the unpickler has many kinds
@@ -123,7 +140,7 @@ def _read(session: Session, entries: Entries, key: str) -> Any:
         ) from None
 
 
-def _match_tensors(session: Session, keys: Keys, run: Run, entries: Entries, path: Path) -> dict[str, SavedTensor]:
+def _match_tensors(session: Session, keys: Keys, run: RunState, entries: Entries, path: Path) -> dict[str, SavedTensor]:
     """By name. A non-persistent buffer is there only if training had changed it, and is taken only if it fits."""
     if difference := _difference(run["tensors"], keys.required, "the model"):
         raise CheckpointError(f"{path} is another model's: {difference}. {_OTHER_MODEL}")
@@ -143,7 +160,8 @@ def _match_tensors(session: Session, keys: Keys, run: Run, entries: Entries, pat
                 f"{_OTHER_MODEL}"
             )
     for name in sorted(keys.optional):
-        if isinstance(changed := entries.get(keys.of[name]), SavedTensor) and _fits(changed, tensors[name]):
+        changed = entries.get(keys.of[name])
+        if isinstance(changed, SavedTensor) and _fits(changed, tensors[name]):
             found[name] = changed
     return found
 
@@ -156,9 +174,10 @@ def _match_optimizers(
     optimizers: Sequence[PipelineOptimizer], keys: Keys, saved: Sequence[SavedOptimizer], path: Path
 ) -> None:
     if optimizers and len(optimizers) != len(saved):
-        held = listed([each["kind"] for each in saved]) or "no optimizer"
+        held = listed([optimizer["kind"] for optimizer in saved]) or "no optimizer"
+        given = listed([optimizer.kind for optimizer in optimizers])
         raise CheckpointError(
-            f"{path} was saved with {held}, and load() was given {listed([each.kind for each in optimizers])}. "
+            f"{path} was saved with {held}, and load() was given {given}. "
             "Nothing was loaded. Pass what save() was given, or no optimizer to load only the weights."
         )
     for optimizer, other in zip(optimizers, saved, strict=False):
@@ -184,8 +203,11 @@ def _difference(saved: Collection[str], here: Collection[str], holder: str) -> s
 def _set_module_states(session: Session, states: Mapping[str, Any], path: Path) -> None:
     """This runs the model's code, which may refuse. So it is the first change, and is undone then."""
     modules = stateful_modules(session.model)
-    labels = ([f"the extra state of {name or 'the root'}" for name in each] for each in (states, modules))
-    if difference := _difference(next(labels), next(labels), "the model"):
+
+    def described(names: Iterable[str]) -> list[str]:
+        return [f"the extra state of {name or 'the root'}" for name in names]
+
+    if difference := _difference(described(states), described(modules), "the model"):
         raise CheckpointError(f"{path} is another model's: {difference}. {_OTHER_MODEL}")
     before: dict[str, Any] = {}
     for name, module in modules.items():
@@ -211,7 +233,9 @@ def _shared_out(records: Iterable[Record], ranks: int) -> list[list[Record]]:
     return shares
 
 
-def _masters(session: Session, keys: Keys, run: Run, tensors: Mapping[str, SavedTensor]) -> dict[str, DeferredTensor]:
+def _masters(
+    session: Session, keys: Keys, run: RunState, tensors: Mapping[str, SavedTensor]
+) -> dict[str, DeferredTensor]:
     """What was saved as a master weight becomes one again, as does a trainable weight that was saved in float32."""
     masters, saved_as_masters = {}, set(run.get("masters", ()))
     for name, saved in tensors.items():

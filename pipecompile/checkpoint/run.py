@@ -21,7 +21,7 @@ class SavedOptimizer(TypedDict):
     """By a parameter's key and the name of an entry of its state, the key that this has in the checkpoint."""
 
 
-class Run(TypedDict):
+class RunState(TypedDict):
     tensors: list[str]
     """The keys of the parameters and the persistent buffers, with every alias."""
     masters: NotRequired[list[str]]

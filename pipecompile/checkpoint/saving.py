@@ -14,7 +14,7 @@ from pipecompile.checkpoint.generators import read_generators
 from pipecompile.checkpoint.keys import Keys, stateful_modules
 from pipecompile.checkpoint.manifest import OURS
 from pipecompile.checkpoint.resuming import close_unneeded_files
-from pipecompile.checkpoint.run import EXTRA, RUN, Run, SavedOptimizer
+from pipecompile.checkpoint.run import EXTRA, RUN, RunState, SavedOptimizer
 from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.session import Session
 from pipecompile.driver.weights import Weights
@@ -24,7 +24,7 @@ from pipecompile.utils.files import checked_path
 
 
 def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], extra: Any) -> None:
-    cluster = session.cluster
+    cluster = session.commands
     target = agreed_path(cluster, "save", path, {"number of optimizers": len(optimizers)})
     close_unneeded_files(session)
     with explained(f"the save to {target} failed, and nothing was lost"), ExitStack() as cleanup:
@@ -39,28 +39,29 @@ def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], e
 def _write_state(
     session: Session, optimizers: Sequence[PipelineOptimizer], draft: Path, file: DriverFile
 ) -> dict[str, Saved]:
-    cluster, weights, keys = session.cluster, session.weights, Keys(session)
+    cluster, weights, keys = session.commands, session.weights, Keys(session)
     entries = {key: file.add(value, key) for key, value in _flattened(keys.others()).items()}
 
-    changed = {keys.of[name]: name for name in sorted(keys.optional & weights.stepped)}
-    names = list(dict.fromkeys((keys.required | changed).values()))
-    owners = {label: weights.owner(label) for label in weights.labels(filter(weights.is_placed, names))}
-    started = [each.key for each in optimizers if each.is_on_ranks]
+    changed = {keys.of[name]: name for name in sorted(keys.optional) if weights[name].is_trained}
+    name_of_key = keys.required | changed
+    records = weights.records(dict.fromkeys(name_of_key.values()))
+    shards = [shard for record in records if record.is_placed for shard in record.shards]
+    started = [optimizer.key for optimizer in optimizers if optimizer.is_on_ranks]
 
     def arguments(rank: int) -> tuple[Any, ...]:
-        own = [label for label in owners if owners[label] == rank]
+        own = [shard.key for shard in shards if shard.owner == rank]
         return folder.data_file(draft, rank), own, started, "masters"  # a weight is only its master's rounded value
 
     written = on_ranks(cluster, checkpoints.write, arguments)
-    pieces = {label: saved for part in written for label, saved in part.tensors.items()}
-    tensors = {name: _whole(weights, name, pieces, file) for name in names}
-    entries |= {key: tensors[name] for key, name in (keys.required | changed).items()}
+    saved_shards = {key: saved for part in written for key, saved in part.tensors.items()}
+    tensors = {record.name: _whole(weights, record.name, saved_shards, file) for record in records}
+    entries |= {key: tensors[name] for key, name in name_of_key.items()}
 
     described = []
     for index, optimizer in enumerate(optimizers):
         states = _states(optimizer, [part.states.get(optimizer.key, {}) for part in written], file)
         described.append(_describe(optimizer, keys, states, f"{OURS}optimizer.{index}.", entries))
-    run = Run(
+    run = RunState(
         tensors=list(keys.required),
         masters=[keys.of[name] for name, saved in tensors.items() if saved.dtype != weights.in_model[name].dtype],
         module_states={name: module.get_extra_state() for name, module in stateful_modules(session.model).items()},
@@ -73,10 +74,10 @@ def _write_state(
     return entries | {RUN: file.add(run, "the optimizer's settings or a module's extra state")}
 
 
-def _whole(weights: Weights, name: str, pieces: Mapping[str, SavedTensor], file: DriverFile) -> SavedTensor:
+def _whole(weights: Weights, name: str, shards: Mapping[str, SavedTensor], file: DriverFile) -> SavedTensor:
     """Before the first step no rank holds a tensor. Then it passes through this process."""
-    if weights.is_placed(name):
-        return SavedTensor.cat([pieces[label] for label in weights.labels([name])])
+    if weights[name].is_placed:
+        return SavedTensor.cat([shards[key] for key in weights[name].keys])
     return file.add_tensor((weights.read_masters([name]) or weights.read([name]))[name])
 
 

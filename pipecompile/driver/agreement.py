@@ -14,6 +14,7 @@ from pipecompile.compiler.options import Options
 from pipecompile.ir.plan import Plan
 from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
 
+COMPILING = "compiling anew, as after a change to the model or to what it reads"
 _OPTION_NAMES = {"stages_per_rank": "stages_per_gpu"}
 
 
@@ -40,7 +41,7 @@ def of_optimizer(
     spec: OptimizerSpec, groups: Iterable[Mapping[str, Any]], names: Iterable[list[str]]
 ) -> dict[str, object]:
     """For every step, since a scheduler may run on some ranks only."""
-    facts: dict[str, object] = {"call": "the optimizer's step", "optimizer": spec.kind.__name__}
+    facts: dict[str, object] = {"optimizer": spec.kind.__name__}
     for index, (group, members) in enumerate(zip(groups, names, strict=True)):
         facts |= {f"optimizer's {key} in group {index}": _text(value) for key, value in settings_of(group).items()}
         facts[f"optimizer's parameters in group {index}"] = f"{len(members)} (checksum {_digest(sorted(members))})"
@@ -49,7 +50,7 @@ def of_optimizer(
 
 def of_code(executable: Executable) -> dict[str, object]:
     """Line by line, under the place in the model that each comes from."""
-    facts: dict[str, object] = {"call": "compiling anew, as after a change to the model or to what it reads"}
+    facts: dict[str, object] = {"call": COMPILING}
     for stage, code in enumerate(executable.staged.code):
         place = "the model"
         for number, line in enumerate(code.splitlines(), 1):
@@ -61,7 +62,8 @@ def of_code(executable: Executable) -> dict[str, object]:
 
 def _tensor_type(tensor: Tensor) -> str:
     shape = "lazy" if nn.parameter.is_lazy(tensor) else list(tensor.shape)
-    return f"{tensor.dtype}{shape} with requires_grad={tensor.requires_grad}" + " on the meta device" * tensor.is_meta
+    place = " on the meta device" if tensor.is_meta else ""
+    return f"{tensor.dtype}{shape} with requires_grad={tensor.requires_grad}{place}"
 
 
 def _text(value: Any) -> str:
@@ -73,9 +75,12 @@ def _text(value: Any) -> str:
     if isinstance(value, Plan):
         return f"{value.schedule} (checksum {_digest((value.stages, value.placement, value.timeline))})"
     if isinstance(value, Mapping):
-        return f"{{{', '.join(sorted(f'{_text(key)}: {_text(each)}' for key, each in value.items()))}}}"
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return f"[{', '.join(map(_text, value) if isinstance(value, (list, tuple)) else sorted(map(_text, value)))}]"
+        entries = sorted(f"{_text(key)}: {_text(item)}" for key, item in value.items())
+        return "{" + ", ".join(entries) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ", ".join(map(_text, value)) + "]"
+    if isinstance(value, (set, frozenset)):
+        return "[" + ", ".join(sorted(map(_text, value))) + "]"
     if callable(value) or " at 0x" in repr(value) or type(value).__name__ == "device":
         return getattr(value, "__qualname__", type(value).__name__)
     return repr(value)

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver.gradients import Gradients
+from pipecompile.driver.records import ShardRecord
 from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
 from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.connections import open_connections
-from pipecompile.runtime.moves import in_rounds
+from pipecompile.runtime.exchange import in_rounds
 
 Pair = tuple[int, int]
 
@@ -23,17 +24,18 @@ class Connections:
         self._open: set[Pair] = set()
 
     def open_for(self, executables: Sequence[Executable]) -> None:
-        """Once their weights are placed. Earlier ones count too, since a new one may add holders to their weights."""
-        trained = set(self._gradients.holders)
+        """Once their weights are placed. Earlier ones count too, since a new one may add copies of their weights."""
+        shards = self._weights.shards
+        trained = set(self._gradients.shards())
         pairs: list[Pair] = []
-        for executable in executables:
+        for executable in executables:  # some tensors of an earlier one may have been renamed since
             pairs += _between_stages(executable)
-            for label, updaters in executable.ranks_using(Op.UPDATE).items():
-                pairs += self._with_holders(label, updaters[0])
-            trained.update(executable.ranks_using(Op.GRAD, Op.ACCUMULATE))
-        trained &= self._weights.holders.keys()  # some may have left the model
-        for label in trained:
-            pairs += self._with_holders(label, self._weights.owner(label))
+            for key, updaters in executable.ranks_using(Op.UPDATE).items():
+                if key in shards:
+                    pairs += _with_copies(shards[key], updaters[0])
+            trained.update(shards[key] for key in executable.ranks_using(Op.GRAD, Op.ACCUMULATE) if key in shards)
+        for shard in trained:
+            pairs += _with_copies(shard, shard.owner)
         pairs += self._between_shards(trained)
 
         new = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]} - self._open
@@ -42,18 +44,18 @@ class Connections:
             self._cluster.call(open_connections, lambda rank: (ordered,))
             self._open |= new
 
-    def _with_holders(self, label: str, source: int) -> list[Pair]:
-        """A tied weight's or a replica's copy gets its new values from the source, and gives it its gradient."""
-        return [(source, holder) for holder in self._weights.holders.get(label, ())]
+    def _between_shards(self, trained: set[ShardRecord]) -> Iterator[Pair]:
+        """An optimizer that is not elementwise gathers a sharded weight on the owner of its first shard."""
+        for record in self._weights.records():
+            if not trained.isdisjoint(record.shards):
+                first, *others = record.shards
+                for shard in others:
+                    yield first.owner, shard.owner
 
-    def _between_shards(self, trained: set[str]) -> Iterator[Pair]:
-        """An optimizer that is not elementwise joins a split weight on the rank that owns its first piece."""
-        weights = self._weights
-        for name in weights.in_model:
-            labels = weights.labels([name])
-            if not trained.isdisjoint(labels):
-                for label in labels[1:]:
-                    yield weights.owner(labels[0]), weights.owner(label)
+
+def _with_copies(shard: ShardRecord, source: int) -> list[Pair]:
+    """A tied weight's or a replica's copy gets its new values from the source, and gives it its gradient."""
+    return [(source, rank) for rank in shard.ranks]
 
 
 def _between_stages(executable: Executable) -> Iterator[Pair]:
@@ -66,4 +68,4 @@ def _between_stages(executable: Executable) -> Iterator[Pair]:
 
 def _in_rounds(pairs: Iterable[Pair]) -> list[Pair]:
     """Connecting blocks both ends, so pairs that share no rank should do it at the same time."""
-    return [(move.source, move.target) for move in in_rounds(("", *pair) for pair in pairs)]
+    return [(transfer.source, transfer.target) for transfer in in_rounds(("", *pair) for pair in pairs)]

@@ -1,9 +1,9 @@
-"""The gradients on the ranks. Those of a weight's copies accumulate apart, and go to its owner when first read."""
+"""The gradients on the ranks. Each copy of a weight accumulates its own, and they are reduced when first read."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -11,108 +11,127 @@ from torch import Tensor
 
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.precision import Precision
+from pipecompile.driver import rank_copies
+from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.loss_scale import LossScale
+from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
-from pipecompile.launch.cluster import Cluster
-from pipecompile.runtime.moves import Mover, in_rounds
+from pipecompile.runtime.exchange import in_rounds
 from pipecompile.runtime.rank import Rank
-from pipecompile.runtime.state import renamed
 
 
 class Gradients:
-    def __init__(self, weights: Weights, cluster: Cluster, precision: Precision) -> None:
-        self._weights, self._cluster, self._precision = weights, cluster, precision
-        self.holders: dict[str, set[int]] = {}
-        """By the label of each parameter or piece that has a gradient, the ranks that have a part of it."""
-        self.applied: set[str] = set()
-        """The parameters whose gradient an optimizer has used and nothing has cleared since."""
+    def __init__(self, weights: Weights, commands: CommandQueue, precision: Precision) -> None:
+        self._weights, self._commands, self._precision = weights, commands, precision
         self.loss_scale = LossScale()
         self._factor = 1.0
         """By how much the gradients on the ranks are scaled. That is undone when they are first read."""
         self._is_finite: bool | Literal["unchecked"] = True
         """Whether none of them has overflowed under loss scaling."""
-        weights.on_restructure = self._follow_structure
+
+    def shards(self) -> list[ShardRecord]:
+        """Those that have a gradient."""
+        return [shard for shard in self._weights.shards.values() if shard.gradient_ranks]
+
+    @property
+    def exist(self) -> bool:
+        return any(shard.gradient_ranks for shard in self._weights.shards.values())
+
+    @property
+    def any_applied(self) -> bool:
+        return any(shard.is_gradient_applied for shard in self._weights.shards.values())
+
+    # Around a step
 
     def before_step(self, is_scaled: bool) -> float:
         """Returns what the step must multiply its loss by."""
         self._rescale(self.loss_scale.value if is_scaled else 1.0)
-        self._is_finite = "unchecked" if is_scaled or (self.holders and self._is_finite is not True) else True
+        may_have_overflowed = self._is_finite is not True and self.exist
+        self._is_finite = "unchecked" if is_scaled or may_have_overflowed else True
+        for shard in self._weights.shards.values():
+            shard.gradient_peak = None
         return self._factor
 
-    def may_apply(self, optimized: Collection[str]) -> bool:
+    def added_by(self, executable: Executable) -> None:
+        for key, positions in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
+            self._weights.shards[key].gradient_ranks.update(executable.replicas.ranks(positions, working=True))
+
+    def forget(self) -> None:
+        """After a failed step, when the ranks have dropped them all."""
+        for shard in self._weights.shards.values():
+            shard.mark_zeroed(set_to_none=True)
+
+    # Between steps
+
+    def collect(self) -> None:
+        """Unscale the gradients and reduce each to its owner. The ranks do it before their next command."""
+        self._rescale(1.0)
+        shards = self.shards()
+        transfers = in_rounds((shard.key, rank, shard.owner) for shard in shards for rank in shard.gradient_ranks)
+        if transfers:
+            self._commands.defer(Rank.reduce_gradients, transfers)
+            for shard in shards:
+                shard.gradient_ranks = {shard.owner}
+
+    def read(self) -> dict[str, Tensor]:
+        self.collect()
+        weights = self._weights
+        records = [record for record in weights.records() if record.has_gradient]
+        gradients = rank_copies.fetch(self._commands, records, "gradients")
+        for name, gradient in gradients.items():
+            gradients[name] = gradient.to(self._precision.visible_dtype(weights.in_model[name]))
+        return gradients
+
+    def clip(self, max_norm: float, norm_type: float) -> Tensor:
+        """By the formula of `torch.nn.utils.clip_grad_norm_`. The scaling waits for the ranks' next command."""
+        if not self.exist:
+            return torch.tensor(0.0)
+        norms = self._measure(norm_type, max_norm)
+        total = torch.linalg.vector_norm(norms, norm_type)
+        factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
+        if factor != 1.0:
+            self._commands.defer(Rank.scale_gradients, factor)
+            for shard in self.shards():
+                if shard.gradient_peak is not None:
+                    shard.gradient_peak *= factor
+        return total
+
+    def zero(self, set_to_none: bool) -> None:
+        self._weights.zero_gradients(self.shards(), set_to_none)
+
+    def may_apply(self, optimized: Iterable[TensorRecord]) -> bool:
         """After an overflow on any rank no optimizer steps, and the scale falls.
 
         A gradient that no optimizer holds is never cleared, so only the `optimized` ones count.
         """
         self.collect()
         if self._is_finite == "unchecked":
-            self._is_finite = self._are_within(optimized, math.inf) and self._survive_rounding(optimized)
+            if any(shard.gradient_peak is None for shard in self.shards()):
+                self._measure(None)
+            self._is_finite = not any(map(self._has_overflowed, optimized))
             self.loss_scale.update(self._is_finite)
         return self._is_finite
 
-    def _are_within(self, labels: Collection[str], limit: float) -> bool:
-        norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (math.inf, labels)))
-        return bool((norms < limit).all())
+    def _measure(self, norm_type: float | None, max_norm: float | None = None) -> Tensor:
+        """Each gradient's norm. If a check for overflow is due, the same round trip brings the peaks for it."""
+        self.collect()
+        with_peaks = self._is_finite == "unchecked"
+        facts = {"max_norm": max_norm, "norm_type": norm_type}
+        replies = self._commands.call(Rank.gradient_norms, lambda rank: (norm_type, with_peaks), lambda: facts)
+        if with_peaks:
+            for shard in self.shards():
+                shard.gradient_peak = replies[shard.owner].peaks.get(shard.key, 0.0)
+        return torch.cat([reply.norms for reply in replies])
 
-    def _survive_rounding(self, optimized: Collection[str]) -> bool:
-        """A sum that float32 holds may overflow when an optimizer gets it in float16."""
-        tensors, dtype_of = self._weights.in_model, self._precision.optimizer_dtype
-        narrow = self._weights.labels(name for name in tensors if dtype_of(tensors[name]) is torch.float16)
-        labels = set(narrow).intersection(optimized)
-        return not labels or self._are_within(labels, torch.finfo(torch.float16).max)
+    def _has_overflowed(self, record: TensorRecord) -> bool:
+        """A sum that float32 holds may still overflow when an optimizer gets it in float16."""
+        is_narrow = self._precision.optimizer_dtype(record.tensor) is torch.float16
+        limit = torch.finfo(torch.float16).max if is_narrow else math.inf
+        peaks = [shard.gradient_peak for shard in record.shards if shard.gradient_peak is not None]
+        return not all(peak < limit for peak in peaks)  # NaN is not below it
 
     def _rescale(self, factor: float) -> None:
-        if self.holders and factor != self._factor:
-            self._cluster.call(Rank.scale_gradients, lambda rank: (factor / self._factor,))
+        if factor != self._factor and self.exist:
+            self._commands.defer(Rank.scale_gradients, factor / self._factor)
         self._factor = factor
-
-    def added_by(self, executable: Executable) -> None:
-        for name, ranks in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
-            self.holders.setdefault(name, set()).update(executable.replicas.ranks(ranks, working=True))
-
-    def collect(self) -> None:
-        self._rescale(1.0)
-        owner = self._weights.owner
-        if moves := in_rounds((name, at, owner(name)) for name, ranks in self.holders.items() for at in ranks):
-            self._cluster.call(Rank.move, lambda rank: (Mover.collect_gradients, moves))
-            self.holders = {name: {owner(name)} for name in self.holders}
-
-    def read(self) -> dict[str, Tensor]:
-        self.collect()
-        weights = self._weights
-        names = [name for name in weights.in_model if any(label in self.holders for label in weights.labels([name]))]
-        gradients = weights.fetch(names, "gradients")
-        for name, gradient in gradients.items():
-            gradients[name] = gradient.to(self._precision.visible_dtype(weights.in_model[name]))
-        return gradients
-
-    def clip(self, max_norm: float, norm_type: float) -> Tensor:
-        """By the formula of `torch.nn.utils.clip_grad_norm_`."""
-        if not self.holders:
-            return torch.tensor(0.0)
-        self.collect()
-        facts = {"max_norm": max_norm, "norm_type": norm_type}
-        norms = torch.cat(self._cluster.call(Rank.gradient_norms, lambda rank: (norm_type,), lambda: facts))
-        total = torch.linalg.vector_norm(norms, norm_type)
-        factor = float(torch.clamp(max_norm / (total + 1e-6), max=1.0))
-        if factor != 1.0:
-            self._cluster.call(Rank.scale_gradients, lambda rank: (factor,))
-        return total
-
-    def zero(self, names: Iterable[str], set_to_none: bool) -> None:
-        if names := [name for name in names if name in self.holders]:
-            self._cluster.call(Rank.zero_grad, lambda rank: (names, set_to_none))
-            self.applied.difference_update(names)
-            if set_to_none:
-                for name in names:
-                    del self.holders[name]
-
-    def _follow_structure(self, gone: list[str], moved: dict[str, str]) -> None:
-        self.zero(gone, set_to_none=True)
-        self.holders = renamed(self.holders, moved)
-        self.applied = set(renamed(dict.fromkeys(self.applied), moved))
-
-    def forget(self) -> None:
-        self.holders.clear()
-        self.applied.clear()

@@ -54,10 +54,8 @@ class StaleModelGuard(Unwatched):
     def __call__(self, *hook_arguments: Any) -> None:
         if not self._quiet and not torch.compiler.is_compiling() and self._weights.model_is_behind():
             self._quiet = True
-            warn(
-                "the model's weights are behind the pipeline's. Copy them back with "
-                f"{_way_back(self._model)}{', before closing the pipeline' * self._closed}."
-            )
+            when = ", before closing the pipeline" if self._closed else ""
+            warn(f"the model's weights are behind the pipeline's. Copy them back with {_way_back(self._model)}{when}.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickling the model saves it too. The copy gets an idle hook that needs only the standard library."""
@@ -82,7 +80,7 @@ class OptimizerGuard:
     def _check(self, optimizer: Optimizer) -> None:
         if _is_wrapper(optimizer):
             return
-        if optimizer in self.originals or (self._gradients.holders and self._is_stranded(optimizer)):
+        if optimizer in self.originals or (self._gradients.exist and self._is_stranded(optimizer)):
             raise PipeCompileError(
                 "this optimizer cannot reach the weights and gradients on the ranks. Step the one that "
                 "pipe.optimizer() returns: opt = pipe.optimizer(opt)."

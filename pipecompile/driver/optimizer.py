@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +12,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pipecompile.driver import agreement
+from pipecompile.compat.optimizers import has_scheduler
+from pipecompile.driver import agreement, rank_copies
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.optimizer_spec import spec_for
+from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.session import Session
-from pipecompile.errors import warn
+from pipecompile.errors import RankError, warn
 from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.checkpoints import optimizer_common
 from pipecompile.runtime.deferred import leaves
-from pipecompile.runtime.moves import Mover, Whole
+from pipecompile.runtime.exchange import GatheredWeight
 from pipecompile.runtime.optimizer import Common, Group, common_state, settings_of
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.saved import SavedTensor, value_of
@@ -38,12 +39,12 @@ class PipelineOptimizer(Optimizer):
         self._spec = replace(spec_for(original), master_weights=session.precision.master_weights)
         super().__init__(original.param_groups, original.defaults)
         # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
-        self.state.update({key: state for key, state in original.state.items() if not _is_hollow(state)})
+        self.state.update({key: state for key, state in original.state.items() if not _has_meta_tensors(state)})
         self.key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
         self._attributes: dict[str, Any] = {}
-        """From a checkpoint, in place of the recipe's."""
+        """From a checkpoint, in place of the optimizer spec's."""
         self._loaded_rates: list[Any] | None = None
         """From a checkpoint, if it had a scheduler and this has none yet."""
         self._check_memory()
@@ -71,24 +72,20 @@ class PipelineOptimizer(Optimizer):
         loss = None if closure is None else closure()
         session = self._session
         session.begin()
-        session.cluster.agree(lambda: agreement.of_optimizer(self._spec, self.param_groups, self.names()))
-        weights, gradients = session.weights, session.gradients
-        labels = [label for label in self._labels() if label in gradients.holders]
-        if not labels or not gradients.may_apply({label for each in session.optimizers for label in each._labels()}):
-            return loss
-        if not self.is_on_ranks:
-            self._start()
-        groups = self._groups()
-        with self._joined():
-            session.cluster.call(Rank.step_optimizer, lambda rank: (self.key, groups(rank)))
-        weights.changed_on({label: weights.owner(label) for label in labels})
-        gradients.applied.update(labels)
-        session.model_guard.arm()
+        shards = [shard for shard in self._shards() if shard.gradient_ranks]
+        optimized = (record for optimizer in session.optimizers for record in optimizer._records())
+        is_due = bool(shards) and session.gradients.may_apply(optimized)
+        if not is_due or not self.is_on_ranks:  # otherwise the update's own round trip carries these facts
+            session.commands.agree(lambda: {"call": "the optimizer's step", **self._facts()})
+        if is_due:
+            if not self.is_on_ranks:
+                self._start()
+            self._update(shards)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._session.begin(insist=False)
-        self._session.gradients.zero(self._labels(), set_to_none)
+        self._session.weights.zero_gradients(self._shards(), set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """As the unsplit optimizer's, on the CPU."""
@@ -96,7 +93,7 @@ class PipelineOptimizer(Optimizer):
         if self.is_on_ranks:
             session.begin(insist=False)
             self._follow_assignments()
-            found = self.whole_state(session.cluster.call(Rank.optimizer_state, lambda rank: (self.key,)))
+            found = self.whole_state(session.commands.call(Rank.optimizer_state, lambda rank: (self.key,)))
         else:
             waiting = self.waiting_state().items()
             found = {name: {key: value_of(value) for key, value in state.items()} for name, state in waiting}
@@ -127,9 +124,9 @@ class PipelineOptimizer(Optimizer):
 
     def _has_master(self, name: str) -> bool:
         """A parameter that has always been frozen has none."""
-        weights = self._session.weights
-        is_trained = weights.in_model[name].requires_grad or not weights.stepped.isdisjoint(weights.labels([name]))
-        return is_trained and self._session.precision.has_master(weights.in_model[name])
+        record = self._session.weights[name]
+        is_trained = record.tensor.requires_grad or record.is_trained
+        return is_trained and self._session.precision.has_master(record.tensor)
 
     def _undo_rounding(self, loaded: dict[str, Any]) -> None:
         """`Optimizer.load_state_dict` casts state to its parameter's dtype, where it needs the master weight's."""
@@ -146,7 +143,7 @@ class PipelineOptimizer(Optimizer):
         self.state.clear()
         self.state.update({parameters[name]: entries for name, entries in state.items()} | common.state)
         self._sent, self._attributes = None, common.attributes
-        lacks_scheduler = not self._has_scheduler() and any("initial_lr" in saved for saved in groups)
+        lacks_scheduler = not has_scheduler(self) and any("initial_lr" in saved for saved in groups)
         self._loaded_rates = copy.deepcopy([saved.get("lr") for saved in groups]) if lacks_scheduler else None
 
     def common(self) -> Common:
@@ -154,7 +151,7 @@ class PipelineOptimizer(Optimizer):
         settings = dict(enumerate(map(settings_of, self.param_groups)))
         if self._sent is None:
             return Common(settings, common_state(self), self._attributes)
-        replies = list(filter(None, self._session.cluster.call(optimizer_common, lambda rank: (self.key,))))
+        replies = list(filter(None, self._session.commands.call(optimizer_common, lambda rank: (self.key,))))
         for (index, here), sent in zip(settings.items(), self._sent, strict=False):
             there = next((reply.settings[index] for reply in replies if index in reply.settings), sent)
             here.update(_changes(there, sent) | _changes(here, sent))
@@ -164,54 +161,48 @@ class PipelineOptimizer(Optimizer):
     def waiting_state(self) -> dict[str, dict[Any, Any]]:
         """By name, while it is not on the ranks."""
         self._follow_assignments()
-        return {name: self.state[each] for name, each in self._session.weights.in_model.items() if each in self.state}
+        tensors = self._session.weights.in_model
+        return {name: self.state[tensor] for name, tensor in tensors.items() if tensor in self.state}
 
     def whole_state(self, replies: Sequence[Mapping[str, dict[Any, Any]]]) -> dict[str, dict[Any, Any]]:
-        """By name, from what each rank has by label."""
-        found = {label: state for reply in replies for label, state in reply.items()}
-        homes = {name: [piece.label for piece, _ in self.homes(name)] for name in self._session.weights.in_model}
-        states = {name: [found[label] for label in labels if label in found] for name, labels in homes.items()}
-        return {name: _state_of_whole(parts) for name, parts in states.items() if parts}
+        """By name, from what each rank has by shard key."""
+        found = {key: state for reply in replies for key, state in reply.items()}
+        whole = {}
+        for record in self._session.weights.records():
+            parts = [found[shard.label] for shard, _ in self._owners(record) if shard.label in found]
+            if parts:
+                whole[record.name] = _state_of_whole(parts)
+        return whole
 
-    def homes(self, name: str) -> list[tuple[WeightShard, int]]:
-        """In which pieces this optimizer sees a parameter, and the rank that steps each. Nothing until it is placed."""
-        weights = self._session.weights
-        owners = [(piece, weights.owner(piece.label)) for piece in weights.pieces(name) if weights.is_placed(name)]
-        return owners if self._spec.is_elementwise or not owners else [(WeightShard(name), owners[0][1])]
+    def _owners(self, record: TensorRecord) -> list[tuple[WeightShard, int]]:
+        """In which shards this optimizer sees a parameter, and the rank that steps each. Nothing until it is placed."""
+        if not record.is_placed:
+            return []
+        if self._spec.is_elementwise:
+            return [(shard.shard, shard.owner) for shard in record.shards]
+        return [(WeightShard(record.name), record.shards[0].owner)]
 
-    @contextmanager
-    def _joined(self) -> Iterator[None]:
-        """An optimizer that looks at a whole matrix gets it, on the rank that owns its first piece."""
-        weights, cluster = self._session.weights, self._session.cluster
-        names = [] if self._spec.is_elementwise else [name for group in self.names() for name in group]
-        wholes = [
-            Whole(
-                home=self.homes(name)[0][1],
-                owners=[(piece, weights.owner(piece.label)) for piece in weights.pieces(name)],
-                has_master=self._has_master(name),
-            )
-            for name in names
-            if weights.is_placed(name) and weights.pieces(name)[0].rows is not None
-        ]
-        if wholes:
-            cluster.call(Rank.move, lambda rank: (Mover.join, wholes))
-        yield
-        if wholes:
-            cluster.call(Rank.move, lambda rank: (Mover.part, wholes))
+    def _gathered(self) -> list[GatheredWeight]:
+        """An optimizer that looks at a whole matrix gets it, on the owner of its first shard."""
+        if self._spec.is_elementwise:
+            return []
+        gathered = []
+        for record in sorted(self._records(), key=lambda record: record.name):  # the same order in every process
+            if record.is_placed and record.is_sharded:
+                owners = [(shard.shard, shard.owner) for shard in record.shards]
+                gathered.append(GatheredWeight(record.shards[0].owner, owners, self._has_master(record.name)))
+        return gathered
 
     def _check_memory(self) -> None:
         session = self._session
         if session.latest is not None:
             check_state_fits(self, self._spec, session.weights.in_model, session.latest, session.precision)
 
-    def _has_scheduler(self) -> bool:
-        return hasattr(self.step, "_wrapped_by_lr_sched")
-
     def _check_rates(self) -> None:
         """As in plain PyTorch, a scheduler's constructor sets the rate, and its `load_state_dict` does not."""
         loaded, self._loaded_rates = self._loaded_rates, None
         rates = [group.get("lr") for group in self.param_groups][: len(loaded or ())]
-        if loaded is not None and self._has_scheduler() and not _same(rates, loaded):
+        if loaded is not None and has_scheduler(self) and not _same(rates, loaded):
             warn(
                 f"a scheduler was made after load(), and the learning rates are now {rates}, not the checkpoint's "
                 f"{loaded}. To continue the saved schedule, make the scheduler before you call load()."
@@ -221,35 +212,75 @@ class PipelineOptimizer(Optimizer):
         self._check_memory()
         self._check_rates()
         session = self._session
-        groups, state = self._groups(), {name: dict(entries) for name, entries in self.waiting_state().items()}
+        state = {name: dict(entries) for name, entries in self.waiting_state().items()}
         masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
         if self._spec.master_weights:
             session.weights.restore_masters({name: value_of(master) for name, master in masters.items()})
         attributes = {**self._spec.attributes, **copy.deepcopy(self._attributes)}
         spec = replace(self._spec, attributes=attributes, state=common_state(self))
+        settings = self._settings()
+        groups, gathered = self._groups(settings), self._gathered()
 
         def arguments(rank: int) -> tuple[Any, ...]:
-            pieces = (piece for name in state for piece, owner in self.homes(name) if owner == rank)
-            mine = {piece.label: _state_of_shard(state[piece.name], piece) for piece in pieces}
-            return self.key, spec, groups(rank), mine
+            own_state = {}
+            for record in session.weights.records(state):
+                for shard, owner in self._owners(record):
+                    if owner == rank:
+                        own_state[shard.label] = _state_of_shard(state[record.name], shard)
+            return self.key, spec, groups(rank), own_state, gathered
 
-        sent, self._sent = self._sent, None  # should this fail, the state is still here
-        with self._joined():
-            session.start_optimizer(arguments)
-        self._sent = sent
+        session.start_optimizer(arguments)  # should this fail, the state is still here
+        self._sent = settings
         self.state.clear()
 
-    def _groups(self) -> Callable[[int], list[Group]]:
-        """For a rank: each group's parameters that it owns, with the settings that it has not been told."""
-        sent = self._sent or []
-        settings = [settings_of(group) for group in self.param_groups]
-        news = [_changes(new, sent[index] if index < len(sent) else {}) for index, new in enumerate(settings)]
-        self._sent, news = copy.deepcopy(settings), copy.deepcopy(news)  # under torchrun nothing else copies them
-        homes = [[home for name in group for home in self.homes(name)] for group in self.names()]
-        return lambda rank: [
-            Group([piece.label for piece, owner in group if owner == rank], changed)
-            for group, changed in zip(homes, news, strict=True)
-        ]
+    def _update(self, shards: Sequence[ShardRecord]) -> None:
+        """In one round trip the owners update these shards and broadcast them."""
+        assert self._sent is not None
+        settings = self._settings()
+        changes, unchanged = [], []
+        for index, group in enumerate(settings):
+            changed = _changes(group, self._sent[index] if index < len(self._sent) else {})
+            changes.append(changed)
+            unchanged.append({key: value for key, value in group.items() if key not in changed})
+        groups, gathered = self._groups(changes), self._gathered()
+        broadcast = rank_copies.broadcast_from({shard: shard.owner for shard in shards})
+
+        self._sent = unchanged  # a call that fails may or may not have delivered the rest
+        try:
+            self._session.commands.call(
+                Rank.step_optimizer, lambda rank: (self.key, groups(rank), gathered, broadcast), self._facts
+            )
+        except RankError:  # the other ranks have updated theirs
+            self._mark_trained(shards)
+            raise
+        self._sent = settings
+        self._mark_trained(shards)
+        for shard in shards:
+            shard.is_gradient_applied = True
+
+    def _mark_trained(self, shards: Sequence[ShardRecord]) -> None:
+        for shard in shards:
+            self._session.weights[shard.shard.name].mark_trained()
+        self._session.model_guard.arm()
+
+    def _settings(self) -> list[dict[str, Any]]:
+        return copy.deepcopy([settings_of(group) for group in self.param_groups])
+
+    def _groups(self, settings: list[dict[str, Any]]) -> Callable[[int], list[Group]]:
+        """For a rank: each group's parameters that it owns, with these settings."""
+        settings = copy.deepcopy(settings)  # under torchrun nothing else copies them, and an optimizer may write there
+        owners = []
+        for names in self.names():
+            owners.append([pair for record in self._session.weights.records(names) for pair in self._owners(record)])
+
+        def of_rank(rank: int) -> list[Group]:
+            keys = [[shard.label for shard, owner in group if owner == rank] for group in owners]
+            return [Group(*fields) for fields in zip(keys, settings, strict=True)]
+
+        return of_rank
+
+    def _facts(self) -> dict[str, object]:
+        return agreement.of_optimizer(self._spec, self.param_groups, self.names())
 
     def _follow_assignments(self) -> None:
         """A meta parameter can get values only by being replaced, as `load_state_dict(assign=True)` does."""
@@ -260,8 +291,11 @@ class PipelineOptimizer(Optimizer):
                 if new is not old and old in self.state:
                     self.state[new] = self.state.pop(old)
 
-    def _labels(self) -> list[str]:
-        return self._session.weights.labels(name for group in self.names() for name in group)
+    def _records(self) -> list[TensorRecord]:
+        return self._session.weights.records(name for group in self.names() for name in group)
+
+    def _shards(self) -> list[ShardRecord]:
+        return [shard for record in self._records() for shard in record.shards]
 
     def names(self) -> list[list[str]]:
         """A parameter that has left the model gets no gradient, so it is left out."""
@@ -272,39 +306,44 @@ class PipelineOptimizer(Optimizer):
 
 def own_optimizers(given: Any, session: Session) -> list[PipelineOptimizer]:
     """Check the `opt` of `save` and `load`."""
-    optimizers = [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
-    for each in optimizers:
-        if not isinstance(each, Optimizer):
+    if given is None:
+        return []
+    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
+    for optimizer in optimizers:
+        kind = type(optimizer).__name__
+        if not isinstance(optimizer, Optimizer):
             raise TypeError(
-                f"opt must be an optimizer or a list of them, not a {type(each).__name__}. Other state, such as "
+                f"opt must be an optimizer or a list of them, not a {kind}. Other state, such as "
                 "scheduler.state_dict(), goes in extra=."
             )
-        if each not in session.optimizers:
-            raise ValueError(f"this {type(each).__name__} is not the pipeline's; pass what pipe.optimizer() returned")
+        if optimizer not in session.optimizers:
+            raise ValueError(f"this {kind} is not the pipeline's; pass what pipe.optimizer() returned")
     if len(set(optimizers)) < len(optimizers):
         raise ValueError("opt lists an optimizer twice; pass each once")
     return optimizers
 
 
-def _state_of_shard(state: dict[str, Any], piece: WeightShard) -> dict[str, Any]:
+def _state_of_shard(state: dict[str, Any], shard: WeightShard) -> dict[str, Any]:
     """An elementwise optimizer keeps scalars, and tensors of the parameter's shape."""
-    return {key: piece.of(value) if _has_rows(value) else copy.deepcopy(value) for key, value in state.items()}
+    return {key: shard.of(value) if _has_rows(value) else copy.deepcopy(value) for key, value in state.items()}
 
 
 def _state_of_whole(states: list[dict[str, Any]]) -> dict[str, Any]:
     if len(states) == 1:
         return states[0]
-    return {
-        key: _cat([each[key] for each in states]) if _has_rows(value) else value for key, value in states[0].items()
-    }
+    whole = dict(states[0])
+    for key, value in states[0].items():
+        if _has_rows(value):
+            whole[key] = _cat([state[key] for state in states])
+    return whole
 
 
-def _is_hollow(state: Any) -> bool:
+def _has_meta_tensors(state: Any) -> bool:
     return any(tensor.is_meta for tensor in leaves(state, Tensor))
 
 
-def _cat(pieces: list[Any]) -> Any:
-    return SavedTensor.cat(pieces) if isinstance(pieces[0], SavedTensor) else torch.cat(pieces)
+def _cat(parts: list[Any]) -> Any:
+    return SavedTensor.cat(parts) if isinstance(parts[0], SavedTensor) else torch.cat(parts)
 
 
 def _has_rows(value: Any) -> bool:

@@ -30,30 +30,30 @@ def check_state_fits(
     sizes, splits = _state_bytes(optimizer, spec, precision), dict(binding.splits)
     trainers = executable.ranks_using(Op.GRAD, Op.ACCUMULATE)
     needs, state, elements = list(plan.peak_memory), 0, 0
-    joined: dict[int, str] = {}
+    gathered: dict[int, str] = {}
     for name, tensor in tensors.items():
-        pieces = [piece for piece in shards_of(name, splits) if piece.label in trainers]
-        if not pieces or not tensor.numel() or (size := sizes.get(id(tensor))) is None:
+        shards = [shard for shard in shards_of(name, splits) if shard.label in trainers]
+        if not shards or not tensor.numel() or (size := sizes.get(id(tensor))) is None:
             continue
         if not spec.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
             size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
-        home = trainers[pieces[0].label][0]
-        for piece in pieces:
-            rank, count = trainers[piece.label][0], piece.of(tensor.detach()).numel()
+        gatherer = trainers[shards[0].label][0]
+        for shard in shards:
+            rank, count = trainers[shard.label][0], shard.of(tensor.detach()).numel()
             needs[rank] -= binding.optimizer_bytes * count
-            needs[rank if spec.is_elementwise else home] += size * count / tensor.numel()
+            needs[rank if spec.is_elementwise else gatherer] += size * count / tensor.numel()
         if name in splits and not spec.is_elementwise:
-            needs[home] += 2 * tensor.numel() * precision.optimizer_dtype(tensor).itemsize
-            joined[home] = name
+            needs[gatherer] += 2 * tensor.numel() * precision.optimizer_dtype(tensor).itemsize
+            gathered[gatherer] = name
         state, elements = state + size, elements + tensor.numel()
     for rank, (need, hardware) in enumerate(zip(needs, plan.hardware, strict=True)):
         if need > max(hardware.memory, plan.peak_memory[rank]) * (1 + 1e-12):
             excess = f"take rank {rank} to {format_bytes(need)}, over its limit of {format_bytes(hardware.memory)}"
             kind = spec.kind.__name__
             raise PlanError(
-                f"{kind} needs {joined[rank]} whole, which is held in pieces, and that would {excess}. Give that "
+                f"{kind} needs {gathered[rank]} whole, which is held in shards, and that would {excess}. Give that "
                 "weight to an elementwise optimizer of torch.optim, such as AdamW, or compile with split_layers=False."
-                if rank in joined
+                if rank in gathered
                 else f"the state of {kind} would {excess}. Compile with optimizer_bytes={math.ceil(state / elements)}."
             )
 
@@ -66,21 +66,23 @@ def _state_bytes(optimizer: Optimizer, spec: OptimizerSpec, precision: Precision
         for parameter in group["params"]:
             key = parameter.shape, precision.optimizer_dtype(parameter)
             if key not in known:
-                known[key] = _trial(spec, settings_of(group), *key)
+                known[key] = _probe_state_bytes(spec, settings_of(group), *key)
             if (size := known[key]) is not None:
                 sizes[id(parameter)] = size
     return sizes
 
 
-def _trial(spec: OptimizerSpec, settings: Mapping[str, object], shape: torch.Size, dtype: torch.dtype) -> int | None:
+def _probe_state_bytes(
+    spec: OptimizerSpec, settings: Mapping[str, object], shape: torch.Size, dtype: torch.dtype
+) -> int | None:
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
     parameter.grad = torch.empty_like(parameter)
-    trial = copy.deepcopy(spec).build()
+    probe = copy.deepcopy(spec).build()
     plain = {flag: False for flag in ("fused", "foreach", "capturable") if flag in settings}
-    trial.param_groups.append({**copy.deepcopy(settings), **plain, "params": [parameter]})
+    probe.param_groups.append({**copy.deepcopy(settings), **plain, "params": [parameter]})
     try:
-        trial.step()
+        probe.step()
     except Exception:  # it reads values, usually after it has made its state
-        if not trial.state:
+        if not probe.state:
             return None
-    return sum(value.nbytes for value in trial.state[parameter].values() if isinstance(value, Tensor) and value.ndim)
+    return sum(value.nbytes for value in probe.state[parameter].values() if isinstance(value, Tensor) and value.ndim)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipecompile.compat.optimizers import has_hooks, own_attributes
 from pipecompile.ir.structure import take_apart
 from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
 
-_SCHEDULER_MARKS = ("step", "_opt_called")
 _USE_A_PLAIN_ONE = "Use one that updates each parameter by itself, such as AdamW, SGD, Adafactor or Muon."
 
 
@@ -23,10 +23,9 @@ def spec_for(optimizer: Optimizer) -> OptimizerSpec:
     if closure is not None and closure.default is inspect.Parameter.empty:
         raise ValueError(f"{name} evaluates the loss again within its step, which a rank cannot. {_USE_A_PLAIN_ONE}")
 
-    common = vars(Optimizer([{"params": []}], {}))
-    if any(vars(optimizer).get(key) for key in common if key.endswith("hooks")):
+    if has_hooks(optimizer):
         raise ValueError(f"{name} has hooks; register them on the optimizer that pipe.optimizer() returns")
-    attributes = {key: value for key, value in vars(optimizer).items() if key not in (*common, *_SCHEDULER_MARKS)}
+    attributes = own_attributes(optimizer)
     parameters = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if any(id(leaf) in parameters for leaf in take_apart(attributes)[1]):
         raise ValueError(f"{name} holds parameters outside its groups, as wrappers do. {_USE_A_PLAIN_ONE}")
@@ -40,32 +39,32 @@ def spec_for(optimizer: Optimizer) -> OptimizerSpec:
 
 
 def _couples_parameters(spec: OptimizerSpec, optimizer: Optimizer) -> bool:
-    """Try a few steps on two small stand-ins per group, once all in one optimizer and once each in its own."""
+    """Try a few steps on two small parameters per group, once all in one optimizer and once each in its own."""
     groups = [group for group in optimizer.param_groups if group["params"]]
     everyone = range(2 * len(groups))
 
     def train(members: Sequence[int]) -> list[Tensor]:
-        trial = copy.deepcopy(spec).build()
+        probe = copy.deepcopy(spec).build()
         for group in groups:
             settings = copy.deepcopy(settings_of(group)) | ({"lr": 0.1} if group.get("lr") == 0 else {})
-            trial.param_groups.append({**settings, "params": []})
+            probe.param_groups.append({**settings, "params": []})
         generators = [torch.Generator().manual_seed(member) for member in members]
         weights = []
         for member, generator in zip(members, generators, strict=True):
             weights.append(nn.Parameter(torch.randn([4] * groups[member // 2]["params"][0].ndim, generator=generator)))
-            trial.param_groups[member // 2]["params"].append(weights[-1])
+            probe.param_groups[member // 2]["params"].append(weights[-1])
         starts = [weight.detach().clone() for weight in weights]
         for _ in range(4):
             for weight, member, generator in zip(weights, members, generators, strict=True):
                 weight.grad = 10.0 ** (1 + member % 3) * torch.rand(weight.shape, generator=generator)
-            trial.step()
+            probe.step()
         return [weight.detach() - start for weight, start in zip(weights, starts, strict=True)]
 
     with torch.random.fork_rng([]):
         try:
             together, again = train(everyone), train(everyone)
             apart = [train([member])[0] for member in everyone]
-        except Exception:  # it needs real shapes or a GPU, so the trial tells nothing
+        except Exception:  # it needs real shapes or a GPU, so the probe tells nothing
             return False
     is_repeatable = all(map(torch.equal, together, again))
     return is_repeatable and not all(

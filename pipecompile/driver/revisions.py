@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections import Counter
 
-from pipecompile.compat import tracing
+from pipecompile.driver.records import Stamp
 from pipecompile.driver.weights import Weights
 
 
 class Revisions:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._seen: dict[str, tuple[Any, ...]] = {}
-        self._counts: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
+        self._seen: dict[str, tuple[Stamp, Stamp | None]] = {}
+        """At the latest count: the model's tensor, and its record's stamp, which is a new object after each load."""
 
     def of(self, name: str) -> int:
         """A number that stays the same only while the buffer's value does."""
-        weights = self._weights
-        if name not in weights.in_model:  # a constant, which the ranks are given at the first step
-            self._counts[name] = self._counts.get(name, 0) + (not weights.holders)
-            return self._counts[name]
-        tensor, stamp = weights.in_model[name], weights.latest_stamp(name)
-        state = id(tensor), id(stamp), tensor.data_ptr(), tracing.version(tensor)
-        is_unwatched = name in weights.stepped or not weights.holders  # the first step also takes writes to `.data`
-        if is_unwatched or name not in self._seen or self._seen[name][0] != state:
-            self._seen[name] = state, tensor, stamp  # held, so that no other object gets their ids
-            self._counts[name] = self._counts.get(name, 0) + 1
+        if self._may_have_changed(name):
+            self._counts[name] += 1
+            if name in self._weights.in_model:
+                record = self._weights[name]
+                self._seen[name] = Stamp.of(record.tensor), record.stamp
         return self._counts[name]
+
+    def _may_have_changed(self, name: str) -> bool:
+        if not self._weights.shards:  # the first step also takes over writes to `.data`
+            return True
+        if name not in self._weights.in_model:  # a constant, which the ranks were given at the first step
+            return False
+        record = self._weights[name]
+        if record.is_trained or name not in self._seen:
+            return True
+        in_model, stamp = self._seen[name]
+        return stamp is not record.stamp or not in_model.matches(record.tensor)

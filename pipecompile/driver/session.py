@@ -11,6 +11,7 @@ from torch import nn
 
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.precision import Precision
+from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
 from pipecompile.driver.runner import Runner
@@ -19,7 +20,7 @@ from pipecompile.errors import PipeCompileError
 from pipecompile.launch.cluster import Arguments, Cluster
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.rank import Rank
-from pipecompile.runtime.saved import OpenFile, SavedTensor
+from pipecompile.runtime.saved import OpenFile
 
 
 class Session:
@@ -31,15 +32,15 @@ class Session:
         precision: Precision,
     ) -> None:
         self.model, self.cluster, self.precision = model, cluster, precision
+        self.commands = CommandQueue(cluster)
+        """Every command goes through this and never straight to `cluster`, which would overtake deferred ones."""
         self.latest: Executable | None = None
         """Of the latest step, or of the first batch before any step."""
-        self.weights = Weights(model, cluster, deferred_tensors)
-        self.gradients = Gradients(self.weights, cluster, precision)
-        self.runner = Runner(self.weights, self.gradients, cluster)
+        self.weights = Weights(model, self.commands, deferred_tensors)
+        self.gradients = Gradients(self.weights, self.commands, precision)
+        self.runner = Runner(self.weights, self.gradients, self.commands)
         self.model_guard = StaleModelGuard(model, self.weights)
         self.optimizer_guard = OptimizerGuard(model, self.gradients)
-        self.unread: dict[int, SavedTensor] = {}
-        """By the id of the model's tensor: where a checkpoint has the value that its blueprint will read."""
         self.open_files: list[OpenFile] = []
         """Of checkpoints that have been loaded and not yet read."""
         self._optimizer_keys = itertools.count()
@@ -73,5 +74,5 @@ class Session:
     def start_optimizer(self, arguments: Arguments) -> None:
         """The ranks also free the state of optimizers that the script has dropped."""
         alive = self.cluster.from_first(lambda: list(self._optimizers))
-        self.cluster.call(Rank.keep_optimizers, lambda rank: (alive,))
-        self.cluster.call(Rank.start_optimizer, arguments)
+        self.commands.defer(Rank.keep_optimizers, alive)
+        self.commands.call(Rank.start_optimizer, arguments)

@@ -47,7 +47,8 @@ def copy_to_model(session: Session) -> None:
                 tracing.become(tensor, value)
             else:
                 tensor.copy_(value)
-    weights.model_caught_up()
+    for record in weights.records():
+        record.mark_clean()
 
 
 def _copies(session: Session, unread: Collection[str] = ()) -> dict[str, Tensor]:
@@ -57,7 +58,7 @@ def _copies(session: Session, unread: Collection[str] = ()) -> dict[str, Tensor]
     with torch.inference_mode(False):
         copies = {name: torch.empty_like(originals[name], device="cpu") for name in unread}
         for name, value in weights.read([name for name in originals if name not in copies]).items():
-            is_fresh = weights.is_placed(name) or weights.is_deferred(name)
+            is_fresh = weights[name].is_placed or weights[name].is_deferred
             copies[name] = value if is_fresh else value.to("cpu", copy=True)
         return {
             name: nn.Parameter(copies[name], False) if isinstance(original, nn.Parameter) else copies[name]

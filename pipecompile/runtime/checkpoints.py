@@ -36,22 +36,20 @@ def attempt(rank: Rank, command: Callable[..., Any], *arguments: Any) -> Any:
 class Written(NamedTuple):
     tensors: dict[str, SavedTensor]
     states: dict[int, dict[str, dict[Any, Saved]]]
-    """By the optimizer's key, the label and the name of the entry."""
+    """By the optimizer's key, the shard key and the name of the entry."""
 
 
-def write(
-    rank: Rank, path: str, labels: Sequence[str], optimizers: Sequence[int] = (), kind: Kind = "values"
-) -> Written:
+def write(rank: Rank, path: str, keys: Sequence[str], optimizers: Sequence[int] = (), kind: Kind = "values") -> Written:
+    states: dict[int, dict[str, dict[Any, Saved]]] = {}
     with Writer(path) as writer:
         held = rank.state.read(kind)
-        tensors = {label: writer.add_tensor(held[label]) for label in labels}
-        states = {
-            key: {
-                label: {name: writer.add(value, f"the optimizer's {name} of {label}") for name, value in state.items()}
-                for label, state in rank.optimizers[key].state().items()
-            }
-            for key in optimizers
-        }
+        tensors = {key: writer.add_tensor(held[key]) for key in keys}
+        for optimizer in optimizers:
+            states[optimizer] = {}
+            for key, state in rank.optimizers[optimizer].state().items():
+                states[optimizer][key] = {
+                    entry: writer.add(value, f"the optimizer's {entry} of {key}") for entry, value in state.items()
+                }
     return Written(tensors, states)
 
 
@@ -71,9 +69,10 @@ def verify(rank: Rank, records: Iterable[Record]) -> None:
 def generators(rank: Rank) -> dict[str, Tensor]:
     """Steps seed them anew, but an optimizer may draw from them."""
     device = rank.state.device
-    return {"cpu": torch.get_rng_state()} | (
-        {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
-    )
+    states = {"cpu": torch.get_rng_state()}
+    if device.type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(device)
+    return states
 
 
 def set_generators(rank: Rank, states: Mapping[str, Tensor]) -> None:
@@ -106,18 +105,23 @@ class Conversion(DeferredTensor):
         return {key: value.contiguous() for key, value in zip(self.outputs, values, strict=True)}
 
 
-def write_shards(
-    rank: Rank, shards: Mapping[str, Sequence[Conversion]], pieces: Mapping[str, Sequence[str | SavedTensor]]
+def write_safetensors(
+    rank: Rank, files: Mapping[str, Sequence[Conversion]], parts: Mapping[str, Sequence[str | SavedTensor]]
 ) -> None:
-    """A piece is the label of one that this rank holds, or has been handed over through a file."""
+    """A part of a tensor is the key of a shard that this rank holds, or has been handed over through a file."""
 
     def read(name: str) -> Tensor:
-        parts = [rank.state.tensors[each].detach() if isinstance(each, str) else each.read() for each in pieces[name]]
-        return torch.cat([part.cpu() for part in parts]) if parts[1:] else parts[0].to("cpu", copy=True)
+        values = [rank.state.tensors[part].detach() if isinstance(part, str) else part.read() for part in parts[name]]
+        if len(values) == 1:
+            return values[0].to("cpu", copy=True)
+        return torch.cat([value.cpu() for value in values])
 
-    for path, conversions in shards.items():
+    for path, conversions in files.items():
         check_visible(os.path.dirname(path))
-        save_file({key: value for each in conversions for key, value in each.run(read).items()}, path, EXPORTED)
+        tensors: dict[str, Tensor] = {}
+        for conversion in conversions:
+            tensors |= conversion.run(read)
+        save_file(tensors, path, EXPORTED)
         os.chmod(path, os.stat(os.path.dirname(path)).st_mode & 0o666)  # safetensors lets only the owner read it
         with open(path, "rb") as stream:
             os.fsync(stream.fileno())

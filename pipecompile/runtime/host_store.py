@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.errors import PipeCompileError
-from pipecompile.runtime.lanes import Lane, Spans, open_lane
+from pipecompile.runtime.copy_streams import CopyStream, Spans, open_copy_stream
 from pipecompile.runtime.transport import Wait
 
 ALIGNMENT = 256
@@ -44,13 +44,13 @@ class Parcel:
 class HostStore:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._parcels: set[Parcel] = set()
+        self._buffers: set[Parcel] = set()
         self._free: dict[int, list[int]] = defaultdict(list)
         self._end = 0
 
     @cached_property
-    def _lane(self) -> Lane:
-        return open_lane(self._device)
+    def _stream(self) -> CopyStream:
+        return open_copy_stream(self._device)
 
     def offload(self, values: Mapping[str, Tensor]) -> Parcel:
         sharing: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -72,36 +72,36 @@ class HostStore:
         else:
             address, self._end = self._end, self._end + sum(sizes)
         spans = list(zip(accumulate(sizes, initial=address), parts, strict=False))
-        self._parcels.add(parcel := Parcel(views, sizes, address, spans, self._lane.write(spans)))
-        return parcel
+        self._buffers.add(buffer := Parcel(views, sizes, address, spans, self._stream.write(spans)))
+        return buffer
 
-    def release(self, parcel: Parcel) -> None:
-        parcel.wait()
-        parcel.spans = []
+    def release(self, buffer: Parcel) -> None:
+        buffer.wait()
+        buffer.spans = []
 
-    def reload(self, parcel: Parcel) -> None:
-        parts = map(self._empty, parcel.sizes)
-        parcel.spans = list(zip(accumulate(parcel.sizes, initial=parcel.address), parts, strict=False))
-        parcel.wait = self._lane.read(parcel.spans)
-        self._free[sum(parcel.sizes)].append(parcel.address)  # the lane writes there only after this read
+    def reload(self, buffer: Parcel) -> None:
+        parts = map(self._empty, buffer.sizes)
+        buffer.spans = list(zip(accumulate(buffer.sizes, initial=buffer.address), parts, strict=False))
+        buffer.wait = self._stream.read(buffer.spans)
+        self._free[sum(buffer.sizes)].append(buffer.address)  # the copy stream writes there only after this read
 
-    def unpack(self, parcel: Parcel) -> dict[str, Tensor]:
-        storages = [part.untyped_storage() for _, part in parcel.spans]
-        self.release(parcel)
-        self._parcels.remove(parcel)
+    def unpack(self, buffer: Parcel) -> dict[str, Tensor]:
+        storages = [part.untyped_storage() for _, part in buffer.spans]
+        self.release(buffer)
+        self._buffers.remove(buffer)
         return {
             name: self._empty(0, view.dtype).set_(storages[view.span], view.offset, view.shape, view.strides)
-            for name, view in parcel.views.items()
+            for name, view in buffer.views.items()
         }
 
     def clear(self) -> None:
         """After each step. One that failed may have left copies under way."""
-        for parcel in self._parcels:
+        for buffer in self._buffers:
             with suppress(PipeCompileError):
-                self.release(parcel)
-        if self._parcels:
-            self._lane.discard()
-        self._parcels, self._free, self._end = set(), defaultdict(list), 0
+                self.release(buffer)
+        if self._buffers:
+            self._stream.discard()
+        self._buffers, self._free, self._end = set(), defaultdict(list), 0
 
     def _empty(self, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self._device)

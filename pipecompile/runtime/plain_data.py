@@ -25,7 +25,7 @@ _ALSO_ALLOWED: list[Any] = [
 ]
 
 
-class _Pickler(pickle.Pickler):
+class _PlainPickler(pickle.Pickler):
     """PyTorch's restricted unpickler fills only lists and dictionaries, so these two come filled."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -40,7 +40,7 @@ def dumps(value: Any, what: str) -> bytes:
     """Raises TypeError for a value that `loads` would refuse."""
     stream = io.BytesIO()
     try:
-        torch.save(value, stream, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+        torch.save(value, stream, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_PlainPickler))
         loads(stream.getvalue())
     except Exception as error:  # pickling runs the value's own code
         raise TypeError(
@@ -53,7 +53,7 @@ def dumps(value: Any, what: str) -> bytes:
 
 def loads(data: bytes) -> Any:
     allowed = torch.serialization.get_safe_globals()  # leaving the block must not take these away
-    with torch.serialization.safe_globals([each for each in _ALSO_ALLOWED if each not in allowed]):
+    with torch.serialization.safe_globals([kind for kind in _ALSO_ALLOWED if kind not in allowed]):
         return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pipecompile.compat.execution import foreach_norm, without_autograd
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.program import Program
 from pipecompile.ir.shards import WeightShard
 from pipecompile.ops.eager import adopt_globals
 from pipecompile.runtime.context import Rows, StepData
 from pipecompile.runtime.deferred import DeferredTensor
+from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.host_store import HostStore
 from pipecompile.runtime.loader import LoadedProgram, Progress
-from pipecompile.runtime.moves import Mover
 from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec
 from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
 from pipecompile.utils.heap import heap_for_step
-
-T = TypeVar("T")
-_without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 class Share(NamedTuple):
@@ -43,11 +42,26 @@ class Share(NamedTuple):
     """The inputs that hold only those rows."""
 
 
-class Outcome(NamedTuple):
+class StepOutputs(NamedTuple):
     outputs: dict[int, list[Tensor]]
     """For each output that this rank computes, its value in each micro-batch."""
     shared: dict[str, list[Tensor]]
     """Results of modules that run eagerly, which must be the same in every replica."""
+
+
+class GradientNorms(NamedTuple):
+    norms: Tensor
+    """Of each gradient that a rank has."""
+    peaks: dict[str, float]
+    """By shard key, the largest magnitude."""
+
+
+class DeferredCommand(NamedTuple):
+    """A command that the driver has put off until its next one."""
+
+    number: int
+    command: Callable[..., None]
+    arguments: tuple[Any, ...]
 
 
 class OutOfStepError(Exception):
@@ -65,53 +79,65 @@ class Rank:
         self._replaced: dict[int, dict[str, Tensor]] = {}
         """The buffers from before the latest step, under its number."""
         self._executor: Executor | None = None
+        self._exchange = Exchange(index, self.state, transport)
+        self._caught_up_to = 0
+        """The number of the latest deferred command that has run."""
 
     @property
     def instruction(self) -> str | None:
         """Where its program is, during a step. Another thread may ask."""
         return None if (executor := self._executor) is None else executor.instruction
 
+    def catch_up(self, deferred: Sequence[DeferredCommand]) -> None:
+        """A failure is fatal: the driver counts these as done, and the next command may have transfers."""
+        for number, command, arguments in deferred:
+            if number > self._caught_up_to:
+                with _fatal_on_error():
+                    command(self, *arguments)
+                self._caught_up_to = number
+
     # Weights
 
     def store(self, tensors: Mapping[str, Tensor], parameters: frozenset[str], keeps_masters: bool) -> None:
-        for name, tensor in tensors.items():
-            master = self.state.master(name) if keeps_masters else None
-            self.state.store(name, tensor, name in parameters)
+        for key, tensor in tensors.items():
+            master = self.state.master(key) if keeps_masters else None
+            self.state.store(key, tensor, key in parameters)
             if master is not None:
-                self.state.restore_master(name, master)
+                self.state.restore_master(key, master)
 
     def restore_masters(self, masters: Mapping[str, Tensor]) -> None:
-        for name, master in masters.items():
-            self.state.restore_master(name, master)
+        for key, master in masters.items():
+            self.state.restore_master(key, master)
 
     def build_masters(self, deferred_tensors: Sequence[tuple[DeferredTensor, Sequence[WeightShard]]]) -> None:
-        for deferred, pieces in deferred_tensors:
-            whole = deferred.build(pieces[0].name)
-            self.restore_masters({piece.label: piece.of(whole) for piece in pieces})
+        for deferred, shards in deferred_tensors:
+            whole = deferred.build(shards[0].name)
+            self.restore_masters({shard.label: shard.of(whole) for shard in shards})
 
     def build(
         self, deferred_tensors: Sequence[tuple[DeferredTensor, Sequence[WeightShard]]], parameters: frozenset[str]
     ) -> None:
-        for deferred, pieces in deferred_tensors:
-            whole = deferred.build(pieces[0].name)
-            for piece in pieces:
-                self.state.store(piece.label, piece.of(whole), piece.label in parameters, piece.rows is not None)
+        for deferred, shards in deferred_tensors:
+            whole = deferred.build(shards[0].name)
+            for shard in shards:
+                is_view = shard.rows is not None
+                self.state.store(shard.label, shard.of(whole), shard.label in parameters, is_shared=is_view)
             del whole
 
-    def fetch(self, names: Sequence[str], kind: Kind) -> dict[str, Tensor]:
+    def fetch(self, keys: Sequence[str], kind: Kind) -> dict[str, Tensor]:
         tensors = self.state.read(kind)
-        return {name: tensors[name] for name in names if name in tensors}
+        return {key: tensors[key] for key in keys if key in tensors}
 
-    def drop(self, names: Sequence[str]) -> None:
-        for name in names:
-            self.state.drop(name)
+    def drop(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self.state.drop(key)
 
-    def rename(self, names: Mapping[str, str]) -> None:
-        self.state.rename(names)
+    def rename(self, keys: Mapping[str, str]) -> None:
+        self.state.rename(keys)
 
-    def move(self, action: Callable[[Mover, T], None], moves: T) -> None:
-        with _in_step():
-            action(Mover(self.index, self.state, self.transport), moves)
+    def broadcast(self, transfers: Sequence[ShardTransfer]) -> None:
+        with _fatal_on_error():
+            self._exchange.broadcast(transfers)
 
     # Programs
 
@@ -137,16 +163,17 @@ class Rank:
     def compile_more(self, key: int, sizes: StepSizes, rows: Sequence[range]) -> Progress:
         return self._programs[key].compile_more(self.state.device, [sizes_for(each, sizes) for each in rows])
 
-    def run(self, share: Share, seeds: Seeds, step: int) -> Outcome:
+    def run(self, share: Share, seeds: Seeds, step: int) -> StepOutputs:
         """Run one step."""
         self._replaced = {}
         if not share.rows:
-            return Outcome({}, {})
+            return StepOutputs({}, {})
         data = self._execute(share, seeds)
         tensors = self.state.tensors
         self._replaced[step] = {name: tensors[name] for name in data.updates}
-        tensors.update({name: torch.empty_like(tensors[name]).copy_(value) for name, value in data.updates.items()})
-        return Outcome(data.outputs, data.shared)
+        for name, value in data.updates.items():
+            self.state.replace(name, torch.empty_like(tensors[name]).copy_(value))
+        return StepOutputs(data.outputs, data.shared)
 
     def profile(self, share: Share, trained: Sequence[str]) -> tuple[list[Span], int]:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each."""
@@ -154,9 +181,9 @@ class Rank:
             return [], 0
         state, dtypes = self.state, self._programs[share.program].program.gradient_dtypes
         with state.other_gradients({name: dtypes.get(name) for name in trained}):
-            shards = self.optimizers.values()
-            moments = [each for shard in shards for entry in shard.optimizer.state.values() for each in entry.values()]
-            held = [*state.held(), *moments, *share.inputs.values()]
+            held = [*state.held(), *share.inputs.values()]
+            for shard in self.optimizers.values():
+                held += [value for entries in shard.optimizer.state.values() for value in entries.values()]
             failure: TaskError | None = None
             try:
                 with MemoryGauge(state.device, [*held, *self._programs[share.program].constants.values()]) as gauge:
@@ -171,7 +198,7 @@ class Rank:
 
     def _execute(self, share: Share, seeds: Seeds, stopwatch: Stopwatch | None = None) -> StepData:
         device = self.state.device
-        with _in_step():
+        with _fatal_on_error():
             loaded = self._programs[share.program]
             program, rows = loaded.program, share.sizes["batch"]
             assert isinstance(rows, int)
@@ -189,8 +216,7 @@ class Rank:
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
-                # Even with grad mode off, autograd's bookkeeping is a good part of a small operator's time.
-                nullcontext() if self._eager or program.backend != "eager" else _without_autograd(),
+                nullcontext() if self._eager or program.backend != "eager" else without_autograd(),
             ):
                 self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
                 self._executor.run(copy_inputs)
@@ -201,51 +227,106 @@ class Rank:
 
     def undo(self, step: int, gradients: bool) -> None:
         """After a step that failed on some rank: put the buffers back, and drop gradients that are incomplete."""
-        self.state.tensors.update(self._replaced.get(step, {}))
+        for name, value in self._replaced.get(step, {}).items():
+            self.state.replace(name, value)
         if gradients:
             self.zero_grad(list(self.state.tensors), set_to_none=True)
 
     # Gradients
 
-    def gradient_norms(self, norm_type: float, names: Container[str] | None = None) -> Tensor:
-        by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-        for name, gradient in self.state.gradients().items():
-            if gradient.numel() and (names is None or name in names):
-                by_dtype[gradient.dtype].append(gradient)
-        norms: list[Tensor] = []
-        for dtype, gradients in by_dtype.items():
-            norms += torch._foreach_norm(gradients, norm_type, dtype=torch.promote_types(dtype, torch.float32))
-        return torch.stack(norms) if norms else torch.empty(0)
+    def reduce_gradients(self, transfers: Sequence[ShardTransfer]) -> None:
+        with _fatal_on_error():
+            self._exchange.reduce_gradients(transfers)
+
+    def gradient_norms(self, norm_type: float | None, with_peaks: bool) -> GradientNorms:
+        """Without a `norm_type` only the peaks are wanted."""
+        gradients = self.state.gradients()
+        norms = {} if norm_type is None else _norms(gradients, norm_type)
+        peaks = _norms(gradients, math.inf) if with_peaks else {}
+        return GradientNorms(_stacked(norms), dict(zip(peaks, _stacked(peaks).tolist(), strict=True)))
 
     def scale_gradients(self, factor: float) -> None:
         for gradient in self.state.gradients().values():
             gradient.mul_(factor)
 
-    def zero_grad(self, names: Sequence[str], set_to_none: bool) -> None:
+    def zero_grad(self, keys: Sequence[str], set_to_none: bool) -> None:
         gradients = self.state.gradients()
-        for name in gradients.keys() & names:
+        for key in gradients.keys() & keys:
             if set_to_none:
-                self.state.tensors[name].grad = None
+                self.state.tensors[key].grad = None
             else:
-                gradients[name].zero_()
+                gradients[key].zero_()
 
     # Optimizers
 
-    def start_optimizer(self, key: int, spec: OptimizerSpec, groups: Sequence[Group], state: Mapping[str, Any]) -> None:
-        shard = self.optimizers[key] = OptimizerShard(spec, self.state)
-        shard.set_groups(groups)
-        shard.load_state(state)
+    def start_optimizer(
+        self,
+        key: int,
+        spec: OptimizerSpec,
+        groups: Sequence[Group],
+        state: Mapping[str, Any],
+        gathered: Sequence[GatheredWeight],
+    ) -> None:
+        with self._gathering(gathered):
+            shard = self.optimizers[key] = OptimizerShard(spec, self.state)
+            shard.set_groups(groups)
+            shard.load_state(state)
 
-    def step_optimizer(self, key: int, groups: Sequence[Group]) -> None:
-        shard = self.optimizers[key]
-        shard.set_groups(groups)
-        shard.step()
+    def step_optimizer(
+        self,
+        key: int,
+        groups: Sequence[Group],
+        gathered: Sequence[GatheredWeight],
+        broadcast: Sequence[ShardTransfer],
+    ) -> None:
+        """Update the weights that this rank owns, and broadcast them.
+
+        A rank whose optimizer raises still takes part in the transfers, so no peer waits and the copies stay equal.
+        """
+        try:
+            with self._gathering(gathered):
+                shard = self.optimizers[key]
+                shard.set_groups(groups)
+                shard.step()
+        except OutOfStepError:
+            raise
+        except Exception:
+            self.broadcast(broadcast)
+            raise
+        self.broadcast(broadcast)
 
     def optimizer_state(self, key: int) -> dict[str, Any]:
         return self.optimizers[key].state()
 
     def keep_optimizers(self, keys: Sequence[int]) -> None:
         self.optimizers = {key: shard for key, shard in self.optimizers.items() if key in keys}
+
+    @contextmanager
+    def _gathering(self, weights: Sequence[GatheredWeight]) -> Iterator[None]:
+        with _fatal_on_error():
+            self._exchange.gather(weights)
+        try:
+            yield
+        finally:
+            with _fatal_on_error():
+                self._exchange.scatter(weights)
+
+
+def _norms(gradients: Mapping[str, Tensor], norm_type: float) -> dict[str, Tensor]:
+    """In float32 at least. A gradient without elements is left out."""
+    keys_by_dtype: dict[torch.dtype, list[str]] = defaultdict(list)
+    for key, gradient in gradients.items():
+        if gradient.numel():
+            keys_by_dtype[gradient.dtype].append(key)
+    norms: dict[str, Tensor] = {}
+    for dtype, keys in keys_by_dtype.items():
+        values = foreach_norm([gradients[key] for key in keys], norm_type, torch.promote_types(dtype, torch.float32))
+        norms.update(zip(keys, values, strict=True))
+    return norms
+
+
+def _stacked(scalars: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack(list(scalars.values())) if scalars else torch.empty(0)
 
 
 def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -257,10 +338,11 @@ def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @contextmanager
-def _in_step() -> Iterator[None]:
+def _fatal_on_error() -> Iterator[None]:
+    """For work with transfers. After an error in it the peers cannot know which transfer comes next."""
     try:
         yield
-    except TaskError:
+    except (TaskError, OutOfStepError):
         raise
     except Exception as error:
         raise OutOfStepError from error

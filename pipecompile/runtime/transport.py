@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipecompile.compat.distributed import gloo_group_at
 from pipecompile.runtime.places import present_instruction
 
 Wait = Callable[[], None]
@@ -139,12 +140,9 @@ class DistributedTransport:
 
 def _gloo_group(store: dist.Store, rank: int, ranks: int, timeout: timedelta, address: str | None) -> Any:
     """Left alone, gloo listens on the address of the host's name, which other machines may not be able to reach."""
-    gloo: Any = dist.ProcessGroupGloo
     if address is None or os.environ.get("GLOO_SOCKET_IFNAME"):
-        return gloo(store, rank, ranks, timeout)
-    options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
-    return gloo(store, rank, ranks, options)
+        return dist.ProcessGroupGloo(store, rank, ranks, timeout)
+    return gloo_group_at(address, store, rank, ranks, timeout)
 
 
 def _nccl_group(store: dist.Store, rank: int, ranks: int, timeout: timedelta, device: torch.device) -> Any:

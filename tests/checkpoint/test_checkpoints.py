@@ -23,7 +23,7 @@ from pipecompile.runtime.rank import Rank
 from tests.support.gpu import needs_gpu
 from tests.support.launching import PYTHON, run
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
-from tests.support.resuming import QUICK, Run, assert_identical
+from tests.support.resuming import QUICK, Run, Stateful, assert_identical
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_version_1"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -102,17 +102,17 @@ def test_replicas_save_each_tensor_once(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
-def test_a_weight_in_pieces_is_whole_and_loads_in_other_pieces(tmp_path, kind, monkeypatch):
-    def start(ranks, pieces, **options):
-        options |= {"split_layers": {"head": pieces}, "costs": {"head": pipecompile.LayerCost(1.0, 1.0, 1.0)}}
+def test_a_weight_in_shards_is_whole_and_loads_in_other_shards(tmp_path, kind, monkeypatch):
+    def start(ranks, shards, **options):
+        options |= {"split_layers": {"head": shards}, "costs": {"head": pipecompile.LayerCost(1.0, 1.0, 1.0)}}
         return Run(ranks, optimizers=lambda model: [kind(model.parameters(), 0.05)], hardware="h100", **options)
 
     monkeypatch.setattr(saved, "CHUNK_BYTES", 100)
     unbroken = start(3, 3)
     unbroken.train(2)
-    weights = unbroken.pipe._session.weights
-    assert len(weights.pieces("embed.weight")) == 3
-    assert len({rank for label in weights.labels(["embed.weight"]) for rank in weights.holders[label]}) > 1
+    shards = unbroken.pipe._session.weights["embed.weight"].shards
+    assert len(shards) == 3
+    assert len({rank for shard in shards for rank in shard.ranks}) > 1
     unbroken.save(tmp_path / "run")
     unbroken.pipe.export_safetensors(tmp_path / "model")
     at_save, losses, at_end = unbroken.state(), unbroken.train(2), unbroken.state()
@@ -268,20 +268,6 @@ def test_the_loss_scale_is_saved(tmp_path):
 
     start = partial(Run, 2, build, batch=some_rows, autocast=torch.float16)
     assert assert_resumes(tmp_path, start, start, before=4).pipe.loss_scale < start().pipe.loss_scale
-
-
-class Stateful(nn.Linear):
-    def __init__(self, gain=1.0):
-        super().__init__(WIDTH, WIDTH)
-        self.gain = gain
-
-    def get_extra_state(self):
-        return {"gain": self.gain, "more": {"table": torch.arange(3)}}
-
-    def set_extra_state(self, state):
-        self.gain = state["gain"]
-        if self.gain < 0:
-            raise ValueError("negative")
 
 
 def test_extra_state_and_hooks(tmp_path):

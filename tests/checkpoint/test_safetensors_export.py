@@ -14,9 +14,8 @@ import pipecompile
 from pipecompile import CheckpointError, PipeCompileWarning
 from pipecompile.runtime import checkpoints
 from pipecompile.runtime.rank import Rank
-from tests.checkpoint.test_checkpoints import Stateful
 from tests.support.models import TiedLM, mlp
-from tests.support.resuming import QUICK, Run, assert_identical
+from tests.support.resuming import QUICK, Run, Stateful, assert_identical
 from tests.support.zoo import ZOO
 
 
@@ -55,8 +54,8 @@ def test_a_trained_model_opens_and_is_never_gathered(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
     with torch.device("meta"):
-        hollow = type(model)(model.config)
-    assert_identical(dict(pipecompile.compile(hollow, 3, weights=tmp_path).state_dict()), expected)
+        on_meta = type(model)(model.config)
+    assert_identical(dict(pipecompile.compile(on_meta, 3, weights=tmp_path).state_dict()), expected)
 
 
 def test_a_tie_that_the_config_does_not_know_is_written_twice(tmp_path):

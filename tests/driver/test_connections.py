@@ -47,7 +47,7 @@ def test_the_strict_transport_refuses_a_pair_that_was_not_opened():
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_the_holders_of_a_tied_weight_connect_if_it_trains(monkeypatch, is_frozen):
+def test_the_ranks_of_a_tied_weight_connect_if_it_trains(monkeypatch, is_frozen):
     model = TiedLM()
     model.embed.requires_grad_(not is_frozen)
     pipe = pipecompile.compile(model, 4, **FOUR_STAGES)
@@ -63,7 +63,7 @@ def test_a_buffer_that_all_stages_only_read_connects_nobody(monkeypatch):
 
     pipe = pipecompile.compile(Net(body, gain=torch.rand(8)), 4, schedule="1f1b", split_at=["b", "c", "d"])
     assert opened_at_the_first_step(pipe, monkeypatch, rows()) == both_ways(CHAIN)
-    assert pipe._session.weights.holders["gain"] == [0, 1, 2, 3]
+    assert pipe._session.weights.shards["gain"].ranks == [0, 1, 2, 3]
 
 
 def test_replicas_connect_before_the_first_step(monkeypatch):
@@ -78,7 +78,7 @@ def test_a_split_weight_can_be_joined_from_owners_that_share_nothing_else():
     optimizer = pipe.optimizer(torch.optim.Adafactor(model.parameters()))
     pipe.step(rows(), target=torch.ones(7, 24))
     optimizer.step()
-    owners = [holders[0] for holders in pipe._session.weights.holders.values()]
+    owners = [shard.owner for shard in pipe._session.weights.shards.values()]
     assert owners[0] == 0 and 5 in owners  # another stage of another replica
     assert not torch.equal(pipe.state_dict()["0.weight"], model[0].weight)
 

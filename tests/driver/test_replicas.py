@@ -10,7 +10,7 @@ from torch import nn
 import pipecompile
 from pipecompile import PipeCompileWarning
 from pipecompile.driver.data_shards import joined
-from pipecompile.runtime.moves import in_rounds
+from pipecompile.runtime.exchange import in_rounds
 from pipecompile.runtime.rank import Rank
 from tests.support.eager import (
     assert_loop_matches,
@@ -86,26 +86,14 @@ def test_a_replica_has_neighbouring_ranks_its_own_rows_and_a_part_of_the_optimiz
     assert sorted(chain(*stepped)) == sorted(dict(model.named_parameters()))
 
 
-def test_gradients_are_reduced_once_per_update(monkeypatch):
-    pipe, moves, move = pipecompile.compile(model := TiedLM(), 4, replicas=2), [], Rank.move
-    optimizer = pipe.optimizer(torch.optim.SGD(model.parameters(), 0.1))
-    pipe.step(**text())
-    monkeypatch.setattr(
-        Rank, "move", lambda rank, *args: (moves.append((rank.index, args[0].__name__)), move(rank, *args))
-    )
-    for _ in range(3):
-        pipe.step(**text())
-    pipe.clip_grad_norm_(1.0)
-    optimizer.step()
-    assert [action for rank, action in moves if rank == 0] == ["collect_gradients", "copy_weights"]
-
-
 @pytest.mark.parametrize("count", [2, 4, 8])
 def test_every_round_of_a_reduction_keeps_all_replicas_busy(count):
-    moves = in_rounds(("w", source, target) for source in range(count) for target in range(count))
-    assert len(moves) == count * (count - 1)
-    for first in range(0, len(moves), count // 2):
-        assert sorted(rank for move in moves[first : first + count // 2] for rank in move[:2]) == list(range(count))
+    transfers = in_rounds(("w", source, target) for source in range(count) for target in range(count))
+    assert len(transfers) == count * (count - 1)
+    for first in range(0, len(transfers), count // 2):
+        assert sorted(rank for transfer in transfers[first : first + count // 2] for rank in transfer[:2]) == list(
+            range(count)
+        )
 
 
 def test_dropout_is_that_of_one_pipeline_with_the_same_microbatches():

@@ -1,4 +1,4 @@
-"""The second memory: a file on CPU ranks, and on CUDA pinned blocks behind a side stream, here a make-believe one."""
+"""Host memory: a file on CPU ranks, and on CUDA pinned blocks behind a side stream, here a make-believe one."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pipecompile
-from pipecompile.runtime import host_store, lanes
+from pipecompile.runtime import copy_streams, host_store
 from pipecompile.runtime.host_store import HostStore
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import TiedLM, text
@@ -27,12 +27,12 @@ def test_shared_memory_is_stored_once_and_shared_again():
     values = {"whole": whole, "transposed": whole.T, "part": whole[3:, 5], "wide": whole[:1].expand(9, 64)}
     values |= {"mask": whole > 0, "half": whole.bfloat16()[7:]}
     expected = {name: (value.clone(), value.stride()) for name, value in values.items()}
-    parcel, storage = store.offload(values), weakref.ref(whole.untyped_storage())
+    buffer, storage = store.offload(values), weakref.ref(whole.untyped_storage())
     del values, whole
-    store.release(parcel)
-    assert storage() is None and len(parcel.sizes) == 3 and parcel.sizes[0] == 4 * 64 * 64
-    store.reload(parcel)
-    back = store.unpack(parcel)
+    store.release(buffer)
+    assert storage() is None and len(buffer.sizes) == 3 and buffer.sizes[0] == 4 * 64 * 64
+    store.reload(buffer)
+    back = store.unpack(buffer)
     assert all(torch.equal(back[name], value) and back[name].stride() == at for name, (value, at) in expected.items())
     assert back["transposed"].data_ptr() == back["whole"].data_ptr()
 
@@ -101,24 +101,24 @@ class DelayedCuda(TorchDispatchMode):
 
 
 def round_trips(cuda, generator):
-    """Whether parcels that go out and come back in a random order, while either stream lags, all keep their values."""
+    """Whether buffers that go out and come back in a random order, while either stream lags, all keep their values."""
     store, results = HostStore(CPU), []
 
     def life(number):
         value = torch.zeros(generator.choice([50, 300]))
         cuda.compute.add(partial(value.fill_, number))
-        parcel = store.offload({"value": value})
+        buffer = store.offload({"value": value})
         yield
-        store.release(parcel)
+        store.release(buffer)
         cuda.compute.add(partial(value.fill_, -1))  # its memory is reused
         yield
         last_user = len(cuda.compute.queue) + cuda.compute.done
-        cuda.compute.add(lambda: parcel_memory.fill_(255))  # the memory that is allocated next is still being written
-        store.reload(parcel)
-        parcel_memory = parcel.spans[0][1]
+        cuda.compute.add(lambda: reloaded_memory.fill_(255))  # the memory that is allocated next is still being written
+        store.reload(buffer)
+        reloaded_memory = buffer.spans[0][1]
         assert cuda.compute.done <= last_user
         yield
-        back = store.unpack(parcel)["value"]
+        back = store.unpack(buffer)["value"]
         cuda.compute.add(lambda: results.append(bool((back == number).all())))
 
     lives = [life(number) for number in range(1, 13)]
@@ -133,11 +133,11 @@ def round_trips(cuda, generator):
 
 @pytest.mark.parametrize("dropped", [None, "compute", "side"])
 def test_events_order_the_streams_and_each_wait_is_needed(monkeypatch, dropped):
-    monkeypatch.setattr(lanes, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(copy_streams, "BLOCK_BYTES", 512)
     outcomes = []
     for seed in range(20):
         cuda = DelayedCuda()
-        monkeypatch.setattr(host_store, "open_lane", partial(lanes.PinnedLane, cuda=cuda))
+        monkeypatch.setattr(host_store, "open_copy_stream", partial(copy_streams.PinnedCopyStream, cuda=cuda))
         if dropped:
             getattr(cuda, dropped).wait_event = lambda event: None
         outcomes.append(round_trips(cuda, random.Random(seed)))

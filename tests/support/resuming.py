@@ -4,9 +4,10 @@ import random
 
 import numpy as np
 import torch
+from torch import nn
 
 import pipecompile
-from tests.support.models import TiedLM, text
+from tests.support.models import WIDTH, TiedLM, text
 
 QUICK = {"hardware": pipecompile.Hardware(), "schedule": "1f1b", "microbatches": 2}
 
@@ -54,6 +55,20 @@ class Run:
         rates = [float(group["lr"]) for each in optimizers for group in each["param_groups"]]
         moments = [each["state"] for each in optimizers]
         return dict(self.pipe.state_dict()), moments, rates, torch.get_rng_state(), self.pipe.loss_scale
+
+
+class Stateful(nn.Linear):
+    def __init__(self, gain=1.0):
+        super().__init__(WIDTH, WIDTH)
+        self.gain = gain
+
+    def get_extra_state(self):
+        return {"gain": self.gain, "more": {"table": torch.arange(3)}}
+
+    def set_extra_state(self, state):
+        self.gain = state["gain"]
+        if self.gain < 0:
+            raise ValueError("negative")
 
 
 def assert_identical(actual, expected):

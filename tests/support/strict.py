@@ -93,7 +93,7 @@ class StrictCluster:
         replies = [None] * len(self.ranks)
         requests = [wire.loads(wire.dumps(arguments(rank))) for rank in range(len(self.ranks))]
         self.busy = len(self.ranks)
-        self.is_opening = command is open_connections
+        self.is_opening = command.__name__ == open_connections.__name__
 
         def work(index):
             with self.turn:

@@ -1,4 +1,7 @@
-"""A rank's way to its second memory. Copies run one at a time, in order, while the rank computes."""
+"""Copies between a rank's device and host memory. They run one at a time, in order, while the rank computes.
+
+A rank on the CPU has a temporary file as its host memory.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,10 @@ from pipecompile.runtime.transport import Wait
 BLOCK_BYTES = 2**26
 """PyTorch rounds pinned memory up to a power of two, so it is taken in blocks of one, which are packed."""
 Spans = list[tuple[int, Tensor]]
-"""Flat tensors of bytes, each with its address in the second memory."""
+"""Flat tensors of bytes, each with its address in host memory."""
 
 
-class Lane(Protocol):
+class CopyStream(Protocol):
     """The caller must hold the tensors until it has waited. Only then may it read them, or let their memory go."""
 
     def write(self, spans: Spans) -> Wait: ...
@@ -33,11 +36,11 @@ class Lane(Protocol):
         """Give back the room that a failed step took, where others may need it."""
 
 
-def open_lane(device: torch.device) -> Lane:
-    return PinnedLane(device) if device.type == "cuda" else FileLane()
+def open_copy_stream(device: torch.device) -> CopyStream:
+    return PinnedCopyStream(device) if device.type == "cuda" else FileCopyStream()
 
 
-class PinnedLane:
+class PinnedCopyStream:
     """Pinned host memory and a side stream. Waiting orders the streams by events, and never blocks the host."""
 
     def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
@@ -46,10 +49,10 @@ class PinnedLane:
         self._blocks: list[Tensor] = []
 
     def write(self, spans: Spans) -> Wait:
-        return self._copy(list(self._pieces(spans)))
+        return self._copy(list(self._in_blocks(spans)))
 
     def read(self, spans: Spans) -> Wait:
-        return self._copy([(on_device, pinned) for pinned, on_device in self._pieces(spans)])
+        return self._copy([(on_device, pinned) for pinned, on_device in self._in_blocks(spans)])
 
     def discard(self) -> None:
         pass
@@ -63,7 +66,7 @@ class PinnedLane:
                 target.copy_(source, non_blocking=True)
         return partial(compute.wait_event, self._side.record_event())
 
-    def _pieces(self, spans: Spans) -> Iterator[tuple[Tensor, Tensor]]:
+    def _in_blocks(self, spans: Spans) -> Iterator[tuple[Tensor, Tensor]]:
         for address, data in spans:
             while len(data):
                 block, start = divmod(address, BLOCK_BYTES)
@@ -77,7 +80,7 @@ class PinnedLane:
         return torch.empty(BLOCK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")
 
 
-class FileLane:
+class FileCopyStream:
     """A temporary file and a thread. The file has no name, so even a killed rank leaves nothing behind."""
 
     def __init__(self) -> None:
@@ -103,9 +106,11 @@ class FileLane:
             descriptor = self._open()
             while pending:
                 address, data = pending.pop()
-                if (done := call(descriptor, [data.numpy()], address)) == 0 < len(data):
+                done = call(descriptor, [data.numpy()], address)
+                if done == 0 and len(data) > 0:
                     raise OSError(0, "the file ended early")
-                pending += [(address + done, data[done:])] * (done < len(data))
+                if done < len(data):
+                    pending.append((address + done, data[done:]))
         except OSError as error:
             raise PipeCompileError(
                 f"activations cannot be offloaded to {tempfile.gettempdir()}: {error.strerror}. Free some space, set "

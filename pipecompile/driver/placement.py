@@ -1,0 +1,69 @@
+"""Parameter placement: choose the ranks that hold each tensor or shard, and its owner. `Weights` moves the data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from pipecompile.compiler.executable import Executable
+from pipecompile.driver.records import ShardRecord, TensorRecord
+from pipecompile.errors import PipeCompileError
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.shards import Splits, shards_of
+
+
+class Placement:
+    """The replicas share out the ownership, so each has only a part of the optimizer's state and of its work."""
+
+    def __init__(self) -> None:
+        self._owned_bytes: Counter[int] = Counter()
+        """Of parameters, by rank."""
+
+    def missing(self, executable: Executable, records: Sequence[TensorRecord]) -> dict[ShardRecord, list[int]]:
+        """The ranks that need a shard and lack it, with the owner first if it has none yet.
+
+        A tensor that no stage uses goes with the one before it.
+        """
+        used = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
+        for record in records:
+            _choose_shards(record, executable.staged.strategy.splits, used)
+
+        replicas = executable.replicas
+        missing = {}
+        previous_position = 0
+        for record in records:
+            for shard in record.shards:
+                if shard.key in used:
+                    positions = used[shard.key]
+                elif shard.ranks:
+                    positions = [shard.owner % replicas.depth]
+                else:
+                    positions = [previous_position]
+                ranks = [rank for rank in replicas.ranks(positions) if rank not in shard.ranks]
+                if record.is_parameter and not shard.ranks:
+                    owner = self._least_loaded(replicas.ranks(positions[:1]), record, shard)
+                    ranks.remove(owner)
+                    ranks.insert(0, owner)
+                if ranks:
+                    missing[shard] = ranks
+                previous_position = (shard.ranks or ranks)[0] % replicas.depth
+        return missing
+
+    def _least_loaded(self, candidates: Sequence[int], record: TensorRecord, shard: ShardRecord) -> int:
+        owner = min(candidates, key=self._owned_bytes.__getitem__)
+        self._owned_bytes[owner] += shard.shard.of(record.tensor.detach()).nbytes
+        return owner
+
+
+def _choose_shards(record: TensorRecord, splits: Splits, used: Container[str]) -> None:
+    """A tensor takes the plan's shards until it is placed, and keeps them from then on."""
+    name = record.name
+    is_sharded = name in splits and name not in used and record.tensor.shape[:1] == splits[name][-1:]
+    wanted = shards_of(name, splits if is_sharded else {})
+    if not record.is_placed:
+        record.shards = [ShardRecord(shard) for shard in wanted]
+    elif wanted != [shard.shard for shard in record.shards] and any(shard.label in used for shard in wanted):
+        raise PipeCompileError(
+            f"{name} belongs to a layer that is split over ranks, and has been renamed or replaced since. Call "
+            "pipe.copy_to_model() and compile again, or compile with split_layers=False."
+        )
