@@ -17,6 +17,8 @@ _STAGE_FILE = re.compile(r"stage_\d+\.py")
 _RANK_FILE = re.compile(r"rank_\d+\.py$")
 _COUNTER = re.compile(r"\b[a-z]\b")
 _CITATION, _SOURCE = "    # ", "    #   "
+_LAYER = "<layer>"
+"""In a block that several layers share, it stands for the module that is named above the call."""
 
 
 def model_line(stack: Stack) -> str | None:
@@ -28,9 +30,20 @@ def model_line(stack: Stack) -> str | None:
     lines = linecache.getlines(frame.f_code.co_filename)
     if "ctx.eager" in "".join(lines[number - 1 : number]):  # the module's own code runs
         return user_line(stack[stages[-1] + 1 :])
+    citation = _citation_above(frame, number)
+    if citation is None:
+        return None
+    source = _source_for(citation, lines)
+    if citation.startswith(_LAYER) and len(stages) > 1:
+        citation = citation.replace(_LAYER, _citation_above(*stack[stages[-2]]) or _LAYER, 1)
+    return citation + source
+
+
+def _citation_above(frame: FrameType, number: int) -> str | None:
+    lines = linecache.getlines(frame.f_code.co_filename)
     for line in reversed(lines[frame.f_code.co_firstlineno : number]):
         if line.startswith(_CITATION) and not line.startswith(_SOURCE):
-            return line.removeprefix(_CITATION).rstrip() + _source_for(line, lines)
+            return line.removeprefix(_CITATION).rstrip()
     return None
 
 

@@ -33,7 +33,8 @@ def test_under_autocast_no_micro_batch_saves_a_weight_and_products_add_in_place(
     model, inputs = ZOO[name](num_hidden_layers=1)
     pipe = pipecompile.compile(model, 2, example_inputs=inputs, microbatches=2, autocast=BF16)
     assert saved_without_rows(pipe) == []
-    products = "".join(stage.code.partition("def backward_weight")[2] for stage in pipe.stages)
+    functions = [function for stage in pipe.stages for function in stage.code.split("\ndef ")]
+    products = "".join(function for function in functions if "backward_weight" in function.partition("(")[0])
     assert "pipecompile.addmm_(" in products and "aten.mm(" not in products
     torch.testing.assert_close(pipe.step(**inputs), model(**inputs).loss, rtol=2e-2, atol=0)
 
