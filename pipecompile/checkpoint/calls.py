@@ -17,9 +17,11 @@ T = TypeVar("T")
 
 
 def on_ranks(cluster: Cluster, command: Callable[..., T], arguments: Arguments) -> list[T]:
+    """Like `cluster.call`, but trouble with a file raises CheckpointError and not RankError."""
     replies = cluster.call(attempt, lambda rank: (command, *arguments(rank)))
-    if error := next((reply for reply in replies if isinstance(reply, CheckpointError)), None):
-        raise error
+    for reply in replies:
+        if isinstance(reply, CheckpointError):
+            raise reply
     return replies
 
 

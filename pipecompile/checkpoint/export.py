@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.checkpoint.calls import DriverFile, agreed_path, explained, on_ranks
-from pipecompile.checkpoint.export_folder import drafting, publish
+from pipecompile.checkpoint.export_folder import publish, staging_folder
 from pipecompile.checkpoint.folder import data_file
 from pipecompile.checkpoint.keys import Keys
 from pipecompile.checkpoint.manifest import OURS
@@ -37,15 +37,15 @@ def export_safetensors(session: Session, ranks: int, folder: Any, file_bytes: fl
     cluster = session.commands
     path = agreed_path(cluster, "export_safetensors", folder, {"max_shard_size": file_bytes})
     with explained(f"nothing was exported to {path}"), ExitStack() as cleanup:
-        draft = cluster.from_first(lambda: cleanup.enter_context(drafting(checked_path(path, "folder"))))
+        staging = cluster.from_first(lambda: cleanup.enter_context(staging_folder(checked_path(path, "folder"))))
         if (owner := hugging_face.adapter_owner(session.model)) is not None:
-            _write_adapters(session, owner, draft)
+            _write_adapters(session, owner, staging)
         else:
-            _write_model(session, ranks, file_bytes, draft, DriverFile(cluster, data_file(draft, None), cleanup))
-        cluster.from_first(lambda: publish(draft, path))
+            _write_model(session, ranks, file_bytes, staging, DriverFile(cluster, data_file(staging, None), cleanup))
+        cluster.from_first(lambda: publish(staging, path))
 
 
-def _write_model(session: Session, ranks: int, file_bytes: float, draft: Path, file: DriverFile) -> None:
+def _write_model(session: Session, ranks: int, file_bytes: float, staging: Path, file: DriverFile) -> None:
     cluster, weights = session.commands, session.weights
     core, names, computed = _exported(session)
     conversions = _conversions(core, names, weights.in_model | computed)
@@ -70,7 +70,7 @@ def _write_model(session: Session, ranks: int, file_bytes: float, draft: Path, f
     def to_hand_over(rank: int) -> tuple[Any, ...]:
         needed_elsewhere = set().union(*needs[:rank], *needs[rank + 1 :])
         keys = [key for name in needed_elsewhere for key, owner in owners[name].items() if owner == rank]
-        return data_file(draft, rank), keys
+        return data_file(staging, rank), keys
 
     def to_write(rank: int) -> tuple[Any, ...]:
         parts: dict[str, list[str | SavedTensor]] = {}
@@ -79,13 +79,15 @@ def _write_model(session: Session, ranks: int, file_bytes: float, draft: Path, f
                 parts[name] = [key if owner == rank else handed[key] for key, owner in owners[name].items()]
             else:
                 parts[name] = [handed[name]]
-        own_files = {str(draft / name): planned.conversions for name, planned in files.items() if planned.rank == rank}
+        own_files = {
+            str(staging / name): planned.conversions for name, planned in files.items() if planned.rank == rank
+        }
         return own_files, parts
 
     for written in on_ranks(cluster, checkpoints.write, to_hand_over):
         handed |= written.tensors
     on_ranks(cluster, checkpoints.write_safetensors, to_write)
-    cluster.from_first(lambda: _describe(core, files, draft))
+    cluster.from_first(lambda: _describe(core, files, staging))
 
 
 def _exported(session: Session) -> tuple[nn.Module, dict[str, str], dict[str, Tensor]]:
@@ -146,17 +148,17 @@ def _assign_files(
     return {f"model-{index:05}-of-{len(ordered):05}.safetensors": file for index, file in enumerate(ordered, 1)}
 
 
-def _describe(core: nn.Module, files: Mapping[str, _WeightsFile], draft: Path) -> None:
+def _describe(core: nn.Module, files: Mapping[str, _WeightsFile], staging: Path) -> None:
     if hugging_face.is_pretrained(core):
-        hugging_face.save_configs(core, draft)
+        hugging_face.save_configs(core, staging)
     if SINGLE not in files:
         parts = [(name, conversion.outputs) for name, file in files.items() for conversion in file.conversions]
         metadata = EXPORTED | {"total_size": sum(sum(outputs.values()) for _, outputs in parts)}
         index = {"metadata": metadata, "weight_map": {key: name for name, outputs in parts for key in outputs}}
-        (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        (staging / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _write_adapters(session: Session, owner: Any, draft: Path) -> None:
+def _write_adapters(session: Session, owner: Any, staging: Path) -> None:
     """PEFT writes them, from the values of only those tensors that it will ask for."""
     weights = session.weights
     with session.model_guard.paused():
@@ -164,4 +166,4 @@ def _write_adapters(session: Session, owner: Any, draft: Path) -> None:
         values = weights.read(name for name, tensor in weights.in_model.items() if id(tensor) in wanted)
         by_id = {id(weights.in_model[name]): nn.Parameter(value, False) for name, value in values.items()}
         with tracing.swapped(session.model, by_id), torch.no_grad():
-            session.commands.from_first(lambda: owner.save_pretrained(str(draft)))
+            session.commands.from_first(lambda: owner.save_pretrained(str(staging)))

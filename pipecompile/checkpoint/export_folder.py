@@ -15,34 +15,37 @@ from pipecompile.loading.files import INDEX, SINGLE
 from pipecompile.utils.files import check_replaceable
 
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_DRAFT = ".pipecompile-export-"
+_STAGING_PREFIX = ".pipecompile-export-"
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden subfolder to fill and `publish`, and removes it afterwards."""
     folder.mkdir(parents=True, exist_ok=True)
     check_replaceable(folder, [file.name for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name)])
     with locked(folder, folder):
-        for old in folder.glob(_DRAFT + "[0-9a-f]" * 16):
+        for old in folder.glob(_STAGING_PREFIX + "[0-9a-f]" * 16):
             shutil.rmtree(old, ignore_errors=True)
-        draft = folder / (_DRAFT + secrets.token_hex(8))
-        draft.mkdir()
+        staging = folder / (_STAGING_PREFIX + secrets.token_hex(8))
+        staging.mkdir()
         try:
-            yield draft
+            yield staging
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def publish(draft: Path, folder: Path) -> None:
+def publish(staging: Path, folder: Path) -> None:
     """The file that a reader opens first goes first and comes last, so no reader mixes old shards with new ones."""
-    names = [str(file.relative_to(draft)) for file in draft.rglob("*") if file.is_file() and file.suffix != ".distcp"]
+    names = [
+        str(file.relative_to(staging)) for file in staging.rglob("*") if file.is_file() and file.suffix != ".distcp"
+    ]
     if "README.md" in names and (folder / "README.md").exists():
         names.remove("README.md")  # PEFT writes a blank one
     config = folder / "config.json"
     if config.name in names and config.exists() and b'"model_type"' not in config.read_bytes():
         check_replaceable(folder, [config.name])
     for name in names:
-        with (draft / name).open("rb") as stream:
+        with (staging / name).open("rb") as stream:
             os.fsync(stream.fileno())
 
     if any(map(_WEIGHTS.fullmatch, names)):
@@ -50,7 +53,7 @@ def publish(draft: Path, folder: Path) -> None:
             (folder / name).unlink()
     for name in sorted(names, key=_is_opened_first):
         (folder / name).parent.mkdir(exist_ok=True)
-        (draft / name).replace(folder / name)
+        (staging / name).replace(folder / name)
     sync_folder(folder)
 
 

@@ -128,9 +128,9 @@ def _tidy(root: Path) -> None:
     current = _named_in((root / POINTER).read_bytes(), saves) if has_pointer else []
     if has_pointer and not current:
         return
-    if stale := [save for save in saves if save not in current]:
+    if obsolete := [save for save in saves if save not in current]:
         sync_folder(root)  # a save may have been killed between its rename and its sync
-    for save in stale:
+    for save in obsolete:
         with suppress(OSError):
             for file in save.iterdir():
                 if _FILE_OF_A_SAVE.fullmatch(file.name):
@@ -139,7 +139,7 @@ def _tidy(root: Path) -> None:
 
 
 def _saves(root: Path) -> list[Path]:
-    return [each for each in sorted(root.iterdir()) if _SAVE.fullmatch(each.name) and each.is_dir()]
+    return [path for path in sorted(root.iterdir()) if _SAVE.fullmatch(path.name) and path.is_dir()]
 
 
 def _named_in(pointer: bytes, saves: list[Path]) -> list[Path]:

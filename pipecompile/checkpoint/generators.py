@@ -12,7 +12,9 @@ import torch
 
 def read_generators() -> dict[str, Any]:
     states = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-    return states | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    return states
 
 
 def set_generators(states: Mapping[str, Any]) -> None:

@@ -45,5 +45,6 @@ class Keys:
 
 
 def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:
-    modules = model.named_modules()
-    return {name: each for name, each in modules if type(each).get_extra_state is not nn.Module.get_extra_state}
+    """Those that have extra state."""
+    default = nn.Module.get_extra_state
+    return {name: module for name, module in model.named_modules() if type(module).get_extra_state is not default}

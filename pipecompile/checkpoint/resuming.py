@@ -194,10 +194,14 @@ def _match_optimizers(
                 )
 
 
-def _difference(saved: Collection[str], here: Collection[str], holder: str) -> str:
+def _difference(saved: Collection[str], here: Collection[str], subject: str) -> str:
     missing, surplus = sorted(set(here) - set(saved)), sorted(set(saved) - set(here))
-    parts = (f"it lacks {listed(missing)}" if missing else "", f"{holder} lacks {listed(surplus)}" if surplus else "")
-    return ", and ".join(filter(None, parts))
+    parts = []
+    if missing:
+        parts.append(f"it lacks {listed(missing)}")
+    if surplus:
+        parts.append(f"{subject} lacks {listed(surplus)}")
+    return ", and ".join(parts)
 
 
 def _set_module_states(session: Session, states: Mapping[str, Any], path: Path) -> None:

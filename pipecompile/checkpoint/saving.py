@@ -28,16 +28,16 @@ def save(session: Session, path: Any, optimizers: Sequence[PipelineOptimizer], e
     target = agreed_path(cluster, "save", path, {"number of optimizers": len(optimizers)})
     close_unneeded_files(session)
     with explained(f"the save to {target} failed, and nothing was lost"), ExitStack() as cleanup:
-        draft = cluster.from_first(lambda: cleanup.enter_context(folder.new_save(checked_path(target, "folder"))))
-        file = DriverFile(cluster, folder.data_file(draft, None), cleanup)
+        subfolder = cluster.from_first(lambda: cleanup.enter_context(folder.new_save(checked_path(target, "folder"))))
+        file = DriverFile(cluster, folder.data_file(subfolder, None), cleanup)
         saved_extra = file.write(lambda writer: writer.add_bytes(plain_data.dumps(extra, "extra")))
-        entries = _write_state(session, optimizers, draft, file) | {EXTRA: saved_extra}
+        entries = _write_state(session, optimizers, subfolder, file) | {EXTRA: saved_extra}
         file.close()
-        cluster.from_first(lambda: folder.commit(draft, entries, target))
+        cluster.from_first(lambda: folder.commit(subfolder, entries, target))
 
 
 def _write_state(
-    session: Session, optimizers: Sequence[PipelineOptimizer], draft: Path, file: DriverFile
+    session: Session, optimizers: Sequence[PipelineOptimizer], subfolder: Path, file: DriverFile
 ) -> dict[str, Saved]:
     cluster, weights, keys = session.commands, session.weights, Keys(session)
     entries = {key: file.add(value, key) for key, value in _flattened(keys.others()).items()}
@@ -50,7 +50,7 @@ def _write_state(
 
     def arguments(rank: int) -> tuple[Any, ...]:
         own = [shard.key for shard in shards if shard.owner == rank]
-        return folder.data_file(draft, rank), own, started, "masters"  # a weight is only its master's rounded value
+        return folder.data_file(subfolder, rank), own, started, "masters"  # a weight is only its master's rounded value
 
     written = on_ranks(cluster, checkpoints.write, arguments)
     saved_shards = {key: saved for part in written for key, saved in part.tensors.items()}

@@ -24,14 +24,14 @@ def joined(parts: Sequence[Any], axes: Axes, padding: Padding) -> Any:
         first, name = parts[0], path[-1] if path else "the batch"
         if all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts):
             return {key: join([part[key] for part in parts], (*path, key)) for key in first}
-        if all(
-            isinstance(part, (tuple, list)) and (type(part), len(part)) == (type(first), len(first)) for part in parts
-        ):
-            items = [join(each, (*path, index)) for index, each in enumerate(zip(*parts, strict=True))]
+        is_sequence = isinstance(first, (tuple, list))
+        if is_sequence and all(type(part) is type(first) and len(part) == len(first) for part in parts):
+            items = [join(column, (*path, index)) for index, column in enumerate(zip(*parts, strict=True))]
             return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
         if all(isinstance(part, Tensor) for part in parts):
             paths.append(path)
-            if (axis := _entry(axes, path, 0)) is not None and first.ndim:
+            axis = _entry(axes, path, 0)
+            if axis is not None and first.ndim:
                 return _concatenated(parts, axis % first.ndim, _entry(padding, path, None), name)
         if all(_is_same(part, first) for part in parts):
             return first
@@ -41,8 +41,10 @@ def joined(parts: Sequence[Any], axes: Axes, padding: Padding) -> Any:
         )
 
     whole = join(parts, ())
-    unmatched = [key for key, axis in axes.items() if axis != 0 and not any(key in _names(path) for path in paths)]
-    if unmatched and any(not any(isinstance(key, str) for key in path) for path in paths):
+    known_names = {name for path in paths for name in _names(path)}
+    unmatched = [key for key, axis in axes.items() if axis != 0 and key not in known_names]
+    unnamed = [path for path in paths if not any(isinstance(key, str) for key in path)]
+    if unmatched and unnamed:
         raise ValueError(
             f"batch_axes names {unmatched[0]!r}, and join_batch() cannot tell which tensor that is. Pass it a "
             "dictionary with the names of the model's arguments as keys."
@@ -52,8 +54,12 @@ def joined(parts: Sequence[Any], axes: Axes, padding: Padding) -> Any:
 
 def _names(path: _Path) -> list[Any]:
     """As in `batch_axes`, a container's name covers what it holds, and "a.b" goes inside. The closest comes first."""
-    spans = (path[start:stop] for start in range(len(path)) for stop in range(len(path), start, -1))
-    return [".".join(map(str, span)) if span[1:] else span[0] for span in spans]
+    names = []
+    for start in range(len(path)):
+        for stop in range(len(path), start, -1):
+            keys = path[start:stop]
+            names.append(keys[0] if len(keys) == 1 else ".".join(map(str, keys)))
+    return names
 
 
 def _entry(table: Mapping[Any, Any], path: _Path, default: Any) -> Any:
@@ -65,7 +71,10 @@ def _is_same(part: Any, first: Any) -> bool:
         return torch.equal(part, first)
     if isinstance(part, np.ndarray) or isinstance(first, np.ndarray):
         return np.array_equal(part, first)
-    return not any(isinstance(each, (Tensor, Mapping, tuple, list)) for each in (part, first)) and bool(part == first)
+    containers = (Tensor, Mapping, tuple, list)
+    if isinstance(part, containers) or isinstance(first, containers):
+        return False
+    return bool(part == first)
 
 
 def _concatenated(parts: Sequence[Tensor], axis: int, fill: float | None, name: Any) -> Tensor:
@@ -78,10 +87,8 @@ def _concatenated(parts: Sequence[Tensor], axis: int, fill: float | None, name: 
             f"the replicas' {name!r} are {found}, which do not fit together. Pad them to one length, or give the "
             f"value to pad with on the right: join_batch(batch, padding={{{name!r}: 0}})."
         )
-    shape = [
-        (sum if at == axis else max)(sizes)
-        for at, sizes in enumerate(zip(*(part.shape for part in parts), strict=True))
-    ]
+    shape = [max(part.shape[at] for part in parts) for at in range(parts[0].ndim)]
+    shape[axis] = sum(part.shape[axis] for part in parts)
     whole = parts[0].new_full(shape, fill)
     for part, room in zip(parts, whole.split([part.shape[axis] for part in parts], axis), strict=True):
         room[tuple(map(slice, part.shape))] = part

@@ -23,7 +23,7 @@ MOST_GROWTH = 16
 _ALONG_DIM = ("gather", "index_select", "index_add", "index_copy", "index_fill", "scatter", "scatter_add")
 
 
-class _Use(NamedTuple):
+class _IndexUse(NamedTuple):
     reader: Node
     indices: Node
     size: Any
@@ -43,7 +43,7 @@ class IndexCheck:
         )
 
         def is_light(node: Node) -> bool:
-            is_small = all(concrete(each.numel, sizes) <= most for each in result_types(node))
+            is_small = all(concrete(result.numel, sizes) <= most for result in result_types(node))
             return is_small and ctx_op(node) is not Op.BUFFER
 
         uses = (use for node in nodes if not info(node).phase.is_backward for use in _uses(node))
@@ -57,7 +57,7 @@ class IndexCheck:
             Op.CONSTANT: self._executable.staged.trace.constants,
         }
 
-        def compute(nodes: Iterable[Node], uses: Iterable[_Use]) -> list[Tensor]:
+        def compute(nodes: Iterable[Node], uses: Iterable[_IndexUse]) -> list[Tensor]:
             return interpret(nodes, lambda kind, name: sources[kind][name], batch.sizes, (use.indices for use in uses))
 
         try:
@@ -66,15 +66,20 @@ class IndexCheck:
             values = (compute(ancestors([use.indices]), [use])[0] for use in self._uses)
         for use, indices in zip(self._uses, values, strict=True):
             size = concrete(use.size, batch.sizes)
-            is_wrong = (indices < -size * use.wraps) | (indices >= size)
+            lowest = -size if use.wraps else 0
+            is_wrong = (indices < lowest) | (indices >= size)
             if use.ignored is not None:
                 is_wrong &= indices != use.ignored
             if is_wrong.any():
                 raise self._error(use, int(indices[is_wrong][0]), size)
 
-    def _error(self, use: _Use, index: int, size: int) -> RankError:
-        origin, stages = info(use.reader).origin, self._executable.staged.stages
-        stage = next((each.index for each in stages if any(info(node).origin == origin for node in each.nodes())), 0)
+    def _error(self, use: _IndexUse, index: int, size: int) -> RankError:
+        origin = info(use.reader).origin
+        stage = 0
+        for graphs in self._executable.staged.stages:
+            if any(info(node).origin == origin for node in graphs.nodes()):
+                stage = graphs.index
+                break
         inputs = " and ".join(repr(ctx_key(node)) for node in ancestors([use.indices]) if ctx_op(node) is Op.INPUT)
         return RankError(
             self._executable.plan.placement[stage],
@@ -83,18 +88,21 @@ class IndexCheck:
         )
 
 
-def _uses(node: Node) -> Iterator[_Use]:
+def _uses(node: Node) -> Iterator[_IndexUse]:
     name, given = op_name(node), arguments(node)
     if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
-        yield _Use(node, given["indices"], tensor_type(given["weight"]).shape[0])
+        yield _IndexUse(node, given["indices"], tensor_type(given["weight"]).shape[0])
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        yield _Use(node, given["target"], tensor_type(given["self"]).shape[:2][-1], ignored=given["ignore_index"])
+        yield _IndexUse(node, given["target"], tensor_type(given["self"]).shape[:2][-1], ignored=given["ignore_index"])
     elif name in _ALONG_DIM and (shape := tensor_type(given["self"]).shape):
-        yield _Use(node, given["index"], shape[given["dim"]], wraps=name == "index_fill")
+        yield _IndexUse(node, given["index"], shape[given["dim"]], wraps=name == "index_fill")
     elif name in ("index", "index_put"):
         axis = 0
-        for each in given["indices"]:
-            is_mask = each is not None and tensor_type(each).dtype in (torch.bool, torch.uint8)
-            if each is not None and not is_mask:
-                yield _Use(node, each, tensor_type(given["self"]).shape[axis], wraps=True)
-            axis += len(tensor_type(each).shape) if is_mask else 1
+        for index in given["indices"]:
+            if index is None:
+                axis += 1
+            elif tensor_type(index).dtype in (torch.bool, torch.uint8):  # a mask, which covers as many axes as it has
+                axis += len(tensor_type(index).shape)
+            else:
+                yield _IndexUse(node, index, tensor_type(given["self"]).shape[axis], wraps=True)
+                axis += 1

@@ -33,7 +33,8 @@ def check_state_fits(
     gathered: dict[int, str] = {}
     for name, tensor in tensors.items():
         shards = [shard for shard in shards_of(name, splits) if shard.label in trainers]
-        if not shards or not tensor.numel() or (size := sizes.get(id(tensor))) is None:
+        size = sizes.get(id(tensor))
+        if not shards or not tensor.numel() or size is None:
             continue
         if not spec.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
             size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
@@ -50,11 +51,14 @@ def check_state_fits(
         if need > max(hardware.memory, plan.peak_memory[rank]) * (1 + 1e-12):
             excess = f"take rank {rank} to {format_bytes(need)}, over its limit of {format_bytes(hardware.memory)}"
             kind = spec.kind.__name__
+            if rank in gathered:
+                raise PlanError(
+                    f"{kind} needs {gathered[rank]} whole, which is held in shards, and that would {excess}. Give that "
+                    "weight to an elementwise optimizer of torch.optim, such as AdamW, or compile with "
+                    "split_layers=False."
+                )
             raise PlanError(
-                f"{kind} needs {gathered[rank]} whole, which is held in shards, and that would {excess}. Give that "
-                "weight to an elementwise optimizer of torch.optim, such as AdamW, or compile with split_layers=False."
-                if rank in gathered
-                else f"the state of {kind} would {excess}. Compile with optimizer_bytes={math.ceil(state / elements)}."
+                f"the state of {kind} would {excess}. Compile with optimizer_bytes={math.ceil(state / elements)}."
             )
 
 

@@ -26,17 +26,23 @@ def merged_outputs(
     values = {index: concrete(size, batch.sizes) for index, size in trace.output_sizes.items()}
     parts: dict[int, list[Tensor]] = defaultdict(list)
     for first in range(0, len(replies), depth):
-        for index, own in {
-            key: each for reply in replies[first : first + depth] for key, each in reply.items()
-        }.items():
-            parts[index] += own
-    values |= {index: _merge(each, joint.merges[index], batch) for index, each in parts.items()}
+        of_replica: dict[int, list[Tensor]] = {}
+        for reply in replies[first : first + depth]:
+            of_replica.update(reply)
+        for index, microbatches in of_replica.items():
+            parts[index] += microbatches
+    for index, microbatches in parts.items():
+        values[index] = _merge(microbatches, joint.merges[index], batch)
     updates: dict[str, Tensor] = {}
 
     def call(op: Op, key: Any, value: Any = None) -> Any:
         if op is Op.INPUT:
             return values.pop(key)
-        (values if op is Op.OUTPUT else updates)[key] = value
+        if op is Op.OUTPUT:
+            values[key] = value
+        else:
+            updates[key] = value
+        return None
 
     if joint.epilogue is not None:
         interpret(body(joint.epilogue), call, batch.sizes)
@@ -44,7 +50,7 @@ def merged_outputs(
 
 
 def _merge(parts: list[Tensor], merge: Merge, batch: Batch) -> Any:
-    rows = [len(each) for each in split_rows(batch.rows, len(parts))]
+    rows = [len(part) for part in split_rows(batch.rows, len(parts))]
     if merge.how == "spread":
         return torch.stack(parts).repeat_interleave(torch.tensor(rows, device="cpu"), 0)
     if merge.how == "first" or len(parts) == 1:

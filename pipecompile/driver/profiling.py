@@ -25,6 +25,9 @@ def profile_of(plan: Plan, measured: Sequence[tuple[list[Span], int]]) -> Profil
             if microbatch is None:
                 continue
             event = Event(rank, Phase(function).name, stage, microbatch, start - origin, end - origin)
-            events.append(events.pop()._replace(kind="BW", end=event.end) if is_fused and event.kind == "W" else event)
+            if is_fused and event.kind == "W":
+                events[-1] = events[-1]._replace(kind="BW", end=event.end)
+            else:
+                events.append(event)
     events.sort(key=lambda event: event.end)
     return Profile(tuple(events), events[-1].end, peaks)

@@ -1,4 +1,4 @@
-"""Where offloaded values wait. Memory that several of them share is stored once, and they share it again later."""
+"""Host memory, where offloaded values wait. What several of them share is stored once, and shared again later."""
 
 from __future__ import annotations
 
@@ -72,7 +72,8 @@ class HostStore:
         else:
             address, self._end = self._end, self._end + sum(sizes)
         spans = list(zip(accumulate(sizes, initial=address), parts, strict=False))
-        self._buffers.add(buffer := Parcel(views, sizes, address, spans, self._stream.write(spans)))
+        buffer = Parcel(views, sizes, address, spans, self._stream.write(spans))
+        self._buffers.add(buffer)
         return buffer
 
     def release(self, buffer: Parcel) -> None:

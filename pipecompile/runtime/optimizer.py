@@ -44,7 +44,7 @@ class OptimizerSpec:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether it is known to update each element by itself, so that it can step a weight's pieces apart."""
+        """Whether it is known to update each element by itself, so that it can step a weight's shards apart."""
         return self.kind in _ELEMENTWISE
 
     def build(self) -> Optimizer:
@@ -58,7 +58,10 @@ class OptimizerSpec:
 
 @dataclass(frozen=True)
 class Group:
-    names: Sequence[str]
+    """One of an optimizer's parameter groups, as a rank is told it."""
+
+    keys: Sequence[str]
+    """Of the shards that the rank owns."""
     settings: Mapping[str, Any]
     """Only those that have changed, so that what an optimizer itself keeps in its groups survives."""
 
@@ -82,33 +85,35 @@ class OptimizerShard:
 
     def set_groups(self, groups: Sequence[Group]) -> None:
         mine, tensors = self.optimizer.param_groups, self._held.tensors
-        mine[:] = [*mine[: len(groups)], *({} for _ in groups[len(mine) :])]
+        del mine[len(groups) :]
+        while len(mine) < len(groups):
+            mine.append({})
         for target, group in zip(mine, groups, strict=True):
-            target.update(group.settings, params=[tensors[name] for name in group.names])
-        self._parameters = {name: tensors[name] for group in groups for name in group.names}
+            target.update(group.settings, params=[tensors[key] for key in group.keys])
+        self._parameters = {key: tensors[key] for group in groups for key in group.keys}
 
     def step(self) -> None:
-        names = [name for name, parameter in self._parameters.items() if parameter.grad is not None]
+        keys = [key for key, parameter in self._parameters.items() if parameter.grad is not None]
         if self._spec.is_elementwise:
-            self._step_in_chunks(names)
+            self._step_in_chunks(keys)
         elif self._parameters:
-            self._step_at_once(names)
+            self._step_at_once(keys)
 
-    def _step_at_once(self, names: Sequence[str]) -> None:
+    def _step_at_once(self, keys: Sequence[str]) -> None:
         """An optimizer that we do not know may count its steps, or write to a parameter that has no gradient."""
-        held, others = self._held, self._parameters.keys() - names
-        with_masters = {name for name in others if held.master(name) is not None}
-        for name in others - with_masters:
-            held.written(name)
-        with held.updating([*names, *with_masters], self._spec.master_weights):
+        held, others = self._held, self._parameters.keys() - keys
+        with_masters = {key for key in others if held.master(key) is not None}
+        for key in others - with_masters:
+            held.written(key)
+        with held.updating([*keys, *with_masters], self._spec.master_weights):
             self.optimizer.step()
 
-    def _step_in_chunks(self, names: Sequence[str]) -> None:
+    def _step_in_chunks(self, keys: Sequence[str]) -> None:
         groups = self.optimizer.param_groups
         members = [group["params"] for group in groups]
         group_of = {id(parameter): index for index, parameters in enumerate(members) for parameter in parameters}
         try:
-            for chunk in self._chunks(names):
+            for chunk in self._chunks(keys):
                 for group in groups:
                     group["params"] = []
                 for parameter in map(self._parameters.__getitem__, chunk):
@@ -119,22 +124,22 @@ class OptimizerShard:
             for group, parameters in zip(groups, members, strict=True):
                 group["params"] = parameters
 
-    def _chunks(self, names: Sequence[str]) -> Iterator[list[str]]:
+    def _chunks(self, keys: Sequence[str]) -> Iterator[list[str]]:
         chunk: list[str] = []
         elements = 0
-        for name in names:
-            size = self._parameters[name].numel()
+        for key in keys:
+            size = self._parameters[key].numel()
             if chunk and elements + size > CHUNK_ELEMENTS[self._held.device.type]:
                 yield chunk
                 chunk, elements = [], 0
-            chunk.append(name)
+            chunk.append(key)
             elements += size
         if chunk:
             yield chunk
 
     def state(self) -> dict[str, Any]:
         state = self.optimizer.state
-        return {name: state[tensor] for name, tensor in self._held.tensors.items() if tensor in state}
+        return {key: state[tensor] for key, tensor in self._held.tensors.items() if tensor in state}
 
     def common(self) -> Common | None:
         """Groups of which this rank has no parameter are left out. With no parameter at all it never steps."""
@@ -146,11 +151,9 @@ class OptimizerShard:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Through `load_state_dict`, which knows the device and the dtype of each entry."""
         packed = self.optimizer.state_dict()
-        packed["state"] |= {
-            index: {key: value_of(value) for key, value in state[name].items()}
-            for index, name in enumerate(self._parameters)
-            if name in state
-        }
+        for index, key in enumerate(self._parameters):
+            if key in state:
+                packed["state"][index] = {entry: value_of(value) for entry, value in state[key].items()}
         with self._held.updating(state.keys() & self._parameters.keys(), self._spec.master_weights):
             self.optimizer.load_state_dict(packed)
 

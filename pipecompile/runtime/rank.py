@@ -161,7 +161,7 @@ class Rank:
         self._programs[key] = LoadedProgram(program, on_device)
 
     def compile_more(self, key: int, sizes: StepSizes, rows: Sequence[range]) -> Progress:
-        return self._programs[key].compile_more(self.state.device, [sizes_for(each, sizes) for each in rows])
+        return self._programs[key].compile_more(self.state.device, [sizes_for(part, sizes) for part in rows])
 
     def run(self, share: Share, seeds: Seeds, step: int) -> StepOutputs:
         """Run one step."""

@@ -1,81 +1,21 @@
 """An iteration takes few round trips, and nothing can tell that some of its commands were deferred."""
 
 import copy
-import random
 import weakref
+from functools import partial
 
 import pytest
 import torch
-from torch import nn
 
 import pipecompile
 from pipecompile import PipeCompileError, PipeCompileWarning, RankError
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.runtime.rank import Rank
-from tests.support.eager import assert_same_tensors, eager_step, gradients_of
-from tests.support.models import WIDTH, Net, TiedLM, text
+from tests.support.launching import run, torchrun
+from tests.support.models import WIDTH, Net, text
 from tests.support.resuming import QUICK
 from tests.support.strict import StrictCluster
-
-
-class Twins:
-    """A pipeline and its eager twin, with tied weights. Each method acts on both, and compares what it can see."""
-
-    def __init__(self, gpus=4, replicas=2, kind=torch.optim.SGD, **options):
-        self.model = TiedLM()
-        self.reference = copy.deepcopy(self.model)
-        self.pipe = pipecompile.compile(self.model, gpus, replicas=replicas, device="cpu", **QUICK | options)
-        self.ours = self.pipe.optimizer(kind(self.model.parameters(), lr=0.1))
-        self.theirs = kind(self.reference.parameters(), lr=0.1)
-        self.pipe._warned_of_old_gradients = True  # these tests add to applied gradients on purpose
-
-    def step(self):
-        batch = text()
-        torch.testing.assert_close(self.pipe.step(**batch), eager_step(self.reference, **batch))
-
-    def forward(self):
-        batch = text()
-        torch.testing.assert_close(self.pipe(**batch), self.reference(**batch))
-
-    def clip(self, limit=0.05):
-        norm = nn.utils.clip_grad_norm_(self.reference.parameters(), limit)
-        torch.testing.assert_close(self.pipe.clip_grad_norm_(limit), norm)
-
-    def clip_harder(self):
-        self.clip(0.01)
-
-    def update(self):
-        self.ours.step()
-        self.theirs.step()
-
-    def zero(self):
-        self.ours.zero_grad()
-        self.theirs.zero_grad()
-
-    def fill_with_zeros(self):
-        self.pipe.zero_grad(set_to_none=False)
-        self.reference.zero_grad(set_to_none=False)
-
-    def check_gradients(self):
-        torch.testing.assert_close(self.pipe.gradients(), gradients_of(self.reference))
-
-    def check_weights(self):
-        assert_same_tensors(self.pipe.state_dict(), self.reference.state_dict())
-
-    def iterate(self):
-        self.step()
-        self.clip()
-        self.update()
-        self.zero()
-
-    def run_at_random(self, count):
-        actions = [self.step, self.clip, self.update] * 2
-        actions += [self.forward, self.clip_harder, self.zero, self.fill_with_zeros]
-        actions += [self.check_gradients, self.check_weights]
-        for action in random.Random(0).choices(actions, k=count):
-            action()
-        self.check_gradients()
-        self.check_weights()
+from tests.support.twins import Picky, Twins, assert_survives_an_optimizer_that_raises
 
 
 def record_round_trips(pipe, monkeypatch):
@@ -190,38 +130,6 @@ def test_zeroing_follows_a_parameter_that_is_renamed_before_the_next_command():
     twins.check_gradients()
 
 
-class Picky(torch.optim.SGD):
-    """It refuses the embedding, on its owner alone, after it has updated all else."""
-
-    def step(self, closure=None):
-        (group,) = self.param_groups
-        refused = [weight for weight in group["params"] if group.get("refuses") and weight.shape == (11, WIDTH)]
-        for weight in group["params"]:
-            if weight.grad is not None and all(weight is not other for other in refused):
-                weight.data -= group["lr"] * weight.grad
-        if refused:
-            raise ArithmeticError("not this one")
-
-
-def assert_survives_an_optimizer_that_raises(twins):
-    twins.step()
-    twins.clip()
-    for optimizer in (twins.ours, twins.theirs):
-        optimizer.param_groups[0]["refuses"] = True
-    with pytest.raises(ArithmeticError):
-        twins.theirs.step()
-    with pytest.raises(RankError, match="not this one") as caught:
-        twins.ours.step()
-    assert "stopped" not in str(caught.value)
-    twins.check_gradients()  # scaled once
-    twins.check_weights()
-    twins.forward()  # on every copy
-    for optimizer in (twins.ours, twins.theirs):
-        optimizer.param_groups[0]["refuses"] = False
-    twins.iterate()
-    twins.check_weights()
-
-
 def test_an_optimizer_that_raises_on_one_rank_leaves_the_copies_equal():
     assert_survives_an_optimizer_that_raises(Twins(kind=Picky))
 
@@ -249,6 +157,11 @@ def test_on_real_workers():
         twins.pipe.gradients()
 
 
+@pytest.mark.slow
+def test_under_torchrun():
+    assert run(*torchrun(2), "tests/scripts/deferred_commands.py").split() == ["done"] * 2
+
+
 def test_clipping_decides_an_overflow_as_if_it_had_been_done_at_once():
     """Each row's gradient fits float16. Their sum does only once it is clipped."""
     model = Net(lambda net, x: net.a(x).float().sum()).half()
@@ -269,19 +182,36 @@ def watch_gradients(pipe):
 
 
 def test_zeroed_gradients_are_freed_before_the_next_step_starts(monkeypatch):
-    twins, alive, run = Twins(), {}, Rank.run
+    twins, alive, run_step = Twins(), {}, Rank.run
     twins.step()
     gradients = watch_gradients(twins.pipe)
     twins.zero()
 
     def noting(rank, *arguments):
         alive[rank.index] = len(rank.state.gradients())
-        return run(rank, *arguments)
+        return run_step(rank, *arguments)
 
     monkeypatch.setattr(Rank, "run", noting)
     twins.step()
     assert alive == dict.fromkeys(range(4), 0)
     assert gradients and all(gradient() is None for gradient in gradients)
+
+
+def test_zeroed_gradients_are_freed_before_the_model_is_traced_again():
+    """Tracing may run modules on the device."""
+    twins, alive = Twins(2, 1), []
+    twins.step()
+    gradients = watch_gradients(twins.pipe)
+    twins.zero()
+    twins.model.blocks.register_forward_pre_hook(partial(note_alive, gradients, alive.append))
+    with pytest.raises(pipecompile.CaptureError, match="enough"):
+        twins.step()
+    assert alive == [0]
+
+
+def note_alive(gradients, note, *hook_arguments):
+    note(sum(gradient() is not None for gradient in gradients))
+    raise pipecompile.CaptureError("that is enough")
 
 
 def test_a_deferred_command_runs_once_whether_or_not_a_failed_call_reached_the_ranks():
