@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from pipecompile.codegen.bundles import MIN_BUNDLE, SAVES, SavedBundle, saved_bundles
 from pipecompile.codegen.layers import (
@@ -95,8 +95,10 @@ def outline_blocks(
     calls = {run: _call(run, phase, bundles) for phase in graphs for run in runs[phase]}
 
     equal_calls: dict[Hashable, list[_Call]] = defaultdict(list)
+    lengths = Counter((call.phase, len(call.run.nodes)) for call in calls.values())
     for call in calls.values():
-        equal_calls[call.key()].append(call)
+        may_repeat = lengths[call.phase, len(call.run.nodes)] > 1
+        equal_calls[call.key() if may_repeat else call].append(call)
     names = Names(graphs.values())
     blocks: dict[str, Block] = {}
     block_of: dict[_Call, Block] = {}
@@ -132,8 +134,7 @@ def _adding_in_place(source: Graph, dtypes: Mapping[str, torch.dtype]) -> Graph:
             addition = graph.call_function(torch.ops.aten.add_.Tensor, (totals[name], copies[gradient]))
             addition.meta["info"] = replace(info(node), type=None)
         else:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].name = node.name
+            copies[node] = _copy_into(graph, node, copies.__getitem__)
             if ctx_op(node) is Op.GRAD:
                 totals[ctx_key(node)] = copies[node]
     return graph
@@ -201,7 +202,7 @@ def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol], n
     graph = Graph()
     copies = {node: graph.placeholder(node.name) for node in unbundled(first.arguments)}
     for node in first.run.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node] = _copy_into(graph, node, copies.__getitem__)
     returned = unbundled(first.results)
     output = graph.output([copies[node] for node in returned])
     output.meta["info"] = replace(info(first.run.nodes[-1]), type=None, phase=first.phase)
@@ -233,6 +234,16 @@ def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol], n
         results=tuple(map(copied, first.results)),
         calls=tuple(BlockCall(call.run.module, (*unbundled(call.arguments), *call.run.nodes)) for call in calls),
     )
+
+
+def _copy_into(graph: Graph, node: Node, copy_of: Callable[[Node], Node]) -> Node:
+    """It keeps the node's name. And it is faster than `node_copy`, which searches the arguments for symbolic ints."""
+    args, kwargs = map_arg(node.args, copy_of), map_arg(node.kwargs, copy_of)
+    copy = graph.create_node(node.op, node.target, name=node.name)
+    copy.name, copy.args, copy.meta["info"] = node.name, args, info(node)
+    if kwargs:
+        copy.kwargs = kwargs
+    return copy
 
 
 def _constants(operators: Sequence[Node], values: Sequence[Node]) -> list[Any]:
@@ -283,7 +294,7 @@ class _Caller:
         if node in self._call_of:
             self._add_call(self._call_of[node])
         elif node not in self._copies:
-            self._copies[node] = self._graph.node_copy(node, self._copy)
+            self._copies[node] = _copy_into(self._graph, node, self._copy)
             if node.users:
                 mark(self._copies[node], self._names.of(node), self._is_held(node))
         return self._copies[node]
@@ -325,7 +336,7 @@ class _Caller:
     def _argument(self, node: Node) -> Node:
         """Each call fetches its own weights, so that they need no variables."""
         if ctx_op(node) in _STATE:
-            return self._graph.node_copy(node, self._copy)
+            return _copy_into(self._graph, node, self._copy)
         return self._copy(node)
 
     def _is_held(self, node: Node) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -59,6 +60,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+@lru_cache(maxsize=4096)
 def citation(origin: Origin) -> str:
     """The module and the line, without the folders of this machine."""
     return printable(str(replace(origin, file=PurePath(origin.file).name)))
@@ -86,6 +88,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
 
 
+@lru_cache(maxsize=4096)
 def type_name(tensor: TensorType) -> str:
     """As in f32[b, s, 384]."""
     return f"{dtype_name(tensor.dtype)}[{', '.join(map(python_source, tensor.shape))}]"

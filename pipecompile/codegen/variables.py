@@ -45,6 +45,7 @@ class Names:
     """The variables of one stage. A value that is saved has the same name in the function that loads it."""
 
     def __init__(self, graphs: Iterable[Graph]) -> None:
+        self._known: dict[str, str] = {}
         self._makers: dict[str, Node] = {}
         for graph in graphs:
             for node in graph.nodes:
@@ -55,8 +56,11 @@ class Names:
         """The model's own variable; or else the layer that makes the value, or the operator."""
         if not node.users:
             return "_"
-        maker = node if ctx_op(node) in SOURCES else self._makers[node.name]
-        return _variable_name(_description(maker))
+        if ctx_op(node) in SOURCES:
+            return _variable_name(_description(node))
+        if node.name not in self._known:
+            self._known[node.name] = _variable_name(_description(self._makers[node.name]))
+        return self._known[node.name]
 
     def of_bundle(self, nodes: Sequence[Node], layer: str) -> dict[Node, str]:
         """Those that would bear the same name are told apart by their modules, as in `input_layernorm_rsqrt`."""
@@ -115,15 +119,15 @@ def layer_class(layer: str, forward: Iterable[Node]) -> str:
 
 
 def _span(run: Run) -> str:
-    """The innermost module that has all of a run's work, or else the first module and the last."""
+    """Within a layer, the innermost module that has all of a run's work. Elsewhere, its first module and its last."""
     stacks = [info(node).origin.modules for node in run.nodes if not is_view(node)]
-    shared = [module for module in stacks[0] if all(module in stack for stack in stacks)]
     if run.module:
-        return _tail(run.module, 1) + (shared[-1].removeprefix(run.module) if shared else "")
-    if shared:
-        return _tail(shared[-1], 1)
-    modules = [_tail(stack[-1], 1) for stack in stacks if stack]
-    return "_to_".join(dict.fromkeys([modules[0], modules[-1]])) if modules else "model"
+        stacks = [stack for stack in stacks if run.module in stack] or [(run.module,)]
+        common = [module for module in stacks[0] if all(module in stack for stack in stacks)]
+        return f"{_tail(run.module, 1)}.{common[-1].removeprefix(run.module)}"
+    modules = [stack[-1] for stack in stacks if stack] or ["model"]
+    first, last = _tail(modules[0], 1), _tail(modules[-1], 1)
+    return first if first == last else f"{first}_to_{last}"
 
 
 def unused(wish: str, taken: Container[str]) -> str:
@@ -169,11 +173,16 @@ def _assigned_name(node: Node) -> str | None:
     origin = info(node).origin
     if (match := _ASSIGNMENT.fullmatch(source_line(origin))) is None:
         return None
-    later = [node]
+    later, seen = [node], {node}
     for value in islice(later, LOOK_AHEAD):  # it grows
-        later += [user for user in value.users if not ctx_op(user) and user not in later]
-    places = {(info(reader).origin.file, info(reader).origin.line) for reader in later[1:]}
-    return match[1] if places and (origin.file, origin.line) not in places else None
+        for user in value.users:
+            if user in seen or ctx_op(user):
+                continue
+            if (info(user).origin.line, info(user).origin.file) == (origin.line, origin.file):
+                return None
+            later.append(user)
+            seen.add(user)
+    return match[1] if len(later) > 1 else None
 
 
 def _result_name(node: Node) -> str | None:
