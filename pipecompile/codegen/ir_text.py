@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from pipecompile.codegen.text import call_arguments, citation, literal, type_name
 from pipecompile.ir.graph import Joint, body, info, result_types
@@ -13,7 +13,8 @@ from pipecompile.ir.stage import StageGraphs
 def ir_text(graphs: Joint | StageGraphs) -> str:
     if isinstance(graphs, Joint):
         return _graph_text("joint graph", graphs.graph)
-    return "\n".join(_graph_text(f"stage {graphs.index}, {at.value}", graph) for at, graph in graphs.graphs.items())
+    texts = [_graph_text(f"stage {graphs.index}, {phase.value}", graph) for phase, graph in graphs.graphs.items()]
+    return "\n".join(texts)
 
 
 def _graph_text(title: str, graph: Graph) -> str:
@@ -21,10 +22,15 @@ def _graph_text(title: str, graph: Graph) -> str:
     lines = [f"{title}:"]
     for node in body(graph):
         facts = info(node)
-        arguments = [literal(each, lambda operand: operand.name) for each in call_arguments(node)]
-        arguments += [f"{name}={literal(each, lambda operand: operand.name)}" for name, each in node.kwargs.items()]
+        arguments = [literal(value, _name) for value in call_arguments(node)]
+        arguments += [f"{name}={literal(value, _name)}" for name, value in node.kwargs.items()]
         callee = op_name(node) if node.op == "call_method" or is_getitem(node) else node.target
-        notes = "  ".join(filter(None, (", ".join(map(type_name, result_types(node))), citation(facts.origin))))
-        target = f"{node.name} = " * bool(node.users)
+        types = ", ".join(map(type_name, result_types(node)))
+        notes = f"{types}  {citation(facts.origin)}" if types else citation(facts.origin)
+        target = f"{node.name} = " if node.users else ""
         lines.append(f"  {facts.phase.name:7} {facts.position:5}  {target}{callee}({', '.join(arguments)})  # {notes}")
     return "\n".join(lines) + "\n"
+
+
+def _name(node: Node) -> str:
+    return node.name

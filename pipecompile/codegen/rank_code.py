@@ -51,7 +51,10 @@ def _program(parts: Sequence[Instruction | _Loop]) -> Iterator[str]:
         yield from _lines(parts)
         return
     sections = {"Warm-up": parts[:start], "Steady state": parts[start:stop], "Cool-down": parts[stop:]}
-    lines = [line for title, section in sections.items() if section for line in ("", f"# {title}", *_lines(section))]
+    lines: list[str] = []
+    for title, section in sections.items():
+        if section:
+            lines += ["", f"# {title}", *_lines(section)]
     yield from lines[1:]
 
 
@@ -71,8 +74,11 @@ def _lines(parts: Sequence[Instruction | _Loop], depth: int = 0, base: int = 0) 
     for part in parts:
         if isinstance(part, _Loop):
             first = min(step.microbatch or 0 for step in part.first_round)
-            bounds = [number(first), number(first + part.rounds * part.stride), str(part.stride)]
-            bounds = bounds if part.stride > 1 else bounds[bounds[0] == "0" : 2]
+            bounds = [number(first), number(first + part.rounds * part.stride)]
+            if part.stride > 1:
+                bounds.append(str(part.stride))
+            elif bounds[0] == "0":
+                del bounds[0]
             yield f"for {_COUNTERS[depth]} in range({', '.join(bounds)}):"
             inner = _folded(part.first_round) if depth + 1 < len(_COUNTERS) else part.first_round
             yield from (f"    {line}" for line in _lines(inner, depth + 1, first))
@@ -87,7 +93,9 @@ def _folded(steps: Sequence[Instruction]) -> list[Instruction | _Loop]:
     following: dict[int, int] = {}
     latest: dict[Hashable, int] = {}
     for index in reversed(range(len(steps))):
-        following[index], latest[steps[index][:2]] = latest.get(steps[index][:2], len(steps)), index
+        action_and_place = steps[index][:2]
+        following[index] = latest.get(action_and_place, len(steps))
+        latest[action_and_place] = index
 
     parts: list[Instruction | _Loop] = []
     start = 0
@@ -96,7 +104,8 @@ def _folded(steps: Sequence[Instruction]) -> list[Instruction | _Loop]:
         for _ in range(MAX_PERIODS):
             if 2 * second - start > len(steps):
                 break
-            if (loop := _loop(steps, start, second - start)) and (best is None or loop.length > 1.1 * best.length):
+            loop = _loop(steps, start, second - start)
+            if loop and (best is None or loop.length > 1.1 * best.length):
                 best = loop
             second = following[second]
         parts.append(best or steps[start])
@@ -105,11 +114,13 @@ def _folded(steps: Sequence[Instruction]) -> list[Instruction | _Loop]:
 
 
 def _loop(steps: Sequence[Instruction], start: int, period: int) -> _Loop | None:
-    stride, end = (steps[start + period].microbatch or 0) - (steps[start].microbatch or 0), start + period
+    stride = (steps[start + period].microbatch or 0) - (steps[start].microbatch or 0)
+    end = start + period
     while end < len(steps) and stride > 0:
         earlier, step = steps[end - period], steps[end]
         if earlier.microbatch is None or step != (*earlier[:2], earlier.microbatch + stride):
             break
         end += 1
     rounds = (end - start) // period
-    return _Loop(steps[start : start + period], rounds, stride) if rounds >= 3 - (period >= LONG_BODY) else None
+    least_rounds = 2 if period >= LONG_BODY else 3
+    return _Loop(steps[start : start + period], rounds, stride) if rounds >= least_rounds else None

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from pipecompile.codegen.layers import LAYER
 from pipecompile.codegen.outline import outline_blocks
 from pipecompile.codegen.statements import FETCHES, Statements, values_read
-from pipecompile.codegen.text import MAX_LINE, citation, printable, quoted, wrapped
+from pipecompile.codegen.text import MAX_LINE, citation, filled, printable, quoted, wrapped
 from pipecompile.codegen.variables import unused, variable
 from pipecompile.ir.block import Block, Bundle, OutlinedStage
 from pipecompile.ir.ctx import Op
@@ -44,8 +44,8 @@ _PURPOSES = {
 _LIVE = "live"
 
 
-def stage_source(stage: StageGraphs, symbols: Sequence[sympy.Symbol], backend: str = "eager") -> str:
-    """A flat stage is outlined first. The text is the same for every `backend`."""
+def stage_source(stage: StageGraphs, symbols: Sequence[sympy.Symbol]) -> str:
+    """A flat stage is outlined first."""
     if not isinstance(stage, OutlinedStage):
         stage = outline_blocks(stage, symbols)
     tables = _Tables()
@@ -125,8 +125,8 @@ class _StageStatements(Statements):
         self._release(node)
         targets = [self.names[result] for result in self._bind_results(node).values()] if node.users else []
         if len(", ".join(targets)) + len(block.name) > MAX_LINE - 4:
-            *lines, assignment = wrapped("(", targets, ") = ")
-            yield from lines
+            yield from ("(", *filled(targets))
+            assignment = ") = "
         else:
             assignment = f"{', '.join(targets)} = " if targets else ""
         yield from wrapped(f"{assignment}{block.name}(", arguments, ")")

@@ -67,17 +67,20 @@ def citation(origin: Origin) -> str:
 
 
 def wrapped(opening: str, items: Sequence[str], closing: str) -> list[str]:
-    """A list in brackets, on one line if it fits, and else on as few indented lines as it takes."""
+    """A list in brackets, on one line if it fits, and else with the brackets on lines of their own."""
     line = f"{opening}{', '.join(items)}{closing}"
-    if len(line) <= MAX_LINE:
-        return [line]
+    return [line] if len(line) <= MAX_LINE else [opening, *filled(items), closing]
+
+
+def filled(items: Sequence[str]) -> list[str]:
+    """Indented lines, each with as many of the items as fit."""
     rows: list[str] = []
     for item in items:
         if rows and len(f"{rows[-1]} {item},") <= MAX_LINE:
             rows[-1] += f" {item},"
         else:
             rows.append(f"    {item},")
-    return [opening, *rows, closing]
+    return rows
 
 
 def shortened(text: str, width: int) -> str:

@@ -151,7 +151,7 @@ class Context:
 
     def seed(self, draw: int, has_rows: bool) -> None:
         """Numbers that are not drawn for each row are the whole batch's, and so the same in every micro-batch."""
-        eager.seed_torch(self._step.seeds.torch, self.device, draw, self._rows.start * has_rows)
+        eager.seed_torch(self._step.seeds.torch, self.device, draw, self._rows.start if has_rows else 0)
 
     def eager(self, name: str, operands: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         call = self._step.eager[name]

@@ -42,7 +42,10 @@ class OpenFile:
 
     def read(self, offset: int, length: int) -> bytes:
         data = b""
-        while len(data) < length and (more := os.pread(self._descriptor, length - len(data), offset + len(data))):
+        while len(data) < length:
+            more = os.pread(self._descriptor, length - len(data), offset + len(data))
+            if not more:
+                break
             data += more
         return data
 
@@ -100,11 +103,11 @@ class SavedTensor:
         return SavedTensor((stop - start, *self.shape[1:]), self.dtype, chunks)
 
     @staticmethod
-    def cat(pieces: Sequence[SavedTensor]) -> SavedTensor:
-        whole, *others = pieces
-        for piece in others:
-            moved = (chunk._replace(start=chunk.start + whole.shape[0]) for chunk in piece.chunks)
-            shape = (whole.shape[0] + piece.shape[0], *whole.shape[1:])
+    def cat(shards: Sequence[SavedTensor]) -> SavedTensor:
+        whole, *others = shards
+        for shard in others:
+            moved = (chunk._replace(start=chunk.start + whole.shape[0]) for chunk in shard.chunks)
+            shape = (whole.shape[0] + shard.shape[0], *whole.shape[1:])
             whole = replace(whole, shape=shape, chunks=(*whole.chunks, *moved))
         return whole
 
