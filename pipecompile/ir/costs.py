@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import Any
 
+from pipecompile.ir.gpu_presets import PRESETS
+
 MAX_NUMBER = 1e30
 CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES = 768 * 2**20, 384 * 2**20
 """docs/memory.md has their sources."""
@@ -95,16 +97,18 @@ class Hardware:
             _check_number(self, name)
         for name in ("context_memory", "connection_memory"):
             _check_number(self, name)
-        for name in ("ranks_per_switch", *["ranks_per_node"] * (self.ranks_per_node is not None)):
-            _check_number(self, name, positive=True)
-            if not isinstance(getattr(self, name), int):
-                raise TypeError(f"Hardware.{name} must be a whole number, not {getattr(self, name)!r}")
-        if self.network_latency is not None:
-            _check_number(self, "network_latency")
         for name in ("link_bandwidth", "host_bandwidth", "memory"):
             _check_number(self, name, positive=True, finite=False)
-        for name in ("speed", "flops", "float32_flops", "memory_bandwidth", "network_bandwidth"):
-            if name == "speed" or getattr(self, name) is not None:
+        _check_number(self, "speed", positive=True)
+        _check_count(self, "ranks_per_switch")
+
+        # The rest may be None.
+        if self.ranks_per_node is not None:
+            _check_count(self, "ranks_per_node")
+        if self.network_latency is not None:
+            _check_number(self, "network_latency")
+        for name in ("flops", "float32_flops", "memory_bandwidth", "network_bandwidth"):
+            if getattr(self, name) is not None:
                 _check_number(self, name, positive=True)
 
     def reserved(self, peers: int) -> float:
@@ -113,38 +117,27 @@ class Hardware:
 
     @classmethod
     def preset(cls, name: str) -> Hardware:
-        """Round figures for a GPU in an NVLink node of eight, in seconds and bytes."""
+        """Round figures for a GPU in an NVLink node of eight, in seconds and bytes. `gpu_presets.py` lists them."""
         if not isinstance(name, str) or name.lower() not in PRESETS:
             raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(PRESETS)}, or a Hardware")
-        gibibytes, flops, float32_flops, memory_bandwidth, link, network, host, ranks_per_switch = PRESETS[name.lower()]
+        gpu = PRESETS[name.lower()]
         return cls(
             link_latency=1e-5,
-            link_bandwidth=link,
+            link_bandwidth=gpu.link_bandwidth,
             ranks_per_node=8,
             network_latency=3e-5,
-            network_bandwidth=network,
-            host_bandwidth=host,
-            ranks_per_switch=ranks_per_switch,
-            memory=gibibytes * 2**30,
+            network_bandwidth=gpu.network_bandwidth,
+            host_bandwidth=gpu.host_bandwidth,
+            ranks_per_switch=gpu.gpus_per_switch,
+            memory=gpu.gibibytes * 2**30,
             context_memory=CUDA_CONTEXT_BYTES,
             connection_memory=NCCL_PEER_BYTES,
             task_overhead=5e-5,
             message_overhead=3e-5,
-            flops=flops,
-            float32_flops=float32_flops,
-            memory_bandwidth=memory_bandwidth,
+            flops=gpu.flops,
+            float32_flops=gpu.float32_flops,
+            memory_bandwidth=gpu.memory_bandwidth,
         )
-
-
-# Usable GiB; sustained 16-bit and 32-bit FLOP/s; bytes/s of memory, of a link, of the network and to the host; GPUs per
-# PCIe switch.
-PRESETS = {
-    "v100": (31, 90e12, 14e12, 0.8e12, 40e9, 10e9, 12e9, 2),
-    "a100-40gb": (39, 220e12, 18e12, 1.3e12, 200e9, 20e9, 15e9, 2),
-    "a100": (78, 220e12, 18e12, 1.7e12, 200e9, 20e9, 15e9, 2),
-    "h100": (78, 440e12, 50e12, 2.8e12, 300e9, 40e9, 21e9, 1),
-    "h200": (139, 440e12, 50e12, 4.0e12, 300e9, 40e9, 21e9, 1),
-}
 
 
 @dataclass(frozen=True)
@@ -159,24 +152,41 @@ class Tie:
 def nodes_of(hardware: Sequence[Hardware]) -> list[int]:
     """For each rank, the first of those on its machine. That one's figure says how many there are."""
     firsts: list[int] = []
-    while (first := len(firsts)) < len(hardware):
-        firsts += [first] * min(hardware[first].ranks_per_node or len(hardware), len(hardware) - first)
+    while len(firsts) < len(hardware):
+        first, left = len(firsts), len(hardware) - len(firsts)
+        firsts += [first] * min(hardware[first].ranks_per_node or left, left)
     return firsts
 
 
 def on_nodes(hardware: Sequence[Hardware], nodes: Sequence[object]) -> tuple[Hardware, ...]:
-    """`nodes` names the machine of each rank of each replica. A link counts as far if it is so in any replica."""
-    runs = [len(list(run)) for _, run in groupby(nodes[rank :: len(hardware)] for rank in range(len(hardware)))]
-    counts = [count if len(runs) > 1 else None for count in runs for _ in range(count)]
-    return tuple(replace(each, ranks_per_node=count) for each, count in zip(hardware, counts, strict=True))
+    """The hardware with the real machines' `ranks_per_node`.
+
+    `nodes` names the machine of each rank of each replica. A link counts as far if it is so in any replica.
+    """
+    ranks = len(hardware)
+    machines_by_rank = [nodes[rank::ranks] for rank in range(ranks)]
+    counts: list[int | None] = []
+    for _, neighbours in groupby(machines_by_rank):
+        count = len(list(neighbours))
+        counts += [None if count == ranks else count] * count
+    return tuple(replace(device, ranks_per_node=count) for device, count in zip(hardware, counts, strict=True))
+
+
+def _check_count(hardware: Hardware, name: str) -> None:
+    _check_number(hardware, name, positive=True)
+    if not isinstance(getattr(hardware, name), int):
+        raise TypeError(f"Hardware.{name} must be a whole number, not {getattr(hardware, name)!r}")
 
 
 def _check_number(owner: Any, name: str, positive: bool = False, finite: bool = True) -> None:
+    """Raise unless the field is a number in range, and make it a plain int or float."""
     value, place = getattr(owner, name), f"{type(owner).__name__}.{name}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{place} must be a number, not {value!r}")
     number = float(value)
-    if not (number >= 1 / MAX_NUMBER if positive else number >= 0) or (finite and number > MAX_NUMBER):
-        low, high = "above 0" if positive else "at least 0", f" and at most {MAX_NUMBER:g}" if finite else ""
+    least, most = 1 / MAX_NUMBER if positive else 0, MAX_NUMBER if finite else math.inf
+    if not least <= number <= most:
+        low = "above 0" if positive else "at least 0"
+        high = f" and at most {MAX_NUMBER:g}" if finite else ""
         raise ValueError(f"{place} must be {low}{high}, not {value}")
     object.__setattr__(owner, name, int(value) if isinstance(value, numbers.Integral) else number)

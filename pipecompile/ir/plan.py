@@ -1,4 +1,4 @@
-"""What the planner writes."""
+"""A plan: the planner's result, and the records that it is made of."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ class Binding:
     optimizer_bytes: float
     """What the costs assume per trainable parameter."""
     splits: tuple[tuple[str, tuple[int, ...]], ...] = ()
-    """The parameters that are held in pieces, each with the rows at which those begin and end."""
+    """The parameters that are held in shards, each with the rows at which those begin and end."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as versioned JSON."""
-        from pipecompile.planner.storage import save_plan  # which builds plans, and so imports this module
+        from pipecompile.planner.storage import save_plan  # which imports this module
 
         save_plan(self, path)
 

@@ -1,10 +1,11 @@
-"""From a table of layer costs to a Plan. Numbers only: nothing here knows of graphs or tensors.
+"""Turn a table of layer costs into a Plan. The planner sees only numbers, never graphs or tensors.
 
-problem     the performance model: what a partition costs on the hardware
-simulator   runs the tasks, and `memory` counts what they hold; `engine` compiles both
-evaluation  steers the simulator and judges the result
-schedules   the named schedules; `cuts` balances their stages
-saving      gets an order within the limit, by `recomputing` and `offloading`
-search      improves the `starts` by `moves`
-planning    the entry point; `replay` and `storage` make plans from earlier ones
+`planning.best_plan` is the entry point. It runs a `search`, which begins from the `starts` (the named `schedules`, on
+balanced `cuts`) and improves them by `moves`, within the user's `constraints`.
+
+A `candidate` is a partition with an order of tasks. To judge one, `evaluation` has `problem` turn it into arrays, runs
+the `simulator` on those, and counts its `memory`. `engine` compiles these inner loops for a long search. If the order
+holds too much, `fitting` gets it within the limit by `selective_checkpointing` and `offloading`.
+
+`replay` makes a plan from decisions that are already taken, and `storage` reads and writes plan files.
 """

@@ -1,4 +1,4 @@
-"""Cut a row of layers into stages of equal time."""
+"""Cut a sequence of layers into stages of equal time, or of equal memory, by dynamic programming."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ import numpy as np
 from pipecompile.planner.problem import KEPT, PARAMETERS, SAVED, Partition, Problem
 from pipecompile.planner.simulator import Floats
 
-Table = Callable[[int], Floats]
+SpanCosts = Callable[[int], Floats]
 """For a stage's index, its cost for each span of a band."""
 
 
 class _Band:
-    """The spans of up to `width` layers. At [j, k] is the one that ends before layer j and has `width - k` layers."""
+    """The spans of up to `width` layers, which a stage could be. Long models need only a narrow band of all spans.
+
+    At [j, k] is the span that ends before layer j and has `width - k` layers.
+    """
 
     def __init__(self, layers: int, width: int, forced: Collection[int]) -> None:
         stops = np.arange(layers + 1)[:, None]
@@ -46,7 +49,7 @@ def balanced_cuts(
     speeds, limits = problem.per_rank("speed"), problem.per_rank("memory")
     shares = limits / np.maximum(np.bincount(placement, minlength=problem.ranks), 1)
 
-    def times(band: _Band) -> Table:
+    def times(band: _Band) -> SpanCosts:
         spans, ends = band.sums(problem.total_time), band.barred + band.at_ends(transfers)
 
         @lru_cache(maxsize=4)
@@ -54,12 +57,18 @@ def balanced_cuts(
             fits = held is None or _memory(problem, band, held) <= share
             return np.where(fits, spans / speed + ends, np.inf)
 
-        return lambda at: table(speeds[placement[at]], in_flight and in_flight[at], shares[placement[at]])
+        def of_stage(stage: int) -> Floats:
+            rank = placement[stage]
+            return table(speeds[rank], None if in_flight is None else in_flight[stage], shares[rank])
+
+        return of_stage
 
     floor = problem.total_time / speeds.max()
     band, slowest, _ = _lowest_maximum(times, len(placement), floor, forced, _longest(problem, in_flight, shares))
     if np.isinf(slowest):
         return None
+
+    # Among the cuts with no slower stage, the least sum of squares is the most even.
     table = times(band)
     _, bounds = _cheapest_path(band, lambda stage: _squares_up_to(table(stage), slowest), len(placement), np.add)
     return Partition(bounds, tuple(placement))
@@ -70,7 +79,7 @@ def smallest_cuts(problem: Problem, placement: Sequence[int], forced: Collection
     limits = problem.per_rank("memory")
     limits = np.minimum(limits, 1e6 * limits.min()) if np.isfinite(limits.min()) else np.ones(problem.ranks)
 
-    def shares(band: _Band) -> Table:
+    def shares(band: _Band) -> SpanCosts:
         needs = _memory(problem, band, 1) + band.barred
         return lambda stage: needs / limits[placement[stage]]
 
@@ -79,15 +88,15 @@ def smallest_cuts(problem: Problem, placement: Sequence[int], forced: Collection
     return Partition(bounds, tuple(placement))
 
 
-def in_pieces(problem: Problem, partition: Partition, count: int) -> Partition:
-    """Cut each stage into up to `count` that save about equally much, at the narrowest places nearby."""
+def subdivide(problem: Problem, partition: Partition, count: int) -> Partition:
+    """Cut each stage into up to `count` with about equal activations, where few bytes cross the cuts."""
     saved = problem.totals[SAVED]
     bounds, placement = [0], []
     for span, rank in zip(partition.ranges, partition.placement, strict=True):
         places, cuts = np.arange(span.start + 1, span.stop), {span.stop}
         share = (saved[span.stop] - saved[span.start]) / count
-        for piece in range(1, count if len(places) else 0):
-            distance = np.abs(saved[places] - saved[span.start] - piece * share)
+        for part in range(1, count if len(places) else 0):
+            distance = np.abs(saved[places] - saved[span.start] - part * share)
             cuts.add(int(places[(problem.input_bytes[places] + distance / 4).argmin()]))
         bounds += sorted(cuts)
         placement += [rank] * len(cuts)
@@ -95,6 +104,7 @@ def in_pieces(problem: Problem, partition: Partition, count: int) -> Partition:
 
 
 def _memory(problem: Problem, band: _Band, in_flight: int) -> Floats:
+    """What each span holds with so many micro-batches between F and B."""
     totals = problem.totals
     at_b = totals[PARAMETERS] + (in_flight - 1) * totals[SAVED] + totals[KEPT]
     activations = np.maximum(band.sums(totals[PARAMETERS] + in_flight * totals[SAVED]), band.sums(at_b))
@@ -102,7 +112,7 @@ def _memory(problem: Problem, band: _Band, in_flight: int) -> Floats:
 
 
 def _longest(problem: Problem, in_flight: Sequence[int] | None, shares: Floats) -> int:
-    """No stage that fits has more layers."""
+    """The most layers that a stage can have and still fit."""
     if in_flight is None:
         return len(problem.layers)
     held = problem.totals[PARAMETERS] + min(in_flight) * problem.totals[SAVED]
@@ -114,27 +124,31 @@ def _squares_up_to(table: Floats, limit: float) -> Floats:
 
 
 def _lowest_maximum(
-    costs: Callable[[_Band], Table], steps: int, floor: Floats, forced: Collection[int], longest: int
+    costs: Callable[[_Band], SpanCosts], stages: int, floor: Floats, forced: Collection[int], longest: int
 ) -> tuple[_Band, float, tuple[int, ...]]:
-    """Widen the band until every longer span would cost more. No span costs less than its part of `floor`."""
+    """The cuts whose costliest stage costs least: the band that holds them, that cost, and their bounds.
+
+    `floor` has running totals of a lower bound on the layers' costs. The band grows until that rules out longer spans.
+    """
     layers = len(floor) - 1
-    width = 2 * math.ceil(layers / steps)
+    width = 2 * math.ceil(layers / stages)
     while True:
-        band = _Band(layers, width := min(width, longest, layers), forced)
-        worst, bounds = _cheapest_path(band, costs(band), steps, np.maximum)
+        width = min(width, longest, layers)
+        band = _Band(layers, width, forced)
+        worst, bounds = _cheapest_path(band, costs(band), stages, np.maximum)
         if width == min(longest, layers) or worst < (floor[width + 1 :] - floor[: -width - 1]).min():
             return band, worst, bounds
         width *= 2
 
 
 def _cheapest_path(
-    band: _Band, costs: Table, steps: int, combine: Callable[[Floats, Floats], Floats]
+    band: _Band, costs: SpanCosts, stages: int, combine: Callable[[Floats, Floats], Floats]
 ) -> tuple[float, tuple[int, ...]]:
-    """The cheapest way from the first index to the last in exactly `steps` steps, by dynamic programming."""
+    """The least combined cost of covering all layers with exactly so many stages, and their bounds."""
     stops = np.arange(len(band.starts))
     best, choices = np.where(stops == 0, 0.0, np.inf), []
-    for step in range(steps):
-        options = combine(best[band.starts], costs(step))
+    for stage in range(stages):
+        options = combine(best[band.starts], costs(stage))
         chosen = options.argmin(axis=1)
         choices.append(band.starts[stops, chosen])
         best = options[stops, chosen]

@@ -1,4 +1,4 @@
-"""The planner's inner loops, as they are for a short search, and compiled by numba for a long one."""
+"""The planner's inner loops: plain Python for a short search, and compiled by numba for a long one."""
 
 from __future__ import annotations
 
@@ -12,41 +12,53 @@ from pipecompile.planner.simulator import Floats, Times
 
 INTERPRETED_TASKS = 20_000
 """A single simulation of more tasks than this is worth compiling the simulator for."""
-_LOOPS: tuple[Any, ...] = (simulator.run_loop, memory.levels_loop, offloading.place)
+
+_WITHOUT_ALLOCATION: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+"""numba's options for a loop that makes no array. Without reference counts it compiles and runs in half the time."""
 
 
 class Engine(NamedTuple):
-    """Both engines give the same results, bit for bit."""
+    """One implementation of the inner loops. Both engines give the same results, bit for bit."""
 
     seconds_per_task: float
-    """Roughly. The search counts its effort by this, never by a clock."""
+    """A rough, fixed figure. The search counts its effort by it and never by a clock, so that plans are repeatable."""
     run: Callable[..., Times]
     levels: Callable[..., Floats]
-    place: Callable[..., Any]
+    schedule_copies: Callable[..., Any]
 
 
-def _engine(seconds_per_task: float, run: Any, levels: Any, place: Any) -> Engine:
-    return Engine(seconds_per_task, partial(simulator.run, run), partial(memory.levels, levels), place)
-
-
-INTERPRETED = _engine(1.2e-5, *_LOOPS)
+INTERPRETED = Engine(
+    seconds_per_task=1.2e-5,
+    run=partial(simulator.run, simulator.run_loop),
+    levels=partial(memory.levels, memory.levels_loop),
+    schedule_copies=offloading.schedule_copies,
+)
 
 
 @cache
 def compiled() -> Engine:
-    """Some sixty times as fast. The first use of each loop after an install compiles for a few seconds."""
-    import numba
-    from numba.extending import register_jitable
-
-    for module in (simulator, memory, offloading):
-        for _, helper in inspect.getmembers(module, inspect.isfunction):
-            if helper.__module__ == module.__name__:
-                register_jitable(helper)
-    try:
-        return _engine(2e-7, *(numba.njit(cache=True)(loop) for loop in _LOOPS))
-    except RuntimeError:  # there is no folder that its cache could be written to
-        return _engine(2e-7, *(numba.njit(loop) for loop in _LOOPS))
+    """The fast engine. numba compiles each loop at its first use, and keeps it on disk for later processes."""
+    return Engine(
+        seconds_per_task=2e-7,
+        run=partial(simulator.run, _jit(simulator.run_loop, **_WITHOUT_ALLOCATION)),
+        levels=partial(memory.levels, _jit(memory.levels_loop, **_WITHOUT_ALLOCATION)),
+        schedule_copies=_jit(offloading.schedule_copies, no_cfunc_wrapper=True),
+    )
 
 
 def engine_for(tasks: int) -> Engine:
     return compiled() if tasks > INTERPRETED_TASKS else INTERPRETED
+
+
+def _jit(loop: Any, **options: Any) -> Any:
+    """Compile a loop, which may call the other functions of its module."""
+    import numba  # slow to import, and a small model never needs it
+    from numba.extending import register_jitable
+
+    for _, helper in inspect.getmembers(inspect.getmodule(loop), inspect.isfunction):
+        if helper.__module__ == loop.__module__:
+            register_jitable(**options)(helper)
+    try:
+        return numba.njit(cache=True, **options)(loop)
+    except RuntimeError:  # there is no folder that its cache could be written to
+        return numba.njit(**options)(loop)

@@ -1,11 +1,12 @@
-"""What each rank holds over a simulated step. Only numbers and arrays, as in the simulator."""
+"""Count what each rank holds over a simulated step. As in the simulator, `levels_loop` makes no new array."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipecompile.planner.simulator import (
     ACTION,
@@ -24,6 +25,18 @@ from pipecompile.planner.simulator import (
 )
 
 
+class _Holdings(NamedTuple):
+    """The state of the count, by rank."""
+
+    held: Floats
+    peak: Floats
+    """Since the rank's last task ended."""
+    has_recomputed: NDArray[np.bool_]
+    """Whether its last task was an R."""
+    position: Ints
+    next_step: Ints
+
+
 def levels(loop: Callable[..., None], stages: Stages, order: Ints, microbatches: int, steps: Ints) -> Floats:
     """For each task, by flat index, the most that its rank holds beyond its weights during it and the wait before it.
 
@@ -31,29 +44,42 @@ def levels(loop: Callable[..., None], stages: Stages, order: Ints, microbatches:
     changes hands between tasks: a reload's is taken at the host step, and an offload's given up at the release; both
     ends hold a message from when its producer ends until its consumer does.
     """
-    ranks, result = len(stages.first) - 1, np.zeros(stages.duration.size * microbatches)
-    by_rank = np.zeros(ranks), np.zeros(ranks), np.zeros(ranks, np.bool_), np.zeros(ranks, np.int64)
-    loop(stages, order, microbatches, steps, (*by_rank, first_steps(steps, ranks)), result)
+    ranks = len(stages.first) - 1
+    progress = _Holdings(
+        held=np.zeros(ranks),
+        peak=np.zeros(ranks),
+        has_recomputed=np.zeros(ranks, np.bool_),
+        position=np.zeros(ranks, np.int64),
+        next_step=first_steps(steps, ranks),
+    )
+    result = np.zeros(stages.duration.size * microbatches)
+    loop(stages, order, microbatches, steps, progress, result)
     return result
 
 
-def levels_loop(stages: Stages, order: Ints, microbatches: int, steps: Ints, by_rank: Any, result: Floats) -> None:
+def levels_loop(
+    stages: Stages, order: Ints, microbatches: int, steps: Ints, progress: _Holdings, result: Floats
+) -> None:
     kinds, count = stages.duration.shape
-    held, peak, redone, position, next_step = by_rank
+    held, peak, has_recomputed, position, next_step = progress
     for index in order:
         kind, stage = divmod(index // microbatches, count)
-        rank, kept = stages.rank[stage], stages.kept[stage]
-        if kind == kinds or (kind == B and not redone[rank]):
-            _change(held, peak, rank, stages.saved[stage] - stages.stored[stage], stages.working[stage])
-        redone[rank] = kind == kinds
-        if kind == kinds:
+        rank, kept, working = stages.rank[stage], stages.kept[stage], stages.working[stage]
+        is_r = kind == kinds
+        if is_r or (kind == B and not has_recomputed[rank]):
+            _change(held, peak, rank, stages.saved[stage] - stages.stored[stage], working)
+        has_recomputed[rank] = is_r
+        if is_r:
             continue
+
         if kind == F:
-            _change(held, peak, rank, stages.stored[stage], stages.working[stage])
+            _change(held, peak, rank, stages.stored[stage], working)
         if kind == B:
-            _change(held, peak, rank, kept - stages.saved[stage], stages.working[stage])
-        if kind == kinds - 1 != F:
-            _change(held, peak, rank, -kept, stages.working[stage])
+            _change(held, peak, rank, kept - stages.saved[stage], working)
+        if kind != F and kind == kinds - 1:  # W, or a B that includes it
+            _change(held, peak, rank, -kept, working)
+
+        # The message that the task has read goes, and the one that it has written comes.
         if kind != W:
             for neighbour, sign in ((target_of(1 - kind, stage, count), -1.0), (target_of(kind, stage, count), 1.0)):
                 if neighbour >= 0:

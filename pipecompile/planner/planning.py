@@ -1,4 +1,4 @@
-"""The planner's entry points."""
+"""The planner's entry point: choose the effort, search each number of micro-batches, and check the result's memory."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from tqdm import tqdm
 
 from pipecompile.errors import PlanError
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_TASKS, Plan
+from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine, compiled, engine_for
-from pipecompile.planner.evaluation import Outcome
+from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import SPLIT, Problem
 from pipecompile.planner.search import Search, best_of
-from pipecompile.planner.starts import Constraints, Starts
+from pipecompile.planner.starts import Starts
 from pipecompile.utils.quantities import format_bytes
 
 Measure = Callable[[Plan], Sequence[float]]
@@ -25,14 +26,15 @@ Measure = Callable[[Plan], Sequence[float]]
 SEARCH_SECONDS, LARGE_SEARCH_SECONDS = 9.0, 24.0
 """The search's work on an ordinary problem, and on the largest."""
 RECUT_SECONDS, RETUNE_SECONDS = 3.0, 0.3
-"""The work on finding cuts on which a named schedule fits in memory; and on better ones, if saving makes it fit."""
+"""For finding cuts on which a named schedule fits in memory; and better ones, if it fits by recomputation or offload."""
 CORRECTIONS = 4
 """How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
 WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 10.0
-"""For a real model, whose costs are only estimates, it takes no longer than this many steps would, nor than this."""
+"""A real model's costs are only estimates, so its search takes at most this many steps' time, and this long."""
 FEW_RANKS_SECONDS, SECONDS_PER_RANK = 1.5, 0.4
-"""Nor than the larger of these: on a few ranks a longer search gains less than the estimates are off."""
+"""It also stops at the larger of these: on a few ranks a longer search gains less than the estimates are off."""
 SHORT_SEARCH_SECONDS, WORTH_COMPILING_SECONDS = 0.3, 5.0
+"""A model whose search is worth less than the second figure gets only the first, and does not wait for numba."""
 MEASUREMENT_TOLERANCE = 0.005
 """Estimated times that are closer than this share count as equal."""
 AMPLE_MICROBATCHES_PER_RANK = 8
@@ -48,7 +50,8 @@ def microbatch_counts(rows: int, ranks: int) -> Iterator[int]:
     """The counts worth trying, in rising order: about 1, 2, 4, ... per rank, each cutting the rows most evenly."""
     most, wanted, last = min(rows, MAX_MICROBATCHES), ranks, 0
     while last < most and wanted < 2 * max(most, ranks):
-        if (count := even_count(rows, min(wanted, most))) > last:
+        count = even_count(rows, min(wanted, most))
+        if count > last:
             yield count
         last, wanted = count, 2 * wanted
 
@@ -82,7 +85,7 @@ def best_plan(
         def advance(done: float) -> None:
             bar.update(min(done, 0.99 * total - bar.n))
 
-        tolerance = MEASUREMENT_TOLERANCE * in_seconds + slack
+        tolerance = slack + (MEASUREMENT_TOLERANCE if in_seconds else 0.0)
         planner = _Planner(chain([first], problems), constraints, engine, tolerance, prefer_first, advance)
         best = planner.search(work)
         if measure is not None:
@@ -104,81 +107,96 @@ class _Planner:
     ) -> None:
         self._problems, self._constraints, self._engine = problems, constraints, engine
         self._tolerance, self._prefer_first, self._on_work = tolerance, prefer_first, on_work
-        self._named: list[Outcome] = []
+        self._named: list[Simulation] = []
 
-    def search(self, work: float, correction: tuple[float, ...] = ()) -> Outcome:
+    def search(self, work: float, correction: tuple[float, ...] = ()) -> Simulation:
         """The best plan that fits, or else the one that comes nearest."""
-        constraints = self._constraints
         searches: list[Search] = []
-        starts: dict[Outcome, Search] = {}
+        best_starts: dict[Simulation, Search] = {}
         self._problems, problems = tee(self._problems)
         for problem in problems:
-            if not Starts(problem, constraints).is_possible(constraints.least_stages(problem.ranks)):
+            if not Starts(problem, self._constraints).is_possible(self._constraints.least_stages(problem.ranks)):
                 break
-            searches.append(search := self._search_of(replace(problem, correction=correction)))
+            search = self._search_of(replace(problem, correction=correction))
+            searches.append(search)
             if start := search.best_start(work / 4 / len(searches)):
-                starts[start] = search
-            is_ample = problem.ranks == 1 or 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
-            if start and (start.candidate.saving is None if self._prefer_first else search.is_roomy() and is_ample):
-                break
-        self._named = [outcome for search in searches for outcome in search.named if not outcome.stuck]
-        best = best_of(starts)
-        search = searches[-1] if best is None else starts[best]
-        if constraints.schedule == "auto":
+                best_starts[start] = search
+                if self._has_enough_microbatches(search, start):
+                    break
+        self._named = [named for search in searches for named in search.named if not named.stuck]
+
+        best = best_of(best_starts)
+        search = searches[-1] if best is None else best_starts[best]
+        if self._constraints.schedule == "auto":
             rival = best_of(self._named)
             best = search.improve(work, self._tolerance, math.inf if rival is None else rival.time)
-        elif best is None or best.candidate.saving is not None:
+        elif best is None or best.candidate.fit_policy is not None:
             best = search.recut(best, RECUT_SECONDS if best is None else RETUNE_SECONDS)
-        assert search.smallest is not None
-        return best or search.smallest
+        assert search.nearest is not None
+        return best or search.nearest
 
-    def corrected(self, outcome: Outcome, measure: Measure, work: float) -> Outcome:
+    def _has_enough_microbatches(self, search: Search, start: Simulation) -> bool:
+        if self._prefer_first:
+            return start.candidate.fit_policy is None
+        ranks, microbatches = search.problem.ranks, search.problem.microbatches
+        return search.all_schedules_fit() and (ranks == 1 or 2 * microbatches > AMPLE_MICROBATCHES_PER_RANK * ranks)
+
+    def corrected(self, planned: Simulation, measure: Measure, work: float) -> Simulation:
         """Hold the plan's real programs to the limit, since layers' costs only roughly add up to their memory."""
-        tried = [_measured(outcome, measure)]
-        if outcome.fits and tried[0].fits and all(each.fits for each in self._named):
-            return tried[0]
-        nearly = [each for each in self._named if (each.excess <= 0.2 * each.problem.per_rank("memory")).all()]
-        rival = min(nearly, key=lambda each: each.time, default=outcome)  # its programs may fit after all
-        is_worth_measuring = rival is not outcome and (not outcome.fits or rival.time <= outcome.time)
-        spare = [_measured(rival, measure)] if is_worth_measuring else []
+        measured = [_measured(planned, measure)]
+        if planned.fits and measured[0].fits and all(named.fits for named in self._named):
+            return measured[0]
+
+        # The programs of a named schedule that nearly fits may fit after all.
+        nearly = [named for named in self._named if (named.excess <= 0.2 * named.problem.per_rank("memory")).all()]
+        rival = min(nearly, key=lambda named: named.time, default=planned)
+        is_worth_measuring = rival is not planned and (not planned.fits or rival.time <= planned.time)
+        rivals = [_measured(rival, measure)] if is_worth_measuring else []
+
         for attempt in range(CORRECTIONS):
-            problem = tried[-1].problem
+            problem = measured[-1].problem
             if attempt:  # the corrections may not settle, so take the worst of them
-                worst = np.max([each.problem.correction for each in tried], axis=0)
+                worst = np.max([earlier.problem.correction for earlier in measured], axis=0)
                 problem = replace(problem, correction=tuple(worst.tolist()))
-            resumed = self._search_of(problem).resume(tried[-1], work / 12)
-            if resumed is None and not outcome.fits and not tried[-1].fits:
+            resumed = self._search_of(problem).resume(measured[-1], work / 12)
+            if resumed is None and not planned.fits and not measured[-1].fits:
                 break
-            outcome = resumed or self.search(work / 4, problem.correction)
-            tried.append(_measured(outcome, measure))
-            if any(each.fits for each in tried):
+            planned = resumed or self.search(work / 4, problem.correction)
+            measured.append(_measured(planned, measure))
+            if any(result.fits for result in measured):
                 break
-        return best_of([*tried, *spare]) or min(tried, key=lambda each: each.excess.max())
+        return best_of([*measured, *rivals]) or min(measured, key=lambda result: result.excess.max())
 
     def _search_of(self, problem: Problem) -> Search:
         return Search(problem, self._constraints, self._engine, self._on_work)
 
 
-def _measured(outcome: Outcome, measure: Measure) -> Outcome:
-    plan = outcome.plan()
+def _measured(simulation: Simulation, measure: Measure) -> Simulation:
+    """The same plan, with the correction that makes its peaks those of its programs."""
+    plan = simulation.plan()
     correction = np.subtract(measure(plan), plan.peak_memory) + (plan.correction or 0.0)
-    problem = replace(outcome.problem, correction=tuple(correction.tolist()))
-    return Outcome(problem, outcome.candidate, outcome.engine, outcome.script._replace(keys=outcome.turns))
+    problem = replace(simulation.problem, correction=tuple(correction.tolist()))
+    decisions = simulation.decisions._replace(keys=simulation.start_order)
+    return Simulation(problem, simulation.candidate, simulation.engine, decisions)
 
 
 def effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tuple[float, Engine]:
     """The work that a search is worth, and the engine for it."""
-    tasks = SPLIT * len(problem.layers) * problem.microbatches
-    work = min(0.15 * len(problem.layers) * (problem.ranks > 1), SEARCH_SECONDS)
-    work = max(work, min(LARGE_SEARCH_SECONDS, 2e-4 * tasks)) if constraints.schedule == "auto" else 0.0
-    if in_seconds:
-        step = problem.microbatches * float(problem.total_time[-1]) / problem.ranks
-        work = min(work, WORTH_STEPS * step, MODEL_SEARCH_SECONDS)
-    starts = 20 * SPLIT * 2 * problem.ranks * problem.microbatches
-    if work >= WORTH_COMPILING_SECONDS or (work and not in_seconds):
-        enough = max(FEW_RANKS_SECONDS, SECONDS_PER_RANK * problem.ranks) if in_seconds else work
-        return min(work, enough), compiled()
-    return min(work, SHORT_SEARCH_SECONDS), engine_for(starts // 3)
+    layers, ranks, microbatches = len(problem.layers), problem.ranks, problem.microbatches
+    work = 0.0
+    if constraints.schedule == "auto":
+        ordinary = min(SEARCH_SECONDS, 0.15 * layers) if ranks > 1 else 0.0
+        large = min(LARGE_SEARCH_SECONDS, 2e-4 * (SPLIT * layers * microbatches))
+        work = max(ordinary, large)
+    if work and not in_seconds:
+        return work, compiled()
+
+    step_time = microbatches * float(problem.total_time[-1]) / ranks
+    work = min(work, WORTH_STEPS * step_time, MODEL_SEARCH_SECONDS)
+    if work >= WORTH_COMPILING_SECONDS:
+        return min(work, max(FEW_RANKS_SECONDS, SECONDS_PER_RANK * ranks)), compiled()
+    tasks_in_starts = 20 * SPLIT * 2 * ranks * microbatches  # some twenty starts, of two stages per rank
+    return min(work, SHORT_SEARCH_SECONDS), engine_for(tasks_in_starts // 3)
 
 
 def _check_possible(problem: Problem, constraints: Constraints) -> None:
@@ -193,27 +211,27 @@ def _check_possible(problem: Problem, constraints: Constraints) -> None:
         )
     if layers < needed:
         way_out = f"Use gpus={layers} or fewer." if layers < ranks else "Use fewer stages per rank, or schedule='auto'."
-        raise PlanError(
-            f"there {'is only 1 layer' if layers == 1 else f'are only {layers} layers'} to make {needed} stages on "
-            f"{ranks} ranks. {way_out}"
-        )
+        too_few = "is only 1 layer" if layers == 1 else f"are only {layers} layers"
+        raise PlanError(f"there {too_few} to make {needed} stages on {ranks} ranks. {way_out}")
     if SPLIT * needed * problem.microbatches > MAX_TASKS:
         raise PlanError(f"the plan would have over {MAX_TASKS:,} tasks; use fewer micro-batches or stages")
 
 
-def _does_not_fit(least: Outcome, constraints: Constraints, margin: float) -> DoesNotFitError:
-    rank, name = int(least.excess.argmax()), constraints.schedule
-    needed = least.fixed[rank] + least.activations[rank]
-    weights = least.fixed[rank] - (least.problem.correction or [0.0] * least.problem.ranks)[rank]
-    reserved = least.problem.reserved_memory(least.candidate.partition)[rank]
-    weights -= reserved
+def _does_not_fit(nearest: Simulation, constraints: Constraints, margin: float) -> DoesNotFitError:
+    problem, rank = nearest.problem, int(nearest.excess.argmax())
+    needed = nearest.fixed[rank] + nearest.activations[rank]
+    reserved = problem.reserved_memory(nearest.candidate.partition)[rank]
+    weights = nearest.fixed[rank] - (problem.correction[rank] if problem.correction else 0.0) - reserved
+
+    is_auto = constraints.schedule == "auto"
+    plan = "plan" if is_auto else f"{constraints.schedule} plan"
     outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
-    passing = "activations, or the update's temporaries," if margin else "activations"
-    ways = ["Raise gpus or memory_limit", "use smaller micro-batches" if name == "auto" else "use schedule='auto'"]
-    ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
+    rest = "activations, or the update's temporaries," if margin else "activations"
+    ways_out = ["Raise gpus or memory_limit", "use smaller micro-batches" if is_auto else "use schedule='auto'"]
+    ways_out += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
     return DoesNotFitError(
-        f"no {'' if name == 'auto' else f'{name} '}plan fits {format_bytes(least.problem.hardware[rank].memory)} per "
-        f"rank; the least found is {format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
-        f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and {passing} "
-        f"{format_bytes(max(0.0, needed - weights - reserved))}. {', or '.join(ways)}."
+        f"no {plan} fits {format_bytes(problem.hardware[rank].memory)} per rank; the least found is "
+        f"{format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
+        f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and {rest} "
+        f"{format_bytes(max(0.0, needed - weights - reserved))}. {', or '.join(ways_out)}."
     )

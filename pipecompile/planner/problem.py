@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipecompile.ir.costs import Hardware, LayerCost, Tie, nodes_of
 from pipecompile.ir.plan import KEEP, REDO_ALL, REDO_CHEAP
@@ -19,6 +20,9 @@ FORWARD_ONLY, FUSED, SPLIT = 1, 2, 3
 """How many kinds of task a plan has: F; F and BW; or F, B and W."""
 KIND_NAMES = {FORWARD_ONLY: ("F",), FUSED: ("F", "BW"), SPLIT: ("F", "B", "W")}
 SAVED, KEPT, PARAMETERS = 3, 4, 5
+"""The rows of `Problem.totals` after F, B and W."""
+REMEMBERED_PARTITIONS = 64
+"""The search simulates one partition under many orders, so the latest ones' arrays are kept."""
 
 
 class Partition(NamedTuple):
@@ -38,12 +42,15 @@ class Partition(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
+    """All that the planner is told about a model and a machine."""
+
     layers: tuple[LayerCost, ...]
     hardware: tuple[Hardware, ...]
     """Per rank. Its `memory` is the rank's limit."""
     microbatches: int
     ties: tuple[Tie, ...] = ()
     correction: tuple[float, ...] = ()
+    """As in `Plan`."""
 
     @property
     def ranks(self) -> int:
@@ -57,6 +64,7 @@ class Problem:
 
     @cached_property
     def total_time(self) -> Floats:
+        """[i]: the time of F, B and W of the layers before layer i."""
         return self.totals[: W + 1].sum(axis=0)
 
     @cached_property
@@ -71,7 +79,7 @@ class Problem:
 
     def _column(self, records: Sequence[LayerCost | Hardware], field: str) -> Floats:
         if field not in self._columns:
-            self._columns[field] = np.array([getattr(each, field) for each in records], float)
+            self._columns[field] = np.array([getattr(record, field) for record in records], float)
         return self._columns[field]
 
     @cached_property
@@ -80,7 +88,7 @@ class Problem:
 
     @cached_property
     def _switch(self) -> Ints:
-        return np.array([rank - rank % each.ranks_per_switch for rank, each in enumerate(self.hardware)])
+        return np.array([rank - rank % device.ranks_per_switch for rank, device in enumerate(self.hardware)])
 
     @cached_property
     def _links(self) -> tuple[Floats, Floats]:
@@ -96,93 +104,113 @@ class Problem:
         return table("latency", np.maximum), table("bandwidth", np.minimum)
 
     @cached_property
-    def _lateness(self) -> Floats:
-        return self.per_rank("jitter") * self.total_time[-1] / self.per_rank("speed").sum()
+    def _delays(self) -> Floats:
+        """The time by which a message between each pair of ranks is planned to be late: latency and jitter."""
+        jitter = self.per_rank("jitter") * self.total_time[-1] / self.per_rank("speed").sum()
+        return self._links[0] + np.maximum.outer(jitter, jitter)
+
+    @cached_property
+    def _remembered(self) -> dict[tuple[Partition, int], tuple[Stages, Floats]]:
+        return {}
 
     def stages(self, partition: Partition, kinds: int, recomputed: Ints | None = None) -> tuple[Stages, Floats]:
-        """The simulator's view of a partition, and what each rank holds throughout."""
-        bounds, rank = np.array(partition.bounds), np.array(partition.placement)
-        at_bounds = self.totals[:, bounds]
-        sums = at_bounds[:, 1:] - at_bounds[:, :-1]
-        here, there = rank[:-1], rank[1:]
-        remote = here != there
-        latency, bandwidth = self._links
-        message = self.input_bytes[bounds[1:-1]] * remote
+        """The simulator's view of a partition, and what each rank holds throughout. Callers must not write to them."""
+        if (partition, kinds) not in self._remembered:
+            if len(self._remembered) == REMEMBERED_PARTITIONS:
+                self._remembered.clear()
+            self._remembered[partition, kinds] = self._plain_stages(partition, kinds)
+        stages, fixed = self._remembered[partition, kinds]
+        if recomputed is not None:
+            stages = self._with_recomputation(stages, np.array(partition.bounds[:-1]), recomputed)
+        return stages, fixed
 
+    def _plain_stages(self, partition: Partition, kinds: int) -> tuple[Stages, Floats]:
+        bounds, rank = np.array(partition.bounds), np.array(partition.placement)
+        at_bounds = self.totals.take(bounds, axis=1)
+        sums = at_bounds[:, 1:] - at_bounds[:, :-1]
         if kinds == FUSED:
             sums[B] += sums[W]
         if kinds == FORWARD_ONLY:
             sums[SAVED] = sums[KEPT] = 0.0
-        wire = message / bandwidth[here, there]
-        messages, on_wire = np.zeros((2, len(rank)))
-        for end in (slice(1, None), slice(-1)):
-            messages[end] += remote
-            on_wire[end] += wire
+
+        here, there = rank[:-1], rank[1:]
+        is_remote = here != there
+        message = self.input_bytes[bounds[1:-1]] * is_remote
+        wire = message / self._links[1][here, there]
+
+        # F and B each handle one message at either end of their stage.
         duration = sums[:kinds] / self.per_rank("speed")[rank] + self.per_rank("task_overhead")[rank]
-        duration[F : B + 1] += messages * self.per_rank("message_overhead")[rank]
-        duration[F : B + 1] += on_wire * self.per_rank("link_load")[rank]
+        duration[F : B + 1] += _at_both_ends(is_remote) * self.per_rank("message_overhead")[rank]
+        duration[F : B + 1] += _at_both_ends(wire) * self.per_rank("link_load")[rank]
 
-        stored, redo = sums[SAVED].copy(), np.full(len(rank), -1.0)
-        if recomputed is not None:
-            stored, time = self._recomputing(bounds[:-1], recomputed)
-            time = time / self.per_rank("speed")[rank] + self.per_rank("task_overhead")[rank]
-            redo = np.where(np.maximum.reduceat(recomputed, bounds[:-1]) > KEEP, time, redo)
-        copy = stored / self.per_rank("host_bandwidth")[rank]
-
+        copy, copy_load = self._copy_times(sums[SAVED], rank)
         first = np.zeros(self.ranks + 1, np.int64)
-        np.cumsum(np.bincount(rank, minlength=self.ranks), out=first[1:])
+        np.bincount(rank, minlength=self.ranks).cumsum(out=first[1:])
         stages = Stages(
             rank=rank,
-            duration=np.ascontiguousarray(duration),
-            saved=sums[SAVED].copy(),
-            kept=sums[KEPT].copy(),
+            duration=duration,
+            saved=sums[SAVED],
+            kept=sums[KEPT],
             working=np.maximum.reduceat(self.per_layer("working_bytes"), bounds[:-1]),
-            stored=stored,
-            redo=redo,
+            stored=sums[SAVED],
+            recompute=np.full(len(rank), -1.0),
             copy=copy,
-            copy_load=copy * self.per_rank("host_load")[rank] + self.per_rank("message_overhead")[rank],
+            copy_load=copy_load,
             message=message,
             wire=wire,
-            latency=(latency[here, there] + np.maximum(self._lateness[here], self._lateness[there])) * remote,
+            latency=self._delays[here, there] * is_remote,
             by_rank=rank.argsort(kind="stable"),
             first=first,
             switch=self._switch,
         )
         fixed = sum_by_rank(stages, sums[PARAMETERS]) + (self.correction or 0.0)
-        for size, _, holder in self._copies(partition):
+        for size, _, holder in self._tied_copies(partition):
             fixed[holder] += 2 * size  # a weight and its gradient, but no optimizer state
         return stages, fixed + self.reserved_memory(partition)
 
+    def _with_recomputation(self, stages: Stages, first_layers: Ints, recomputed: Ints) -> Stages:
+        """A run of wholly recomputed layers within a stage stores only its input."""
+        is_whole, is_cheap = recomputed == REDO_ALL, recomputed == REDO_CHEAP
+        begins_run = is_whole & ~np.append(False, is_whole[:-1])
+        begins_run[first_layers] = is_whole[first_layers]
+        by_layer = self.per_layer("saved_bytes") - is_cheap * self.per_layer("cheap_bytes")
+        by_layer = np.where(is_whole, begins_run * self.input_bytes, by_layer)
+        stored = np.add.reduceat(by_layer, first_layers)
+
+        work = is_whole * self.per_layer("forward") + is_cheap * self.per_layer("cheap_time")
+        time = np.add.reduceat(work, first_layers) / self.per_rank("speed")[stages.rank]
+        time += self.per_rank("task_overhead")[stages.rank]
+        recompute = np.where(np.maximum.reduceat(recomputed, first_layers) > KEEP, time, -1.0)
+        copy, copy_load = self._copy_times(stored, stages.rank)
+        return stages._replace(stored=stored, recompute=recompute, copy=copy, copy_load=copy_load)
+
+    def _copy_times(self, stored: Floats, rank: Ints) -> tuple[Floats, Floats]:
+        """`Stages.copy` and `Stages.copy_load`."""
+        copy = stored / self.per_rank("host_bandwidth")[rank]
+        return copy, copy * self.per_rank("host_load")[rank] + self.per_rank("message_overhead")[rank]
+
     def reserved_memory(self, partition: Partition) -> Floats:
         """What each rank takes beside its tensors. It talks to its stages' neighbours, and about tied weights."""
-        peers = np.zeros(self.ranks)
-        if self.per_rank("connection_memory").any():
-            links = [*pairwise(partition.placement), *(ends for _, *ends in self._copies(partition))]
-            pairs = {frozenset(link) for link in links}
-            ends = [rank for pair in pairs if len(pair) == 2 for rank in pair]
-            peers += np.bincount(ends, minlength=self.ranks) if ends else 0
-        return self.per_rank("context_memory") + peers * self.per_rank("connection_memory")
-
-    def _recomputing(self, firsts: Ints, recomputed: Ints) -> tuple[Floats, Floats]:
-        """What each stage stores, and the work of its R. A run of wholly recomputed layers stores only its input."""
-        whole, cheap = recomputed == REDO_ALL, recomputed == REDO_CHEAP
-        begins_run = whole & ~np.append(False, whole[:-1])
-        begins_run[firsts] = whole[firsts]
-        stored = self.per_layer("saved_bytes") - cheap * self.per_layer("cheap_bytes")
-        stored = np.where(whole, begins_run * self.input_bytes, stored)
-        time = whole * self.per_layer("forward") + cheap * self.per_layer("cheap_time")
-        return np.add.reduceat(stored, firsts), np.add.reduceat(time, firsts)
+        links = list(pairwise(partition.placement))
+        links += [(owner, holder) for _, owner, holder in self._tied_copies(partition)]
+        peers: list[set[int]] = [set() for _ in self.hardware]
+        for one, other in links:
+            if one != other:
+                peers[one].add(other)
+                peers[other].add(one)
+        return np.array(list(map(Hardware.reserved, self.hardware, map(len, peers))), float)
 
     def reduction_time(self, partition: Partition) -> float:
         """Each copy of a tied weight sends its gradient to the owner, and gets the new weight back."""
-        return sum((2 * self.transfer_time(size, *ends) for size, *ends in self._copies(partition)), 0.0)
+        return sum((2 * self.transfer_time(*copy) for copy in self._tied_copies(partition)), 0.0)
 
-    def transfer_time(self, size: float, *ranks: int) -> float:
-        """Between these ranks, from the sender's first work to the receiver's last."""
-        latency, bandwidth = (table[ranks[0], ranks[-1]] for table in self._links)
-        return float(latency + size / bandwidth) + sum(self.hardware[rank].message_overhead for rank in ranks)
+    def transfer_time(self, size: float, sender: int, receiver: int) -> float:
+        """From the sender's first work on a message to the receiver's last."""
+        latency, bandwidth = self._links
+        overhead = self.hardware[sender].message_overhead + self.hardware[receiver].message_overhead
+        return float(latency[sender, receiver] + size / bandwidth[sender, receiver]) + overhead
 
-    def _copies(self, partition: Partition) -> list[tuple[float, int, int]]:
+    def _tied_copies(self, partition: Partition) -> list[tuple[float, int, int]]:
         """The size, the owner and the holder of every copy of a tied weight."""
         copies = []
         for tie in self.ties:
@@ -190,3 +218,10 @@ class Problem:
             owner, *others = dict.fromkeys(users)
             copies += [(tie.size, owner, holder) for holder in others]
         return copies
+
+
+def _at_both_ends(by_cut: NDArray[Any]) -> Floats:
+    """For each stage, the sum of the values at the cuts before and after it."""
+    padded = np.zeros(len(by_cut) + 2)
+    padded[1:-1] = by_cut
+    return padded[:-1] + padded[1:]

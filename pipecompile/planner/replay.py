@@ -1,4 +1,4 @@
-"""Plans from decisions that have been made: those in a file, or those of a plan for another batch."""
+"""Make plans from decisions that are already taken: those in a file, or those of a plan for another batch."""
 
 from __future__ import annotations
 
@@ -12,12 +12,21 @@ import numpy as np
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.plan import HOST_ACTIONS, MAX_TASKS, Plan, Task
+from pipecompile.planner.candidate import (
+    ONE_AT_A_TIME,
+    PRIORITY_RULES,
+    Candidate,
+    FitPolicy,
+    FixedOrder,
+    PriorityRule,
+    keys_of,
+)
 from pipecompile.planner.engine import engine_for
-from pipecompile.planner.evaluation import Candidate, FixedOrder, Outcome, Priority, Saving, Script, keys_of
+from pipecompile.planner.evaluation import Decisions, Simulation
+from pipecompile.planner.fitting import MemoryFitter
 from pipecompile.planner.problem import FORWARD_ONLY, KIND_NAMES, SPLIT, Partition, Problem
-from pipecompile.planner.saving import Saver
-from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.planner.search import ONE_AT_A_TIME, PRIORITIES, best_of
+from pipecompile.planner.schedules import SCHEDULES, Schedule
+from pipecompile.planner.search import best_of
 from pipecompile.planner.simulator import Floats, sum_by_rank
 
 
@@ -30,23 +39,21 @@ def replay(
 
 def replayed(
     problem: Problem, partition: Partition, orders: Sequence[Sequence[Task]], name: str, recomputed: Sequence[int]
-) -> Outcome:
-    names = _check_orders(orders, partition.placement, problem.microbatches)
-    if len(names) == FORWARD_ONLY and any(recomputed):
+) -> Simulation:
+    """The simulation behind `replay`."""
+    kinds = _check_orders(orders, partition.placement, problem.microbatches)
+    if len(kinds) == FORWARD_ONLY and any(recomputed):
         raise PlanError("it recomputes layers, but has no backward tasks")
-    keys = keys_of(orders, len(names), len(partition.placement), problem.microbatches)
-    steps = np.array([row for rank, order in enumerate(orders) for row in _host_steps(rank, order)], np.int64)
-    script = Script(np.array(recomputed) if any(recomputed) else None, None, steps.reshape(-1, 5))
-    outcome = Outcome(problem, Candidate(partition, FixedOrder(name, keys)), engine_for(keys.size), script)
-    if outcome.stuck:
-        started = zip(*np.unravel_index(outcome.times.started, keys.shape), strict=True)
-        done = {Task(names[kind], stage, microbatch) for kind, stage, microbatch in started}
-        waiting = [next((task for task in order if task.kind in names and task not in done), None) for order in orders]
-        places = [f"rank {rank} at {task}" for rank, task in enumerate(waiting) if task]
-        raise PlanError(
-            f"the order would deadlock, with {', '.join(places[:4])}: each waits for a task that comes later"
-        )
-    return outcome
+    keys = keys_of(orders, len(kinds), len(partition.placement), problem.microbatches)
+    rows = [row for rank, order in enumerate(orders) for row in _host_steps(rank, order)]
+    decisions = Decisions(
+        recomputed=np.array(recomputed) if any(recomputed) else None,
+        host_steps=np.array(rows, np.int64).reshape(-1, 5),
+    )
+    simulation = Simulation(problem, Candidate(partition, FixedOrder(name, keys)), engine_for(keys.size), decisions)
+    if simulation.stuck:
+        raise _deadlock(simulation, orders, kinds)
+    return simulation
 
 
 def adapted(plan: Plan, microbatches: int, training: bool) -> Plan:
@@ -60,71 +67,88 @@ def adapted(plan: Plan, microbatches: int, training: bool) -> Plan:
         fewer = [[task for task in order if task.microbatch < microbatches] for order in plan.orders()]
         return replace(replay(problem, partition, fewer, plan.schedule, plan.recomputed), binding=plan.binding)
 
-    orders: Sequence[Priority | FixedOrder] = [*PRIORITIES, ONE_AT_A_TIME]
-    if not training:
-        orders = [Priority(pace=1.0, lag=0.0, window=math.inf, w_gap=0.0, kinds=FORWARD_ONLY)]
-    elif (schedule := SCHEDULES.get(plan.schedule)) and _is_placed_as(plan, plan.schedule):
-        orders = [FixedOrder(plan.schedule, schedule.keys(plan.ranks, len(plan.stages) // plan.ranks, microbatches))]
-    candidates, saver = [Candidate(partition, order) for order in orders], Saver(problem)
+    orders = _orders_to_try(plan, microbatches, training)
     if training and (plan.recomputed or plan.host_steps):
-        saver, budget = Saver.like(plan, problem), _unsaved_peak(plan, problem, partition)
-        candidates = [Candidate(partition, order, budget, Saving(0.0, bool(plan.host_steps))) for order in orders]
+        fitter = MemoryFitter.like(plan, problem)
+        budget, policy = _room_for_in_flight(plan, problem, partition), FitPolicy(0.0, bool(plan.host_steps))
+    else:
+        fitter, budget, policy = MemoryFitter(problem), None, None
     engine = engine_for(len(orders) * SPLIT * len(plan.stages) * microbatches)
-    outcomes = [saver.apply(saver.simulate(candidate, engine)) for candidate in candidates]
-    best = best_of(outcomes) or outcomes[-1]
+    tried = [fitter.fit(fitter.simulate(Candidate(partition, order, budget, policy), engine)) for order in orders]
+    best = best_of(tried) or tried[-1]
     if best.stuck:  # the costs are for another size of micro-batch, so the limit cannot be held against this one
         return adapted(replace(plan, hardware=unlimited(plan.hardware)), microbatches, training)
     return replace(best.plan(), binding=plan.binding)
 
 
 def unlimited(hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
-    return tuple(replace(each, memory=math.inf) for each in hardware)
+    return tuple(replace(device, memory=math.inf) for device in hardware)
 
 
-def _unsaved_peak(plan: Plan, problem: Problem, partition: Partition) -> Floats:
-    """Room for as many micro-batches as the plan has in flight."""
+def _orders_to_try(plan: Plan, microbatches: int, training: bool) -> Sequence[PriorityRule | FixedOrder]:
+    if not training:
+        return [PriorityRule(pace=1.0, lag=0.0, window=math.inf, w_gap=0.0, kinds=FORWARD_ONLY)]
+    schedule = SCHEDULES.get(plan.schedule)
+    if schedule is not None and _is_placed_as(plan, schedule):
+        return [FixedOrder(plan.schedule, schedule.keys(plan.ranks, len(plan.stages) // plan.ranks, microbatches))]
+    return [*PRIORITY_RULES, ONE_AT_A_TIME]
+
+
+def _room_for_in_flight(plan: Plan, problem: Problem, partition: Partition) -> Floats:
+    """Per rank, the activations of as many micro-batches as the plan has in flight, were they all kept."""
     stages, _ = problem.stages(partition, SPLIT)
     now, most = np.zeros((2, len(plan.stages)))
     for event in plan.timeline:
-        now[event.stage] += (event.kind == "F") - event.kind.endswith("W")
+        if event.kind == "F":
+            now[event.stage] += 1
+        elif event.kind in ("W", "BW"):
+            now[event.stage] -= 1
         most[event.stage] = max(most[event.stage], now[event.stage])
     return sum_by_rank(stages, most * np.maximum(stages.saved, stages.kept))
 
 
-def _is_placed_as(plan: Plan, name: str) -> bool:
-    schedule, (chunks, rest) = SCHEDULES[name], divmod(len(plan.stages), plan.ranks)
-    return (
-        not rest
-        and schedule.chunks in (None, chunks)
-        and plan.placement == schedule.place(plan.ranks, len(plan.stages))
-    )
+def _is_placed_as(plan: Plan, schedule: Schedule) -> bool:
+    chunks, rest = divmod(len(plan.stages), plan.ranks)
+    if rest or schedule.chunks not in (None, chunks):
+        return False
+    return plan.placement == schedule.place(plan.ranks, len(plan.stages))
+
+
+def _deadlock(simulation: Simulation, orders: Sequence[Sequence[Task]], kinds: Sequence[str]) -> PlanError:
+    started = zip(*np.unravel_index(simulation.times.started, simulation.times.ends.shape), strict=True)
+    done = {Task(kinds[kind], stage, microbatch) for kind, stage, microbatch in started}
+    places = []
+    for rank, order in enumerate(orders):
+        if waiting := next((task for task in order if task.kind in kinds and task not in done), None):
+            places.append(f"rank {rank} at {waiting}")
+    return PlanError(f"the order would deadlock, with {', '.join(places[:4])}: each waits for a task that comes later")
 
 
 def _host_steps(rank: int, order: Sequence[Task]) -> Iterator[tuple[int, ...]]:
-    """As rows for the simulator. Between an F and its B come all three actions, in order, or none."""
-    taken: dict[tuple[int, int], int] = {}
+    """A rank's host steps, as rows for the simulator. Between an F and its B come all three actions, in order, or none."""
+    taken: dict[tuple[int, int], int] = {}  # by stage and micro-batch, how many actions have come since the F
     position = 0
     for task in order:
-        parcel = task.stage, task.microbatch
+        buffer = task.stage, task.microbatch
         if task.kind in HOST_ACTIONS:
-            if taken.get(parcel) != HOST_ACTIONS.index(task.kind):
+            if taken.get(buffer) != HOST_ACTIONS.index(task.kind):
                 raise PlanError(f"rank {rank} has {task} out of turn; the order is F, {', '.join(HOST_ACTIONS)}, B")
-            yield rank, position, taken[parcel], *parcel
-            taken[parcel] += 1
+            yield rank, position, taken[buffer], *buffer
+            taken[buffer] += 1
             continue
         position += 1
         if task.kind == "F":
-            taken[parcel] = 0
-        elif task.kind != "W" and taken.get(parcel, 0) in (0, len(HOST_ACTIONS)):
-            taken.pop(parcel, None)
+            taken[buffer] = 0
+        elif task.kind != "W" and taken.get(buffer, 0) in (0, len(HOST_ACTIONS)):
+            taken.pop(buffer, None)
         elif task.kind != "W":
-            raise PlanError(f"rank {rank} has {task} before {Task(HOST_ACTIONS[taken[parcel]], *parcel)}")
-    if unused := [parcel for parcel, count in taken.items() if count]:
+            raise PlanError(f"rank {rank} has {task} before {Task(HOST_ACTIONS[taken[buffer]], *buffer)}")
+    if unused := [buffer for buffer, count in taken.items() if count]:
         raise PlanError(f"rank {rank} has {Task('offload', *unused[0])}, but no backward task for it")
 
 
 def _check_orders(orders: Sequence[Sequence[Task]], placement: Sequence[int], microbatches: int) -> tuple[str, ...]:
-    """Returns the kinds of task."""
+    """Raise unless every task comes once, on its rank and in the order of micro-batches. Returns their kinds."""
     used = {task.kind for order in orders for task in order}.difference(HOST_ACTIONS)
     kinds = next((names for names in KIND_NAMES.values() if used <= set(names)), None)
     if kinds is None:

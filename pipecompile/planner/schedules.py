@@ -1,6 +1,11 @@
-"""The named schedules: where each puts the stages, and the order of one rank's tasks.
+"""The named schedules: where each puts the stages, and in what order a rank runs its tasks.
 
-An order may list more micro-batches than there are. The extra ones are dropped, which keeps any order valid.
+To add one, write a function `(rank, ranks, chunks, microbatches)` that yields the rank's tasks, and enter it in
+`SCHEDULES` at the end of this file. The options, the command line, plan files, the search and the tests all read that
+table, and the runtime needs no change.
+
+`chunks` is the number of stages per rank. Each stage must take its micro-batches in order. An order may list more
+micro-batches than there are: the extra ones are dropped, which keeps any order valid.
 """
 
 from __future__ import annotations
@@ -11,20 +16,23 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, product
 
+import numpy as np
+
+from pipecompile.errors import PlanError
 from pipecompile.ir.plan import Task
 from pipecompile.planner import v_half
-from pipecompile.planner.evaluation import keys_of
-from pipecompile.planner.problem import FUSED, SPLIT
+from pipecompile.planner.candidate import keys_of
+from pipecompile.planner.problem import FUSED, KIND_NAMES, SPLIT
 from pipecompile.planner.simulator import Floats
 
 
 def looped(ranks: int, stages: int) -> tuple[int, ...]:
-    """0 1 2 0 1 2"""
+    """The rank of each stage, round and round: 0 1 2 0 1 2."""
     return tuple(stage % ranks for stage in range(stages))
 
 
 def zigzag(ranks: int, stages: int) -> tuple[int, ...]:
-    """0 1 2 2 1 0"""
+    """The rank of each stage, there and back in a V: 0 1 2 2 1 0."""
     return tuple(min(stage % (2 * ranks), (-1 - stage) % (2 * ranks)) for stage in range(stages))
 
 
@@ -56,20 +64,31 @@ def zero_bubble(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterat
 
 
 def interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
-    """1F1B over several stages per rank. Micro-batches go in groups of `ranks`, through one chunk after another."""
+    """1F1B over several stages per rank. Micro-batches go in groups of `ranks`, through one chunk after another.
+
+    With two ranks and two chunks, rank 0 has stages 0 and 2. Its forwards, as stage.micro-batch, are
+
+    F0.0 F0.1 F2.0 F2.1 | F0.2 F0.3 F2.2 F2.3
+    """
     warm_up = 2 * (ranks - 1 - rank) + (chunks - 1) * ranks
     return _in_groups(rank, ranks, chunks, microbatches, ranks, {"F": 0, "BW": warm_up})
 
 
 def gis(rank: int, ranks: int, chunks: int, microbatches: int, share: float = 1.0) -> Iterator[Task]:
-    """Interleaved with the shortest warm-up and W split off. Smaller groups, down to half the ranks, hold less."""
+    """PipeOffload's generalized interleaved schedule: the shortest warm-up, and W split off.
+
+    A group has `share` micro-batches per rank. Smaller groups, down to a share of a half, hold less memory.
+    """
     group = math.ceil(share * ranks)
     warm_up = ranks - 1 - rank + (chunks - 1) * group
     return _in_groups(rank, ranks, chunks, microbatches, group, {"F": 0, "B": warm_up, "W": warm_up})
 
 
 def pipe_offload(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
-    """One pattern, repeated for every micro-batch, in which a rank's first chunks hold their activations longest."""
+    """PipeOffload's order: one pattern of time slots, repeated for every micro-batch.
+
+    A rank's first chunks hold their activations longest, so those are the ones worth offloading.
+    """
     half = math.ceil(ranks / 2)
     offsets = [3 * half * chunk + 3 * (chunk // (chunks // math.gcd(chunks, half))) for chunk in range(chunks)]
     turn = offsets[-1] + 3 * (ranks - 1 - rank) + 1
@@ -82,7 +101,11 @@ def pipe_offload(rank: int, ranks: int, chunks: int, microbatches: int) -> Itera
 
 
 def zbv(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
-    """ZB-V: fill the memory of 1F1B with forwards on the way down the V and up, then repeat F B W for each stage."""
+    """ZB-V: fill the memory of 1F1B with forwards on the way down the V and up, then repeat F B W for each stage.
+
+    rank 0  stage 0                 stage 3
+    rank 1          stage 1 stage 2
+    """
     down, up = rank, 2 * ranks - 1 - rank
     pattern = [("F", down)] * (2 * (ranks - rank) - 1) + [("F", up), ("F", down)] * rank
     pattern += [("F", up), ("B", up), ("W", up)] * (ranks - rank)
@@ -92,6 +115,7 @@ def zbv(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]
 
 
 def half_memory_v(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+    """V-Half. Its ranks' orders depend on each other, so `v_half.py` makes them together."""
     return iter(v_half.orders(ranks, microbatches)[rank])
 
 
@@ -115,19 +139,30 @@ def _staggered(stage: int, microbatches: int, lags: dict[str, int]) -> Iterator[
 
 @dataclass(frozen=True)
 class Schedule:
+    """An entry of `SCHEDULES`."""
+
     order: Callable[[int, int, int, int], Iterator[Task]]
+    """From (rank, ranks, chunks, microbatches) to that rank's tasks."""
     kinds: int
+    """FUSED if the tasks are F and BW, and SPLIT if they are F, B and W."""
     chunks: int | None = 1
     """Stages per rank. None if any number will do."""
     place: Callable[[int, int], tuple[int, ...]] = looped
+    """From (ranks, stages) to the rank of each stage."""
     in_flight: Callable[[int], int] | None = None
-    """If given, tasks may move into idle time while a rank holds at most this many micro-batches, by the ranks."""
+    """If given, tasks may move into idle time. From the number of ranks to the micro-batches that a rank may hold."""
     offloads: float = 0.0
     """The share of each rank's stages, from its first, that are offloaded whatever the memory limit."""
 
     def keys(self, ranks: int, chunks: int, microbatches: int) -> Floats:
+        """The order as the simulator takes it."""
         orders = (self.order(rank, ranks, chunks, microbatches) for rank in range(ranks))
-        return keys_of(orders, self.kinds, ranks * chunks, microbatches)
+        keys = keys_of(orders, self.kinds, ranks * chunks, microbatches)
+        if np.isnan(keys).any():
+            kind, stage, microbatch = np.argwhere(np.isnan(keys))[0].tolist()
+            task = Task(KIND_NAMES[self.kinds][kind], stage, microbatch)
+            raise PlanError(f"the schedule {self.order!r} never runs {task}. Check its order and its `kinds`.")
+        return keys
 
 
 SCHEDULES = {

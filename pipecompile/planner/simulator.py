@@ -1,8 +1,9 @@
-"""The one simulator. It runs each rank's tasks in the order of their keys, with as much freedom as a policy allows.
+"""The simulator: it runs each rank's tasks in the order of their keys, with as much freedom as a policy allows.
 
-With no freedom it replays a fixed order; with some it is the list scheduler that the search steers. The functions
-here use only numbers and arrays, so that `engine` can compile them.
-Arrays of tasks are indexed [kind, stage, micro-batch]. Micro-batches pass through each stage in order.
+With no freedom it replays a fixed order, and with some it is the list scheduler that the search steers.
+
+Arrays of tasks are indexed [kind, stage, micro-batch], and micro-batches pass through each stage in order. `run_loop`
+and what it calls use only numbers and arrays, and make no new array, so that `engine` can compile them.
 """
 
 from __future__ import annotations
@@ -18,32 +19,41 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 F, B, W = 0, 1, 2
 OFFLOAD, RELEASE, RELOAD = 0, 1, 2
-"""As in HOST_ACTIONS. An array of host steps has a row for each, rank by rank, with these columns:"""
+"""As in HOST_ACTIONS."""
 RANK, POSITION, ACTION, STAGE, MICROBATCH = range(5)
+"""The columns of an array of host steps. It has a row for each step, rank by rank."""
 NO_STEPS = np.zeros((0, 5), np.int64)
-LANE = RELEASE
-"""A copy needs its switch's way out or back, and its rank's lane. Tables of these have rows OFFLOAD, LANE, RELOAD."""
+COPY_STREAM = RELEASE
+"""A copy needs its rank's copy stream, and its switch's path to the host (OFFLOAD) or back (RELOAD).
+
+Tables of these three resources use the row of RELEASE, which copies nothing, for the stream.
+"""
 
 
 class Stages(NamedTuple):
-    """A cut and placed model."""
+    """A cut and placed model, as arrays by stage. Sizes and times are per micro-batch, as in `LayerCost`."""
 
     rank: Ints
     duration: Floats
     """[kind, stage]. Without a row for W, B includes it; without a row for B either, there is no backward pass."""
     saved: Floats
+    """The bytes that B reads."""
     kept: Floats
+    """The bytes held from B to W."""
     working: Floats
+    """The bytes of temporaries."""
     stored: Floats
-    """What F leaves behind: all that is saved, or what recomputing it needs."""
-    redo: Floats
+    """The bytes that F leaves behind: all that is saved, or what recomputing it needs."""
+    recompute: Floats
     """The time of R, or -1 for a stage that recomputes nothing."""
     copy: Floats
-    """The time to move what is stored to the host or back, and below how long that keeps the rank from computing."""
+    """The time to move what is stored to the host or back."""
     copy_load: Floats
+    """How long such a copy keeps the rank from computing."""
     message: Floats
-    """The bytes, and below the times, of a message between a stage and the next. All are 0 within a rank."""
+    """The bytes of a message between a stage and the next. This and the next two are 0 within a rank."""
     wire: Floats
+    """How long the message occupies the link."""
     latency: Floats
     by_rank: Ints
     """The stages of rank r are by_rank[first[r] : first[r + 1]], in model order."""
@@ -51,13 +61,19 @@ class Stages(NamedTuple):
     switch: Ints
     """For each rank, the first of those that share its path to the host."""
 
+    @property
+    def redo(self) -> Floats:
+        return self.recompute
+
 
 class Times(NamedTuple):
+    """The result of a simulation."""
+
     starts: Floats
     ends: Floats
     started: Ints
     """The tasks' flat indices in the order in which they started. If they are fewer than all, the ranks are stuck."""
-    redo_starts: Floats
+    recompute_starts: Floats
     """[stage, micro-batch]"""
     copy_starts: Floats
     """For each host step."""
@@ -68,6 +84,8 @@ def sum_by_rank(stages: Stages, values: Floats) -> Floats:
 
 
 class Policy(NamedTuple):
+    """How far a rank may depart from the order of its keys. By default not at all."""
+
     window: float = 0.0
     """A rank that would wait may run a task whose key is up to this much higher."""
     w_gap: float = -1.0
@@ -77,24 +95,34 @@ class Policy(NamedTuple):
 
 
 class _Progress(NamedTuple):
+    """The state of a simulation. Arrays are by rank, unless they say otherwise."""
+
     ready: Floats
-    """When each task's input is there."""
+    """[kind, stage, micro-batch]: when the task's input is there."""
     following: Ints
     """[kind, stage]: the next micro-batch."""
     room: Floats
+    """What is left of the budget."""
     free_at: Floats
     wake: Floats
+    """When the rank next looks for something to do."""
     link_free_at: Floats
+    """[sender, receiver]"""
     copied_at: Floats
+    """[stage, micro-batch]: when the latest copy to or from the host ends."""
     path_free_at: Floats
+    """[OFFLOAD, COPY_STREAM or RELOAD, rank]"""
     position: Ints
+    """How many tasks the rank has run."""
     next_step: Ints
+    """The row of its next host step."""
 
 
 def run(loop: Callable[..., int], stages: Stages, keys: Floats, policy: Policy, budget: Floats, steps: Ints) -> Times:
-    """No rank starts a task that would take its activations above `budget`, were none recomputed or offloaded.
+    """Simulate a step. No rank starts a task that would take its activations above `budget`.
 
-    `loop` is `run_loop`, compiled or not. The arrays are made here, since numba would take seconds to learn how.
+    The budget counts activations as if none were recomputed or offloaded. `loop` is `run_loop`, compiled or not. The
+    arrays are made here, since numba would take seconds to compile that.
     """
     kinds, count, microbatches = keys.shape
     ranks = len(budget)
@@ -113,21 +141,23 @@ def run(loop: Callable[..., int], stages: Stages, keys: Floats, policy: Policy, 
     progress.ready[F, 0, :microbatches] = 0.0
     starts, ends, started = np.zeros(keys.shape), np.zeros(keys.shape), np.empty(keys.size, np.int64)
     times = Times(starts, ends, started, np.zeros((count, microbatches)), np.zeros(len(steps)))
-    return times._replace(started=started[: loop(stages, keys, policy, steps, progress, times)])
+    done = loop(stages, keys, policy, steps, progress, times)
+    return times if done == keys.size else times._replace(started=started[:done])
 
 
 def first_steps(steps: Ints, ranks: int) -> Ints:
+    """For each rank, the row of its first host step."""
     return steps[:, RANK].searchsorted(np.arange(ranks)) if len(steps) else np.zeros(ranks, np.int64)
 
 
 def run_loop(stages: Stages, keys: Floats, policy: Policy, steps: Ints, progress: _Progress, times: Times) -> int:
-    """Returns how many tasks have run.
+    """Let the rank that wakes first take its next step, until none will wake again. Returns how many tasks have run.
 
     R runs just before its B, as soon as the rank is free, and so may not have to wait for the gradient.
     """
     kinds, count, microbatches = keys.shape
     ready, following, room, free_at, wake, link_free_at, copied_at, path_free_at, position, next_step = progress
-    starts, ends, started, redo_starts, copy_starts = times
+    starts, ends, started, recompute_starts, copy_starts = times
     done = 0
     while True:
         rank = 0
@@ -137,12 +167,14 @@ def run_loop(stages: Stages, keys: Floats, policy: Policy, steps: Ints, progress
         now = wake[rank]
         if now == math.inf:
             return done
+
         if is_due(steps, next_step[rank], rank, position[rank]):
             step = next_step[rank]
             next_step[rank] += 1
             copy_starts[step], free_at[rank] = _host_step(stages, steps[step], now, copied_at, path_free_at)
             wake[rank] = free_at[rank]
             continue
+
         kind, stage, wake[rank] = _choose(stages, keys, policy, ready, following, rank, now, room[rank])
         if kind < 0:
             continue
@@ -152,12 +184,13 @@ def run_loop(stages: Stages, keys: Floats, policy: Policy, steps: Ints, progress
         done += 1
         position[rank] += 1
         if kind == B:
-            redo_starts[stage, microbatch] = max(free_at[rank], copied_at[stage, microbatch])
-            now = max(now, redo_starts[stage, microbatch] + max(stages.redo[stage], 0.0))
+            recompute_starts[stage, microbatch] = max(free_at[rank], copied_at[stage, microbatch])
+            now = max(now, recompute_starts[stage, microbatch] + max(stages.recompute[stage], 0.0))
         starts[kind, stage, microbatch] = now
         end = ends[kind, stage, microbatch] = free_at[rank] = wake[rank] = now + stages.duration[kind, stage]
         room[rank] -= _growth(stages, kind, stage)
 
+        # The last stage's F makes its B ready, and any B its W. Otherwise a message does.
         if kind + 1 < kinds and (kind == B or stage == count - 1):
             ready[kind + 1, stage, microbatch] = end
         target = target_of(kind, stage, count)
@@ -169,6 +202,7 @@ def run_loop(stages: Stages, keys: Floats, policy: Policy, steps: Ints, progress
 
 
 def is_due(steps: Ints, step: int, rank: int, position: int) -> bool:
+    """Whether this row is a host step that the rank takes after `position` tasks."""
     return step < len(steps) and steps[step, RANK] == rank and steps[step, POSITION] == position
 
 
@@ -178,9 +212,9 @@ def _host_step(stages: Stages, step: Ints, now: float, copied_at: Floats, path_f
     if action == RELEASE:
         return now, max(now, copied_at[stage, microbatch])
     switch = stages.switch[rank]
-    start = max(now, path_free_at[LANE, rank], path_free_at[action, switch])
+    start = max(now, path_free_at[COPY_STREAM, rank], path_free_at[action, switch])
     end = start + stages.copy[stage]
-    copied_at[stage, microbatch] = path_free_at[LANE, rank] = path_free_at[action, switch] = end
+    copied_at[stage, microbatch] = path_free_at[COPY_STREAM, rank] = path_free_at[action, switch] = end
     return start, now + stages.copy_load[stage]
 
 
@@ -188,41 +222,43 @@ def _choose(
     stages: Stages, keys: Floats, policy: Policy, ready: Floats, following: Ints, rank: int, now: float, room: float
 ) -> tuple[int, int, float]:
     """The kind and stage of the task that a rank starts now; or a kind of -1, and when it should look again."""
-    mine = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
+    own = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
     kinds, _, microbatches = keys.shape
 
     # A rank that may overtake keeps room for its oldest micro-batch's forward pass, or it could be stuck for ever.
-    oldest, reserved = following[F, mine[-1]], 0.0
+    oldest, reserved = following[F, own[-1]], 0.0
     if room < math.inf and policy.window > 0:
-        for stage in mine:
+        for stage in own:
             if following[F, stage] == oldest:
                 reserved += max(stages.saved[stage], stages.kept[stage])
 
-    first_key = best_key = weight_key = crowded_key = soonest = math.inf
+    # The lowest keys among the tasks that fit, those that are also ready, the movable Ws, and those that do not fit.
+    first_key = best_key = weight_key = too_large_key = math.inf
+    soonest = math.inf
     best_kind = best_stage = weight_stage = -1
-    for stage in mine:
+    for stage in own:
         for kind in range(kinds):
             microbatch = following[kind, stage]
             if microbatch == microbatches:
                 continue
-            key, at = keys[kind, stage, microbatch], ready[kind, stage, microbatch]
+            key, ready_at = keys[kind, stage, microbatch], ready[kind, stage, microbatch]
             if kind == W and policy.w_gap >= 0:
-                if at <= now and key < weight_key:
+                if ready_at <= now and key < weight_key:
                     weight_key, weight_stage = key, stage
             elif _growth(stages, kind, stage) + (reserved if kind == F and microbatch > oldest else 0.0) > room:
-                crowded_key = min(crowded_key, key)
+                too_large_key = min(too_large_key, key)
             else:
                 first_key = min(first_key, key)
-                if at > now:
-                    soonest = min(soonest, at)
+                if ready_at > now:
+                    soonest = min(soonest, ready_at)
                 elif key < best_key:
                     best_key, best_kind, best_stage = key, kind, stage
 
-    if weight_stage >= 0 and crowded_key < first_key:
+    if weight_stage >= 0 and too_large_key < first_key:  # a W frees memory for the task that is due
         return W, weight_stage, now
     if best_kind >= 0 and best_key <= first_key + policy.window:
         return best_kind, best_stage, now
-    w_gap = policy.w_gap if following[F, mine[0]] < microbatches else policy.late_w_gap
+    w_gap = policy.w_gap if following[F, own[0]] < microbatches else policy.late_w_gap
     if weight_stage >= 0 and soonest - now >= w_gap * stages.duration[W, weight_stage]:
         return W, weight_stage, now
     return -1, -1, soonest

@@ -44,7 +44,7 @@ _RECOMPUTED = {"all": REDO_ALL, "cheap": REDO_CHEAP}
 
 
 def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
-    """An older file is replaced whole or not at all."""
+    """Write a plan. An older file is replaced whole or not at all."""
     path = Path(path)
     lines = [f' "{key}": {_dump(value)}' for key, value in _encode(plan).items()]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
 
 
 def checked(plan: Plan) -> Plan:
-    """A Plan object may have been edited too."""
+    """Check a Plan object as if it came from a file, since it may have been edited too."""
     try:
         return _decode(json.loads(json.dumps(_encode(plan))))
     except (PlanError, AttributeError, IndexError, TypeError, ValueError) as error:
@@ -77,34 +77,42 @@ def checked(plan: Plan) -> Plan:
 
 
 def _encode(plan: Plan) -> dict[str, Any]:
-    binding = plan.binding
     stages = zip(plan.stages, plan.placement, strict=True)
-    recomputed = {key: [at for at, each in enumerate(plan.recomputed) if each == n] for key, n in _RECOMPUTED.items()}
-    return {
+    document: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "schedule": plan.schedule,
         "microbatches": plan.microbatches,
         "stages": [{"start": stage.start, "stop": stage.stop, "rank": rank} for stage, rank in stages],
         "orders": [" ".join(map(str, order)) for order in plan.orders()],
-        **({"recomputed": recomputed} if plan.recomputed else {}),
-        **({"correction": plan.correction} if plan.correction else {}),
-        "hardware": [_without_defaults(each) for each in plan.hardware],
-        "layers": [_without_defaults(each) for each in plan.layers],
-        "ties": [dataclasses.asdict(tie) for tie in plan.ties],
-        "model": binding
-        and {
-            "sizes": dict(binding.sizes),
-            "optimizer_bytes": binding.optimizer_bytes,
-            "parameters": binding.parameters,
-            "cuts": [cut._asdict() for cut in binding.cuts],
-            **({"splits": dict(binding.splits)} if binding.splits else {}),
-        },
     }
+    if plan.recomputed:
+        document["recomputed"] = {}
+        for key, wanted in _RECOMPUTED.items():
+            document["recomputed"][key] = [layer for layer, level in enumerate(plan.recomputed) if level == wanted]
+    if plan.correction:
+        document["correction"] = plan.correction
+    document["hardware"] = list(map(_without_defaults, plan.hardware))
+    document["layers"] = list(map(_without_defaults, plan.layers))
+    document["ties"] = list(map(dataclasses.asdict, plan.ties))
+    document["model"] = plan.binding and _encode_binding(plan.binding)
+    return document
+
+
+def _encode_binding(binding: Binding) -> dict[str, Any]:
+    model = {
+        "sizes": dict(binding.sizes),
+        "optimizer_bytes": binding.optimizer_bytes,
+        "parameters": binding.parameters,
+        "cuts": [cut._asdict() for cut in binding.cuts],
+    }
+    if binding.splits:
+        model["splits"] = dict(binding.splits)
+    return model
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:
-    """Among the defaults are the infinities, which JSON cannot hold."""
+    """A dataclass's fields that differ from their defaults. That leaves out the infinities, which JSON cannot hold."""
     values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
     return {field.name: value for field, value in values if value != field.default}
 
@@ -136,7 +144,7 @@ def _decode(document: Any) -> Plan:
         raise PlanError(f'it does not say "format": "{FORMAT}"')
     if _integer(document.get("version"), "version", 1, 10**9) > VERSION:
         raise PlanError(f"it has version {document['version']}, and needs a newer pipecompile than this one")
-    _record(document, "the file", _KEYS + _OPTIONAL_KEYS, _KEYS)
+    _check_object(document, "the file", _KEYS + _OPTIONAL_KEYS, _KEYS)
     if document["schedule"] not in ("auto", *SCHEDULES):
         raise PlanError(f"schedule is {document['schedule']!r}, not one of auto, {', '.join(SCHEDULES)}")
 
@@ -148,9 +156,9 @@ def _decode(document: Any) -> Plan:
     orders = [_order(*entry) for entry in _entries(document, "orders", len(hardware), len(hardware))]
     problem = Problem(layers, hardware, microbatches, ties, _correction(document, len(hardware)))
     plan = replay(problem, partition, orders, document["schedule"], _recomputed(document, len(layers)))
-    for rank, (peak, each) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
-        if peak > each.memory * (1 + 1e-12):
-            raise PlanError(f"rank {rank} would need {format_bytes(peak)}, and has {format_bytes(each.memory)}")
+    for rank, (peak, device) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
+        if peak > device.memory * (1 + 1e-12):
+            raise PlanError(f"rank {rank} would need {format_bytes(peak)}, and has {format_bytes(device.memory)}")
     model = document["model"]
     return dataclasses.replace(plan, binding=None if model is None else _binding(model, len(layers)))
 
@@ -158,7 +166,7 @@ def _decode(document: Any) -> Plan:
 def _partition(document: dict[str, Any], layers: int, ranks: int) -> Partition:
     bounds, placement = [0], []
     for stage, place in _entries(document, "stages", 1, layers):
-        _record(stage, place, ("start", "stop", "rank"))
+        _check_object(stage, place, ("start", "stop", "rank"))
         if _integer(stage["start"], f"{place}.start", 0, layers) != bounds[-1]:
             raise PlanError(f"{place} starts at layer {stage['start']}, but the stages before it end at {bounds[-1]}")
         bounds.append(_integer(stage["stop"], f"{place}.stop", bounds[-1] + 1, layers))
@@ -181,7 +189,7 @@ def _order(text: Any, place: str) -> list[Task]:
 
 def _recomputed(document: dict[str, Any], layers: int) -> list[int]:
     levels, given = [KEEP] * layers, document.get("recomputed", {})
-    _record(given, "recomputed", list(_RECOMPUTED), required=())
+    _check_object(given, "recomputed", list(_RECOMPUTED), required=())
     for key in given:
         for layer, place in _entries(given, key, 0, layers, "recomputed"):
             if levels[_integer(layer, place, 0, layers - 1)] != KEEP:
@@ -199,13 +207,13 @@ def _correction(document: dict[str, Any], ranks: int) -> tuple[float, ...]:
 
 
 def _tie(tie: Any, place: str, layers: int) -> Tie:
-    _record(tie, place, ("layers", "size"))
+    _check_object(tie, place, ("layers", "size"))
     users = tuple(_integer(*entry, 0, layers - 1) for entry in _entries(tie, "layers", 2, layers, place))
     return Tie(users, _integer(tie["size"], f"{place}.size", 0, 2**62))
 
 
 def _binding(model: Any, layers: int) -> Binding:
-    _record(model, "model", (*_MODEL_KEYS, "splits"), _MODEL_KEYS)
+    _check_object(model, "model", (*_MODEL_KEYS, "splits"), _MODEL_KEYS)
     sizes, optimizer_bytes = model["sizes"], model["optimizer_bytes"]
     if not isinstance(sizes, dict) or not {"b", "batch"} <= sizes.keys():
         raise PlanError("model.sizes must be an object with b, batch and any lengths")
@@ -218,7 +226,7 @@ def _binding(model: Any, layers: int) -> Binding:
         parameters.append((_text(entry[0], place), tuple(_integer(size, place, 0, 2**62) for size in entry[1])))
     cuts = []
     for cut, place in _entries(model, "cuts", layers - 1, layers - 1, "model"):
-        _record(cut, place, Cut._fields)
+        _check_object(cut, place, Cut._fields)
         names = [None if cut[key] is None else _text(cut[key], f"{place}.{key}") for key in ("after", "before")]
         module, operator = (_text(cut[key], f"{place}.{key}") for key in ("module", "operator"))
         cuts.append(Cut(module, operator, _integer(cut["occurrence"], f"{place}.occurrence", 0, 10**9), *names))
@@ -239,11 +247,11 @@ def _splits(model: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[
             raise PlanError(f"model.splits.{name} must rise from 0 to {rows}, the parameter's number of rows")
         splits[name] = tuple(bounds)
         if taken := [shard.label for shard in shards_of(name, splits) if shard.label in shapes]:
-            raise PlanError(f"a piece in model.splits would be called {taken[0]}, as a parameter is")
+            raise PlanError(f"a shard in model.splits would be called {taken[0]}, as a parameter is")
     return tuple(splits.items())
 
 
-def _record(value: Any, place: str, keys: Sequence[str], required: Sequence[str] | None = None) -> None:
+def _check_object(value: Any, place: str, keys: Sequence[str], required: Sequence[str] | None = None) -> None:
     if not isinstance(value, dict):
         raise PlanError(f"{place} must be an object with {', '.join(keys)}")
     if unknown := [key for key in value if key not in keys]:
@@ -254,7 +262,8 @@ def _record(value: Any, place: str, keys: Sequence[str], required: Sequence[str]
 
 def _instance(kind: Any, value: Any, place: str) -> Any:
     fields = dataclasses.fields(kind)
-    _record(value, place, [f.name for f in fields], [f.name for f in fields if f.default is dataclasses.MISSING])
+    required = [field.name for field in fields if field.default is dataclasses.MISSING]
+    _check_object(value, place, [field.name for field in fields], required)
     try:
         return kind(**value)
     except (TypeError, ValueError, OverflowError) as error:
@@ -262,10 +271,11 @@ def _instance(kind: Any, value: Any, place: str) -> Any:
 
 
 def _entries(owner: dict[str, Any], key: str, least: int, most: int, prefix: str = "") -> Iterator[tuple[Any, str]]:
-    """A list's items, each with its place in the file."""
+    """A list's items, device with its place in the file."""
     items, place = owner[key], f"{prefix}.{key}".lstrip(".")
     if not isinstance(items, list) or not least <= len(items) <= most:
-        raise PlanError(f"{place} must be a list of {least if least == most else f'{least} to {most}'} items")
+        count = least if least == most else f"{least} to {most}"
+        raise PlanError(f"{place} must be a list of {count} items")
     return ((item, f"{place}[{index}]") for index, item in enumerate(items))
 
 

@@ -38,7 +38,9 @@ def _pattern(ranks: int, microbatches: int) -> list[tuple[int, int, Task]]:
         down, up = rank, 2 * ranks - 1 - rank
         first = {("F", down): 2 * rank, ("F", up): 3 * ranks - 2 - rank}
         first |= {("B", up): turn - 1 + 2 * rank, ("B", down): turn + 3 * ranks - 2 - rank}
-        pattern += [(at + PERIOD * j, rank, Task(*step, j)) for step, at in first.items() for j in range(microbatches)]
+        for (kind, stage), slot in first.items():
+            for microbatch in range(microbatches):
+                pattern.append((slot + PERIOD * microbatch, rank, Task(kind, stage, microbatch)))
     return sorted(pattern)
 
 
@@ -47,10 +49,13 @@ class _Grid:
 
     def __init__(self, room: int) -> None:
         self._room = room
+        """How many more forwards the rank can take before it has to free memory."""
         self._room_from = self._end = 0
         self._slots: dict[int, Task] = {}
         self._after: dict[tuple[str, int], int] = {}
+        """By kind and stage, the slot after the latest such task."""
         self._weights: deque[tuple[Task, int]] = deque()
+        """The Ws that are not placed yet, each with its earliest slot."""
 
     def add(self, task: Task, earliest: int, may_overtake: bool) -> int:
         """Place an F or a B, and return the slot after it."""

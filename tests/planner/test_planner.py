@@ -14,12 +14,12 @@ from benchmarks.validator import validate
 from pipecompile import Hardware, LayerCost, PlanError, plan_layers
 from pipecompile.ir.costs import Tie
 from pipecompile.planner import engine, planning
+from pipecompile.planner.candidate import PRIORITY_RULES, Candidate
+from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.cuts import balanced_cuts
-from pipecompile.planner.evaluation import Candidate, Outcome
+from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.planner.search import PRIORITIES
-from pipecompile.planner.starts import Constraints
 
 UNIT = LayerCost(1, 1, 1, saved_bytes=2, kept_bytes=1)
 
@@ -142,9 +142,9 @@ def test_both_engines_agree():
     generator = random.Random(2)
     hardware = tuple(replace(each, memory=90) for each in random_hardware(generator, 3))
     problem = Problem(tuple(random_layers(generator, 9)), hardware, 7)
-    for priority in PRIORITIES:
-        candidate = Candidate(Partition((0, 2, 3, 5, 8, 9), (0, 1, 2, 0, 1)), priority)
-        slow, fast = (Outcome(problem, candidate, each) for each in (engine.INTERPRETED, engine.compiled()))
+    for rule in PRIORITY_RULES:
+        candidate = Candidate(Partition((0, 2, 3, 5, 8, 9), (0, 1, 2, 0, 1)), rule)
+        slow, fast = (Simulation(problem, candidate, each) for each in (engine.INTERPRETED, engine.compiled()))
         assert not slow.stuck and np.array_equal(slow.times.ends, fast.times.ends) and slow.peak == fast.peak
 
 

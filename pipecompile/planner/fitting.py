@@ -1,0 +1,146 @@
+"""Fit a simulated order into the memory limit, by recomputation and then offload. The order stays as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pipecompile.ir.plan import REDO_ALL, Plan
+from pipecompile.planner.candidate import Candidate, FitPolicy
+from pipecompile.planner.constraints import Constraints
+from pipecompile.planner.engine import Engine
+from pipecompile.planner.evaluation import Decisions, Simulation
+from pipecompile.planner.offloading import Buffers, RankTasks
+from pipecompile.planner.problem import Problem
+from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.planner.selective_checkpointing import RecomputeSteps, cheapest_first, least_recomputed
+from pipecompile.planner.simulator import COPY_STREAM, NO_STEPS, B, F, Floats, Ints
+
+RESIDENT = 3
+"""With `offload=True` a rank holds this many of a stage's micro-batches: one in use, one leaving and one arriving."""
+ATTEMPTS = 3
+"""Fitting shifts the times, and with them the messages in flight, so it may have to be done again with less room."""
+
+OnWork = Callable[[Simulation, float], None]
+"""Is told of work that costs about as much as this simulation, so many times."""
+
+
+@dataclass(frozen=True)
+class MemoryFitter:
+    problem: Problem
+    recomputed: Ints | None = None
+    """Each layer's level, if that is not to be chosen."""
+    always_offloaded: float = 0.0
+    """The share of each rank's stages that are offloaded even if memory is not short."""
+    resident: float = math.inf
+    """The most micro-batches of a stage that stay on the device."""
+    offloadable_stages: Collection[int] | None = None
+    """None for all."""
+    on_work: OnWork = lambda simulation, repeats: None
+
+    @classmethod
+    def of(cls, problem: Problem, constraints: Constraints, on_work: OnWork) -> MemoryFitter:
+        recomputed = np.full(len(problem.layers), REDO_ALL) if constraints.recompute is True else None
+        schedule = SCHEDULES.get(constraints.schedule)
+        if constraints.offload and schedule is not None and schedule.offloads:
+            return cls(problem, recomputed, always_offloaded=schedule.offloads, on_work=on_work)
+        if constraints.offload is True:
+            return cls(problem, recomputed, always_offloaded=1.0, resident=RESIDENT, on_work=on_work)
+        return cls(problem, recomputed, on_work=on_work)
+
+    @classmethod
+    def like(cls, plan: Plan, problem: Problem) -> MemoryFitter:
+        """One that recomputes and offloads only what the plan does, so that the plan's stage code can be reused."""
+        recomputed = np.array(plan.recomputed) if plan.recomputed else None
+        return cls(problem, recomputed, always_offloaded=1.0, offloadable_stages=plan.offloaded_stages)
+
+    def simulate(self, candidate: Candidate, engine: Engine) -> Simulation:
+        simulation = Simulation(self.problem, candidate, engine, Decisions(self.recomputed))
+        self.on_work(simulation, 1)
+        return simulation
+
+    def fit(self, plain: Simulation) -> Simulation:
+        """Follow the candidate's `fit_policy`. If the limit cannot be met, the result comes as near as it can."""
+        given = plain.candidate.fit_policy
+        policy = given or FitPolicy(recompute=0.0, offload=False)
+        may_help = policy.recompute or policy.offload
+        if plain.stuck or not (self.always_offloaded or (may_help and not plain.fits)):
+            return plain
+
+        plain = plain if plain.is_replay else plain.replayed
+        room, best = plain.room, plain
+        for attempt in range(ATTEMPTS):
+            fitted = self._fit_into(room, plain, policy)
+            has_gained = fitted.excess.sum() < best.excess.sum()
+            if has_gained or attempt == 0:
+                best = fitted
+            if fitted.fits or not has_gained or given is None or not fitted.stages.message.any():
+                break
+            room = room - fitted.excess - (attempt + 1) * fitted.stages.message.max()
+        return best
+
+    def _fit_into(self, room: Floats, plain: Simulation, policy: FitPolicy) -> Simulation:
+        fitted = plain
+        if policy.recompute and not plain.fits:
+            target = room + (1 - policy.recompute) * plain.excess
+            fitted = plain.replayed_with(recomputed=least_recomputed(plain, self._recompute_steps, target))
+            self.on_work(fitted, 6)
+        if self.always_offloaded or (policy.offload and not fitted.fits):
+            budget = room if policy.offload else np.full(len(room), math.inf)
+            fitted = fitted.replayed_with(host_steps=self._host_steps(fitted, budget))
+            self.on_work(fitted, 4 + self.problem.ranks / 8)
+        return fitted
+
+    @cached_property
+    def _recompute_steps(self) -> RecomputeSteps:
+        return cheapest_first(self.problem)
+
+    def _host_steps(self, simulation: Simulation, room: Floats) -> Ints:
+        """The offloads, releases and reloads that keep each rank within `room`, as the simulator's rows."""
+        stages, times, positions = simulation.stages, simulation.times, simulation.positions
+        starts = times.starts.copy()
+        starts[B] = np.where(stages.recompute[:, None] >= 0, times.recompute_starts, starts[B])
+        room = room + 1e-12 * np.abs(room)
+        if self.resident < math.inf:
+            in_use = np.maximum(stages.saved, stages.kept) + stages.working + 2 * np.append(stages.message, 0.0)
+            room = np.minimum(room, simulation.max_by_rank(in_use + (self.resident - 1) * stages.stored))
+        excess = simulation.levels(stages) - room[stages.rank, None]
+
+        busy, used = np.empty((3, 2, 2 * positions[F].size)), np.zeros(3, np.int64)
+        rows = [NO_STEPS]
+        for rank in range(self.problem.ranks):
+            used[COPY_STREAM] = 0
+            if stages.switch[rank] == rank:  # the first on its switch; the others find its copies in their way
+                used[:] = 0
+            own = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
+            in_order = positions[:, own].argsort(axis=None)
+            tasks = RankTasks(*(table[:, own].ravel()[in_order] for table in (starts, times.ends, excess)))
+            buffers, stage, microbatch = self._buffers(simulation, own)
+
+            position, keys = simulation.engine.schedule_copies(tasks, buffers, busy, used)
+            buffer, action = steps = np.nonzero(position >= 0)
+            columns = (np.full(len(buffer), rank), position[steps], action, stage[buffer], microbatch[buffer])
+            rows.append(np.column_stack(columns)[np.lexsort((keys[steps], position[steps]))])
+        return np.concatenate(rows)
+
+    def _buffers(self, simulation: Simulation, own: Ints) -> tuple[Buffers, Ints, Ints]:
+        """What a rank with the stages `own` could offload, and each buffer's stage and micro-batch."""
+        stages, positions = simulation.stages, simulation.positions
+        chunk, microbatch = np.unravel_index(positions[F, own].argsort(axis=None), positions[F, own].shape)
+        movable = stages.stored[own[chunk]] > 0
+        if self.offloadable_stages is not None:
+            movable &= np.isin(own[chunk], list(self.offloadable_stages))
+        chunk, microbatch = chunk[movable], microbatch[movable]
+        stage = own[chunk]
+        buffers = Buffers(
+            made=positions[F, stage, microbatch],
+            needed=positions[B, stage, microbatch],
+            size=stages.stored[stage],
+            copy=stages.copy[stage],
+            always=(chunk < math.ceil(self.always_offloaded * len(own))).astype(np.int64),
+        )
+        return buffers, stage, microbatch
