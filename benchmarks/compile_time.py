@@ -48,7 +48,8 @@ def compile_once(ranks, layers, caches, keeps_simulator):
 def seconds(ranks, layers=None, keeps_simulator=False):
     with tempfile.TemporaryDirectory() as caches, ProcessPoolExecutor(1, get_context("spawn")) as process:
         wall, cpu = process.submit(compile_once, ranks, layers, caches, keeps_simulator).result()
-    print(f"{ranks} ranks{f', {layers} layers' * bool(layers)}: {wall:.1f} s ({cpu:.1f} s of CPU time)", flush=True)
+    case = f"{ranks} ranks, {layers} layers" if layers else f"{ranks} ranks"
+    print(f"{case}: {wall:.1f} s ({cpu:.1f} s of CPU time)", flush=True)
     return wall
 
 

@@ -2,7 +2,8 @@
 
     python -m benchmarks.planner [PART ...]
 
-Every plan is checked by validator.py. The exit status is 1 if a target is missed. All parts take about 15 minutes.
+Every plan is checked by tests/support/plan_validator.py. The exit status is 1 if a target is missed. All parts take
+about 15 minutes.
 """
 
 import math
@@ -13,11 +14,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from benchmarks.optimum import optimum
 from benchmarks.parts import run_parts
-from benchmarks.published import ADAPTIS, ZERO_BUBBLE, equal_layers, lower_bound, nine_models, worked_case
-from benchmarks.validator import validate
 from pipecompile import Hardware, LayerCost, plan_layers
+from tests.support.optimum import optimum
+from tests.support.plan_validator import validate
+from tests.support.published_plans import ADAPTIS, ZERO_BUBBLE, equal_layers, lower_bound, nine_models, worked_case
 
 seconds = []
 

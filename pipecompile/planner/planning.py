@@ -26,7 +26,7 @@ Measure = Callable[[Plan], Sequence[float]]
 SEARCH_SECONDS, LARGE_SEARCH_SECONDS = 9.0, 24.0
 """The search's work on an ordinary problem, and on the largest."""
 RECUT_SECONDS, RETUNE_SECONDS = 3.0, 0.3
-"""For finding cuts on which a named schedule fits in memory; and better ones, if it fits by recomputation or offload."""
+"""For finding cuts on which a named schedule fits in memory; and better ones, if it has to recompute or offload."""
 CORRECTIONS = 4
 """How often a plan is made again because its programs need more memory, or less, than its layers add up to."""
 WORTH_STEPS, MODEL_SEARCH_SECONDS = 50, 10.0
@@ -119,6 +119,8 @@ class _Planner:
                 break
             search = self._search_of(replace(problem, correction=correction))
             searches.append(search)
+            if self._constraints.schedule != "auto":
+                _check_no_deadlock(search.named)
             if start := search.best_start(work / 4 / len(searches)):
                 best_starts[start] = search
                 if self._has_enough_microbatches(search, start):
@@ -215,6 +217,16 @@ def _check_possible(problem: Problem, constraints: Constraints) -> None:
         raise PlanError(f"there {too_few} to make {needed} stages on {ranks} ranks. {way_out}")
     if SPLIT * needed * problem.microbatches > MAX_TASKS:
         raise PlanError(f"the plan would have over {MAX_TASKS:,} tasks; use fewer micro-batches or stages")
+
+
+def _check_no_deadlock(named: Iterable[Simulation]) -> None:
+    """A replay waits for no memory, so one that is stuck shows a fault in its schedule."""
+    for simulation in named:
+        if simulation.is_replay and simulation.stuck:
+            raise PlanError(
+                f"the schedule {simulation.name!r} would deadlock on {simulation.problem.ranks} ranks with "
+                f"{simulation.problem.microbatches} micro-batches. Correct its order, or use another schedule."
+            )
 
 
 def _does_not_fit(nearest: Simulation, constraints: Constraints, margin: float) -> DoesNotFitError:

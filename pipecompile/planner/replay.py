@@ -125,7 +125,7 @@ def _deadlock(simulation: Simulation, orders: Sequence[Sequence[Task]], kinds: S
 
 
 def _host_steps(rank: int, order: Sequence[Task]) -> Iterator[tuple[int, ...]]:
-    """A rank's host steps, as rows for the simulator. Between an F and its B come all three actions, in order, or none."""
+    """The host steps as rows for the simulator. Between an F and its B come all three actions, in order, or none."""
     taken: dict[tuple[int, int], int] = {}  # by stage and micro-batch, how many actions have come since the F
     position = 0
     for task in order:

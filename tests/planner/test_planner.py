@@ -1,6 +1,5 @@
-"""Planning from tables of costs. Every plan is checked by the benchmark's independent validator."""
+"""Planning from tables of costs. Every plan is checked by an independent validator."""
 
-import itertools
 import math
 import random
 from dataclasses import replace
@@ -8,112 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.optimum import optimum
-from benchmarks.published import ZERO_BUBBLE, equal_layers
-from benchmarks.validator import validate
 from pipecompile import Hardware, LayerCost, PlanError, plan_layers
 from pipecompile.ir.costs import Tie
 from pipecompile.planner import engine, planning
 from pipecompile.planner.candidate import PRIORITY_RULES, Candidate
 from pipecompile.planner.constraints import Constraints
-from pipecompile.planner.cuts import balanced_cuts
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.schedules import SCHEDULES
-
-UNIT = LayerCost(1, 1, 1, saved_bytes=2, kept_bytes=1)
-
-
-@pytest.fixture(autouse=True)
-def brief_searches(monkeypatch):
-    monkeypatch.setattr(planning, "SEARCH_SECONDS", 0.3)
-    monkeypatch.setattr(planning, "LARGE_SEARCH_SECONDS", 0.3)
-
-
-def plan(layers, gpus, microbatches, **options):
-    result = plan_layers(layers, gpus, microbatches, **options)
-    validate(result, layers, gpus, microbatches, **options)
-    return result
-
-
-def random_layers(generator, count):
-    """Some times are zero, and some layers keep more for W than they saved."""
-    return [
-        LayerCost(
-            *(generator.choice([0, generator.expovariate(1), generator.random()]) for _ in range(3)),
-            *(generator.randrange(top) for top in (9, 6, 3, 9)),
-        )
-        for _ in range(count)
-    ]
-
-
-def random_hardware(generator, gpus):
-    return [
-        Hardware(
-            link_latency=generator.random() / 4,
-            link_bandwidth=generator.uniform(2, 20),
-            speed=generator.choice([1, 2]),
-            task_overhead=0.02,
-            message_overhead=generator.random() / 10,
-        )
-        for _ in range(gpus)
-    ]
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_the_cut_is_the_best_of_all_cuts(seed):
-    generator = random.Random(seed)
-    layers = random_layers(generator, generator.randint(1, 10))
-    count = generator.randint(1, len(layers))
-    forced = generator.sample(range(1, len(layers)), generator.randint(0, (count - 1) // 2))
-    hardware = [Hardware(link_latency=0.1, link_bandwidth=5.0, speed=generator.choice([1, 2])) for _ in range(count)]
-
-    def slowest(cuts):
-        crossing = {cut: 2 * (0.1 + layers[cut - 1].output_bytes / 5.0) for cut in cuts}
-        return max(
-            sum(layer.time for layer in layers[start:stop]) / each.speed
-            + crossing.get(start, 0)
-            + crossing.get(stop, 0)
-            for (start, stop), each in zip(itertools.pairwise([0, *cuts, len(layers)]), hardware, strict=True)
-        )
-
-    first, *cuts, last = balanced_cuts(Problem(tuple(layers), tuple(hardware), 1), range(count), forced).bounds
-    allowed = [each for each in itertools.combinations(range(1, len(layers)), count - 1) if set(forced) <= set(each)]
-    assert (first, last) == (0, len(layers)) and tuple(cuts) in allowed
-    assert slowest(cuts) == pytest.approx(min(map(slowest, allowed)))
-
-
-def test_stages_beside_the_slowest_are_even_too():
-    layers = [LayerCost(time) for time in (1, 1, 1, 1, 1, 1, 10)]
-    assert plan(layers, 3, 4, schedule="1f1b").stages == (range(3), range(3, 6), range(6, 7))
-
-
-@pytest.mark.parametrize("setting", ZERO_BUBBLE, ids=lambda setting: setting["name"])
-def test_published_schedules(setting):
-    """1F1B always, and the others at equal costs, are reproduced. The V schedules adapt to unequal costs."""
-    names = {"1F1B": "1f1b", "ZB-H1": "zero_bubble", "1F1B-I": "interleaved", "ZB-V": "zbv", "V-Half": "v_half"}
-    for name, published in setting["schedules"].items():
-        is_exact = name == "1F1B" or setting["name"].startswith("unit")
-        if is_exact or name in ("ZB-V", "V-Half"):
-            chunks = published["stages_per_device"]
-            found = plan(**equal_layers(setting, chunks), schedule=names[name], stages_per_gpu=chunks)
-            assert max(found.peak_memory) == published["peak_memory"] * setting["mem_after_F"]
-            assert found.step_time == published["makespan"] if is_exact else found.step_time <= published["makespan"]
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_named_schedules_take_any_numbers_of_ranks_and_microbatches(schedule):
-    generator = random.Random(0)
-    for gpus, microbatches in itertools.product((1, 2, 3, 4, 5), (1, 2, 3, 5, 7, 11)):
-        layers, hardware = random_layers(generator, 3 * gpus), random_hardware(generator, gpus)
-        assert plan(layers, gpus, microbatches, schedule=schedule, hardware=hardware).schedule == schedule
-
-
-def test_gpipe_idles_as_published_and_only_its_memory_grows():
-    assert plan([UNIT] * 4, 4, 32, schedule="gpipe").step_time == 3 * (32 + 4 - 1)
-    assert plan([UNIT] * 4, 4, 32, schedule="gpipe").peak_memory == (64,) * 4
-    for microbatches in (4, 32):
-        assert plan([UNIT] * 4, 4, microbatches, schedule="1f1b").peak_memory == (8, 6, 4, 2)
+from tests.support.layer_tables import UNIT, plan, random_hardware, random_layers
+from tests.support.optimum import optimum
+from tests.support.plan_validator import validate
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from benchmarks.published import PIPEOFFLOAD, offload_case
 from pipecompile import Hardware, LayerCost, Plan, PlanError
-from tests.planner.test_planner import brief_searches, plan, random_hardware  # noqa: F401 - the first is a fixture
+from tests.support.layer_tables import plan, random_hardware
+from tests.support.published_plans import PIPEOFFLOAD, offload_case
 
 SMALL = [case for case in PIPEOFFLOAD if case["d"] * case["v"] <= 16]
 LAYER = LayerCost(1, 1, 1, saved_bytes=10, kept_bytes=2, output_bytes=1)
