@@ -10,9 +10,10 @@ from torch import nn
 from torch.fx import Node
 
 from pipecompile.compiler.options import Options
-from pipecompile.costs.annotate import held_for, layer_costs
+from pipecompile.costs.equal_calls import find_equal_calls
 from pipecompile.costs.estimates import estimate_all
 from pipecompile.costs.formulas import is_free, is_guessed
+from pipecompile.costs.layer_costs import held_for, layer_costs
 from pipecompile.costs.overrides import Overrides
 from pipecompile.costs.timing import Timings, time_nodes
 from pipecompile.ir.costs import Hardware
@@ -24,21 +25,24 @@ from pipecompile.passes.analysis.units import Units, floating_nodes, forward_byt
 from pipecompile.passes.stages.recompute import cheap_to_remake, remaking
 from pipecompile.planner.problem import Problem
 
-TIMING_SECONDS, PIECES_SECONDS = 2.0, 1.0
-"""For timing a model; and for the pieces of its split layers, when the rest is known. Two sizes get a third each."""
+TIMING_SECONDS, SHARDS_SECONDS = 2.0, 1.0
+"""For timing a model; and for the shards of its split layers, when the rest is known. Two sizes get a third each."""
 
 
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
-    """Of the largest micro-batch."""
+    """The sizes of the largest micro-batch."""
     rows = math.ceil(sizes[BATCH] / microbatches)
-    parts = {
-        each: min(sizes[each] * rows // sizes[BATCH], sizes[for_whole_batch(each)]) for each in sizes if has_rows(each)
-    }
-    return {**sizes, **parts}
+    result = dict(sizes)
+    for symbol in filter(has_rows, sizes):
+        result[symbol] = min(sizes[symbol] * rows // sizes[BATCH], sizes[for_whole_batch(symbol)])
+    return result
 
 
 class CostModel:
-    """Operators are timed at up to two sizes of micro-batch; other sizes lie on the line through those."""
+    """What a graph's units cost: by the user's word, by timing on this machine, or else by formulas.
+
+    Operators are timed at up to two sizes of micro-batch, and other sizes lie on the line through those.
+    """
 
     def __init__(
         self,
@@ -59,37 +63,36 @@ class CostModel:
             for shard in shards_of(name, splits):
                 self._stored[shard.label] = parameter.dtype
                 if parameter.requires_grad:
-                    each = options.precision.training_bytes(parameter, options.optimizer_bytes)
-                    self._trained[shard.label] = each.gradient, each.state
-        floating = floating_nodes(joint)
+                    per_element = options.precision.training_bytes(parameter, options.optimizer_bytes)
+                    self._trained[shard.label] = per_element.gradient, per_element.state
+
+        floating, first_sizes = floating_nodes(joint), microbatch_sizes(joint.sizes, timed_counts[0])
         self._nodes = [node for node in body(joint.graph) if node not in floating]
-        saved = held_for(self._nodes, (Phase.B, Phase.W))
-        forward = [node for node in body(joint.graph) if not info(node).phase.is_backward]
-        cheap = cheap_to_remake(forward, saved, microbatch_sizes(joint.sizes, timed_counts[0]))
-        self._remade: dict[Node, list[Node]] = {}
-        counted: set[Node] = set()
-        for value in cheap:
-            self._remade[value] = [node for node in remaking([value], saved) if node not in counted]
-            counted.update(self._remade[value])
+        self._calls = find_equal_calls(self._nodes)
+        self._remade = _cheap_saved_values(joint, self._nodes, first_sizes)
+
         overrides = self._overrides.match(joint, self._nodes, joint.sizes)
-        given = {node for each in overrides for node in each.nodes}
-        self.has_given_sizes = any(cost.has_sizes for each in overrides for cost in each.costs)
+        given = {node for override in overrides for node in override.nodes}
+        self.has_given_sizes = any(cost.has_sizes for override in overrides for cost in override.costs)
         """Whether the user's estimates of memory take the place of some of the graph's."""
+
         self._timings: dict[int, Timings] = {}
+        """By the rows of a micro-batch."""
         if options.hardware is None:
-            span = (PIECES_SECONDS if splits else TIMING_SECONDS) / (2 * len(timed_counts) - 1)
+            span = (SHARDS_SECONDS if splits else TIMING_SECONDS) / (2 * len(timed_counts) - 1)
             for count in timed_counts:
                 sizes = microbatch_sizes(joint.sizes, count)
-                self._timings[sizes[ROWS]] = time_nodes(self._nodes, sizes, device, threads, options.gpus, given, span)
+                self._timings[sizes[ROWS]] = time_nodes(self._calls, sizes, device, threads, options.gpus, given, span)
         timed = {node for timings in self._timings.values() for node in timings.timed}
 
-        seconds = self._seconds(microbatch_sizes(joint.sizes, timed_counts[0]))
+        seconds = self._seconds(first_sizes)
         estimated = [node for node in self._nodes if node not in given and node not in timed and not is_free(node)]
         total = sum(seconds[node] for node in (*given, *timed, *estimated))
         shares = {"given": given, "timed here": timed, "from formulas": estimated}
         self.sources = {name: sum(seconds[node] for node in nodes) / total for name, nodes in shares.items() if nodes}
         """The share of the model, by its estimated time, whose cost comes from each source."""
-        self.uncosted = tuple(dict.fromkeys(op_name(node) for node in estimated if is_guessed(node)))
+        guessed = filter(is_guessed, dict.fromkeys(self._calls[node] for node in estimated))
+        self.uncosted = tuple(dict.fromkeys(map(op_name, guessed)))
         """Operators that have no formula, and were neither timed nor given."""
 
     def problem(self, microbatches: int, hardware: tuple[Hardware, ...]) -> Problem:
@@ -106,14 +109,18 @@ class CostModel:
             self._overrides.match(joint, self._nodes, sizes),
             self._remade,
         )
-        if len(set(hardware)) > 1:  # the layers' times are those on the first rank's device
-            totals = {each: sum(estimate_all(self._nodes, sizes, each).values()) for each in set(hardware)}
-            hardware = tuple(replace(each, speed=each.speed * totals[hardware[0]] / totals[each]) for each in hardware)
-        return Problem(layers, hardware, microbatches, ties)
+        return Problem(layers, self._with_speeds(hardware, sizes), microbatches, ties)
+
+    def _with_speeds(self, hardware: tuple[Hardware, ...], sizes: Sizes) -> tuple[Hardware, ...]:
+        """The layers' times are those on the first rank's device, so any other gets a speed relative to that."""
+        if len(set(hardware)) == 1:
+            return hardware
+        totals = {device: sum(estimate_all(self._calls, sizes, device).values()) for device in set(hardware)}
+        return tuple(replace(device, speed=device.speed * totals[hardware[0]] / totals[device]) for device in hardware)
 
     def _seconds(self, sizes: Sizes) -> dict[Node, float]:
         if self._options.hardware is not None:
-            return estimate_all(self._nodes, sizes, self._options.hardware[0])
+            return estimate_all(self._calls, sizes, self._options.hardware[0])
         rows, low, high = sizes[ROWS], min(self._timings), max(self._timings)
         if rows in self._timings:
             return self._timings[rows].seconds
@@ -124,3 +131,15 @@ class CostModel:
             fixed = min(max(fixed, 0.0), at_low)  # noise must not make a larger micro-batch slower per row, or faster
             seconds[node] = fixed + (at_low - fixed) * rows / low
         return seconds
+
+
+def _cheap_saved_values(joint: Joint, nodes: list[Node], sizes: Sizes) -> dict[Node, list[Node]]:
+    """The saved values that are cheap to make again, each with the nodes that do so. No node is listed twice."""
+    saved = held_for(nodes, (Phase.B, Phase.W))
+    forward = [node for node in body(joint.graph) if not info(node).phase.is_backward]
+    remade: dict[Node, list[Node]] = {}
+    counted: set[Node] = set()
+    for value in cheap_to_remake(forward, saved, sizes):
+        remade[value] = [node for node in remaking([value], saved) if node not in counted]
+        counted.update(remade[value])
+    return remade

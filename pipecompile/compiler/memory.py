@@ -25,11 +25,12 @@ _HOLDING = (Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
 
 
 def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, device: torch.device) -> list[float]:
-    """What a rank holds throughout, and on top of that a step's tensors or the update's, whichever are more."""
+    """By rank: what it holds throughout, and on top of that a step's tensors or the update's, whichever are more."""
     assert plan.binding is not None
     sizes = {size_symbol(name): size for name, size in plan.binding.sizes}
     stages, channels = stage_graphs(joint, plan, sizes)
-    footprint, by_name = Footprint(stages, plan.placement, sizes, joint.sizes), {each.name: each for each in channels}
+    footprint = Footprint(stages, plan.placement, sizes, joint.sizes)
+    by_name = {channel.name: channel for channel in channels}
     lasting, updating = _model_state(stages, plan, model, options, device)
     peers = _peers(stages, channels, plan, options.replicas)
     needs = []
@@ -43,7 +44,7 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
 
 
 def _source_bytes(stages: Sequence[StageGraphs], joint: Joint) -> tuple[int, int]:
-    """Of the weights' copies in other dtypes; and of the whole batch's inputs and the constants."""
+    """The bytes of the weights' copies in other dtypes; and those of the whole batch's inputs and the constants."""
     casts, inputs = {}, {}
     for node in (node for stage in stages for node in stage.nodes()):
         if ctx_op(node) is Op.WEIGHT and node.kwargs:
@@ -68,21 +69,24 @@ def _model_state(
     ranks = [0]
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         for shard in shards_of(name, dict(plan.binding.splits)):
-            ranks, elements = holders.get(shard.label, ranks[:1]), shard.of(tensor).numel()
+            ranks = holders.get(shard.label, ranks[:1])
+            elements = shard.of(tensor).numel()
             for rank in ranks:
                 lasting[rank] += elements * tensor.itemsize
             if shard.label not in trainers:
                 continue
-            owner, each = ranks[0], options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
+            owner = ranks[0]
+            per_element = options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
             for rank in trainers[shard.label]:
-                lasting[rank] += elements * each.gradient
-            lasting[owner] += elements * each.state
+                lasting[rank] += elements * per_element.gradient
+            lasting[owner] += elements * per_element.state
 
             # The optimizer steps a chunk of parameters at a time, or one that is larger than a chunk.
-            in_chunk[owner] += min(elements, room[owner]) * (each.scratch + each.widened_gradient)
+            in_chunk[owner] += min(elements, room[owner]) * (per_element.scratch + per_element.widened_gradient)
             room[owner] = max(room[owner] - elements, 0)
-            alone = each.scratch * (2 if device.type == "cpu" else 1) + each.widened_gradient  # no foreach there
-            received = each.gradient if len(ranks) > 1 or options.replicas > 1 else 0
+            scratch_copies = 2 if device.type == "cpu" else 1  # the CPU has no foreach kernels
+            alone = scratch_copies * per_element.scratch + per_element.widened_gradient
+            received = per_element.gradient if len(ranks) > 1 or options.replicas > 1 else 0
             largest[owner] = max(largest[owner], elements * max(alone, received))
     return lasting, list(map(max, largest, in_chunk))
 
@@ -93,14 +97,18 @@ def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Pla
     Activations stay within a replica. A weight's owner may be in any, so it may talk to the holders in all of them.
     """
     assert plan.binding is not None
-    links = {frozenset(plan.placement[end.stage] for end in (each.source, each.target)): 1 for each in channels}
-    holders = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE, Op.UPDATE)
+    links: dict[frozenset[int], int] = {}  # for a pair of ranks, in how many replicas each talks to the other
+    for channel in channels:
+        links[frozenset((plan.placement[channel.source.stage], plan.placement[channel.target.stage]))] = 1
+
+    holders, splits = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE, Op.UPDATE), dict(plan.binding.splits)
     groups = list(holders.values())
-    for name in dict(plan.binding.splits):  # an optimizer may need the pieces in one place
-        labels = (shard.label for shard in shards_of(name, dict(plan.binding.splits)))
-        groups.append([holders[each][0] for each in labels if each in holders])
+    for name in splits:  # an optimizer may need the shards in one place
+        groups.append([holders[shard.label][0] for shard in shards_of(name, splits) if shard.label in holders])
     for group in groups:
-        links |= {frozenset((group[0], other)): replicas for other in group[1:]}
+        for other in group[1:]:
+            links[frozenset((group[0], other))] = replicas
+
     peers: Counter[int] = Counter()
     for ends, count in links.items():
         if len(ends) == 2:

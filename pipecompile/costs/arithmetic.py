@@ -137,7 +137,7 @@ def _recurrence(node: Node) -> sympy.Expr:
     if "weight" in given:
         matrices = [weight for weight in given["weight"] if len(_shape(weight)) == 2]
     else:
-        matrices = list(given.values())[1:3]  # then come the biases, or stand-ins for them
+        matrices = list(given.values())[1:3]  # then come the biases, or placeholders for them
     passes = 1
     if op_name(node).endswith("backward"):
         passes += given["output_mask"][3] if "output_mask" in given else 1

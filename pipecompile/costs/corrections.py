@@ -36,9 +36,10 @@ class Corrections:
 
 
 def _kinds(node: Node) -> list[Hashable]:
-    """The narrowest first: the same operator, and then all that the same rate limits."""
+    """The groups of similar calls, the closest first: the same operator, and then all that the same rate limits."""
     dtypes = [value.dtype for operand in operands(node) for value in result_types(operand)]
-    dtype = min((each for each in dtypes if each.is_floating_point), key=lambda each: each.itemsize, default=None)
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    dtype = min(floats, key=lambda dtype: dtype.itemsize, default=None)
     if is_guessed(node):
         return [(op_name(node), dtype)]
     return [(op_name(node), dtype), "memory" if is_memory_bound(node) else ("arithmetic", dtype)]

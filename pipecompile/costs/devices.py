@@ -47,11 +47,10 @@ NOMINAL = {
 
 
 def this_machine(device: torch.device, ranks: int) -> Hardware:
-    """CPU ranks share the machine's memory."""
+    """The nominal figures, with this machine's memory. CPU ranks share that."""
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        )
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local_ranks
     return replace(NOMINAL[device.type], memory=int(USABLE_SHARE * memory))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from torch.fx import Node
 
 from pipecompile.costs.devices import NOMINAL
+from pipecompile.costs.equal_calls import EqualCalls
 from pipecompile.costs.formulas import flops, is_free, traffic
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import operands, result_types
@@ -20,14 +19,16 @@ def estimate(node: Node, sizes: Sizes, hardware: Hardware) -> float:
     """Arithmetic and memory traffic overlap, so the slower counts. A rate that is not given is a typical GPU's."""
     if is_free(node):
         return CALL_SECONDS / 2
-    typical = NOMINAL["cuda"]
     dtypes = (result.dtype for operand in operands(node) for result in result_types(operand))
-    is_narrow = any(dtype.is_floating_point and dtype.itemsize <= 2 for dtype in dtypes)
-    rates = (hardware.flops, hardware.float32_flops) if is_narrow else (hardware.float32_flops, hardware.flops)
-    flop_rate = next(filter(None, (*rates, typical.flops if is_narrow else typical.float32_flops)))
-    byte_rate = next(filter(None, (hardware.memory_bandwidth, typical.memory_bandwidth)))
+    typical = NOMINAL["cuda"]
+    if any(dtype.is_floating_point and dtype.itemsize <= 2 for dtype in dtypes):
+        flop_rate = hardware.flops or hardware.float32_flops or typical.flops
+    else:
+        flop_rate = hardware.float32_flops or hardware.flops or typical.float32_flops
+    byte_rate = hardware.memory_bandwidth or typical.memory_bandwidth
     return CALL_SECONDS + max(concrete(flops(node), sizes) / flop_rate, concrete(traffic(node), sizes) / byte_rate)
 
 
-def estimate_all(nodes: Iterable[Node], sizes: Sizes, hardware: Hardware) -> dict[Node, float]:
-    return {node: estimate(node, sizes, hardware) for node in nodes}
+def estimate_all(calls: EqualCalls, sizes: Sizes, hardware: Hardware) -> dict[Node, float]:
+    seconds = {first: estimate(first, sizes, hardware) for first in set(calls.values())}
+    return {node: seconds[first] for node, first in calls.items()}

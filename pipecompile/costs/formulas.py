@@ -16,7 +16,6 @@ CHEAP_FLOPS_PER_BYTE = 2
 
 _ROW_READS = ("embedding", "index", "_unsafe_index", "index_select", "gather", "take")
 _BAG_READS = ("_embedding_bag", "_embedding_bag_forward_only")
-_ADDITIONS = ("ctx.accumulate", "index_add_")
 
 
 def is_free(node: Node) -> bool:
@@ -30,14 +29,14 @@ def is_guessed(node: Node) -> bool:
 
 
 def flops(node: Node) -> sympy.Expr:
-    """An operator that has no formula of its own does one per element of its result."""
+    """An operator that has no formula of its own does one operation per element of its result."""
     if is_free(node):
         return sympy.S.Zero
     if is_eager(node):
         return info(node).flops
     if (counted := counted_flops(node)) is not None:
         return counted
-    if op_name(node) in _ADDITIONS:
+    if _adds_to_gradient(node):
         return tensor_type(operands(node)[-1]).numel
     return sympy.Add(*(result.numel for result in result_types(node)))
 
@@ -48,7 +47,7 @@ def traffic(node: Node) -> sympy.Expr:
         return sympy.S.Zero
     name = op_name(node)
     read = [value for operand in operands(node) for value in result_types(operand)]
-    if name in _ADDITIONS:
+    if _adds_to_gradient(node):
         return _stored_bytes(read[-1]) + 2 * _dense_bytes(read[-1])
     if name in ("addmm_", "pipecompile::addmm_"):  # they have no result, but write their total
         return sympy.Add(*map(_stored_bytes, read), _dense_bytes(read[0]))
@@ -67,6 +66,11 @@ def is_cheap(node: Node, sizes: Sizes) -> bool:
     if is_eager(node) or is_guessed(node):
         return False
     return concrete(flops(node), sizes) <= CHEAP_FLOPS_PER_BYTE * concrete(traffic(node), sizes)
+
+
+def _adds_to_gradient(node: Node) -> bool:
+    """Such a node has no result, and works only on as many elements as its last operand has."""
+    return ctx_op(node) is Op.ACCUMULATE or op_name(node) == "index_add_"
 
 
 def _dense_bytes(value: TensorType) -> sympy.Expr:

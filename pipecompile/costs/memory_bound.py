@@ -10,6 +10,8 @@ import re
 import torch
 from torch.fx import Node
 
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ctx_op
 from pipecompile.ir.operators import has_tag, op_name
 
 
@@ -18,7 +20,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 ELEMENTWISE = _names("""
-    ctx.accumulate add_ _to_copy copy clone masked_fill where rsub floor_divide complex polar addr linalg_cross glu
+    add_ _to_copy copy clone masked_fill where rsub floor_divide complex polar addr linalg_cross glu
     gelu silu mish elu celu hardswish hardsigmoid hardtanh hardshrink softshrink softplus leaky_relu threshold
     log_sigmoid _prelu_kernel rrelu_with_noise rrelu_with_noise_functional native_dropout _masked_scale
     _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell
@@ -73,4 +75,6 @@ def family(node: Node) -> str:
 
 
 def is_memory_bound(node: Node) -> bool:
+    if ctx_op(node) is Op.ACCUMULATE:
+        return True
     return family(node) in _ALL or has_tag(node, torch.Tag.pointwise) or has_tag(node, torch.Tag.view_copy)

@@ -1,8 +1,8 @@
-"""Which operators may be called on made-up operands, and with which values.
+"""Which operators may be called on synthetic operands, and with which values.
 
 On a GPU a bad index trips an assertion in the kernel, and that ends the process's CUDA context. So this is a list of
-what is allowed. An operator gets made-up integers or masks only if their values cannot matter, or if a rule here makes
-valid ones. Any other keeps its formula.
+what is allowed. An operator gets synthetic integers or masks only if their values cannot matter, or if a rule here
+makes valid ones. Any other keeps its formula.
 """
 
 from __future__ import annotations
@@ -17,18 +17,21 @@ from pipecompile.costs.arithmetic import ATTENTION, GROUPED_BACKWARD, LEFT_FACTO
 from pipecompile.costs.formulas import is_guessed
 from pipecompile.costs.memory_bound import ASSERTIONS, COPIES, ELEMENTWISE, FILLS, REDUCTIONS, family
 from pipecompile.costs.operands import Below, Exactly, HeavyDiagonal, Values
-from pipecompile.ir.graph import operands, result_types, tensor_type
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ctx_op, operands, result_types, tensor_type
 from pipecompile.ir.operators import arguments, has_tag, is_getitem, op_name, schema
 from pipecompile.ir.sizes import Sizes, concrete
 
 Chosen = Mapping[Node, Values]
+"""The values for those operands that need special ones."""
 Rule = Callable[[dict[str, Any], Sizes], Chosen | None]
+"""From an operator's arguments by name to valid values, or to None if there are none."""
 
 ALIGNMENT = 16
 """CUDA's grouped products assert that each group and each row begins at a multiple of this many bytes."""
 
 _ANY_VALUES = ELEMENTWISE | FILLS | REDUCTIONS | COPIES | {*LEFT_FACTOR, "_weight_int8pack_mm"}
-_KEEP_STATE = frozenset(
+_LEAVE_STATE = frozenset(
     {*ATTENTION, "_flash_attention", "_efficient_attention", "cudnn_batch_norm", "miopen_batch_norm"}
     | {"max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"}
 )
@@ -42,26 +45,28 @@ _DTYPES = frozenset(
 def valid_values(node: Node, sizes: Sizes) -> Chosen | None:
     """The values for those operands that need special ones. None if the operator must not be called."""
     name = op_name(node)
-    made_up = [operand for operand in operands(node) if not is_state(operand, node)]
-    if not all(_can_make(operand, sizes, may_be_empty=name == "cat") for operand in made_up):
+    synthetic = [operand for operand in operands(node) if not is_forward_state(operand, node)]
+    if not all(_can_make(operand, sizes, may_be_empty=name == "cat") for operand in synthetic):
         return None
     if any(concrete(size, sizes) < 0 for result in result_types(node) for size in result.shape):
         return None
     if name in _RULES:
         return _RULES[name](arguments(node), sizes)
     is_foreign = "::" in name
+    if ctx_op(node) is Op.ACCUMULATE:
+        return {}
     if family(node) in _ANY_VALUES or (has_tag(node, torch.Tag.pointwise) and not is_foreign):
         return {}
     if name in ASSERTIONS or schema(node.target) is None or not schema(node.target).returns:
         return None
     if is_guessed(node) and not is_foreign:
         return None  # it may need more of its operands than that they are between 0 and 1
-    return {} if all(map(_holds_floats, made_up)) else None
+    return {} if all(map(_holds_floats, synthetic)) else None
 
 
-def is_state(operand: Node, reader: Node) -> bool:
+def is_forward_state(operand: Node, reader: Node) -> bool:
     """Whether a kernel has left it for its own derivative, as attention does its seed. Only that kernel can make it."""
-    if family(reader) not in _KEEP_STATE or not op_name(reader).endswith("backward") or not is_getitem(operand):
+    if family(reader) not in _LEAVE_STATE or not op_name(reader).endswith("backward") or not is_getitem(operand):
         return False
     maker = operands(operand)[0]
     return family(maker) == family(reader) and not op_name(maker).endswith("backward")

@@ -1,4 +1,4 @@
-"""Made-up operands for timing an operator. They lie in memory as the real ones will."""
+"""Synthetic operands for timing an operator. They lie in memory as the real ones will."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ Values = Below | Exactly | HeavyDiagonal | None
 
 @dataclass(frozen=True)
 class Operand:
+    """The description of a tensor that a benchmark makes."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -42,7 +44,7 @@ class Operand:
     values: Values = None
 
     @property
-    def reach(self) -> int:
+    def storage_elements(self) -> int:
         """The elements of memory from its first to its last."""
         if 0 in self.shape:
             return 0
@@ -58,10 +60,11 @@ class Operand:
 
     def _storage(self) -> Tensor:
         if isinstance(self.values, Below) and self.values.limit > 1:
-            return torch.randint(self.values.limit, [self.reach], device=self.device).to(self.dtype)
+            return torch.randint(self.values.limit, [self.storage_elements], device=self.device).to(self.dtype)
         if not (self.dtype.is_floating_point or self.dtype.is_complex):
-            return torch.full([self.reach], self.values is None, dtype=self.dtype, device=self.device)
-        storage = torch.full([self.reach], 0.5, dtype=self.dtype, device=self.device)
+            value = 1 if self.values is None else 0
+            return torch.full([self.storage_elements], value, dtype=self.dtype, device=self.device)
+        storage = torch.full([self.storage_elements], 0.5, dtype=self.dtype, device=self.device)
         if self.device.type == "cuda" and self.dtype.is_floating_point and self.dtype.itemsize > 1:
             storage.uniform_(0.1, 0.9)  # equal numbers draw less power, and so run faster
         return storage

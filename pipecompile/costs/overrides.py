@@ -29,7 +29,7 @@ class Override:
 
 
 class Overrides:
-    """A module's cost covers all that it calls. Its name beats its class."""
+    """The user's costs. A module's cost covers all that it calls, and its name beats its class."""
 
     def __init__(self, costs: Mapping[Any, Estimate], model: nn.Module) -> None:
         names = {id(module): name for name, module in model.named_modules()}
@@ -43,38 +43,56 @@ class Overrides:
         self._operators = {key: cost for key, cost in costs.items() if not isinstance(key, (str, type))}
 
     def match(self, joint: Joint, nodes: Sequence[Node], sizes: Sizes) -> list[Override]:
+        """Find the nodes that each cost is for. Raises PlanError for a cost that would be ignored."""
+        if not self._modules and not self._operators:
+            return []
         in_module: dict[str, list[Node]] = defaultdict(list)
         at_position: dict[int, list[Node]] = defaultdict(list)
         for node in nodes:
-            name = next((name for name in ("", *info(node).origin.modules) if name in self._modules), None)
-            (at_position[info(node).position] if name is None else in_module[name]).append(node)
-        if idle := [name for name in self._named if name not in joint.calls]:
-            raise PlanError(f"costs names {idle[0]!r}, which is not called on this batch; name the modules inside it")
+            outermost = next((name for name in ("", *info(node).origin.modules) if name in self._modules), None)
+            if outermost is None:
+                at_position[info(node).position].append(node)
+            else:
+                in_module[outermost].append(node)
+        self._check_modules(joint, in_module)
+
+        found = []
+        for name, members in in_module.items():
+            costs = [_cost(self._modules[name], shapes, sizes, name) for shapes in joint.calls[name]]
+            found.append(Override(members, costs))
+        for members in at_position.values():  # a forward operator and its derivative
+            if (cost := self._operator_cost(members, sizes)) is not None:
+                found.append(Override(members, [cost]))
+        self._check_operators(joint)
+        return found
+
+    def _operator_cost(self, members: Sequence[Node], sizes: Sizes) -> LayerCost | None:
+        for node in members:
+            estimate = self._operators.get(node.target, self._operators.get(_packet(node)))
+            if estimate is not None and info(node).phase is Phase.F:
+                shapes = [result.shape for operand in operands(node) for result in result_types(operand)]
+                return _cost(estimate, shapes, sizes, str(node.target))
+        return None
+
+    def _check_modules(self, joint: Joint, in_module: Mapping[str, Sequence[Node]]) -> None:
+        for name in self._named:
+            if name not in joint.calls:
+                raise PlanError(f"costs names {name!r}, which is not called on this batch; name the modules inside it")
         for name, members in in_module.items():
             inner = {module for node in members for module in info(node).origin.modules if module != name}
             if hidden := sorted(inner & self._named):
                 raise PlanError(f"costs gives {hidden[0]!r} and also {name or 'the model'!r}, which calls it; drop one")
 
-        found = [
-            Override(members, [_cost(self._modules[name], shapes, sizes, name) for shapes in joint.calls[name]])
-            for name, members in in_module.items()
-        ]
-        for members in at_position.values():
-            for node in members:
-                target = node.target
-                cost = self._operators.get(target, self._operators.get(getattr(target, "overloadpacket", None)))
-                if cost is not None and info(node).phase is Phase.F:
-                    shapes = [result.shape for operand in operands(node) for result in result_types(operand)]
-                    found.append(Override(members, [_cost(cost, shapes, sizes, str(target))]))
-                    break
-        called = {
-            key for node in body(joint.graph) for key in (node.target, getattr(node.target, "overloadpacket", None))
-        }
-        if unused := [key for key in self._operators if key not in called]:
-            raise PlanError(
-                f"costs names {unused[0]}, which the model never calls; see the operators in stages[i].code"
-            )
-        return found
+    def _check_operators(self, joint: Joint) -> None:
+        called = {key for node in body(joint.graph) for key in (node.target, _packet(node))}
+        for key in self._operators:
+            if key not in called:
+                raise PlanError(f"costs names {key}, which the model never calls; see the operators in stages[i].code")
+
+
+def _packet(node: Node) -> Any:
+    """aten.mm for aten.mm.default."""
+    return getattr(node.target, "overloadpacket", None)
 
 
 def _cost(estimate: Estimate, shapes: Sequence[Sequence[Any]], sizes: Sizes, name: str) -> LayerCost:

@@ -19,6 +19,7 @@ from pipecompile.ir.graph import (
     amend,
     call_ctx,
     context,
+    ctx_op,
     info,
     new_graph,
     operands,
@@ -33,7 +34,7 @@ TILE = 64
 
 _SHRINKABLE = frozenset(
     {"mm", "bmm", "addmm", "addmm_", "pipecompile::addmm_", "baddbmm", "_grouped_mm"}
-    | {"transformers::grouped_mm_fallback", "ctx.accumulate", "add_", "_to_copy", "copy", "silu", "zeros_like"}
+    | {"transformers::grouped_mm_fallback", "add_", "_to_copy", "copy", "silu", "zeros_like"}
     | {"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "sum", "mean", "amax", "nll_loss"}
     | {"pipecompile::softmax_gradient", "embedding", "index_add_"}
 )
@@ -43,7 +44,7 @@ _SHRINKABLE = frozenset(
 def shrunk(node: Node, sizes: Sizes, fits: Callable[[Node], bool]) -> Node | None:
     """Halve the longest axes until the call fits. The result is a node in a graph of its own."""
     is_pointwise = has_tag(node, torch.Tag.pointwise) and "::" not in op_name(node)
-    if not is_pointwise and family(node) not in _SHRINKABLE:
+    if not (is_pointwise or ctx_op(node) is Op.ACCUMULATE or family(node) in _SHRINKABLE):
         return None
     while not fits(node):
         values = [value for source in (*operands(node), node) for value in result_types(source)]
@@ -55,6 +56,7 @@ def shrunk(node: Node, sizes: Sizes, fits: Callable[[Node], bool]) -> Node | Non
 
 
 def _resized(node: Node, sizes: Sizes, old: int, new: int) -> Node:
+    """A copy of the node in which every axis of size `old` has size `new`."""
     graph = new_graph()
 
     def resize(value: TensorType) -> TensorType:

@@ -13,8 +13,8 @@ from pipecompile.planner.simulator import Floats, Times
 INTERPRETED_TASKS = 20_000
 """A single simulation of more tasks than this is worth compiling the simulator for."""
 
-_WITHOUT_ALLOCATION: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-"""numba's options for a loop that makes no array. Without reference counts it compiles and runs in half the time."""
+_NUMBA_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+"""The loops make no arrays, so they need no reference counts. That halves the time to compile and to run them."""
 
 
 class Engine(NamedTuple):
@@ -31,7 +31,7 @@ INTERPRETED = Engine(
     seconds_per_task=1.2e-5,
     run=partial(simulator.run, simulator.run_loop),
     levels=partial(memory.levels, memory.levels_loop),
-    schedule_copies=offloading.schedule_copies,
+    schedule_copies=partial(offloading.schedule_copies, offloading.copies_loop),
 )
 
 
@@ -40,9 +40,9 @@ def compiled() -> Engine:
     """The fast engine. numba compiles each loop at its first use, and keeps it on disk for later processes."""
     return Engine(
         seconds_per_task=2e-7,
-        run=partial(simulator.run, _jit(simulator.run_loop, **_WITHOUT_ALLOCATION)),
-        levels=partial(memory.levels, _jit(memory.levels_loop, **_WITHOUT_ALLOCATION)),
-        schedule_copies=_jit(offloading.schedule_copies, no_cfunc_wrapper=True),
+        run=partial(simulator.run, _jit(simulator.run_loop)),
+        levels=partial(memory.levels, _jit(memory.levels_loop)),
+        schedule_copies=partial(offloading.schedule_copies, _jit(offloading.copies_loop)),
     )
 
 
@@ -50,15 +50,15 @@ def engine_for(tasks: int) -> Engine:
     return compiled() if tasks > INTERPRETED_TASKS else INTERPRETED
 
 
-def _jit(loop: Any, **options: Any) -> Any:
+def _jit(loop: Any) -> Any:
     """Compile a loop, which may call the other functions of its module."""
     import numba  # slow to import, and a small model never needs it
     from numba.extending import register_jitable
 
     for _, helper in inspect.getmembers(inspect.getmodule(loop), inspect.isfunction):
         if helper.__module__ == loop.__module__:
-            register_jitable(**options)(helper)
+            register_jitable(**_NUMBA_OPTIONS)(helper)
     try:
-        return numba.njit(cache=True, **options)(loop)
+        return numba.njit(cache=True, **_NUMBA_OPTIONS)(loop)
     except RuntimeError:  # there is no folder that its cache could be written to
-        return numba.njit(**options)(loop)
+        return numba.njit(**_NUMBA_OPTIONS)(loop)

@@ -46,7 +46,7 @@ class Simulation:
         self.budget = self._budget()
         self.times = engine.run(self.stages, keys, policy, self.budget, decisions.host_steps)
         self.stuck = len(self.times.started) < keys.size
-        self.reduction_time = problem.reduction_time(candidate.partition)
+        self.reduction_time = problem.reduction_time(candidate.partition, candidate.order.kinds)
         self.time = math.inf if self.stuck else float(self.times.ends.max()) + self.reduction_time
         """What the search minimizes."""
 

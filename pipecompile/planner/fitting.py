@@ -14,7 +14,7 @@ from pipecompile.planner.candidate import Candidate, FitPolicy
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine
 from pipecompile.planner.evaluation import Decisions, Simulation
-from pipecompile.planner.offloading import Buffers, RankTasks
+from pipecompile.planner.offloading import Bookings, Buffers, RankTasks
 from pipecompile.planner.problem import Problem
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.selective_checkpointing import RecomputeSteps, cheapest_first, least_recomputed
@@ -110,18 +110,19 @@ class MemoryFitter:
             room = np.minimum(room, simulation.max_by_rank(in_use + (self.resident - 1) * stages.stored))
         excess = simulation.levels(stages) - room[stages.rank, None]
 
-        busy, used = np.empty((3, 2, 2 * positions[F].size)), np.zeros(3, np.int64)
+        most_copies = 2 * positions[F].size
+        bookings = Bookings(np.empty((3, most_copies)), np.empty((3, most_copies)), np.zeros(3, np.int64))
         rows = [NO_STEPS]
         for rank in range(self.problem.ranks):
-            used[COPY_STREAM] = 0
+            bookings.counts[COPY_STREAM] = 0
             if stages.switch[rank] == rank:  # the first on its switch; the others find its copies in their way
-                used[:] = 0
+                bookings.counts[:] = 0
             own = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
             in_order = positions[:, own].argsort(axis=None)
             tasks = RankTasks(*(table[:, own].ravel()[in_order] for table in (starts, times.ends, excess)))
             buffers, stage, microbatch = self._buffers(simulation, own)
 
-            position, keys = simulation.engine.schedule_copies(tasks, buffers, busy, used)
+            position, keys = simulation.engine.schedule_copies(tasks, buffers, bookings)
             buffer, action = steps = np.nonzero(position >= 0)
             columns = (np.full(len(buffer), rank), position[steps], action, stage[buffer], microbatch[buffer])
             rows.append(np.column_stack(columns)[np.lexsort((keys[steps], position[steps]))])

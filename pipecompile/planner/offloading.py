@@ -1,16 +1,17 @@
-"""Choose which activations go to the host, and when. Only numbers and arrays, as in the simulator.
+"""Choose which activations go to the host, and when. As in the simulator, `copies_loop` makes no new array.
 
 As in PipeOffload, the longest-lived buffers go first. Each leaves in the first free slot after its F and comes back in
 the last before its B, so nothing waits. Only where that leaves too much does a rank wait for a copy.
 
-    tasks      F0  F1      F2  F3  ...  B0
-    copies         offload         reload
-    buffer 0   ============        ===========     on the device; the release ends the first span
+    tasks      F0  F1       F2  F3  ...     B0
+    copies         offload          reload
+    buffer 0   ===========          ==========    on the device; the release ends the first span
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -41,64 +42,83 @@ class Buffers(NamedTuple):
     """Whether it goes even if memory is not short."""
 
 
-def schedule_copies(tasks: RankTasks, buffers: Buffers, busy: Floats, used: Ints) -> tuple[Ints, Floats]:
+class Bookings(NamedTuple):
+    """The copies so far, in order, on each resource: OFFLOAD, COPY_STREAM and RELOAD."""
+
+    starts: Floats
+    """[resource, copy]"""
+    ends: Floats
+    counts: Ints
+
+
+def schedule_copies(
+    loop: Callable[..., None], tasks: RankTasks, buffers: Buffers, bookings: Bookings
+) -> tuple[Ints, Floats]:
     """For each buffer and host action: after how many tasks it comes, or -1; and a key that orders those that tie.
 
-    `busy` and `used` are the copies so far on each resource r (OFFLOAD, COPY_STREAM or RELOAD). There are used[r], in
-    order, and copy i lasts from busy[r, 0, i] to busy[r, 1, i]. This function adds its own.
+    This adds the rank's copies to `bookings`. `loop` is `copies_loop`, compiled or not.
     """
     position, keys = np.full((len(buffers.made), 3), -1), np.full((len(buffers.made), 3), -1.0)
-    _use_free_slots(tasks, buffers, busy, used, position, keys)
-    _wait_for_copies(tasks, buffers, position, keys)
-    for buffer in range(len(position)):
-        if position[buffer, OFFLOAD] == position[buffer, RELEASE]:
-            keys[buffer, OFFLOAD] = -2.0
+    longest_lived_first = np.argsort(tasks.ends[buffers.made] - tasks.starts[buffers.needed], kind="stable")
+    loop(tasks, buffers, longest_lived_first, bookings, position, keys)
+    keys[position[:, OFFLOAD] == position[:, RELEASE], OFFLOAD] = -2.0  # a copy must begin before its release
     return position, keys
 
 
-def _use_free_slots(tasks: RankTasks, buffers: Buffers, busy: Floats, used: Ints, position: Ints, keys: Floats) -> None:
-    """Offload the buffers whose two copies fit between their F and their B, if memory is short in between."""
+def copies_loop(
+    tasks: RankTasks, buffers: Buffers, order: Ints, bookings: Bookings, position: Ints, keys: Floats
+) -> None:
+    for buffer in order:
+        _try_free_slots(tasks, buffers, buffer, bookings, position, keys)
+    _wait_for_copies(tasks, buffers, position, keys)
+
+
+def _try_free_slots(
+    tasks: RankTasks, buffers: Buffers, buffer: int, bookings: Bookings, position: Ints, keys: Floats
+) -> None:
+    """Offload a buffer if its two copies fit between its F and its B, and memory is short in between."""
+    first, needed, length = buffers.made[buffer] + 1, buffers.needed[buffer], buffers.copy[buffer]
+    if first == needed or not (buffers.always[buffer] or _is_short(tasks, first, needed)):
+        return
     slack = 1e-12 * tasks.ends[-1]
-    for buffer in np.argsort(tasks.ends[buffers.made] - tasks.starts[buffers.needed], kind="mergesort"):
-        first, needed, length = buffers.made[buffer] + 1, buffers.needed[buffer], buffers.copy[buffer]
-        if first == needed or not (buffers.always[buffer] or tasks.excess[first:needed].max() > 0):
-            continue
-        earliest, latest = tasks.ends[first - 1], tasks.starts[needed] - length
-        out = _free_slot(busy, used, OFFLOAD, earliest, latest, length, slack)
-        back = _free_slot(busy, used, RELOAD, latest, earliest, length, slack)
-        if out + length > back + slack:
-            continue
-        release = max(first, int(np.searchsorted(tasks.starts, out + length - slack)))
-        reload = max(first, min(needed, int(np.searchsorted(tasks.ends, back + slack, side="right"))))
-        helps = release < reload and tasks.excess[release:reload].max() > 0
-        if helps or (buffers.always[buffer] and release <= reload):
-            offload = max(first, min(release, int(np.searchsorted(tasks.ends, out + slack, side="right"))))
-            position[buffer, OFFLOAD], position[buffer, RELEASE], position[buffer, RELOAD] = offload, release, reload
-            keys[buffer, OFFLOAD], keys[buffer, RELOAD] = out, back
-            tasks.excess[release:reload] -= buffers.size[buffer]
-            for resource, start in ((OFFLOAD, out), (COPY_STREAM, out), (COPY_STREAM, back), (RELOAD, back)):
-                _take_slot(busy, used, resource, start, length)
+    earliest, latest = tasks.ends[first - 1], tasks.starts[needed] - length
+    out = _free_slot(bookings, OFFLOAD, earliest, latest, length, slack)
+    back = _free_slot(bookings, RELOAD, latest, earliest, length, slack)
+    if out + length > back + slack:
+        return
+
+    release = max(first, _count_below(tasks.starts, out + length - slack))
+    reload = max(first, min(needed, _count_up_to(tasks.ends, back + slack)))
+    if _is_short(tasks, release, reload) or (buffers.always[buffer] and release <= reload):
+        offload = max(first, min(release, _count_up_to(tasks.ends, out + slack)))
+        position[buffer, OFFLOAD], position[buffer, RELEASE], position[buffer, RELOAD] = offload, release, reload
+        keys[buffer, OFFLOAD], keys[buffer, RELOAD] = out, back
+        _relieve(tasks, release, reload, buffers.size[buffer])
+        for resource, start in ((OFFLOAD, out), (COPY_STREAM, out), (COPY_STREAM, back), (RELOAD, back)):
+            _book(bookings, resource, start, length)
 
 
-def _free_slot(busy: Floats, used: Ints, action: int, start: float, limit: float, length: float, slack: float) -> float:
+def _free_slot(bookings: Bookings, action: int, start: float, limit: float, length: float, slack: float) -> float:
     """Move an offload later, or a reload earlier, until its resources are free or it has passed the limit."""
-    moved = length > 2 * slack
-    while moved and (start <= limit if action == OFFLOAD else start >= limit):
+    is_offload, moved = action == OFFLOAD, length > 2 * slack
+    while moved and (start <= limit if is_offload else start >= limit):
         moved = False
         for resource in (COPY_STREAM, action):
-            other = np.searchsorted(busy[resource, 1, : used[resource]], start + slack, side="right")
-            if other < used[resource] and busy[resource, 0, other] < start + length - slack:
-                start = busy[resource, 1, other] if action == OFFLOAD else busy[resource, 0, other] - length
+            count = bookings.counts[resource]
+            other = _count_up_to(bookings.ends[resource, :count], start + slack)
+            if other < count and bookings.starts[resource, other] < start + length - slack:
+                start = bookings.ends[resource, other] if is_offload else bookings.starts[resource, other] - length
                 moved = True
     return start
 
 
-def _take_slot(busy: Floats, used: Ints, resource: int, start: float, length: float) -> None:
-    slot, count = np.searchsorted(busy[resource, 0, : used[resource]], start), used[resource]
-    for side in range(2):
-        busy[resource, side, slot + 1 : count + 1] = busy[resource, side, slot:count].copy()
-        busy[resource, side, slot] = start + side * length
-    used[resource] += 1
+def _book(bookings: Bookings, resource: int, start: float, length: float) -> None:
+    starts, ends, slot = bookings.starts[resource], bookings.ends[resource], bookings.counts[resource]
+    while slot > 0 and starts[slot - 1] >= start:
+        starts[slot], ends[slot] = starts[slot - 1], ends[slot - 1]
+        slot -= 1
+    starts[slot], ends[slot] = start, start + length
+    bookings.counts[resource] += 1
 
 
 def _wait_for_copies(tasks: RankTasks, buffers: Buffers, position: Ints, keys: Floats) -> None:
@@ -114,15 +134,14 @@ def _wait_for_copies(tasks: RankTasks, buffers: Buffers, position: Ints, keys: F
             if position[buffer, OFFLOAD] < 0:
                 first, needed = buffers.made[buffer] + 1, buffers.needed[buffer]
                 back = tasks.starts[needed] - buffers.copy[buffer]
-                position[buffer, OFFLOAD], keys[buffer, OFFLOAD] = first, tasks.ends[first - 1]
-                reload = max(now + 1, min(needed, int(np.searchsorted(tasks.ends, back, side="right"))))
-                position[buffer, RELEASE] = position[buffer, RELOAD] = reload
-                keys[buffer, RELOAD] = max(back, 0.0)
-            if now < position[buffer, RELEASE]:
-                tasks.excess[now : position[buffer, RELEASE]] -= buffers.size[buffer]
+                reload = max(now + 1, min(needed, _count_up_to(tasks.ends, back)))
+                position[buffer, OFFLOAD], position[buffer, RELEASE], position[buffer, RELOAD] = first, reload, reload
+                keys[buffer, OFFLOAD], keys[buffer, RELOAD] = tasks.ends[first - 1], max(back, 0.0)
+            if now < position[buffer, RELEASE]:  # release it earlier
+                _relieve(tasks, now, position[buffer, RELEASE], buffers.size[buffer])
                 position[buffer, OFFLOAD], position[buffer, RELEASE] = min(now, position[buffer, OFFLOAD]), now
-            else:
-                tasks.excess[position[buffer, RELOAD] : now + 1] -= buffers.size[buffer]
+            else:  # reload it later
+                _relieve(tasks, position[buffer, RELOAD], now + 1, buffers.size[buffer])
                 position[buffer, RELOAD] = now + 1
 
 
@@ -131,13 +150,15 @@ def _cheapest_to_wait_for(
 ) -> int:
     """Among the buffers on the device during task `now`, the one whose absence adds the least waiting per byte."""
     best, least = -1, math.inf
-    for buffer in range(oldest, np.searchsorted(buffers.made, now)):
-        needed, length = buffers.needed[buffer], buffers.copy[buffer]
+    for buffer in range(oldest, len(position)):
+        made, needed, length = buffers.made[buffer], buffers.needed[buffer], buffers.copy[buffer]
+        if made >= now:
+            break
         if needed <= now or position[buffer, RELEASE] <= now < position[buffer, RELOAD]:
             continue
         late = max(0.0, tasks.ends[now] + length - tasks.starts[needed])
         if position[buffer, OFFLOAD] < 0:
-            wait = 2 * length + late + max(0.0, tasks.ends[buffers.made[buffer]] + length - tasks.starts[now])
+            wait = 2 * length + late + max(0.0, tasks.ends[made] + length - tasks.starts[now])
         elif now < position[buffer, RELEASE]:
             wait = keys[buffer, OFFLOAD] + length - tasks.starts[now]
         else:
@@ -146,3 +167,37 @@ def _cheapest_to_wait_for(
         if wait < least:
             best, least = buffer, wait
     return best
+
+
+# The rest are one-liners in numpy, but numba takes seconds to compile those.
+
+
+def _is_short(tasks: RankTasks, start: int, stop: int) -> bool:
+    """Whether the rank is over its budget during any of these tasks."""
+    while start < stop and tasks.excess[start] <= 0:
+        start += 1
+    return start < stop
+
+
+def _relieve(tasks: RankTasks, start: int, stop: int, size: float) -> None:
+    for task in range(start, stop):
+        tasks.excess[task] -= size
+
+
+def _count_up_to(times: Floats, limit: float) -> int:
+    """How many of the sorted times are at most `limit`."""
+    low, high = 0, len(times)
+    while low < high:
+        middle = (low + high) // 2
+        if times[middle] <= limit:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def _count_below(times: Floats, limit: float) -> int:
+    count = _count_up_to(times, limit)
+    while count > 0 and times[count - 1] == limit:
+        count -= 1
+    return count

@@ -40,6 +40,14 @@ class Partition(NamedTuple):
         return tuple(range(start, stop) for start, stop in pairwise(self.bounds))
 
 
+class _Placed(NamedTuple):
+    """What follows from a partition, whatever the order of its tasks."""
+
+    stages: Stages
+    fixed: Floats
+    reduction_time: float
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that the planner is told about a model and a machine."""
@@ -110,21 +118,29 @@ class Problem:
         return self._links[0] + np.maximum.outer(jitter, jitter)
 
     @cached_property
-    def _remembered(self) -> dict[tuple[Partition, int], tuple[Stages, Floats]]:
+    def _remembered(self) -> dict[tuple[Partition, int], _Placed]:
         return {}
 
     def stages(self, partition: Partition, kinds: int, recomputed: Ints | None = None) -> tuple[Stages, Floats]:
         """The simulator's view of a partition, and what each rank holds throughout. Callers must not write to them."""
-        if (partition, kinds) not in self._remembered:
-            if len(self._remembered) == REMEMBERED_PARTITIONS:
-                self._remembered.clear()
-            self._remembered[partition, kinds] = self._plain_stages(partition, kinds)
-        stages, fixed = self._remembered[partition, kinds]
+        stages, fixed, _ = self._placed(partition, kinds)
         if recomputed is not None:
             stages = self._with_recomputation(stages, np.array(partition.bounds[:-1]), recomputed)
         return stages, fixed
 
-    def _plain_stages(self, partition: Partition, kinds: int) -> tuple[Stages, Floats]:
+    def reduction_time(self, partition: Partition, kinds: int) -> float:
+        """What tied weights add to an update: each copy sends its gradient to the owner, and gets the weight back."""
+        return self._placed(partition, kinds).reduction_time
+
+    def _placed(self, partition: Partition, kinds: int) -> _Placed:
+        placed = self._remembered.get((partition, kinds))
+        if placed is None:
+            if len(self._remembered) == REMEMBERED_PARTITIONS:
+                self._remembered.clear()
+            placed = self._remembered[partition, kinds] = self._place(partition, kinds)
+        return placed
+
+    def _place(self, partition: Partition, kinds: int) -> _Placed:
         bounds, rank = np.array(partition.bounds), np.array(partition.placement)
         at_bounds = self.totals.take(bounds, axis=1)
         sums = at_bounds[:, 1:] - at_bounds[:, :-1]
@@ -164,9 +180,11 @@ class Problem:
             switch=self._switch,
         )
         fixed = sum_by_rank(stages, sums[PARAMETERS]) + (self.correction or 0.0)
-        for size, _, holder in self._tied_copies(partition):
+        copies, reduction_time = self._tied_copies(partition), 0.0
+        for size, owner, holder in copies:
             fixed[holder] += 2 * size  # a weight and its gradient, but no optimizer state
-        return stages, fixed + self.reserved_memory(partition)
+            reduction_time += 2 * self.transfer_time(size, owner, holder)
+        return _Placed(stages, fixed + self._reserved_memory(partition, copies), reduction_time)
 
     def _with_recomputation(self, stages: Stages, first_layers: Ints, recomputed: Ints) -> Stages:
         """A run of wholly recomputed layers within a stage stores only its input."""
@@ -191,18 +209,17 @@ class Problem:
 
     def reserved_memory(self, partition: Partition) -> Floats:
         """What each rank takes beside its tensors. It talks to its stages' neighbours, and about tied weights."""
-        links = list(pairwise(partition.placement))
-        links += [(owner, holder) for _, owner, holder in self._tied_copies(partition)]
+        return self._reserved_memory(partition, self._tied_copies(partition))
+
+    def _reserved_memory(self, partition: Partition, tied_copies: list[tuple[float, int, int]]) -> Floats:
+        links = set(pairwise(partition.placement))
+        links.update((owner, holder) for _, owner, holder in tied_copies)
         peers: list[set[int]] = [set() for _ in self.hardware]
         for one, other in links:
             if one != other:
                 peers[one].add(other)
                 peers[other].add(one)
         return np.array(list(map(Hardware.reserved, self.hardware, map(len, peers))), float)
-
-    def reduction_time(self, partition: Partition) -> float:
-        """Each copy of a tied weight sends its gradient to the owner, and gets the new weight back."""
-        return sum((2 * self.transfer_time(*copy) for copy in self._tied_copies(partition)), 0.0)
 
     def transfer_time(self, size: float, sender: int, receiver: int) -> float:
         """From the sender's first work on a message to the receiver's last."""
@@ -212,11 +229,16 @@ class Problem:
 
     def _tied_copies(self, partition: Partition) -> list[tuple[float, int, int]]:
         """The size, the owner and the holder of every copy of a tied weight."""
+        bounds, placement = partition
         copies = []
         for tie in self.ties:
-            users = (partition.placement[bisect_right(partition.bounds, layer) - 1] for layer in tie.layers)
-            owner, *others = dict.fromkeys(users)
-            copies += [(tie.size, owner, holder) for holder in others]
+            users: list[int] = []
+            for layer in tie.layers:
+                rank = placement[bisect_right(bounds, layer) - 1]
+                if rank not in users:
+                    users.append(rank)
+            for holder in users[1:]:
+                copies.append((tie.size, users[0], holder))
         return copies
 
 

@@ -13,6 +13,10 @@ from pipecompile.planner.schedules import SCHEDULES
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.models import WIDTH, Net, Tangle, around, halve, mlp, rows, tangled_batch
 from tests.support.random_plans import random_plan
+from tests.support.sweeps import sweep
+
+SIMILAR_SCHEDULES = ("gpipe", "zero_bubble", "v_half", "gis", "gis_half", "po_full")
+"""To the ranks, each of these is much like one of the others."""
 
 
 def train(pipe, model, reference):
@@ -30,7 +34,7 @@ def train(pipe, model, reference):
     torch.testing.assert_close(pipe(*inputs), reference(*inputs))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", sweep(range(20), quick=4))
 def test_random_cuts_placements_and_orders(seed):
     generator = random.Random(seed)
     plan = random_plan(generator, layers=10, ranks=generator.randint(1, 4), microbatches=generator.randint(1, 6))
@@ -39,7 +43,7 @@ def test_random_cuts_placements_and_orders(seed):
     train(pipe, model, reference)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", sweep(SCHEDULES, quick=lambda name: name not in SIMILAR_SCHEDULES))
 def test_named_schedules_train(schedule):
     pipe, reference = compile_with_reference(model := Tangle(), 3, schedule=schedule, microbatches=5)
     train(pipe, model, reference)

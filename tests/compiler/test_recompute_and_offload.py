@@ -9,15 +9,16 @@ import torch
 from torch import nn
 
 import pipecompile
-from benchmarks.transformer import Block, Transformer
 from pipecompile import Hardware, PlanError
 from pipecompile.utils.quantities import parse_bytes
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.models import WIDTH, Net, Tangle, TiedLM, around, rows, tangled_batch, text
 from tests.support.random_plans import random_plan
+from tests.support.sweeps import sweep
+from tests.support.transformer import Block, Transformer
 from tests.support.zoo import ZOO
 
-SAVINGS = [{"recompute": True}, {"offload": True}, {"recompute": True, "offload": True}]
+MEMORY_OPTIONS = [{"recompute": True}, {"offload": True}, {"recompute": True, "offload": True}]
 FIXED = {"hardware": Hardware(flops=1e9, memory_bandwidth=1e9, host_bandwidth=1e9), "optimizer_bytes": 0}
 
 
@@ -30,38 +31,39 @@ def kinds(pipe):
     return {event.kind for event in pipe.plan.timeline}
 
 
-def assert_saves(pipe, recompute=False, offload=False):
+def assert_uses(pipe, recompute=False, offload=False):
     code = "".join(stage.code for stage in pipe.stages)
     assert ("R" in kinds(pipe), "def recompute(" in code) == (recompute, recompute)
     assert ("reload" in kinds(pipe), "ctx.offload(" in code, "ctx.reload()" in code) == (offload,) * 3
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "zbv", "auto"])
+@pytest.mark.parametrize("schedule", sweep(["gpipe", "zbv", "auto"], quick=1))
 def test_dropout_gives_the_same_gradients_however_memory_is_saved(schedule):
     model, batch, results = TiedLM(dropout=0.4), text(12), []
-    for saving in ({}, *SAVINGS):
-        pipe = pipecompile.compile(model, 2, schedule=schedule, microbatches=6, **saving)
+    for options in ({}, *MEMORY_OPTIONS):
+        pipe = pipecompile.compile(model, 2, schedule=schedule, microbatches=6, **options)
         torch.manual_seed(1)
         results.append({"loss": pipe.step(**batch), **pipe.gradients()})
         if schedule == "gpipe":
-            assert_saves(pipe, **saving)
+            assert_uses(pipe, **options)
     for result in results[1:]:
         assert_same_tensors(result, results[0], 1e-6)
 
 
 def test_without_a_count_of_microbatches_dropout_is_the_same_too():
     model, batch, results = TiedLM(dropout=0.4), text(12), []
-    for saving in ({}, SAVINGS[-1]):
+    for options in ({}, MEMORY_OPTIONS[-1]):
         torch.manual_seed(1)
-        results.append(pipecompile.compile(model, 2, **saving).step(**batch))
+        results.append(pipecompile.compile(model, 2, **options).step(**batch))
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_a_stock_model_with_both():
     model, inputs = ZOO["t5"](batch=8, num_layers=1, num_decoder_layers=2)
-    pipe, reference = compile_with_reference(model, 3, schedule="gpipe", microbatches=8, **FIXED, **SAVINGS[-1])
+    pipe, reference = compile_with_reference(model, 3, schedule="gpipe", microbatches=8, **FIXED, **MEMORY_OPTIONS[-1])
     assert_step_matches(pipe, reference, **inputs)
-    assert_saves(pipe, True, True)
+    assert_uses(pipe, True, True)
     assert_step_matches(pipe, reference, **ZOO["t5"](batch=5, seq=12)[1])
     torch.testing.assert_close(pipe(**inputs).logits, reference(**inputs).logits)
 
@@ -84,10 +86,10 @@ def test_views_of_one_tensor_survive_offload():
 
     pipe, reference = compile_with_reference(around(views), 2, schedule="gpipe", microbatches=6, offload=True)
     assert_step_matches(pipe, reference, rows(13, 3))
-    assert_saves(pipe, offload=True)
+    assert_uses(pipe, offload=True)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", sweep(range(12), quick=3))
 def test_random_plans_that_recompute_and_offload(seed):
     generator = random.Random(seed)
     plan = random_plan(generator, 10, generator.randint(1, 4), generator.randint(2, 6), saving=True)
@@ -107,7 +109,10 @@ def planned(deep, **options):
     return pipecompile.compile(deep[0], 2, example_inputs=deep[1], **options)
 
 
-@pytest.mark.parametrize("options", [{}, *SAVINGS, {"schedule": "zbv"}, {"schedule": "po_half", "stages_per_gpu": 2}])
+PEAKS = [{}, *MEMORY_OPTIONS[::-1], {"schedule": "zbv"}, {"schedule": "po_half", "stages_per_gpu": 2}]
+
+
+@pytest.mark.parametrize("options", sweep(PEAKS, quick=2))
 def test_the_planned_peak_is_the_measured_one(deep, options):
     pipe = planned(deep, **options)
     for plan, measured in zip(pipe.plan.peak_memory, pipe.profile(*deep[1]).peak_memory, strict=True):
@@ -115,11 +120,11 @@ def test_the_planned_peak_is_the_measured_one(deep, options):
 
 
 @pytest.mark.slow
-def test_a_limit_is_kept_with_no_more_saving_than_it_needs(deep):
+def test_a_limit_is_kept_with_no_more_recomputation_or_offload_than_it_needs(deep):
     plain = planned(deep)
     peak, times = max(plain.plan.peak_memory), [plain.plan.step_time]
     assert planned(deep, memory_limit=peak).plan.timeline == plain.plan.timeline
-    assert_saves(plain)
+    assert_uses(plain)
     for share in (0.8, 0.4, 1 / 8):
         pipe = planned(deep, memory_limit=share * peak)
         times.append(pipe.plan.step_time)

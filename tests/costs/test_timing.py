@@ -1,4 +1,4 @@
-"""Timing on made-up operands. No timed call may raise: on a GPU that is an assertion, which ends the CUDA context."""
+"""Timing on synthetic operands. No timed call may raise: on a GPU that is an assertion, which ends the CUDA context."""
 
 import pytest
 import torch
@@ -7,12 +7,14 @@ import transformers
 from torch import nn
 
 import pipecompile
+from pipecompile.compat.cublas import free_cublas_workspaces
 from pipecompile.compiler import cost_model
 from pipecompile.costs import shrinking, timing
+from pipecompile.costs.benchmark import OperatorCall
 from pipecompile.costs.devices import NOMINAL
+from pipecompile.costs.equal_calls import find_equal_calls
 from pipecompile.costs.estimates import estimate
 from pipecompile.costs.formulas import is_guessed
-from pipecompile.costs.rehearsal import Call
 from pipecompile.ir.operators import op_name
 from tests.support.architectures import DenseNet, Recurrent, Translator, UNet
 from tests.support.gpu import needs_gpu
@@ -93,6 +95,7 @@ def test_plain_architectures_have_none_either(kind, sweep):
     assert not sweep.guessed
 
 
+@pytest.mark.slow
 @pytest.mark.models
 def test_a_llava_scatters_its_images_with_a_mask_that_fits(sweep):
     sweep(*llava())
@@ -175,7 +178,7 @@ def test_calls_that_no_operands_are_sure_to_suit():
         node_of(aten.linalg_lu_solve.default, meta(4, 4), meta(4, dtype=torch.int32), meta(4, 4)),
         node_of(aten._assert_async.msg, meta(), "fails", result=()),
     ):
-        assert Call.of(node, {}) is None, op_name(node)
+        assert OperatorCall.of(node, {}) is None, op_name(node)
 
 
 def test_an_expanded_gradient_is_added_into_a_whole_one(sweep):
@@ -194,7 +197,7 @@ def test_an_expanded_gradient_is_added_into_a_whole_one(sweep):
 )
 def test_groups_are_even_and_not_empty(left, right, expected):
     node = node_of(aten._grouped_mm.default, left, right, meta(4, dtype=torch.int32), result=meta(1))
-    call = Call.of(node, {}).made()
+    call = OperatorCall.of(node, {}).with_tensors()
     assert call.args[2].tolist() == expected
     call.run()
 
@@ -204,9 +207,9 @@ def faster_device(monkeypatch, tmp_path):
     """On which every product takes a fifth of its formula's time, and all else half. Lists what was timed."""
     timed = []
 
-    def measure(trials, *others):
-        timed.extend(trials)
-        return {trial.key: trial.estimate / (5 if op_name(trial.node) == "mm" else 2) for trial in trials}
+    def measure(calls, *others):
+        timed.extend(calls)
+        return {call.key: call.estimate / (5 if op_name(call.node) == "mm" else 2) for call in calls}
 
     monkeypatch.setattr(timing, "_measure", measure)
     return timed
@@ -220,10 +223,10 @@ def test_a_large_head_gets_its_time_from_smaller_calls(faster_device):
         node_of(aten._log_softmax.default, meta(tokens, vocabulary), 1, False),
         node_of(aten._scaled_dot_product_flash_attention_for_cpu.default, heads, heads, heads),
     ]
-    timings = timing.time_nodes(nodes, {}, CPU, 1, 1, (), 1.0)
+    timings = timing.time_nodes(find_equal_calls(nodes), {}, CPU, 1, 1, (), 1.0)
     assert [estimate(node, {}, NOMINAL["cpu"]) / timings.seconds[node] for node in nodes] == pytest.approx([5, 2, 5])
-    product, softmax = (trial.call for trial in faster_device)
-    assert all(trial.nbytes <= timing.MAX_BYTES / 4 for trial in faster_device)
+    product, softmax = (call.call for call in faster_device)
+    assert all(call.nbytes <= timing.MAX_BYTES / 4 for call in faster_device)
     assert product.args[1].strides[0] == 1 and softmax.args[0].shape[1] % 64 == vocabulary % 64
 
 
@@ -239,7 +242,7 @@ def test_smaller_calls_do_not_raise_either(sweep, monkeypatch):
 @needs_gpu
 def test_timing_a_large_head_leaves_no_memory_on_the_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    torch._C._cuda_clearCublasWorkspaces()
+    free_cublas_workspaces()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     with torch.device("meta"):

@@ -8,6 +8,7 @@ import pytest
 from pipecompile import Hardware, LayerCost, Plan, PlanError
 from tests.support.layer_tables import plan, random_hardware
 from tests.support.published_plans import PIPEOFFLOAD, offload_case
+from tests.support.sweeps import sweep
 
 SMALL = [case for case in PIPEOFFLOAD if case["d"] * case["v"] <= 16]
 LAYER = LayerCost(1, 1, 1, saved_bytes=10, kept_bytes=2, output_bytes=1)
@@ -24,7 +25,7 @@ def test_gis_matches_the_paper(case):
     assert (result.step_time, max(result.peak_memory)) == (case["makespan"], case["peak_no_offload"])
 
 
-@pytest.mark.parametrize("case", [case for case in SMALL if case["schedule"] == "PO"])
+@pytest.mark.parametrize("case", sweep([case for case in SMALL if case["schedule"] == "PO"], quick=1))
 def test_offload_reaches_the_papers_peaks_for_free(case):
     for listed in (each for each in case["offload"] if each["k"] == 0.5):
         name = "po_full" if listed["offloaded_stages"] == case["v"] else "po_half"
@@ -61,7 +62,7 @@ def test_the_longest_lived_are_offloaded_first():
     assert result.offloaded_stages and max(result.offloaded_stages) < 4
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", sweep(range(10), quick=3))
 def test_random_problems_keep_the_rules(seed, tmp_path):
     generator = random.Random(seed)
     gpus = generator.randint(1, 4)

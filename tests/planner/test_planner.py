@@ -10,14 +10,16 @@ import pytest
 from pipecompile import Hardware, LayerCost, PlanError, plan_layers
 from pipecompile.ir.costs import Tie
 from pipecompile.planner import engine, planning
-from pipecompile.planner.candidate import PRIORITY_RULES, Candidate
+from pipecompile.planner.candidate import PRIORITY_RULES, Candidate, FitPolicy, FixedOrder
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.evaluation import Simulation
+from pipecompile.planner.fitting import MemoryFitter
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.schedules import SCHEDULES
 from tests.support.layer_tables import UNIT, plan, random_hardware, random_layers
 from tests.support.optimum import optimum
 from tests.support.plan_validator import validate
+from tests.support.sweeps import sweep
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -52,7 +54,19 @@ def test_both_engines_agree():
         assert not slow.stuck and np.array_equal(slow.times.ends, fast.times.ends) and slow.peak == fast.peak
 
 
-@pytest.mark.parametrize("seed", range(4))
+def test_both_engines_offload_alike():
+    generator = random.Random(3)
+    host = {"host_bandwidth": 4, "ranks_per_switch": 2, "memory": 60}
+    hardware = tuple(replace(device, **host) for device in random_hardware(generator, 2))
+    problem = Problem(tuple(random_layers(generator, 8)), hardware, 9)
+    order = FixedOrder("gpipe", SCHEDULES["gpipe"].keys(2, 1, 9))
+    candidate = Candidate(Partition((0, 4, 8), (0, 1)), order, fit_policy=FitPolicy(recompute=0.0, offload=True))
+    fitter = MemoryFitter(problem)
+    slow, fast = (fitter.fit(fitter.simulate(candidate, one)).plan() for one in (engine.INTERPRETED, engine.compiled()))
+    assert slow.host_steps and slow == fast
+
+
+@pytest.mark.parametrize("seed", sweep(range(4), quick=1))
 def test_tiny_problems_against_exhaustive_search(seed):
     generator = random.Random(seed)
     layers = [LayerCost(*(generator.randint(1, 9) for _ in range(3))) for _ in range(3)]

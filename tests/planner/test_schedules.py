@@ -1,6 +1,5 @@
 """The named schedules. A new entry of SCHEDULES is tested here with no change to this file."""
 
-import itertools
 import random
 
 import pytest
@@ -11,9 +10,12 @@ from pipecompile.planner.problem import FUSED, SPLIT
 from pipecompile.planner.schedules import SCHEDULES, Schedule
 from tests.support.layer_tables import UNIT, plan, random_hardware, random_layers
 from tests.support.published_plans import ZERO_BUBBLE, equal_layers
+from tests.support.sweeps import sweep
 
 
-@pytest.mark.parametrize("setting", ZERO_BUBBLE, ids=lambda setting: setting["name"])
+@pytest.mark.parametrize(
+    "setting", sweep(ZERO_BUBBLE, quick=lambda setting: setting["p"] == 4), ids=lambda setting: setting["name"]
+)
 def test_published_schedules(setting):
     """1F1B always, and the others at equal costs, are reproduced. The V schedules adapt to unequal costs."""
     names = {"1F1B": "1f1b", "ZB-H1": "zero_bubble", "1F1B-I": "interleaved", "ZB-V": "zbv", "V-Half": "v_half"}
@@ -27,9 +29,10 @@ def test_published_schedules(setting):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_named_schedules_take_any_numbers_of_ranks_and_microbatches(schedule):
-    generator = random.Random(0)
-    for gpus, microbatches in itertools.product((1, 2, 3, 4, 5), (1, 2, 3, 5, 7, 11)):
+@pytest.mark.parametrize("gpus", sweep((1, 3, 4, 2, 5), quick=3))
+def test_named_schedules_take_any_numbers_of_ranks_and_microbatches(schedule, gpus):
+    generator = random.Random(gpus)
+    for microbatches in (1, 2, 3, 5, 7, 11):
         layers, hardware = random_layers(generator, 3 * gpus), random_hardware(generator, gpus)
         assert plan(layers, gpus, microbatches, schedule=schedule, hardware=hardware).schedule == schedule
 
