@@ -118,7 +118,7 @@ def test_the_least_memory_that_an_error_gives_is_enough():
         plan_layers(layers, 2, 8, memory_limit=60, schedule="gpipe")
 
 
-@pytest.mark.parametrize("schedule", ["zbv", "interleaved"])
+@pytest.mark.parametrize("schedule", sweep(["zbv", "interleaved"], quick=1))
 def test_a_looping_schedule_finds_cuts_around_one_large_layer(schedule, monkeypatch):
     monkeypatch.setattr(planning, "RECUT_SECONDS", 1.0)
     layers = [LayerCost(1, 1, 1, parameter_bytes=size) for size in (6, *[1] * 11)]
