@@ -28,7 +28,8 @@ def measure(name, gpus, folder):
     check_files(folder)
     axes = dynamic_axes(folder)
     cells = [name, f"{seconds:.0f} s", ", ".join(sorted(axes)) or "none"]
-    if own := sum(len(stage["own_nodes"]) for stage in read_manifest(folder)["stages"]):
+    own = sum(len(stage["own_nodes"]) for stage in read_manifest(folder)["stages"])
+    if own:
         return [*cells, f"{own} nodes of our domain", "-"], True
     sizes = {"batch": 3} if "batch" in axes else {}
     sizes |= {"seq": 11} if axes - {"batch"} else {}
@@ -53,7 +54,8 @@ def main():
             except pipecompile.PipeCompileError as error:
                 cells, is_right = [name, str(error), "-", "-", "-"], False
         print(f"| {' | '.join(cells)} |", flush=True)
-        failed += [name] * (not is_right)
+        if not is_right:
+            failed.append(name)
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")
 

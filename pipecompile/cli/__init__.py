@@ -15,9 +15,11 @@ from typing import Any
 from pipecompile.api import compile
 from pipecompile.cli.arguments import parser
 from pipecompile.cli.models import compile_arguments
+from pipecompile.cli.status import showing_steps, steps
 from pipecompile.codegen.text import printable
 from pipecompile.errors import PipeCompileError
 from pipecompile.pipeline import Pipeline
+from pipecompile.utils.collector import without_collector
 from pipecompile.utils.files import check_replaceable, checked_path
 
 MISTAKE, INTERRUPTED = 2, 130
@@ -37,7 +39,8 @@ _IN_FLAGS: dict[str, Any] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     options, stdout = parser().parse_args(arguments), sys.stdout
     try:
-        with redirect_stdout(sys.stderr), warnings.catch_warnings():  # what the model prints must not spoil the JSON
+        # What the model prints must not spoil the JSON.
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(), showing_steps(), without_collector():
             warnings.showwarning = lambda message, *place, **more: _say("warning", message)
             if options.out is not None:
                 check_replaceable(checked_path(options.out, "folder"), ["plan.json", "report.html"])
@@ -60,8 +63,10 @@ def _planned(options: Namespace) -> Pipeline:
     }
     if options.hardware is not None:
         flags["device"] = "cpu"  # nothing is timed or run, so this machine's devices do not matter
+    steps.info("building %s", printable(options.model))
     given = compile_arguments(options.model, options.batch, options.length, options.dtype, options.meta)
-    pipe = compile(**given | {name: flag for name, flag in flags.items() if flag is not None} | {"gpus": options.gpus})
+    chosen = {name: flag for name, flag in flags.items() if flag is not None}
+    pipe = compile(**given | chosen | {"gpus": options.gpus})
     if given.get("example_inputs") is None:
         pipe.guess_inputs(options.batch, options.length)
     return pipe
@@ -69,13 +74,17 @@ def _planned(options: Namespace) -> Pipeline:
 
 def _write(pipe: Pipeline, folder: Path, options: Namespace) -> None:
     """The slow part comes last, so that the rest is there if it is interrupted."""
+    steps.info("writing the plan, the code and the report")
     pipe.export_code(folder)
     pipe.export_report(folder / "report.html")
     if options.ir:
+        steps.info("tracing again, to write the graphs after each pass")
         pipe.export_ir(folder / "ir")
     if options.onnx:
+        steps.info("exporting the ONNX stages")
         pipe.export_onnx(folder, weights=False)
-    print(f"pipecompile: wrote the plan, the code{', the ONNX stages' * options.onnx} and report.html to {folder}")
+    written = "the plan, the code, the ONNX stages" if options.onnx else "the plan, the code"
+    print(f"pipecompile: wrote {written} and report.html to {folder}")
 
 
 def _say(kind: str, message: object) -> None:

@@ -1,6 +1,7 @@
 """`pipecompile plan`."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -105,11 +106,22 @@ def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
 )
 def test_a_mistake_gets_one_line_and_status_2(plan, words, message, monkeypatch):
     monkeypatch.setattr("pipecompile.planner.planning.PROGRESS_DELAY_SECONDS", 600)  # a busy machine would show it
+    monkeypatch.setattr("pipecompile.export.progress.QUIET_SECONDS", 600)
     status, out, errors = plan(words)
     (line,) = errors.replace("a line of the file's own\n", "").splitlines()
     assert (status, out) == (2, "") and line.startswith("pipecompile: error: ") and message in line
 
 
+def test_the_steps_are_named_on_stderr(plan, monkeypatch):
+    monkeypatch.setattr("pipecompile.export.progress.QUIET_SECONDS", 0)
+    status, out, errors = plan(
+        "nets.py:with_loss --gpus 1 --microbatches 1 --optimizer-bytes 0 --json --out o --no-onnx"
+    )
+    assert status == 0 and json.loads(out)["training"]
+    assert re.search(r"\[ *\d+ s\] building nets.py:with_loss\n.*\] writing the plan", errors, re.DOTALL)
+
+
+@pytest.mark.slow
 def test_the_module_runs_as_a_program(tmp_path):
     (tmp_path / "nets.py").write_text(MODELS)
     flags = ["--gpus=2", "--hardware=h200", "--batch=8", "--schedule=1f1b", "--json"]

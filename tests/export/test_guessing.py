@@ -10,6 +10,7 @@ from tests.support.models import WIDTH, Net, TiedLM, mlp, rows, text
 from tests.support.zoo import ZOO
 
 FAST = {"hardware": "h100", "schedule": "1f1b"}
+SLOW = pytest.mark.slow
 
 
 def guessed(model, **options):
@@ -21,11 +22,12 @@ def guessed(model, **options):
     ("name", "layers", "inputs"),
     [
         ("llama", {"num_hidden_layers": 1}, "input_ids i64[8, 64], attention_mask i64[8, 64], labels i64[8, 64]"),
-        ("vit", {"num_hidden_layers": 1}, "pixel_values f32[8, 3, 32, 32], labels i64[8]"),
-        (
+        pytest.param("vit", {"num_hidden_layers": 1}, "pixel_values f32[8, 3, 32, 32], labels i64[8]", marks=SLOW),
+        pytest.param(
             "whisper",
             {"encoder_layers": 1, "decoder_layers": 1},
             "input_features f32[8, 16, 32], decoder_input_ids i64[8, 64], labels i64[8, 64]",
+            marks=SLOW,
         ),
     ],
 )

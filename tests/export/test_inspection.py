@@ -42,7 +42,7 @@ def test_stages_have_separate_graphs_with_transfers_as_nodes(pipe):
     assert not {"grad", "accumulate"} & set(backward)
     assert weight.count("aten.addmm_.default") == 2 and not {"send", "aten.mm.default"} & set(weight)
     assert "aten.index_add_.default" in targets(pipe.stages[0].graphs["backward_weight"])
-    assert "blocks.1.0 (models.py:" in stage.code
+    assert "# blocks.1\n" in stage.code and "<layer>.0 (models.py:" in stage.code
 
 
 def test_a_stages_module_runs():
@@ -55,7 +55,9 @@ def test_a_stages_module_runs():
     torch.testing.assert_close(data.outputs[0][0], model(x))
 
 
-@pytest.mark.parametrize(("schedule", "growth"), [("1f1b", 1), ("zero_bubble", 1), ("gpipe", 8)])
+@pytest.mark.parametrize(
+    ("schedule", "growth"), [("1f1b", 1), pytest.param("zero_bubble", 1, marks=pytest.mark.slow), ("gpipe", 8)]
+)
 def test_saved_values_held_at_once_from_4_to_32_microbatches(schedule, growth, monkeypatch):
     alive, peaks, save = weakref.WeakValueDictionary(), [], Context.save
 
@@ -120,6 +122,7 @@ def test_timings_are_cached_and_a_damaged_cache_is_ignored(monkeypatch, tmp_path
     assert TimingCache("unwritable").read() == {}
 
 
+@pytest.mark.slow
 def test_new_timings_are_scaled_to_cached_ones_only_by_calls_that_matter(monkeypatch, tmp_path):
     def step_time(cache, slowdown, *widths):
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))

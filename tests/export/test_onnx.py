@@ -9,7 +9,8 @@ from safetensors.torch import save_model
 from torch import nn
 
 import pipecompile
-from pipecompile.export.onnx import export
+from pipecompile.export import progress
+from pipecompile.export.onnx import export, translation
 from tests.support.models import WIDTH, Net, TiedLM, rows, text
 from tests.support.onnx_chain import check_files, dynamic_axes, largest_error, read_manifest, run_chain
 from tests.support.zoo import ZOO
@@ -118,6 +119,7 @@ class Branching(nn.Linear):
         return torch.stack([row if row.sum() > 0 else super(Branching, self).forward(row) for row in x])
 
 
+@pytest.mark.slow
 def test_a_module_that_runs_eagerly_is_one_node_and_is_reported(tmp_path):
     model = Net(lambda net, x: net.b(net.gate(net.a(x))), gate=Branching(WIDTH, WIDTH))
     with pytest.warns(pipecompile.PipeCompileWarning, match="cannot express the module gate, so"):
@@ -150,26 +152,109 @@ def test_outputs_that_repeat_or_clash_and_a_length_that_no_received_value_shows(
     torch.testing.assert_close([found["x_2"], found["pairs.0.first"], found["pairs.0.second"]], [x, expected, expected])
 
 
+@pytest.mark.slow
 def test_a_stage_that_serves_training_alone_still_chains(tmp_path):
     model = Net(lambda net, x: {"loss": net.b(net.a(x) if net.training else x).mean()})
     exported(model, batch := {"x": rows()}, tmp_path, gpus=2, split_at=["b"])
     assert largest_error(tmp_path, model, batch) < 1e-6
 
 
-def test_an_axis_on_which_the_model_branches_is_fixed(tmp_path):
+@pytest.mark.slow
+def test_an_axis_with_a_limit_stays_dynamic(tmp_path):
     positions = nn.Parameter(torch.randn(20, WIDTH))
     limited = Net(lambda net, x: net.a(x + net.positions[: x.shape[1]]), positions=positions)
     exported(limited, rows(4, 6), tmp_path)
     assert dynamic_axes(tmp_path) == {"batch", "length"}
-    exported(Net(lambda net, x: net.a(x) if x.shape[1] < 100 else net.b(x)), rows(4, 6), tmp_path)
-    assert dynamic_axes(tmp_path) == {"batch"}
 
 
-def test_a_branch_on_an_inputs_values_warns(tmp_path):
-    model = Net(lambda net, x: net.a(x) if x.isfinite().all() else net.b(x))
+def test_a_branch_on_a_size_fixes_its_axis_and_one_on_values_warns(tmp_path):
+    model = Net(lambda net, x: net.a(x) if x.shape[1] < 100 and x.isfinite().all() else net.b(x))
     with pytest.warns(pipecompile.PipeCompileWarning, match=r"reads a tensor's value in Python, at .*test_onnx\.py"):
-        exported(model, rows(), tmp_path)
+        exported(model, rows(4, 6), tmp_path)
+    assert dynamic_axes(tmp_path) == {"batch"}
     assert len(read_manifest(tmp_path)["conditions"]) == 1
+
+
+class Layer(nn.Module):
+    def __init__(self, scale=1.0, width=WIDTH, activation=torch.tanh, is_swapped=False):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, width), nn.Linear(width, WIDTH)
+        self.scale, self.activation, self.is_swapped = scale, activation, is_swapped
+
+    def forward(self, x):
+        y = self.down(self.activation(self.up(x))) * self.scale
+        first, second = (y, x) if self.is_swapped else (x, y)
+        return first - second
+
+
+def count_translations(monkeypatch):
+    """Returns a list that gets the steps of each call of the exporter."""
+    calls, init = [], translation.SideBySide.__init__
+
+    def counting(self, segments, *others):
+        calls.append([step for segment in segments for step in segment.run.nodes])
+        init(self, segments, *others)
+
+    monkeypatch.setattr(translation.SideBySide, "__init__", counting)
+    return calls
+
+
+def test_equal_layers_are_translated_once_and_unequal_ones_are_not_merged(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    calls = count_translations(monkeypatch)
+    unequal = [Layer(scale=0.5), Layer(width=3), Layer(activation=torch.sin), Layer(is_swapped=True)]
+    model = nn.Sequential(*(Layer() for _ in range(4)), *unequal)
+    exported(model, rows(4, 3), tmp_path, gpus=2, split_at=["2.down"], microbatches=1)
+
+    (steps,) = calls
+    assert sum(step.target is torch.ops.aten.addmm.default for step in steps) <= 5  # of 16
+    torch.testing.assert_close(run_chain(tmp_path, {"input": (x := rows(3, 5))})["output"], model(x))
+    nodes = {node.name: node for node in onnx.load(tmp_path / "stage_1.onnx").graph.node}
+    assert nodes["3/Tanh"].doc_string.startswith("3 (test_onnx.py:") and "0/Tanh" not in nodes
+    out, errors = capsys.readouterr()
+    assert not out and "translating" in errors and "writing stage_1.onnx" in errors
+
+
+def test_short_work_shows_no_progress_where_stderr_is_no_terminal(capsys):
+    with progress.Progress("ONNX", 2) as bar:
+        bar.begin("first")
+        bar.begin("second")
+    assert capsys.readouterr() == ("", "")
+
+
+class Turn(nn.Module):
+    def forward(self, x):
+        return x * x if x.is_complex() else torch.rand_like(x)
+
+
+@pytest.mark.slow
+def test_copies_of_a_segment_take_complex_numbers_and_draw_their_own_random_ones(tmp_path):
+    def body(net, x):
+        z = net.turns[1](net.turns[0](torch.view_as_complex(net.a(x).view(-1, WIDTH // 2, 2))))
+        return {"y": torch.view_as_real(z), "noise": net.turns[0](x) - net.turns[1](x)}
+
+    model, x = Net(body, turns=nn.ModuleList([Turn(), Turn()])), rows(5)
+    exported(model, {"x": rows()}, tmp_path, microbatches=1)
+    found = run_chain(tmp_path, {"x": x})
+    torch.testing.assert_close(found["y"], model(x=x)["y"])
+    assert found["noise"].abs().max() > 0
+
+
+@pytest.mark.slow
+def test_a_model_that_fixes_all_sizes(tmp_path):
+    model = Net(lambda net, x: {"y": torch.stack([net.a(row) for row in x])})
+    exported(model, batch := {"x": rows(3)}, tmp_path, microbatches=1)
+    assert not dynamic_axes(tmp_path) and largest_error(tmp_path, model, batch) < 1e-6
+
+
+@pytest.mark.slow
+def test_a_segment_that_cannot_be_picked_out_is_translated_alone(tmp_path, monkeypatch):
+    calls, pick_out = count_translations(monkeypatch), translation._template
+    monkeypatch.setattr(translation, "_template", lambda *args: None if args[2] == 1 else pick_out(*args))
+    model, x = nn.Sequential(Layer(), Layer()), rows(3, 5)
+    exported(model, rows(4, 3), tmp_path, microbatches=1)
+    assert len(calls) == 2
+    torch.testing.assert_close(run_chain(tmp_path, {"input": x})["output"], model(x))
 
 
 def test_a_manifest_of_the_users_is_left_alone(tmp_path):

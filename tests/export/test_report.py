@@ -126,6 +126,7 @@ def test_names_from_the_model_stay_text_in_a_terminal_and_in_html(tmp_path):
     assert pickle.loads(pickle.dumps(report)) == report == repr(report)
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_a_large_schedule_as_few_shapes():
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(16)))
     options = {"microbatches": 64, "schedule": "1f1b", "hardware": "h100", "loss_fn": lambda y, t: y.mean()}

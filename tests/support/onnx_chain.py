@@ -23,7 +23,7 @@ def run_chain(folder, inputs):
     options.intra_op_num_threads = 1
     for stage in read_manifest(folder)["stages"]:
         session = onnxruntime.InferenceSession(folder / stage["file"], options)
-        results = session.run(None, {each.name: values[each.name] for each in session.get_inputs()})
+        results = session.run(None, {arg.name: values[arg.name] for arg in session.get_inputs()})
         values.update(zip((output.name for output in session.get_outputs()), results, strict=True))
     return {name: torch.from_numpy(value) for name, value in values.items()}
 
@@ -39,5 +39,6 @@ def largest_error(folder, model, inputs):
 
 def dynamic_axes(folder):
     """The names of the axes of the model's inputs that may have any size."""
-    inputs = (each for stage in read_manifest(folder)["stages"] for each in stage["inputs"])
-    return {axis for each in inputs if each["from_stage"] is None for axis in each["shape"] if isinstance(axis, str)}
+    inputs = [value for stage in read_manifest(folder)["stages"] for value in stage["inputs"]]
+    shapes = [value["shape"] for value in inputs if value["from_stage"] is None]
+    return {axis for shape in shapes for axis in shape if isinstance(axis, str)}

@@ -11,6 +11,7 @@ from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss, NoLossError
 from pipecompile.codegen.text import dtype_name
+from pipecompile.compat.logs import quiet_logs
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.strategy import USUAL_MICROBATCHES_PER_RANK
@@ -20,7 +21,6 @@ from pipecompile.export.guessing.resizing import resized
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import body, ctx_op, operands, tensor_type
 from pipecompile.ir.sizes import ROWS, concrete, length_symbol
-from pipecompile.utils.logs import quiet_logs
 
 
 @dataclass(frozen=True)

@@ -26,22 +26,22 @@ def stage_file(index: int) -> str:
     return f"stage_{index}.onnx"
 
 
-def interface(graph: ir.Graph, index: int, pieces: Sequence[OnnxStage], has_weights: bool) -> dict[str, Any]:
-    """Of a stage's graph while its weights are still among its inputs."""
-    piece = pieces[index]
+def interface(graph: ir.Graph, index: int, stages: Sequence[OnnxStage], has_weights: bool) -> dict[str, Any]:
+    """What a stage takes and gives. Its weights must still be among the graph's inputs."""
+    stage = stages[index]
 
     def source(name: str | None) -> int | None:
-        return next((at for at, other in enumerate(pieces[:index]) if name in other.outputs), None)
+        return next((at for at, other in enumerate(stages[:index]) if name in other.outputs), None)
 
     def readers(name: str | None) -> list[int]:
-        return [at for at, other in enumerate(pieces) if at > index and name in other.inputs]
+        return [at for at, other in enumerate(stages) if at > index and name in other.inputs]
 
-    given = [value for value in graph.inputs if value.name not in piece.held]
+    given = [value for value in graph.inputs if value.name not in stage.held]
     return {
         "file": stage_file(index),
         "inputs": [_typed(value) | {"from_stage": source(value.name)} for value in given],
         "outputs": [_typed(value) | {"to_stages": readers(value.name)} for value in graph.outputs],
-        "weights": [_typed(value) for value in graph.inputs if value.name in piece.held],
+        "weights": [_typed(value) for value in graph.inputs if value.name in stage.held],
         "has_weights": has_weights,
         "own_nodes": [node.name for node in graph.all_nodes() if node.domain == DOMAIN],
     }
@@ -74,16 +74,16 @@ def _typed(value: ir.Value) -> dict[str, Any]:
 
 
 def _moved_values(stage: StageGraphs, sizes: Sizes) -> dict[str, Any]:
-    """By their names in the stage's code, for one micro-batch."""
+    """What training sends, checkpoints, recomputes and offloads for a micro-batch, by the names in the stage's code."""
 
     def entry(node: Node) -> dict[str, Any]:
-        """Of a call that hands a value on."""
-        types = result_types(value := operands(node)[0])
+        value = operands(node)[0]
+        types = result_types(value)
         return {
             "name": ctx_key(node),
             "module": info(value).origin.module,
             "type": ", ".join(map(type_name, types)),
-            "bytes": sum(each.nbytes(sizes) for each in types),
+            "bytes": sum(tensor.nbytes(sizes) for tensor in types),
         }
 
     def calls(phase: Phase, *ops: Op) -> list[Node]:

@@ -24,7 +24,7 @@ Floats = TypeVar("Floats", bound=Union[FLOAT, FLOAT16, BFLOAT16, DOUBLE])  # noq
 _GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 
 
-def stand_in(node: Node) -> Callable[..., Any] | None:
+def replacement(node: Node) -> Callable[..., Any] | None:
     """A function with the node's arguments and results that exports better than its operator."""
     if op_name(node) == "_scaled_dot_product_flash_attention_for_cpu":
         is_only_output_read = all(is_getitem(user) and user.args[1] == 0 for user in node.users)
@@ -32,15 +32,16 @@ def stand_in(node: Node) -> Callable[..., Any] | None:
     return None
 
 
-def translations(steps: Sequence[Node]) -> dict[Any, Any]:
+def custom_translations(steps: Sequence[Node]) -> dict[Any, Any]:
     """From operators among these steps to ONNX functions."""
     return {step.target: _grouped_product for step in steps if op_name(step) in _GROUPED_PRODUCTS}
 
 
 def is_inexpressible(node: Node) -> bool:
-    """Whether it is clear without trying. ONNX tensors have no strides, so it could read only dense memory."""
-    if op_name(node) in ("as_strided", "as_strided_scatter"):
-        return (source := tensor_type(operands(node)[0])).strides != source.dense().strides
+    """Whether it is clear without trying that ONNX cannot express a step."""
+    if op_name(node) in ("as_strided", "as_strided_scatter"):  # ONNX tensors have no strides, so they must be dense
+        source = tensor_type(operands(node)[0])
+        return source.strides != source.dense().strides
     if op_name(node) in _GROUPED_PRODUCTS:
         ranks = [len(tensor_type(operand).shape) for operand in operands(node)]
         return ranks != [2, 3, 1] or arguments(node).get("out_dtype") is not None
@@ -63,28 +64,47 @@ def own_node(node: Node, args: Sequence[Any], kwargs: dict[str, Any], size: Call
         attributes["module"] = ctx_key(node)
     result = info(node).type
     types = list(result) if isinstance(result, tuple) else [result]
-    present = [each for each in types if isinstance(each, TensorType)]
-    made = torch.onnx.ops.symbolic_multi_out(
-        f"{DOMAIN}::{op_name(node).removeprefix('ctx.').replace('::', '_')}",
-        tensors,
+    present = [tensor for tensor in types if isinstance(tensor, TensorType)]
+    op_type = op_name(node).removeprefix("ctx.").replace("::", "_")
+    values = iter(foreign_node(f"{DOMAIN}::{op_type}", tensors, attributes, present, size))
+    results = [None if tensor is None else next(values) for tensor in types]
+    return results if isinstance(result, tuple) else results[0]
+
+
+def foreign_node(
+    name: str,
+    inputs: Sequence[Tensor],
+    attributes: dict[str, Any],
+    types: Sequence[TensorType],
+    size: Callable[[Any], Any],
+) -> list[Tensor]:
+    """Make the exporter write a node that it does not know. In ONNX a complex number is a last axis of two reals."""
+    shapes = []
+    for tensor in types:
+        shape = list(map(size, tensor.shape))
+        shapes.append([*shape, 2] if tensor.dtype.is_complex else shape)
+    results = torch.onnx.ops.symbolic_multi_out(
+        name,
+        [torch.view_as_real(value) if value.is_complex() else value for value in inputs],
         attributes,
-        dtypes=[each.dtype for each in present],
-        shapes=[list(map(size, each.shape)) for each in present],
+        dtypes=[tensor.dtype.to_real() for tensor in types],
+        shapes=shapes,
         version=1,
     )
-    values = iter(made)
-    results = [each and next(values) for each in types]
-    return results if isinstance(result, tuple) else results[0]
+    typed = zip(results, types, strict=True)
+    return [torch.view_as_complex(result) if tensor.dtype.is_complex else result for result, tensor in typed]
 
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False, **options: Any
 ) -> tuple[Tensor]:
     """The exporter knows the public function, but not all that the CPU's kernel for it takes."""
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = (each.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for each in (key, value))
+    group = query.shape[1] // key.shape[1]
+    if group > 1:
+        key, value = (heads.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for heads in (key, value))
     result = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p, is_causal=is_causal, **options)
-    if (mask := options.get("attn_mask")) is not None:  # a query that may see no key gives 0, and in ONNX NaN
+    mask = options.get("attn_mask")
+    if mask is not None:  # a query that may see no key gives 0, and in ONNX NaN
         result = result.masked_fill(mask.amax(-1, keepdim=True) == -math.inf, 0)
     return (result,)
 

@@ -35,6 +35,8 @@ _HELD = (Op.WEIGHT, Op.BUFFER, Op.CONSTANT)
 
 @dataclass
 class OnnxStage:
+    """A stage's forward pass, as `steps` that lead from `inputs` to `outputs`."""
+
     sizes: Sizes
     """An example of each symbol's value."""
     inputs: dict[str, TensorType] = field(default_factory=dict)
@@ -49,22 +51,15 @@ class OnnxStage:
     def give(self, node: Node, name: str) -> None:
         self.given[node], self.inputs[name] = name, tensor_type(node)
 
-    def complete(self, spare: Mapping[str, TensorType]) -> None:
-        """A length that no input shows as an axis of its own, as in [b*s, 8], is read from a spare input."""
-        needed = {symbol for node in self.steps for symbol in _symbols(node)}
-        for name, tensor in spare.items():
-            if needed.difference(*(each.shape for each in self.inputs.values())).intersection(tensor.shape):
+    def add_inputs_for_sizes(self, model_inputs: Mapping[str, TensorType]) -> None:
+        """A size that no input has as an axis of its own, as in [b*s, 8], is read from an input of the model."""
+        missing = {symbol for node in self.steps for symbol in symbols_of(node)}
+        for tensor in self.inputs.values():
+            missing -= set(tensor.shape)
+        for name, tensor in model_inputs.items():
+            if missing.intersection(tensor.shape):
                 self.inputs[name] = tensor
-
-    def only(self, steps: Sequence[Node]) -> OnnxStage:
-        """These steps by themselves, each with inputs of its own."""
-        piece = OnnxStage(self.sizes)
-        for step in steps:
-            for operand in operands(step):
-                piece.give(operand, operand.name)
-            piece.steps.append(step)
-        piece.complete({f"spare {name}": tensor for name, tensor in self.inputs.items()})
-        return piece
+                missing -= set(tensor.shape)
 
 
 def onnx_stages(trace: Trace, batch: Batch, stages: Sequence[StageGraphs]) -> list[OnnxStage]:
@@ -72,55 +67,62 @@ def onnx_stages(trace: Trace, batch: Batch, stages: Sequence[StageGraphs]) -> li
     inputs = _input_types(trace, batch)
     taken = set(inputs)
     sources = [node for node in body(trace.joint.graph) if ctx_op(node) in SOURCES]
-    held = {ctx_key(node): _claim(ctx_key(node), taken) for node in sources if ctx_op(node) in _HELD}
-    outputs = {index: [_claim(name, taken) for name in names] for index, names in _output_names(trace).items()}
-    crossing: dict[str, str] = {}
+    held = {ctx_key(node): claim_name(ctx_key(node), taken) for node in sources if ctx_op(node) in _HELD}
+    outputs = {index: [claim_name(name, taken) for name in names] for index, names in _output_names(trace).items()}
+    sent: dict[str, str] = {}
 
-    pieces = []
-    for stage in stages:
-        piece = OnnxStage(trace.joint.sizes)
-        nodes = body(stage.graphs[Phase.F])
+    result = []
+    for graphs in stages:
+        stage = OnnxStage(trace.joint.sizes)
+        nodes = body(graphs.graphs[Phase.F])
         for node in nodes:
             if ctx_op(node) is Op.OUTPUT:
-                piece.outputs |= dict.fromkeys(outputs[ctx_key(node)], operands(node)[0])
+                stage.outputs |= dict.fromkeys(outputs[ctx_key(node)], operands(node)[0])
             elif ctx_op(node) is Op.SEND:
-                if ctx_key(node) not in crossing:
-                    crossing[ctx_key(node)] = _claim(ctx_key(node), taken)
-                piece.outputs[crossing[ctx_key(node)]] = operands(node)[0]
-        if not piece.outputs:  # the stage serves training alone, and runtimes refuse an empty graph
-            nodes = sorted(sources, key=lambda source: ctx_op(source) is not Op.INPUT)[:1]
-            piece.outputs[_claim(f"stage_{stage.index}_unused", taken)] = nodes[0]
-        needed = set(ancestors(piece.outputs.values()))
+                if ctx_key(node) not in sent:
+                    sent[ctx_key(node)] = claim_name(ctx_key(node), taken)
+                stage.outputs[sent[ctx_key(node)]] = operands(node)[0]
+        if not stage.outputs:  # the stage serves training alone, and runtimes refuse an empty graph
+            nodes = [next((node for node in sources if ctx_op(node) is Op.INPUT), sources[0])]
+            stage.outputs[claim_name(f"stage_{graphs.index}_unused", taken)] = nodes[0]
+        needed = set(ancestors(stage.outputs.values()))
         for node in filter(needed.__contains__, nodes):
             if ctx_op(node) in _HELD:
-                piece.give(node, held[ctx_key(node)])
-                piece.held[held[ctx_key(node)]] = node
-            elif ctx_op(node) in (Op.INPUT, Op.RECV):
-                piece.give(node, ctx_key(node) if ctx_op(node) is Op.INPUT else crossing[ctx_key(node)])
+                stage.give(node, held[ctx_key(node)])
+                stage.held[held[ctx_key(node)]] = node
+            elif ctx_op(node) is Op.INPUT:
+                stage.give(node, ctx_key(node))
+            elif ctx_op(node) is Op.RECV:
+                stage.give(node, sent[ctx_key(node)])
             else:
-                piece.steps.append(node)
-        piece.complete(inputs)
-        pieces.append(piece)
-    return pieces
+                stage.steps.append(node)
+        stage.add_inputs_for_sizes(inputs)
+        result.append(stage)
+    return result
 
 
-def _claim(wish: str, taken: set[str]) -> str:
-    choices = (wish if number == 1 else f"{wish}_{number}" for number in count(1))
-    taken.add(name := next(choice for choice in choices if choice not in taken))
+def claim_name(wish: str, taken: set[str]) -> str:
+    """Take `wish` if it is free, and otherwise the first free one of wish_2, wish_3 and so on."""
+    name, number = wish, 1
+    while name in taken:
+        number += 1
+        name = f"{wish}_{number}"
+    taken.add(name)
     return name
 
 
-def _symbols(node: Node) -> set[sympy.Symbol]:
+def symbols_of(node: Node) -> set[sympy.Symbol]:
+    """The symbols in a node's arguments and in the shapes of its results."""
     leaves: list[Any] = [size for result in result_types(node) for size in result.shape]
     map_aggregate((node.args, node.kwargs), leaves.append)
     return {symbol for leaf in leaves if isinstance(leaf, sympy.Basic) for symbol in leaf.free_symbols}
 
 
 def _input_types(trace: Trace, batch: Batch) -> dict[str, TensorType]:
-    """An input of which the model reads only the shape has no node."""
+    """The types of all the model's inputs, even of those that have no node since only their shapes are read."""
     nodes = body(trace.joint.graph)
     types = {ctx_key(node): tensor_type(node) for node in nodes if ctx_op(node) is Op.INPUT}
-    free = {symbol for node in nodes for symbol in _symbols(node)}
+    free = {symbol for node in nodes for symbol in symbols_of(node)}
     for name, tensor in batch.tensors.items():
         axes = zip(batch.shapes[name], tensor.shape, strict=True)
         shape = tuple(axis if axis in free else sympy.Integer(size) for axis, size in axes)
@@ -129,7 +131,7 @@ def _input_types(trace: Trace, batch: Batch) -> dict[str, TensorType]:
 
 
 def _output_names(trace: Trace) -> dict[int, list[str]]:
-    """By the fields, keys and indices that lead to each tensor: `logits`, `hidden_states.0`, or `output`."""
+    """Name each output by the fields, keys and indices that lead to it: `logits`, `hidden_states.0`, or `output`."""
     indices = [ctx_key(node) for node in body(trace.joint.graph) if ctx_op(node) is Op.OUTPUT]
     markers = {index: torch.empty(0, device="cpu") for index in indices}
     leaves = [markers.get(index, 0) for index in range(len(markers) + len(trace.output_sizes))]

@@ -1,87 +1,160 @@
-"""One piece through torch.onnx's exporter. Weights go in as inputs, so none is read, renamed or folded away."""
+"""Translate each distinct segment into ONNX nodes, through torch.onnx's exporter."""
 
 from __future__ import annotations
 
-import ast
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import sympy
 import torch
-from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from pipecompile.codegen.text import call_arguments, citation
-from pipecompile.compat.onnx import SCOPES_KEY
-from pipecompile.compat.tracing import FakeTensorMode, python_source, trace_expression
+from pipecompile.compat.logs import quiet_logs
+from pipecompile.compat.tracing import FakeTensorMode, python_source
 from pipecompile.errors import PipeCompileError
-from pipecompile.export.onnx.operators import is_inexpressible, own_node, stand_in, translations
-from pipecompile.export.onnx.stages import OnnxStage
-from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Origin, TensorType, ctx_op, info, result_types, tensor_type
+from pipecompile.export.onnx.exporter_input import SideBySide, placeholder_of
+from pipecompile.export.onnx.operators import custom_translations, is_inexpressible
+from pipecompile.export.onnx.segments import Segment, lone_segment, selections_in
+from pipecompile.ir.graph import result_types, tensor_type
 from pipecompile.ir.operators import is_getitem
-from pipecompile.ir.sizes import ROWS, concrete, has_rows
-from pipecompile.utils.logs import quiet_logs
+from pipecompile.ir.sizes import ROWS, Sizes, concrete
 
 OPSET = 20
 
-_FAILURES = (torch.onnx.OnnxExporterError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_FAILURES = (torch.onnx.OnnxExporterError, *CHECKER_ERRORS)
+
+
+@dataclass(frozen=True)
+class Template:
+    """The ONNX nodes of a segment, which are copied for each segment that equals it."""
+
+    model: ir.Model
+    """The exporter's result, which holds the nodes of other templates too."""
+    nodes: Mapping[ir.Node, int | None]
+    """In order, each with the index of the segment's step that it comes from."""
+    inputs: Mapping[ir.Value, int]
+    """Each with its index among the segment's inputs."""
+    sizes: Mapping[ir.Value, sympy.Expr]
+    """The vectors whose lengths are the dynamic sizes. Only `Shape` nodes read them."""
+    outputs: Sequence[ir.Value]
+    fixed: frozenset[sympy.Symbol]
+    """The symbols that the exporter had to replace by their example values."""
 
 
 class Translator:
-    """Finds out by trying which operators the exporter cannot translate, and remembers them for later pieces."""
+    """Finds out by trying which operators the exporter cannot translate. Those become nodes of our domain."""
 
-    def __init__(self) -> None:
+    def __init__(self, examples: Sizes) -> None:
+        self._examples = examples
         self._works: dict[Hashable, bool] = {}
 
     def is_opaque(self, step: Node) -> bool:
-        return is_inexpressible(step) or not self._works.get(_kind(step), True)
+        return is_inexpressible(step) or (bool(self._works) and not self._works.get(_kind(step), True))
 
-    def translate(self, piece: OnnxStage, name: str) -> ir.Model:
-        try:
-            return _export(piece, name, self.is_opaque)
-        except _FAILURES:
-            untried = (step for step in piece.steps if not is_getitem(step) and not self.is_opaque(step))
-            self._try(piece, list({_kind(step): step for step in untried if _kind(step) not in self._works}.values()))
-        try:
-            return _export(piece, name, self.is_opaque)
-        except _FAILURES as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-            raise PipeCompileError(
-                f"torch.onnx cannot export {name}, although it exports each of its operators: {cause}. Review this "
-                "model with export_code() instead."
-            ) from error
+    def translate(self, segments: Sequence[Segment]) -> dict[Hashable, Template]:
+        """Return a template for each of the segments' keys."""
+        distinct: dict[Hashable, Segment] = {}
+        for segment in segments:
+            distinct.setdefault(segment.key, segment)
+        if not distinct:
+            return {}
+        templates = {}
+        together = self._templates(list(distinct.values()))
+        for (key, segment), template in zip(distinct.items(), together, strict=True):
+            template = template or self._templates([segment])[0]
+            assert template is not None
+            templates[key] = template
+        return templates
 
-    def _try(self, piece: OnnxStage, steps: Sequence[Node]) -> None:
-        """By halves, since most operators work."""
+    def _templates(self, segments: Sequence[Segment]) -> list[Template | None]:
+        module = SideBySide(segments, self._examples, self.is_opaque)
         try:
-            if steps:
-                _export(piece.only(steps), "trial", lambda step: False)
-            self._works |= dict.fromkeys(map(_kind, steps), True)
+            model = self._export(module, segments, self.is_opaque)
         except _FAILURES:
-            if len(steps) == 1:
-                self._works[_kind(steps[0])] = False
+            self._find_opaque(segments)
+            try:
+                model = self._export(module, segments, self.is_opaque)
+            except _FAILURES as error:
+                raise export_error("this model", error) from error
+        _name_axes(model.graph, module.sizes, [node for segment in segments for node in segment.outputs])
+        outputs = iter(model.graph.outputs)
+        return [
+            _template(model, module, number, segment, list(islice(outputs, len(segment.outputs))))
+            for number, segment in enumerate(segments)
+        ]
+
+    def _find_opaque(self, segments: Sequence[Segment]) -> None:
+        untried = {}
+        for segment in segments:
+            for step in segment.run.nodes:
+                if not is_getitem(step) and not self.is_opaque(step) and _kind(step) not in self._works:
+                    untried[_kind(step)] = step
+        dynamic = {size for segment in segments for size in segment.sizes} | _symbols_made(segments)
+        if untried:
+            self._bisect([lone_segment(step, dynamic) for step in untried.values()])
+
+    def _bisect(self, lone: Sequence[Segment]) -> None:
+        """Try operators by halves, since most of them work."""
+        kinds = [_kind(segment.run.nodes[0]) for segment in lone]
+        try:
+            self._export(SideBySide(lone, self._examples, lambda step: False), lone, lambda step: False)
+            self._works |= dict.fromkeys(kinds, True)
+        except _FAILURES:
+            if len(lone) == 1:
+                self._works[kinds[0]] = False
             else:
-                self._try(piece, steps[: len(steps) // 2])
-                self._try(piece, steps[len(steps) // 2 :])
+                self._bisect(lone[: len(lone) // 2])
+                self._bisect(lone[len(lone) // 2 :])
+
+    def _export(self, module: SideBySide, segments: Sequence[Segment], is_opaque: Callable[[Node], bool]) -> ir.Model:
+        with FakeTensorMode():
+            vectors = [torch.empty(concrete(size, self._examples), device="cpu") for size in module.sizes]
+        steps = [step for segment in segments for step in segment.run.nodes if not is_opaque(step)]
+        with quiet_logs(), warnings.catch_warnings(action="ignore"):  # they are about `module`, not about the model
+            program = torch.onnx.export(
+                module.eval(),
+                (vectors,),
+                dynamic_shapes=([{0: torch.export.Dim.AUTO} for _ in vectors],),
+                opset_version=OPSET,
+                custom_translation_table=custom_translations(steps),
+                dynamo=True,
+                verbose=False,
+            )
+        assert program is not None
+        onnx.checker.check_model(ir.to_proto(program.model), full_check=True)
+        return program.model
+
+
+def export_error(what: str, error: Exception) -> PipeCompileError:
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    return PipeCompileError(
+        f"torch.onnx cannot export {what}, although it exports each of its operators: {cause}. Review this model "
+        "with export_code() instead."
+    )
 
 
 def axis_name(size: sympy.Basic) -> int | str:
     """b becomes "batch", and s "length"."""
     if not size.free_symbols:
         return int(size)
-    names = {each: "batch" if each == ROWS else each.name.replace("s", "length") for each in size.free_symbols}
-    return python_source(size.xreplace({each: sympy.Symbol(name, integer=True) for each, name in names.items()}))
+    renamed = {}
+    for symbol in size.free_symbols:
+        name = "batch" if symbol == ROWS else symbol.name.replace("s", "length")
+        renamed[symbol] = sympy.Symbol(name, integer=True)
+    return python_source(size.xreplace(renamed))
 
 
-def _counts_selected(symbol: sympy.Symbol) -> bool:
-    return symbol != ROWS and has_rows(symbol)
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """The bodies of a `Loop` or an `If`."""
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
 
 
 def _kind(step: Node) -> Hashable:
@@ -89,162 +162,98 @@ def _kind(step: Node) -> Hashable:
 
     def general(argument: Any) -> Any:
         if isinstance(argument, Node):
-            return [(each.dtype, len(each.shape)) for each in result_types(argument)]
+            return [(result.dtype, len(result.shape)) for result in result_types(argument)]
         return "size" if isinstance(argument, sympy.Basic) else argument
 
     return step.target, repr(map_aggregate((step.args, step.kwargs), general))
 
 
-def _export(piece: OnnxStage, name: str, is_opaque: Callable[[Node], bool]) -> ir.Model:
-    function = _Function(piece, is_opaque).eval()
-    with FakeTensorMode():
-        types = piece.inputs.values()
-        examples = [torch.empty(_shape(each, piece), dtype=each.dtype, device="cpu") for each in types]
-    axes = [
-        {axis: torch.export.Dim.AUTO for axis, size in enumerate(each.shape) if size.free_symbols} for each in types
-    ]
-    table = translations([step for step in piece.steps if not is_opaque(step)])
-    with quiet_logs(), warnings.catch_warnings(action="ignore"):  # they are about `function`, not about the model
-        program = torch.onnx.export(
-            function,
-            (examples,),
-            dynamic_shapes=(axes,),
-            opset_version=OPSET,
-            custom_translation_table=table,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model
-    model.producer_name, model.producer_version, model.graph.name = "pipecompile", None, name
-    model.graph.metadata_props.clear()
-    _name_values(model.graph, piece)
-    _name_nodes(model.graph, function.origins)
-    _name_axes(model.graph, piece)
-    for value in [each for each in model.graph.inputs if not each.uses()]:
-        if value.name in piece.held and ctx_op(piece.held[value.name]) is Op.CONSTANT:
-            model.graph.inputs.remove(value)
-    onnx.checker.check_model(ir.to_proto(model), full_check=True)
-    return model
+def _symbols_made(segments: Sequence[Segment]) -> set[sympy.Expr]:
+    """The symbols that count what a mask in these segments selects."""
+    results = (result for segment in segments for step in segment.run.nodes for result in result_types(step))
+    return {symbol for result in results for size in result.shape for symbol in selections_in(size)}
 
 
-def _shape(tensor: TensorType, piece: OnnxStage) -> list[int]:
-    return [concrete(size, piece.sizes) for size in tensor.shape]
+def _template(
+    model: ir.Model, module: SideBySide, number: int, segment: Segment, outputs: Sequence[ir.Value]
+) -> Template | None:
+    """Pick out one segment's nodes. None if they read another segment's, as the exporter may do to learn a size."""
+    needed = _producers(outputs)
+    step_numbers = {step: index for index, step in enumerate(segment.run.nodes)}
+    nodes, inputs = {}, {}
+    for node in filter(needed.__contains__, model.graph):
+        placeholder = placeholder_of(node)
+        if placeholder is None:
+            step = module.step_of(node)
+            nodes[node] = None if step is None else step_numbers.get(step)
+        elif placeholder[0] == number:
+            inputs[node.outputs[0]] = placeholder[1]
+        else:
+            return None
+
+    sizes = dict(zip(model.graph.inputs, module.sizes, strict=True))
+    fixed = set()
+    for vector, size in sizes.items():
+        if size not in segment.sizes:
+            if any(node in nodes for node in vector.consumers()):
+                return None
+        elif vector.shape is not None and vector.shape.is_static():
+            fixed |= size.free_symbols
+    return Template(model, nodes, inputs, sizes, outputs, frozenset(fixed))
 
 
-class _Scope(nn.Module):
-    """The exporter notes which submodule made each node, and that is how we learn its origin."""
-
-    def forward(self, call: Callable[[], Any]) -> Any:
-        return call()
-
-
-class _Function(nn.Module):
-    """Runs a piece. One without outputs, which is a trial, returns all that its steps make."""
-
-    def __init__(self, piece: OnnxStage, is_opaque: Callable[[Node], bool]) -> None:
-        super().__init__()
-        self.origins = list(dict.fromkeys(info(step).origin for step in piece.steps))
-        self.scopes = nn.ModuleList(_Scope() for _ in self.origins)
-        self._scope_at = {origin: at for at, origin in enumerate(self.origins)}
-        self._piece, self._is_opaque = piece, is_opaque
-
-    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        piece = self._piece
-        named = dict(zip(piece.inputs, inputs, strict=True))
-        values: dict[Any, Any] = {node: named[name] for node, name in piece.given.items()}
-        symbols: dict[Any, Any] = {
-            size: named[name].shape[axis]
-            for name, tensor in reversed(piece.inputs.items())
-            for axis, size in enumerate(tensor.shape)
-            if size.is_Symbol
-        }
-        # A size that is no axis has been fixed by the model. What a mask selects is known once a step has selected it.
-        is_trial = not piece.outputs
-        symbols = {each: size for each, size in piece.sizes.items() if is_trial or not _counts_selected(each)} | symbols
-
-        def real(argument: Any) -> Any:
-            if isinstance(argument, sympy.Basic) and argument not in values:
-                values[argument] = trace_expression(argument, symbols)
-            return values[argument] if isinstance(argument, (Node, sympy.Basic)) else argument
-
-        def run(step: Any) -> Any:
-            args, kwargs = map_aggregate((call_arguments(step), step.kwargs), real)
-            if self._is_opaque(step):
-                return own_node(step, args, kwargs, real)
-            return (stand_in(step) or step.target)(*args, **kwargs)
-
-        made = {}
-        for step in piece.steps:
-            made[step] = self.scopes[self._scope_at[info(step).origin]](lambda step=step: run(step))
-            values.setdefault(step, made[step])
-            if isinstance(made[step], Tensor):
-                for size, found in zip(tensor_type(step).shape, made[step].shape, strict=True):
-                    if size.is_Symbol:
-                        symbols.setdefault(size, found)
-        if piece.outputs:
-            return [values[node] for node in piece.outputs.values()]
-        results = (result if isinstance(result, (list, tuple)) else [result] for result in made.values())
-        return [each for result in results for each in result if each is not None]
+def _producers(values: Sequence[ir.Value]) -> set[ir.Node]:
+    """All nodes on which these values depend, also from within a subgraph."""
+    found: set[ir.Node] = set()
+    pending: list[ir.Value | None] = list(values)
+    while pending:
+        value = pending.pop()
+        node = None if value is None else value.producer()
+        if node is not None and node not in found:
+            found.add(node)
+            pending.extend(node.inputs)
+            for graph in subgraphs(node):
+                pending.extend(graph.outputs)
+                pending.extend(operand for inner in graph.all_nodes() for operand in inner.inputs)
+    return found
 
 
-def _name_values(graph: ir.Graph, piece: OnnxStage) -> None:
-    """An output that is an input, or that is also another output, needs a node of its own to bear its name."""
-    for at, value in enumerate(graph.outputs):
-        if value.is_graph_input() or value.is_initializer() or value in graph.outputs[:at]:
-            graph.append(copy := ir.node("Identity", [value]))
-            copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
-            graph.outputs[at] = copy.outputs[0]
-    wishes = dict(zip(graph.inputs, piece.inputs, strict=True)) | dict(zip(graph.outputs, piece.outputs, strict=False))
-    taken = set(wishes.values())
+def _name_axes(graph: ir.Graph, sizes: Sequence[sympy.Expr], outputs: Sequence[Node]) -> None:
+    """Replace the exporter's symbols, such as s77, by our names. An axis that it has had to fix stays a number."""
+    shapes = [*((size,) for size in sizes), *(tensor_type(node).shape for node in outputs)]
+    declared: dict[tuple[ir.Value, int], int | str] = {}
+    names: dict[str, str] = {}
+    for value, shape in zip((*graph.inputs, *graph.outputs), shapes, strict=True):
+        for axis, (found, size) in enumerate(zip(value.shape or (), shape, strict=False)):
+            if not isinstance(found, int):
+                declared[value, axis] = axis_name(size)
+                names.setdefault(str(found), str(axis_name(size)))
     for value in _values(graph):
-        if value not in wishes and value.name in taken:
-            value.name = f"{value.name}/inner"
-    for value, name in wishes.items():
-        value.name = name
-
-
-def _name_nodes(graph: ir.Graph, origins: Sequence[Origin]) -> None:
-    """As in model.layers.0.mlp/MatMul, with the model's line in place of the exporter's notes about this file."""
-    seen: Counter[str] = Counter()
-    for node in graph.all_nodes():
-        scopes = ast.literal_eval(node.metadata_props.get(SCOPES_KEY, "[]"))
-        found = [origins[int(scope.partition(".")[2])] for scope in scopes if scope.startswith("scopes.")]
-        origin = found[-1] if found else Origin()
-        name = f"{origin.module}/{node.op_type}".lstrip("/")
-        seen[name] += 1
-        node.name = name if seen[name] == 1 else f"{name}_{seen[name]}"
-        node.metadata_props.clear()
-        node.doc_string = citation(origin) if found else None
-
-
-def _name_axes(graph: ir.Graph, piece: OnnxStage) -> None:
-    """Ours replace the exporter's symbols. An axis that it has had to fix stays a number."""
-    types = [*piece.inputs.values(), *map(tensor_type, piece.outputs.values())]
-    declared = {
-        (value, axis): axis_name(size)
-        for value, tensor in zip((*graph.inputs, *graph.outputs), types, strict=False)
-        for axis, size in enumerate(tensor.shape)
-        if value.shape is not None and not isinstance(value.shape[axis], int)
-    }
-    names = {str(value.shape[axis]): str(name) for (value, axis), name in declared.items() if value.shape is not None}
-    for value in _values(graph):
-        value.metadata_props.clear()
         if value.shape is not None:
-            sizes = (declared.get((value, axis), _renamed(size, names)) for axis, size in enumerate(value.shape))
-            value.shape = ir.Shape(list(sizes))
+            axes = enumerate(value.shape)
+            value.shape = ir.Shape([declared.get((value, axis), _renamed(size, names)) for axis, size in axes])
 
 
 def _renamed(size: int | ir.SymbolicDim, names: Mapping[str, str]) -> int | str | None:
-    def replacement(match: re.Match[str]) -> str:
-        name = names.get(match[0], match[0])
+    """None for a size with a symbol that we do not know, since it may have another value in each copy."""
+
+    def ours(match: re.Match[str]) -> str:
+        name = names[match[0]]
         return name if name.isidentifier() else f"({name})"
 
     if isinstance(size, int):
         return size
-    return size.value and (names.get(size.value) or re.sub(r"\bs\d+\b", replacement, size.value))
+    if size.value is None:
+        return None
+    try:
+        return names.get(size.value) or re.sub(r"\b[A-Za-z_]+\d+\b", ours, size.value)
+    except KeyError:
+        return None
 
 
-def _values(graph: ir.Graph) -> list[ir.Value]:
-    made = (value for node in graph.all_nodes() for value in node.outputs)
-    return [*graph.inputs, *graph.initializers.values(), *made]
+def _values(graph: ir.Graph) -> Iterator[ir.Value]:
+    yield from graph.inputs
+    for node in graph.all_nodes():
+        yield from node.outputs
+        for inner in subgraphs(node):
+            yield from inner.inputs
