@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pipecompile.codegen.text import counted
 from pipecompile.export.report.modules import list_item_of
 from pipecompile.ir.plan import REDO_ALL, Event, Plan
-from pipecompile.planner.evaluation import Outcome
+from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.replay import adapted, replay, replayed, unlimited
 from pipecompile.planner.schedules import one_f_one_b
@@ -29,7 +29,7 @@ class Baseline:
     fits: bool
 
 
-def simulated(plan: Plan) -> Outcome:
+def simulated(plan: Plan) -> Simulation:
     problem = Problem(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction)
     return replayed(problem, Partition.of(plan.stages, plan.placement), plan.orders(), plan.schedule, plan.recomputed)
 
@@ -42,20 +42,20 @@ def busy_times(timeline: Sequence[Event], ranks: int) -> list[float]:
     return busy
 
 
-def memory_over_time(plan: Plan, outcome: Outcome) -> list[list[tuple[float, float]]]:
+def memory_over_time(plan: Plan, simulation: Simulation) -> list[list[tuple[float, float]]]:
     """For each task of each rank: its end, and the rank's peak memory since the end of the task before."""
-    levels = outcome.levels(outcome.stages)
+    levels = simulation.levels(simulation.stages)
     curves: list[list[tuple[float, float]]] = [[] for _ in range(plan.ranks)]
     for event in plan.timeline:
         if event.kind not in ("R", *COPIES):
             level = levels["FBW".index(event.kind[0]), event.stage, event.microbatch]
-            curves[event.rank].append((event.end, float(outcome.fixed[event.rank] + level)))
+            curves[event.rank].append((event.end, float(simulation.fixed[event.rank] + level)))
     return curves
 
 
-def bottleneck(plan: Plan, outcome: Outcome, busy: Sequence[float]) -> tuple[int, str]:
+def bottleneck(plan: Plan, simulation: Simulation, busy: Sequence[float]) -> tuple[int, str]:
     """The rank that is busiest, and a sentence on what limits the step."""
-    rank, stages = busy.index(max(busy)), outcome.stages
+    rank, stages = busy.index(max(busy)), simulation.stages
     share, mean = busy[rank] / (plan.step_time or 1), sum(busy) / len(busy)
     period = busy[rank] / plan.microbatches
     if plan.microbatches == 1 and plan.ranks > 1:

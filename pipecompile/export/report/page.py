@@ -46,7 +46,7 @@ def _render(template: str, summary: Summary, plan: Plan, measured: Profile | Non
     if measured:
         timelines["Measured"] = measured.timeline
     span = max(plan.step_time, measured.step_time if measured else 0.0) or 1.0
-    outcome = simulated(plan)
+    simulation = simulated(plan)
     limits = [rank.memory_limit for rank in summary.ranks if rank.memory_limit is not None]
     peak = max(*plan.peak_memory, 1)
     top = 1.08 * max([peak, *(limit for limit in limits if limit <= 2 * peak)])  # a far limit would flatten the curves
@@ -66,8 +66,8 @@ def _render(template: str, summary: Summary, plan: Plan, measured: Profile | Non
         "ticks": charts.ticks(span, zooms[-1]),
         "gantts": gantts,
         "memory_top": top,
-        "memory_areas": [charts.staircase(curve, span, top) for curve in memory_over_time(plan, outcome)],
-        "memory_fixed": (outcome.fixed - (plan.correction or 0.0)).tolist(),
+        "memory_areas": [charts.staircase(curve, span, top) for curve in memory_over_time(plan, simulation)],
+        "memory_fixed": (simulation.fixed - (plan.correction or 0.0)).tolist(),
         "step_share": 100 * plan.step_time / span,
         "most_load": max(sum(summary.stages[at].time for at in rank.stages) for rank in summary.ranks) or 1.0,
     }

@@ -21,7 +21,7 @@ from pipecompile.ir.profile import Profile
 from pipecompile.ir.shards import Splits, shard_called, shards_of
 from pipecompile.ir.sizes import ROWS, Sizes, lengths
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.planner.evaluation import Outcome
+from pipecompile.planner.evaluation import Simulation
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ def cost_sizes(executable: Executable) -> Sizes:
 def summarize(executable: Executable, model: str, guess: str | None, measured: Profile | None) -> Summary:
     plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
     joint = staged.trace.joint
-    outcome, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
+    simulation, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
     baseline = equal_cuts(plan, staged.training)
-    busiest, reason = bottleneck(plan, outcome, busy)
+    busiest, reason = bottleneck(plan, simulation, busy)
     nodes = [node for stage in staged.stages for node in stage.nodes()]
     users = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE)
     whole = {name: ranks for name, ranks in users.items() if shard_called(name, strategy.splits).rows is None}
@@ -146,7 +146,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         lengths=tuple(lengths(strategy.sizes).values()),
         step_time=plan.step_time,
         measured_step_time=measured.step_time if measured else None,
-        stages=_stages(executable, outcome),
+        stages=_stages(executable, simulation),
         ranks=_ranks(plan, busy, measured),
         busiest_rank=busiest,
         bottleneck=reason,
@@ -169,8 +169,8 @@ def _shards(name: str, splits: Splits, users: Mapping[str, list[int]]) -> list[S
     return [ShardSummary(start, stop, users.get(shard.label, [])) for shard, (start, stop) in shards]
 
 
-def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...]:
-    plan, staged, simulator = executable.plan, executable.staged, outcome.stages
+def _stages(executable: Executable, simulation: Simulation) -> tuple[StageSummary, ...]:
+    plan, staged, simulator = executable.plan, executable.staged, simulation.stages
     sizes = cost_sizes(executable)
     offloads = Counter(event.stage for event in plan.timeline if event.kind == "offload")
 
@@ -193,7 +193,7 @@ def _stages(executable: Executable, outcome: Outcome) -> tuple[StageSummary, ...
             forward=forward,
             backward_input=backward_input if staged.training else 0.0,
             backward_weight=backward_weight if staged.training else 0.0,
-            recompute=max(0.0, float(simulator.redo[at])),
+            recompute=max(0.0, float(simulator.recompute[at])),
             sent_bytes=sum(tensor_type(operands(node)[0]).nbytes(sizes) for node in remote),
             activation_bytes=float(simulator.saved[at]),
             stored_bytes=float(simulator.stored[at]),
