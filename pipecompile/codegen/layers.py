@@ -221,5 +221,5 @@ def _comparable(argument: Any, places: Mapping[Node, int]) -> Hashable:
     if isinstance(argument, (list, tuple)):
         return tuple([_comparable(item, places) for item in argument])
     if isinstance(argument, (bool, float, complex)):
-        return type(argument), repr(argument)
+        return type(argument).__name__, repr(argument)
     return argument

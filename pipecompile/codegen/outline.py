@@ -305,7 +305,7 @@ class _Caller:
         self._called.add(call)
         block, facts = self._block_of[call], info(call.run.nodes[0])
         loaded = {bundle.loads: bundle for bundle in call.loaded}
-        arguments: list[Any] = []
+        arguments: list[Any] = [block, call.run.module]
         for value in call.arguments:
             if isinstance(value, Node):
                 arguments.append(self._argument(value))
@@ -315,7 +315,7 @@ class _Caller:
             else:
                 members = [self._argument(node) for node in value.nodes]
                 arguments.append(members if value.name == _INPUTS else tuple(members))
-        result = self._graph.call_function(operator.call, (block, call.run.module, *arguments))
+        result = self._graph.call_function(operator.call, tuple(arguments))
         result.meta["info"] = replace(facts, type=(None,) * len(call.results))
 
         saved = iter(call.saved)
