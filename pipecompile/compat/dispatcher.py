@@ -32,6 +32,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def schema(target: Any) -> Any:
+    """An operator's `FunctionSchema`. None for any other callable."""
+    return getattr(target, "_schema", None)
+
+
 @cache
 def returns_tensors(operator: Any) -> bool:
     return any("Tensor" in str(result.type) for result in operator._schema.returns)

@@ -63,8 +63,8 @@ def conversions(core: Any, keys: Collection[str], wanted: Mapping[str, Tensor]) 
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
     transforms = get_model_conversion_mapping(core)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     rename = partial(rename_source_key, base_model_prefix=core.base_model_prefix, meta_state_dict=dict(wanted))
 
@@ -144,16 +144,15 @@ def adapter_tensors(model: nn.Module) -> dict[int, bool]:
         if "base_layer" in dict(layer.named_children()):
             for name in getattr(layer, "adapter_layer_names", ()):
                 part = getattr(layer, name)
-                found |= {id(t): is_plain and name in _PLAIN_LORA for t in (*part.parameters(), *part.buffers())}
+                for tensor in (*part.parameters(), *part.buffers()):
+                    found[id(tensor)] = is_plain and name in _PLAIN_LORA
     return found
 
 
 def adapter_owner(model: nn.Module) -> nn.Module | None:
     """The module whose `save_pretrained` writes adapters, unless something outside it has tensors too."""
-    savers = (
-        each for each in model.modules() if hasattr(each, "peft_config") and hasattr(type(each), "save_pretrained")
-    )
-    owner = next(savers, None)
+    adapted = (module for module in model.modules() if hasattr(module, "peft_config"))
+    owner = next((module for module in adapted if hasattr(type(module), "save_pretrained")), None)
     if owner is None or not adapter_tensors(owner):
         return None
     inside = set(map(id, (*owner.parameters(), *owner.buffers())))
@@ -170,7 +169,7 @@ def saved_with_adapters(owner: Any) -> set[int]:
 
 
 def adapter_initializers(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
-    """PEFT moves new adapters to their base layer's device, so on a meta model they lose their values."""
+    """The calls that initialize LoRA layers. PEFT moves new ones to their base's device, so on meta they are empty."""
     inits = {adapter: init for adapter, init in _lora_inits(model).items() if init in (True, "gaussian")}
     for layer in model.modules():
         if reset := getattr(type(layer), "reset_lora_parameters", None):

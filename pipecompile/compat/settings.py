@@ -34,16 +34,16 @@ def apply_settings(settings: dict[str, Any]) -> None:
 
 
 def operator_settings() -> Hashable:
-    """Those that decide which operators a model calls. A trace holds only while they stay as they were after it.
+    """The settings that decide which operators a model calls. A trace holds only while they stay the same.
 
-    After it, because the first attention on CUDA may itself change the kernels' priority.
+    Read them after the trace, because the first attention on CUDA may itself change the kernels' priority.
     """
-    return tuple(setting.read() for setting in (*_OF_OPERATORS.values(), *_OF_BOTH.values()))
+    return tuple(setting.read() for setting in (*_CHOOSING_OPERATORS.values(), *_CHOOSING_BOTH.values()))
 
 
 def kernel_settings() -> Hashable:
-    """Those that decide how a given operator runs, and so how long it takes."""
-    return tuple(setting.read() for setting in (*_OF_BOTH.values(), *_OF_KERNELS.values()))
+    """The settings that decide how a given operator runs, and so how long it takes."""
+    return tuple(setting.read() for setting in (*_CHOOSING_BOTH.values(), *_CHOOSING_KERNELS.values()))
 
 
 _PRECISIONS = (
@@ -97,6 +97,7 @@ def _flushes_denormals() -> bool:
 
 
 def _switch(getter: str, setter: str | None = None) -> dict[str, _Setting]:
+    """A table's entry for a pair of functions in `torch._C`. It is empty if this release lacks them."""
     if not hasattr(_C, getter):
         return {}
     write = getattr(_C, setter or getter.replace("_get_", "_set_"))
@@ -104,7 +105,7 @@ def _switch(getter: str, setter: str | None = None) -> dict[str, _Setting]:
     return {getter.partition("_get_")[2]: setting}
 
 
-_OF_OPERATORS = {
+_CHOOSING_OPERATORS = {
     "dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
     "sdp_priority_order": _Setting(lambda: tuple(_C._get_sdp_priority_order()), _write_attention_priority),
     **_switch("_get_flash_sdp_enabled", "_set_sdp_use_flash"),
@@ -115,15 +116,15 @@ _OF_OPERATORS = {
     **_switch("_get_math_sdp_allow_fp16_bf16_reduction"),
     "mha_fastpath": _Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
 }
-_OF_BOTH = {
+_CHOOSING_BOTH = {
     "deterministic": _Setting(_read_determinism, _write_determinism),
     **_switch("_get_cudnn_enabled"),
     **_switch("_get_mkldnn_enabled"),
     **_switch("_get_rocm_fa_preferred_backend"),
 }
 if hasattr(_ATTENTION, "restore_flash_attention_impl"):
-    _OF_BOTH["flash_version"] = _Setting(_ATTENTION.current_flash_attention_impl, _write_flash_version)
-_OF_KERNELS = {
+    _CHOOSING_BOTH["flash_version"] = _Setting(_ATTENTION.current_flash_attention_impl, _write_flash_version)
+_CHOOSING_KERNELS = {
     "fp32_precision": _Setting(_read_precisions, _write_precisions),
     "flush_denormal": _Setting(_flushes_denormals, torch.set_flush_denormal),
     **_switch("_get_cublas_allow_fp16_reduced_precision_reduction"),
@@ -142,4 +143,4 @@ _OF_KERNELS = {
     **_switch("_get_nnpack_enabled"),
     **_switch("_get_deterministic_fill_uninitialized_memory"),
 }
-_SETTINGS = _OF_OPERATORS | _OF_BOTH | _OF_KERNELS
+_SETTINGS = _CHOOSING_OPERATORS | _CHOOSING_BOTH | _CHOOSING_KERNELS

@@ -1,1 +1,9 @@
-"""Start the ranks, as workers or under torchrun, send them commands, and notice when one fails."""
+"""Start the ranks, as workers or under torchrun, send them commands, and notice when one fails.
+
+cluster.py                  what the driver sees: `Cluster.call` runs a command on every rank
+workers.py, worker.py       under plain `python`: the parent's side, and the program of each worker
+torchrun.py                 under torchrun: each process is a rank, and all agree on each call
+rendezvous.py, watchdog.py  its sockets to the other processes, and the thread that spreads the first error
+stalls.py                   under both: which rank keeps the others waiting
+link.py, wire.py            messages over a socket, and their serialization
+"""

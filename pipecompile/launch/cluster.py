@@ -24,6 +24,8 @@ Facts = Callable[[], Mapping[str, object]]
 
 
 class Cluster(Protocol):
+    """All the ranks of a pipeline: `Workers` under plain `python`, and `Torchrun` under torchrun."""
+
     device: torch.device
     """The device that this process traces for and times on."""
     threads: int
@@ -51,10 +53,12 @@ class Cluster(Protocol):
 
 @dataclass(frozen=True)
 class Failure:
+    """An error on a rank, as plain data that can be sent to other processes."""
+
     rank: int
     text: str
     fatal: bool
-    """The ranks cannot take another command."""
+    """Whether the ranks cannot take another command."""
     order: tuple[int, ...] = ()
     """Of failures in one step, the one earliest in the flow of data is reported."""
     waited_for: int | None = None
@@ -79,12 +83,13 @@ def serve(rank: int, device: torch.device, action: Callable[[], Any]) -> Reply:
             return wire.dumps(action()), None
     except Exception as error:
         failure = _failure(rank, device, error)
-        for each in filter(None, (error, error.__cause__)):  # they hold activations, in a cycle with the executor
-            traceback.clear_frames(each.__traceback__)
+        for raised in filter(None, (error, error.__cause__)):  # they hold activations, in a cycle with the executor
+            traceback.clear_frames(raised.__traceback__)
         return b"", failure
 
 
 def results(replies: Sequence[Reply]) -> list[Any]:
+    """Each rank's result. Raises the earliest failure, if there is any."""
     if failures := [failure for _, failure in replies if failure is not None]:
         raise min(failures, key=lambda failure: failure.order).error()
     return [wire.loads(data) for data, _ in replies]
@@ -99,7 +104,9 @@ def summary(error: BaseException) -> str:
 
 
 def _failure(rank: int, device: torch.device, error: Exception) -> Failure:
-    cause = (error.__cause__ if isinstance(error, (TaskError, OutOfStepError)) else None) or error
+    cause: BaseException = error
+    if isinstance(error, (TaskError, OutOfStepError)) and error.__cause__ is not None:
+        cause = error.__cause__
     place = ""
     order: tuple[int, ...] = ()
     if isinstance(error, TaskError):
@@ -109,14 +116,16 @@ def _failure(rank: int, device: torch.device, error: Exception) -> Failure:
     line = model_line(list(traceback.walk_tb(cause.__traceback__)))
     is_out_of_step = isinstance(error, OutOfStepError)
     is_fault = _has_fault(device, may_wait=not is_out_of_step)
-    lines = [f"failed{place}{f', at {line}' if line else ':'}", summary(cause), *[_FAULT, _LATE] * is_fault, ""]
-    text = "\n".join(lines) + "\n" + "".join(traceback.format_exception(cause))
+    lines = [f"failed{place}, at {line}" if line else f"failed{place}:", summary(cause)]
+    if is_fault:
+        lines += [_FAULT, _LATE]
+    text = "\n".join(lines) + "\n\n" + "".join(traceback.format_exception(cause))
     peer = cause.peer if isinstance(cause, TransportError) and not is_fault else None
     return Failure(rank, text, is_out_of_step or is_fault, order, peer)
 
 
 def _has_fault(device: torch.device, may_wait: bool) -> bool:
-    """After a fault every call to the device fails. An error's type does not tell: running out of memory is none."""
+    """Whether every call to the device now fails. An error's type does not tell that, so this makes a call."""
     try:
         if device.type == "cuda" and may_wait:
             torch.cuda.synchronize(device)

@@ -14,13 +14,13 @@ from contextlib import suppress
 
 Message = bytes | bytearray
 SMALL = 2**16
-"""Bytes that are cheaper to copy than to send apart."""
+"""Up to this many bytes, joining a message to its length is cheaper than sending the two apart."""
 _LENGTH = struct.Struct("!Q")
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class Link:
-    """One thread receives. Any may send."""
+    """One end of a connection. Only one thread may receive from it, and any may send."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -29,10 +29,12 @@ class Link:
         self.error: OSError | None = None
         self.unsent: deque[memoryview] = deque()
         self._lock = threading.RLock()
-        self._buffer, self._filled, self._has_length = bytearray(_LENGTH.size), 0, False
+        self._buffer, self._filled = bytearray(_LENGTH.size), 0
+        self._has_length = False
+        """Whether the buffer is for a message, or for the length that comes before one."""
 
     def send(self, data: Message) -> None:
-        """`poll` sends what the socket does not take at once, and tells if the other end is gone."""
+        """Queue a message. `poll` sends what the socket does not take at once, and tells if the other end is gone."""
         length = _LENGTH.pack(len(data))
         with self._lock:
             self.unsent.extend(map(memoryview, [length + data] if len(data) <= SMALL else [length, data]))
@@ -42,7 +44,8 @@ class Link:
         with self._lock:
             try:
                 while self.unsent:
-                    self.unsent[0] = self.unsent[0][self.socket.send(self.unsent[0]) :]
+                    count = self.socket.send(self.unsent[0])
+                    self.unsent[0] = self.unsent[0][count:]
                     if not self.unsent[0]:
                         self.unsent.popleft()
             except BlockingIOError:
@@ -56,7 +59,8 @@ class Link:
         try:
             while True:
                 while self._filled < len(self._buffer):
-                    if not (count := self.socket.recv_into(memoryview(self._buffer)[self._filled :])):
+                    count = self.socket.recv_into(memoryview(self._buffer)[self._filled :])
+                    if count == 0:
                         raise EOFError
                     self._filled += count
                 full, is_message = self._buffer, self._has_length
@@ -83,12 +87,16 @@ def poll(links: Mapping[int, Link], sources: Container[int], seconds: float | No
     """Wait until some bytes have moved. Returns the completed messages, and None for a source that is gone."""
     poller, keys = select.poll(), {}
     for key, link in links.items():
-        if events := select.POLLIN * (key in sources) | select.POLLOUT * bool(link.unsent):
+        events = select.POLLIN if key in sources else 0
+        if link.unsent:
+            events |= select.POLLOUT
+        if events:
             poller.register(link.socket, events)
             keys[link.socket.fileno()] = key
     messages: dict[int, bytearray | None] = {}
     for descriptor, _ in poller.poll(None if seconds is None else 1000 * seconds):
-        link = links[key := keys[descriptor]]
+        key = keys[descriptor]
+        link = links[key]
         if link.unsent:
             link.flush()
         try:

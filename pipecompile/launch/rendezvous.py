@@ -1,7 +1,7 @@
 """Connect the processes of a torchrun job to each other, with two sockets for each pair.
 
 torchrun's store outlives a restart, and its nodes count restarts differently, so an address in the store may be a dead
-process's. A token tells: each process draws one, and accepts only those who have read it from the store.
+process's. So each process draws a token, and accepts only the callers that have read it from the store.
 """
 
 from __future__ import annotations
@@ -27,50 +27,53 @@ from pipecompile.launch.link import Link
 LEAST_SECONDS = 30.0
 """Processes do not start together, however short a time-out suits their steps."""
 _GREETING = struct.Struct("!16sI?")
-"""The listener's token, the caller's rank, and whether this is the alarm."""
+"""The listener's token, the caller's rank, and whether this socket is for the watchdog."""
 _WELCOME = b"\x01"
 _ABSENT = "not listening"
-_meetings = itertools.count()
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
-class Mesh:
+class Sockets:
+    """This process's connections to the others of its job."""
+
     index: int
     store: dist.Store
     address: str
     """Of this machine, on the network that reaches the others."""
-    lines: dict[int, Link]
-    """By peer: for the calls."""
-    alarms: dict[int, Link]
-    """By peer: idle until something goes wrong, so that the kernel can test them."""
+    for_calls: dict[int, Link]
+    """By peer."""
+    for_watchdog: dict[int, Link]
+    """By peer. They are idle until something goes wrong, so that the kernel can test them with keep-alive probes."""
 
 
-def meet(timeout: float) -> Mesh:
-    """Every process must call this, as often as the others."""
-    meeting = _Meeting(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), max(timeout, LEAST_SECONDS))
+def rendezvous(timeout: float) -> Sockets:
+    """Connect to all other processes. Every process must call this, as often as the others."""
+    attempt = _Rendezvous(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), max(timeout, LEAST_SECONDS))
     try:
-        return meeting.hold()
+        return attempt.connect()
     except BaseException as error:
-        for connection in meeting.sockets.values():
+        for connection in attempt.sockets.values():
             connection.close()
         if not isinstance(error, (OSError, dist.DistError)):
             raise
-        raise meeting.failure(error).error() from None
+        raise attempt.failure(error).error() from None
 
 
-class _Meeting:
-    """Each rank calls the ranks below it, in order, and then lets those above it in."""
+class _Rendezvous:
+    """Each rank dials the ranks below it, in order, and then accepts those above it."""
 
     def __init__(self, index: int, ranks: int, seconds: float) -> None:
         self._index, self._ranks, self._seconds = index, ranks, seconds
         self._deadline = time.monotonic() + seconds
-        self._prefix = f"pipecompile/{next(_meetings)}"
+        self._prefix = f"pipecompile/{next(_numbers)}"
         self._master = os.environ["MASTER_ADDR"].strip("[]")
         self._token = secrets.token_bytes(16)
         self._lost: int | None = None
         self.sockets: dict[tuple[int, bool], socket.socket] = {}
+        """By the peer, and whether the socket is for the watchdog."""
 
-    def hold(self) -> Mesh:
+    def connect(self) -> Sockets:
         store = _job_store(self._seconds)
         self._store = dist.PrefixStore(self._prefix, store)
         family, address = _route_to(self._master, int(os.environ["MASTER_PORT"]))
@@ -78,23 +81,24 @@ class _Meeting:
         host = None if is_hidden else address  # the master's name means loopback only on the master itself
         with socket.create_server((host or "", 0), family=family, backlog=2 * self._ranks) as listener:
             self._store.set(str(self._index), json.dumps([host, listener.getsockname()[1], self._token.hex()]))
-            for peer, is_alarm in itertools.product(range(self._index), (False, True)):
-                while not self._call(peer, is_alarm):
+            for peer, for_watchdog in itertools.product(range(self._index), (False, True)):
+                while not self._dial(peer, for_watchdog):
                     self._check()
                     time.sleep(0.02)
             listener.settimeout(0.25)
             while self._missing():
-                if not self._admit(listener):
+                if not self._accept(listener):
                     self._check()
         self._store.set(str(self._index), _ABSENT)
         for connection in self.sockets.values():
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        lines, alarms = (
-            {peer: Link(each) for (peer, is_alarm), each in sorted(self.sockets.items()) if is_alarm == kind}
-            for kind in (False, True)
-        )
-        own = (each.getsockname()[0] for each in self.sockets.values())
-        return Mesh(self._index, store, next((each for each in own if not _is_loopback(each)), address), lines, alarms)
+        own_addresses = [connection.getsockname()[0] for connection in self.sockets.values()]
+        reachable = next((own for own in own_addresses if not _is_loopback(own)), address)
+        return Sockets(self._index, store, reachable, self._links(for_watchdog=False), self._links(for_watchdog=True))
+
+    def _links(self, for_watchdog: bool) -> dict[int, Link]:
+        peers = [peer for peer in range(self._ranks) if peer != self._index]
+        return {peer: Link(self.sockets[peer, for_watchdog]) for peer in peers}
 
     def failure(self, error: BaseException) -> Failure:
         if self._lost is not None:
@@ -113,46 +117,48 @@ class _Meeting:
         return [peer for peer in range(self._ranks) if peer != self._index and (peer, True) not in self.sockets]
 
     def _check(self) -> None:
+        """Raise if the time is up, or if the store or a connected peer has ended."""
         if time.monotonic() > self._deadline:
             raise TimeoutError
         self._store.check([str(self._index)])  # raises if the store has ended with its node
-        for (peer, is_alarm), connection in self.sockets.items():
+        for (peer, for_watchdog), connection in self.sockets.items():
             connection.setblocking(False)
             with suppress(BlockingIOError):
-                if not is_alarm and not connection.recv(1, socket.MSG_PEEK):
+                if not for_watchdog and not connection.recv(1, socket.MSG_PEEK):
                     self._lost = peer
                     raise ConnectionResetError
 
     def _entry(self, peer: int) -> str:
+        """Where a peer listens, as it has written that to the store."""
         return self._store.get(str(peer)).decode() if self._store.check([str(peer)]) else _ABSENT
 
-    def _call(self, peer: int, is_alarm: bool) -> bool:
+    def _dial(self, peer: int, for_watchdog: bool) -> bool:
         if (entry := self._entry(peer)) == _ABSENT:
             return False
         host, port, token = json.loads(entry)
         with ExitStack() as cleanup:
             try:
                 connection = cleanup.enter_context(socket.create_connection((host or self._master, port), 2))
-                connection.sendall(_GREETING.pack(bytes.fromhex(token), self._index, is_alarm))
+                connection.sendall(_GREETING.pack(bytes.fromhex(token), self._index, for_watchdog))
             except OSError:
                 return False
-            while (answer := _read(connection, len(_WELCOME))) is None:  # it is still calling others
+            while (answer := _read(connection, len(_WELCOME))) is None:  # it is still dialing others
                 self._check()
                 if self._entry(peer) not in (entry, _ABSENT):
                     return False
             if answer == _WELCOME:
-                self.sockets[peer, is_alarm] = connection
+                self.sockets[peer, for_watchdog] = connection
                 cleanup.pop_all()
             return answer == _WELCOME
 
-    def _admit(self, listener: socket.socket) -> bool:
+    def _accept(self, listener: socket.socket) -> bool:
         with ExitStack() as cleanup, suppress(TimeoutError, ConnectionError, struct.error):
             connection = cleanup.enter_context(listener.accept()[0])
             connection.settimeout(2)
-            token, peer, is_alarm = _GREETING.unpack(_read(connection, _GREETING.size) or b"")
+            token, peer, for_watchdog = _GREETING.unpack(_read(connection, _GREETING.size) or b"")
             if secrets.compare_digest(token, self._token):
                 connection.sendall(_WELCOME)
-                self.sockets[peer, is_alarm] = connection
+                self.sockets[peer, for_watchdog] = connection
                 cleanup.pop_all()
                 return True
         return False
@@ -160,7 +166,7 @@ class _Meeting:
 
 @cache
 def _job_store(seconds: float) -> dist.Store:
-    """It is kept, since under other launchers rank 0 hosts it, and others may be at the next meeting already."""
+    """The job's store. It is cached, since rank 0 may host it, and others may be at the next rendezvous already."""
     return next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))[0]
 
 

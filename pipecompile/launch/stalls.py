@@ -33,7 +33,7 @@ _TRAINING = {
     **dict.fromkeys(("move", "reduce_gradients", "broadcast"), "an exchange of weights or gradients"),
     "open_connections": "connecting to the other ranks",
 }
-"""The commands of a training loop."""
+"""The commands of a training loop, each with the words for it in a message."""
 _SLOW_WORK = {"from_first": "planning or other work for all ranks"}
 
 
@@ -48,12 +48,14 @@ def patience(timeout: float) -> float:
 
 
 def backend_timeout(timeout: float) -> float:
-    """gloo and NCCL must not give up first: they name no rank, and end the waits that tell which it is."""
+    """The time-out for gloo and NCCL. They must not give up first, since they cannot say which rank has stalled."""
     return 2 * patience(timeout)
 
 
 @dataclass(frozen=True)
 class Status:
+    """What a rank is doing, in words, and the ranks that it waits for."""
+
     doing: str
     awaited: tuple[int, ...] = ()
     waited: float = 0.0
@@ -62,7 +64,7 @@ class Status:
 
 
 class Observer:
-    """The rank's thread sets the attributes, and the watching thread calls the methods."""
+    """Tells what a rank is doing. The rank's thread sets the attributes, and a second thread calls the methods."""
 
     def __init__(self) -> None:
         self.rank: Rank | None = None
@@ -77,9 +79,12 @@ class Observer:
     def look(self) -> float:
         """Call it every tick. Returns how long the present wait has lasted, not counting a suspension."""
         transport, now = self.transport, time.monotonic()
-        awaited = (None if transport is None else transport.awaited()) or self.awaited
-        is_same = awaited is not None and awaited is self._seen
-        self._waited = self._waited + min(now - self._looked, 4 * TICK) if is_same else 0.0
+        transfer = None if transport is None else transport.awaited()
+        awaited = transfer or self.awaited
+        if awaited is not None and awaited is self._seen:
+            self._waited += min(now - self._looked, 4 * TICK)
+        else:
+            self._waited = 0.0
         self._seen, self._looked = awaited, now
         return self._waited
 
@@ -92,10 +97,12 @@ class Observer:
         instruction = (awaited and awaited.instruction) or (rank and rank.instruction)
         if instruction:
             place = f"in {instruction}"
-        elif command is None:
-            place = "at the start of a call" if awaited else "compiling" if is_in_library else "in the script"
-        else:
+        elif command is not None:
             place = f"in {(_TRAINING | _SLOW_WORK).get(command, 'loading or saving')}"
+        elif awaited:
+            place = "at the start of a call"
+        else:
+            place = "compiling" if is_in_library else "in the script"
         if awaited is not None and (peers := tuple(awaited.peers)):
             return waiting(peers, waited, place, is_slow)
         line = model_line(stack) or user_line(stack)
@@ -126,12 +133,12 @@ class Inquiry:
         return len(self.statuses) == self._ranks or time.monotonic() > self._deadline
 
     def failure(self, on_slow_work: Callable[[str], None]) -> Failure | None:
-        """None if no rank has waited too long."""
+        """The failure of the rank that has stalled. None if no rank has waited too long."""
         statuses = self.statuses
         waiter = max(statuses, key=lambda rank: statuses[rank].waited, default=None)
-        if waiter is None or (waited := statuses[waiter].waited) < self._timeout:
+        if waiter is None or statuses[waiter].waited < self._timeout:
             return None
-        culprit = _culprit(waiter, statuses)
+        waited, culprit = statuses[waiter].waited, _culprit(waiter, statuses)
         if culprit in statuses and statuses[culprit].is_slow_work and waited < patience(self._timeout):
             on_slow_work(f"rank {culprit} {statuses[culprit].doing}")
             return None
@@ -140,13 +147,14 @@ class Inquiry:
         lines = [
             f"has stalled: a rank has waited {waited:.0f} seconds for it. If it is only slow, raise timeout.",
             *(f"  rank {rank} {statuses[rank].doing if rank in statuses else silent}" for rank in sorted(listed)),
-            *[f"  and {self._ranks - MAX_LISTED} more"] * (self._ranks > MAX_LISTED),
         ]
+        if self._ranks > MAX_LISTED:
+            lines.append(f"  and {self._ranks - MAX_LISTED} more")
         return Failure(culprit, "\n".join(lines), True)
 
 
 class SlowWorkLog:
-    """Says why the time-out has passed without an error, but not over and over."""
+    """Logs why the time-out has passed without an error, at most once a minute."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._next = timeout, 0.0
@@ -159,9 +167,9 @@ class SlowWorkLog:
 
 def _culprit(waiter: int, statuses: Mapping[int, Status]) -> int:
     """Follow the waits to a rank that is silent, or else to one that waits for nobody."""
-    reached = dict.fromkeys(statuses[waiter].awaited)
-    for rank in (queue := list(reached)):  # it grows
-        further = [peer for peer in (statuses[rank].awaited if rank in statuses else ()) if peer not in reached]
-        reached |= dict.fromkeys(further)
-        queue += further
-    return min(reached, key=lambda rank: (rank in statuses, rank in statuses and bool(statuses[rank].awaited)))
+    reached = list(dict.fromkeys(statuses[waiter].awaited))
+    for rank in reached:  # it grows
+        if rank not in statuses:
+            return rank
+        reached += [peer for peer in statuses[rank].awaited if peer not in reached]
+    return next((rank for rank in reached if not statuses[rank].awaited), reached[0])

@@ -20,22 +20,23 @@ from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import Arguments, Facts, Failure, results, serve, stopped_error, summary
 from pipecompile.launch.link import SMALL, Message, poll
-from pipecompile.launch.rendezvous import Mesh, meet
+from pipecompile.launch.rendezvous import Sockets, rendezvous
 from pipecompile.launch.stalls import TICK, Observer, backend_timeout
-from pipecompile.launch.watchdog import Watch
+from pipecompile.launch.watchdog import Watchdog
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.transport import Awaited, DistributedTransport
 
 T = TypeVar("T")
 _LARGE = b""
-"""In place of a message that follows by broadcast."""
+"""Is sent in place of a large message, which then follows by broadcast."""
 _UNREADY = "readiness"
-"""A fact that only a process states whose share of a call has raised before the call."""
+"""The topic under which a process reports that it raised while it prepared a call."""
 
 
 class Torchrun:
-    """Commands run here, between two exchanges: one to agree on the call, and one so that all return the same.
+    """The `Cluster` of a process under torchrun.
 
+    A command runs between two exchanges: one to agree on the call, and one so that all processes return the same.
     Those go over plain sockets, since a collective of gloo's can neither be interrupted nor say whom it waits for.
     """
 
@@ -45,12 +46,12 @@ class Torchrun:
         self.refusal: str | None = None
         """Why the ranks cannot run, which is then the same in every process. Compiling and inspecting still work."""
         self._timeout = timeout
-        self._mesh = meet(timeout)
-        self._index, self._ranks = self._mesh.index, len(self._mesh.lines) + 1
+        self._sockets = rendezvous(timeout)
+        self._index, self._ranks = self._sockets.index, len(self._sockets.for_calls) + 1
         self.index: int | None = self._index
         self._observer = Observer()
-        self._watch = Watch(self._index, self._mesh.alarms, self._observer, timeout)
-        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._mesh, self._watch, self._observer)
+        self._watchdog = Watchdog(self._index, self._sockets.for_watchdog, self._observer, timeout)
+        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._sockets, self._watchdog, self._observer)
 
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
         if self.refusal is not None:
@@ -62,14 +63,14 @@ class Torchrun:
             return {"call": command.__name__, **facts()}
 
         self.agree(prepare)
-        with self._together(command.__name__):
+        with self._in_lockstep(command.__name__):
             rank = self._observer.rank or self._start()
             data, failure = serve(self._index, self.device, lambda: command(rank, *mine))
             if failure is not None and failure.waited_for is not None:
-                raise self._watch.explain(failure.waited_for, failure).error()
+                raise self._watchdog.explain(failure.waited_for, failure).error()
             if failure is not None and failure.fatal:
-                self._watch.conclude(failure)
-            self._check()  # aborted transfers may have left garbage and no error
+                self._watchdog.report(failure)
+            self._raise_if_failed()  # aborted transfers may have left garbage and no error
             replies = self._exchange(pickle.dumps((data, failure)))
         return results(list(map(pickle.loads, replies)))
 
@@ -77,9 +78,11 @@ class Torchrun:
         self.agree(lambda: {"call": "from_first"})
         value: Any = None
         problem: Exception | None = None
-        with self._together("from_first"):
+        with self._in_lockstep("from_first"):
             try:
-                data = wire.dumps((value := compute() if self._index == 0 else None, None))
+                if self._index == 0:
+                    value = compute()
+                data = wire.dumps((value, None))
             except Exception as error:
                 problem, data = error, _serialized(error)
             shared = self._exchange(data)[0]
@@ -91,7 +94,7 @@ class Torchrun:
 
     def gather(self, value: T) -> list[T]:
         self.agree(lambda: {"call": "gather"})
-        with self._together(None):
+        with self._in_lockstep(None):
             return list(map(wire.loads, self._exchange(wire.dumps(value))))
 
     def agree(self, facts: Facts) -> None:
@@ -100,7 +103,7 @@ class Torchrun:
             mine = {topic: fact if isinstance(fact, str) else repr(fact) for topic, fact in facts().items()}
         except Exception as error:
             problem, mine = error, {_UNREADY: summary(error)}
-        with self._together(None):
+        with self._in_lockstep(None):
             digests = self._exchange(hashlib.sha256(repr(sorted(mine.items())).encode()).digest())
             is_agreed = digests.count(digests[0]) == self._ranks
             everyone = [] if is_agreed else list(map(pickle.loads, self._exchange(pickle.dumps(mine))))
@@ -113,32 +116,32 @@ class Torchrun:
         self._finalizer()
 
     @contextmanager
-    def _together(self, command: str | None) -> Iterator[None]:
-        """Whatever escapes leaves the ranks out of step, so it ends them all."""
+    def _in_lockstep(self, command: str | None) -> Iterator[None]:
+        """Enclose work that all processes do together. An exception leaves them out of step, so it ends them all."""
         if not self._finalizer.alive:
             raise stopped_error()
         self._observer.thread, self._observer.command = threading.get_ident(), command
         try:
             if command is None:
-                self._check()
+                self._raise_if_failed()
             yield
         except BaseException as error:
             how = "was interrupted by Ctrl-C." if isinstance(error, KeyboardInterrupt) else f"failed:\n{summary(error)}"
-            self._watch.conclude(Failure(self._index, how, True))
+            self._watchdog.report(Failure(self._index, how, True))
             self.close()
             raise
         finally:
             self._observer.command = self._observer.awaited = None
 
-    def _check(self) -> None:
-        if self._watch.verdict is not None:
-            raise self._watch.verdict.error()
+    def _raise_if_failed(self) -> None:
+        if self._watchdog.first_error is not None:
+            raise self._watchdog.first_error.error()
 
     def _start(self) -> Rank:
-        """gloo connects in another thread, for it would not notice that a peer has died."""
+        """Make this process's rank. gloo connects in another thread, since it would not notice that a peer has died."""
         name = self._exchange(secrets.token_hex(8).encode())[0].decode()
-        store, limit = dist.PrefixStore(f"pipecompile/{name}", self._mesh.store), backend_timeout(self._timeout)
-        settings = store, self._index, self._ranks, self.device, limit, self._mesh.address
+        store, limit = dist.PrefixStore(f"pipecompile/{name}", self._sockets.store), backend_timeout(self._timeout)
+        settings = store, self._index, self._ranks, self.device, limit, self._sockets.address
         made: Future[DistributedTransport] = Future()
 
         def connect() -> None:
@@ -150,58 +153,60 @@ class Torchrun:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         threading.Thread(target=connect, name="pipecompile", daemon=True).start()
-        self._observer.awaited = Awaited(list(self._mesh.lines)) if self._mesh.lines else None
+        self._observer.awaited = Awaited(list(self._sockets.for_calls)) if self._sockets.for_calls else None
         while not wait([made], TICK).done:
-            self._check()
+            self._raise_if_failed()
         if (error := made.exception()) is not None:
             symptom = Failure(self._index, f"could not connect to the other ranks:\n{summary(error)}", True)
-            raise self._watch.explain(self._index, symptom).error()
+            raise self._watchdog.explain(self._index, symptom).error()
         self._observer.awaited, self._observer.transport = None, made.result()
         self._observer.rank = Rank(self._index, self.device, made.result())
-        self._check()
+        self._raise_if_failed()
         return self._observer.rank
 
     def _exchange(self, data: Message) -> list[Message]:
-        """Every rank's message. It must not be empty."""
-        peers = self._mesh.lines
-        heard = self._move(data if len(data) <= SMALL else _LARGE, peers, peers)
-        heard[self._index] = data if len(data) <= SMALL else _LARGE
+        """Send a message, which must not be empty, to every rank. Returns every rank's."""
+        peers = self._sockets.for_calls
+        announced = data if len(data) <= SMALL else _LARGE
+        heard = self._transfer(announced, peers, peers)
+        heard[self._index] = announced
         return [heard[rank] or self._broadcast(data, rank) for rank in range(self._ranks)]
 
     def _broadcast(self, data: Message, source: int) -> Message:
-        """Those who have the message double in each round."""
+        """The source's message. The number of ranks that have it doubles in each round."""
         place, reach = (self._index - source) % self._ranks, 1
         while reach < self._ranks:
             if place < reach and place + reach < self._ranks:
-                self._move(data, [(self._index + reach) % self._ranks], [])
+                self._transfer(data, [(self._index + reach) % self._ranks], [])
             elif reach <= place < 2 * reach:
-                (data,) = self._move(b"", [], [(self._index - reach) % self._ranks]).values()
+                (data,) = self._transfer(b"", [], [(self._index - reach) % self._ranks]).values()
             reach *= 2
         return data
 
-    def _move(self, data: Message, targets: Collection[int], sources: Collection[int]) -> dict[int, Message]:
-        lines, pending = self._mesh.lines, set(sources)
+    def _transfer(self, data: Message, targets: Collection[int], sources: Collection[int]) -> dict[int, Message]:
+        """Send a message to the targets, and wait for one from each source."""
+        links, pending = self._sockets.for_calls, set(sources)
         for peer in targets:
-            lines[peer].send(data)
+            links[peer].send(data)
         heard: dict[int, Message] = {}
-        self._observer.awaited = Awaited(pending if sources else targets) if lines else None
-        while pending or any(lines[peer].unsent for peer in targets):
-            if not (messages := poll(lines, pending, TICK)):
-                self._check()  # only then: a peer may rightly end as soon as it has had everything
+        self._observer.awaited = Awaited(pending if sources else targets) if links else None
+        while pending or any(links[peer].unsent for peer in targets):
+            if not (messages := poll(links, pending, TICK)):
+                self._raise_if_failed()  # only then: a peer may rightly end as soon as it has had everything
             for peer, message in messages.items():
                 if message is None:
-                    raise self._watch.explain(peer, Failure(peer, "has broken its connection.", True)).error()
+                    raise self._watchdog.explain(peer, Failure(peer, "has broken its connection.", True)).error()
                 heard[peer] = message
                 pending.remove(peer)
         self._observer.awaited = None
         return heard
 
 
-def _close(owner: int, mesh: Mesh, watch: Watch, observer: Observer) -> None:
+def _close(owner: int, sockets: Sockets, watchdog: Watchdog, observer: Observer) -> None:
     if os.getpid() != owner:  # a forked data loader has a copy
         return
-    watch.close()
-    for link in (*mesh.lines.values(), *mesh.alarms.values()):
+    watchdog.close()
+    for link in (*sockets.for_calls.values(), *sockets.for_watchdog.values()):
         link.close()
     if observer.transport is not None:
         observer.transport.abort()
@@ -209,9 +214,10 @@ def _close(owner: int, mesh: Mesh, watch: Watch, observer: Observer) -> None:
 
 
 def _serialized(error: Exception) -> bytes:
-    """Not every exception survives pickling."""
+    """An exception for the other ranks, or its text if it does not survive pickling."""
     try:
-        wire.loads(data := wire.dumps((None, error)))
+        data = wire.dumps((None, error))
+        wire.loads(data)
     except Exception:
         return wire.dumps((None, RankError(0, f"failed:\n{summary(error)}")))
     return data

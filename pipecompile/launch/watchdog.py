@@ -1,4 +1,4 @@
-"""Under torchrun, a thread in each process that learns why the job cannot go on, and wakes its rank.
+"""The watchdog: under torchrun, a thread in each process that learns why the job cannot go on, and wakes its rank.
 
 It sends no heartbeat. A process that dies has its sockets closed by its kernel, and a kernel answers keep-alive probes
 whatever its processes do. So a busy rank is never taken for a dead one.
@@ -35,92 +35,102 @@ def silence_limit(timeout: float) -> int:
     return round(max(10, timeout / 20))
 
 
-class Watch:
-    def __init__(self, index: int, alarms: Mapping[int, Link], observer: Observer, timeout: float) -> None:
-        self.verdict: Failure | None = None
+class Watchdog:
+    """Spreads the job's first fatal error to every process, and then aborts this rank's transfers.
+
+    Watchdogs send each other four kinds of messages: "failure", "leaving", and at a time-out "question" and "answer".
+    """
+
+    def __init__(self, index: int, links: Mapping[int, Link], observer: Observer, timeout: float) -> None:
+        self.first_error: Failure | None = None
         """The first fatal failure that this process has heard of. The others follow from it."""
-        self._index, self._alarms, self._observer, self._timeout = index, alarms, observer, timeout
-        self._open = set(alarms)
-        self._left: dict[int, str | None] = {}
+        self._index, self._links, self._observer, self._timeout = index, links, observer, timeout
+        self._open = set(links)
+        """The peers whose sockets have not closed."""
+        self._departed: dict[int, str | None] = {}
         """The peers that have closed their pipeline, with the exception that made them."""
         self._inquiry: Inquiry | None = None
         self._next_inquiry = 0.0
         self._log = SlowWorkLog(timeout)
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._is_closed = False
-        for link in alarms.values():
+        for link in links.values():
             _keep_alive(link.socket, silence_limit(timeout))
         self._thread = threading.Thread(target=self._run, name="pipecompile", daemon=True)
         self._thread.start()
-        if alarms and _may_handle_sigterm():
+        if links and _may_handle_sigterm():
             signal.signal(signal.SIGTERM, self._on_sigterm)
 
-    def conclude(self, failure: Failure) -> Failure:
-        """Tell every rank, unless there already is a verdict. Returns the one that stands."""
-        with self._news:
-            if self.verdict is None:
-                self.verdict = failure
-                self._tell("verdict", failure)
-                self._news.notify_all()
-            return self.verdict
+    def report(self, failure: Failure) -> Failure:
+        """Tell every rank of a fatal failure, unless there has been one already. Returns the first."""
+        with self._changed:
+            if self.first_error is None:
+                self.first_error = failure
+                self._send_to_all("failure", failure)
+                self._changed.notify_all()
+            return self.first_error
 
     def explain(self, peer: int, symptom: Failure) -> Failure:
-        """A connection to a peer has broken. The cause is usually on its way."""
-        with self._news:
-            self._news.wait_for(lambda: self.verdict is not None or peer in self._left, GRACE_SECONDS)
-        if peer not in self._left:
-            return self.conclude(symptom)
-        why = f" after an exception:\n{self._left[peer]}" if self._left[peer] else ". Every rank must make this call."
-        return self.conclude(Failure(peer, f"has closed its pipeline or ended its script{why}", True))
+        """Report why a connection to a peer has broken. News of the cause is usually on its way, so wait for that."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.first_error is not None or peer in self._departed, GRACE_SECONDS)
+        if peer not in self._departed:
+            return self.report(symptom)
+        exception = self._departed[peer]
+        why = f" after an exception:\n{exception}" if exception else ". Every rank must make this call."
+        return self.report(Failure(peer, f"has closed its pipeline or ended its script{why}", True))
 
     def close(self) -> None:
         self._is_closed = True
         error = sys.exception() or getattr(sys, "last_value", None)
-        self._tell("leaving", error and summary(error))
-        for link in self._alarms.values():
+        self._send_to_all("leaving", error and summary(error))
+        for link in self._links.values():
             link.hang_up()
         if threading.current_thread() is not self._thread:  # the collector may run in any thread
             self._thread.join(GRACE_SECONDS)
-        if self.verdict is None and _may_handle_sigterm() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+        is_handling = _may_handle_sigterm() and signal.getsignal(signal.SIGTERM) == self._on_sigterm
+        if is_handling and self.first_error is None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _tell(self, kind: str, content: Any) -> None:
+    def _send_to_all(self, kind: str, content: Any) -> None:
         message = pickle.dumps((kind, content))
-        for link in self._alarms.values():
+        for link in self._links.values():
             link.send(message)
 
     def _run(self) -> None:
-        while self.verdict is None and not self._is_closed:
+        while self.first_error is None and not self._is_closed:
             try:
-                messages = poll(self._alarms, self._open, TICK)
+                messages = poll(self._links, self._open, TICK)
             except ValueError:  # the collector has closed the pipeline, in this very thread
                 return
             for peer, message in messages.items():
                 if message is not None:
-                    self._hear(peer, *pickle.loads(message))
-            for peer in (peer for peer, message in messages.items() if message is None):  # last: a verdict says more
+                    self._on_message(peer, *pickle.loads(message))
+            gone = [peer for peer, message in messages.items() if message is None]
+            for peer in gone:  # these come last, since a reported failure says more
                 self._open.remove(peer)
-                if peer not in self._left and not self._is_closed:
-                    self.conclude(self._loss(peer))
+                if peer not in self._departed and not self._is_closed:
+                    self.report(self._loss(peer))
             self._look_for_stall()
-        if self.verdict is not None and (transport := self._observer.transport) is not None:
+        if self.first_error is not None and (transport := self._observer.transport) is not None:
             _later(STUCK_SECONDS, self._end_if_stuck)
             transport.abort()
 
-    def _hear(self, peer: int, kind: str, content: Any) -> None:
-        if kind == "verdict":
-            self.conclude(content)
+    def _on_message(self, peer: int, kind: str, content: Any) -> None:
+        if kind == "failure":
+            self.report(content)
         elif kind == "leaving":
-            with self._news:
-                self._left[peer] = content
-                self._news.notify_all()
+            with self._changed:
+                self._departed[peer] = content
+                self._changed.notify_all()
         elif kind == "question":
-            self._alarms[peer].send(pickle.dumps(("answer", (content, self._observer.status()))))
+            self._links[peer].send(pickle.dumps(("answer", (content, self._observer.status()))))
         elif self._inquiry is not None:
             self._inquiry.hear(peer, *content)
 
     def _loss(self, peer: int) -> Failure:
-        if isinstance(self._alarms[peer].error, ConnectionError | None):
+        """Why a peer's socket has closed without a word."""
+        if isinstance(self._links[peer].error, ConnectionError | None):
             return Failure(peer, "has died: it was killed or has crashed. The log of its torchrun says how.", True)
         text = (
             f"cannot be reached from rank {self._index}: its machine or the network between them has been down for "
@@ -133,12 +143,12 @@ class Watch:
             self._inquiry = None
         elif self._inquiry is None and time.monotonic() >= self._next_inquiry:
             status = self._observer.status()
-            self._inquiry = Inquiry(len(self._alarms) + 1, self._timeout, status.is_slow_work)
+            self._inquiry = Inquiry(len(self._links) + 1, self._timeout, status.is_slow_work)
             self._inquiry.statuses[self._index] = status
-            self._tell("question", self._inquiry.number)
+            self._send_to_all("question", self._inquiry.number)
         elif self._inquiry is not None and self._inquiry.is_over:
             if (failure := self._inquiry.failure(self._log)) is not None:
-                self.conclude(failure)
+                self.report(failure)
             self._inquiry, self._next_inquiry = None, time.monotonic() + min(self._timeout, 30)
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
@@ -146,21 +156,24 @@ class Watch:
         if not _is_ours(signal.getsignal(number)):  # the script's later handler passes the signal on
             return
         signal.signal(number, signal.SIG_DFL)
-        with self._news:
-            has_failed = self._news.wait_for(lambda: self.verdict is not None or any(self._left.values()), 2 * TICK)
+        with self._changed:
+            has_failed = self._changed.wait_for(
+                lambda: self.first_error is not None or any(self._departed.values()), 2 * TICK
+            )
         if not has_failed:
-            self.conclude(Failure(self._index, "was ended by SIGTERM.", True))
+            self.report(Failure(self._index, "was ended by SIGTERM.", True))
             os.kill(os.getpid(), number)
         _later(GRACE_SECONDS, lambda: self._end(number))
 
     def _end_if_stuck(self) -> None:
-        """An operator that never returns cannot raise, and its torchrun would neither end nor restart."""
-        if not self._is_closed and (command := self._observer.command) is not None and not is_slow_work(command):
+        """Kill this process if it is still in the step: an operator that never returns would keep its torchrun too."""
+        command = self._observer.command
+        if not self._is_closed and command is not None and not is_slow_work(command):
             self._end(signal.SIGKILL)
 
     def _end(self, number: int) -> None:
-        if self.verdict is not None and not self._is_closed:
-            logger.error("pipecompile: %s", self.verdict.error())
+        if self.first_error is not None and not self._is_closed:
+            logger.error("pipecompile: %s", self.first_error.error())
         os.kill(os.getpid(), number)
 
 
@@ -171,11 +184,11 @@ def _later(seconds: float, action: Callable[[], None]) -> None:
 
 
 def _is_ours(handler: object) -> bool:
-    return isinstance(getattr(handler, "__self__", None), Watch)
+    return isinstance(getattr(handler, "__self__", None), Watchdog)
 
 
 def _may_handle_sigterm() -> bool:
-    """The script's own handler is left alone."""
+    """Only the main thread can set a handler, and the script's own is left alone."""
     handler = signal.getsignal(signal.SIGTERM)
     return threading.current_thread() is threading.main_thread() and (handler == signal.SIG_DFL or _is_ours(handler))
 

@@ -15,7 +15,7 @@ from pipecompile.runtime.transport import as_bytes
 
 
 class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Plain pickling of a tensor is slow, and takes along the whole storage behind a view."""
+    """Writes a tensor as its bare elements. PyTorch's own way is slow, and takes the whole storage behind a view."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is _rebuild:
@@ -27,12 +27,8 @@ class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
         tensor = value.detach().resolve_conj().resolve_neg()
         if tensor.device.type != "cpu" or not tensor.is_contiguous():
             tensor = tensor.to("cpu", copy=True)  # without gaps, and in the same order
-        return _rebuild, (
-            pickle.PickleBuffer(as_bytes(tensor).numpy().data),
-            tuple(tensor.shape),
-            tensor.stride(),
-            tensor.dtype,
-        )
+        data = pickle.PickleBuffer(as_bytes(tensor).numpy().data)
+        return _rebuild, (data, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def _same(value: Any) -> Any:

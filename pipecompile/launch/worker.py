@@ -39,16 +39,26 @@ def main(parent: int, commands: Link, questions: Link) -> None:
     observer.awaited, observer.rank = None, Rank(index, device, observer.transport)
     commands.send(pickle.dumps((b"", None)))
     while True:
-        commands.send(pickle.dumps(serve(index, device, partial(_obey, observer, _next_request(commands)))))
+        request = _next_request(commands)
+        reply = serve(index, device, partial(_run_command, observer, request))
+        commands.send(pickle.dumps(reply))
+        del request, reply  # they may be large, and the wait for the next request long
 
 
 def _next_request(commands: Link) -> bytearray:
     while not (messages := poll({0: commands}, (0,), None)):
         pass
-    return messages[0] or os._exit(0)
+    return _or_exit(messages[0])
 
 
-def _obey(observer: Observer, request: bytearray) -> object:
+def _or_exit(message: bytearray | None) -> bytearray:
+    """End this process if the parent has closed the socket."""
+    if not message:
+        os._exit(0)
+    return message
+
+
+def _run_command(observer: Observer, request: bytearray) -> object:
     observer.command = None
     command, arguments, settings = wire.loads(request)
     if settings is not None:
@@ -58,11 +68,12 @@ def _obey(observer: Observer, request: bytearray) -> object:
 
 
 def _answer(parent: int, questions: Link, observer: Observer) -> None:
-    """And end with the parent, even in the middle of a step."""
+    """Tell the parent what this rank does whenever it asks. End when the parent does, even in the middle of a step."""
     while os.getppid() == parent:
         observer.look()
         for question in poll({0: questions}, (0,), TICK).values():
-            questions.send(pickle.dumps((pickle.loads(question or os._exit(0)), observer.status())))
+            number = pickle.loads(_or_exit(question))
+            questions.send(pickle.dumps((number, observer.status())))
     os._exit(0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import signal
@@ -30,7 +31,10 @@ GRACE_SECONDS = 2.0
 
 
 class Workers:
-    """They start at the first command. They listen on loopback only, and take commands only from this process."""
+    """The `Cluster` of worker processes.
+
+    They start at the first command, listen on loopback only, and take commands only from this process.
+    """
 
     index: int | None = None
 
@@ -52,8 +56,8 @@ class Workers:
         if self._closed.is_set():
             raise stopped_error()
         settings = read_settings()
-        news = None if settings == self._settings else settings
-        requests = [wire.dumps((command, arguments(rank), news)) for rank in range(self._ranks)]
+        changed = None if settings == self._settings else settings
+        requests = [wire.dumps((command, arguments(rank), changed)) for rank in range(self._ranks)]
         try:
             if not self._processes:
                 self._start()
@@ -86,12 +90,16 @@ class Workers:
 
     def _start(self) -> None:
         store = self._resources.enter_context(tempfile.NamedTemporaryFile(prefix="pipecompile-", delete=False))  # noqa: SIM115
-        if os.path.exists(path := f"/proc/self/fd/{store.fileno()}"):  # so nothing is left if all are killed
+        path = f"/proc/self/fd/{store.fileno()}"
+        if os.path.exists(path):  # then the file needs no name, and nothing is left if all processes are killed
             os.unlink(store.name)
         else:
-            self._resources.callback(os.unlink, path := store.name)
+            path = store.name
+            self._resources.callback(os.unlink, path)
         started: Future[None] = Future()
-        threading.Thread(target=self._keep, args=(store.fileno(), started), name="pipecompile", daemon=True).start()
+        threading.Thread(
+            target=self._spawn_and_stay, args=(store.fileno(), started), name="pipecompile", daemon=True
+        ).start()
         started.result()
         ranks = self._ranks
         setups = [(path, rank, ranks, self._device_of(rank), self.threads, self._timeout) for rank in range(ranks)]
@@ -100,7 +108,7 @@ class Workers:
     def _device_of(self, rank: int) -> torch.device:
         return torch.device("cuda", rank) if self.device.type == "cuda" else self.device
 
-    def _keep(self, store: int, started: Future[None]) -> None:
+    def _spawn_and_stay(self, store: int, started: Future[None]) -> None:
         """Linux kills a worker when the thread that started it ends, so that must not be one of the script's."""
         try:
             for rank in range(self._ranks):
@@ -141,7 +149,8 @@ class Workers:
         replies: dict[int, Reply] = {}
         finished: dict[int, float] = {}
         pending = set(self._commands)
-        broken: tuple[Failure, float] | None = None
+        broken: Failure | None = None  # a broken transfer, which is reported only if no cause turns up in time
+        deadline = math.inf
         inquiry: Inquiry | None = None
         next_inquiry = time.monotonic() + self._timeout
         while pending:
@@ -151,12 +160,14 @@ class Workers:
                     raise self._death(rank).error()
                 pending.remove(rank)
                 finished[rank], replies[rank] = now, pickle.loads(message)
-                if (failure := replies[rank][1]) is not None and failure.fatal:
+                _, failure = replies[rank]
+                if failure is not None and failure.fatal:
                     if failure.waited_for is None:
                         raise failure.error()
-                    broken = broken or (failure, now + GRACE_SECONDS)
-            if broken is not None and (now > broken[1] or not pending):
-                raise broken[0].error()
+                    if broken is None:
+                        broken, deadline = failure, now + GRACE_SECONDS
+            if broken is not None and (now > deadline or not pending):
+                raise broken.error()
             if not messages:
                 self._check_alive()
             if pending and now >= next_inquiry:
@@ -175,7 +186,7 @@ class Workers:
         return inquiry
 
     def _listen(self, inquiry: Inquiry, finished: Mapping[int, float], pending: tuple[int, ...], is_slow: bool) -> None:
-        """A worker that has finished does not know that it is kept waiting."""
+        """Collect the answers, and answer for the workers that have finished: they do not know that they wait."""
         for rank, answer in poll(self._questions, self._questions, 0).items():
             if answer is not None:
                 inquiry.hear(rank, *pickle.loads(answer))
@@ -183,7 +194,7 @@ class Workers:
             inquiry.statuses[rank] = waiting(pending, time.monotonic() - since, "at the end of the call", is_slow)
 
     def _check_alive(self) -> None:
-        """A process that the model has started may keep a dead worker's socket open."""
+        """Raise if a worker has ended. Its socket may not tell: a process that the model started can keep it open."""
         for rank, process in enumerate(self._processes):
             if process.poll() is not None:
                 raise self._death(rank).error()
@@ -199,7 +210,7 @@ class Workers:
 
 
 def _is_stopped(process: subprocess.Popen[bytes]) -> bool:
-    """By a signal. Then its silence is not that of slow work."""
+    """Whether a signal has stopped it. Then its silence is not that of slow work."""
     with suppress(ChildProcessError, AttributeError):  # it has ended, or the system cannot tell
         return os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
     return False

@@ -22,7 +22,7 @@ logger = logging.getLogger("pipecompile")
 
 
 def defer_initialization(model: nn.Module, weights: Any, cluster: Cluster) -> dict[str, DeferredTensor | str]:
-    """By name: a blueprint, or the error for whoever needs the value. A tensor that keeps its own is left out.
+    """By name: how to make each tensor, or the error for whoever needs it. One that keeps its value is left out.
 
     Without `weights` nothing is raised here, since planning needs no values and `load_state_dict` may bring them.
     """
@@ -42,17 +42,17 @@ def defer_initialization(model: nn.Module, weights: Any, cluster: Cluster) -> di
     _refuse([name for name in missing if name not in unsaved], absent, matching, weights)
 
     made = _initialized(model, {name: tensor for name, tensor in absent.items() if tensor.is_meta}, cluster)
-    if problem := next((each for each in made.values() if isinstance(each, str)), None):
-        raise CheckpointError(problem)
-    random = {name for name, each in made.items() if isinstance(each, DeferredTensor) and each.is_random}
-    _refuse([name for name in unsaved if name in random], absent, matching, weights)
+    for outcome in made.values():
+        if isinstance(outcome, str):
+            raise CheckpointError(outcome)
+    _refuse([name for name in unsaved if _is_random(made.get(name))], absent, matching, weights)
     if (unused := matching.unused_keys()) and os.environ.get("RANK", "0") == "0":
         logger.warning("pipecompile: the model has no place for %s in %s", _listed(unused), weights)
     return stored | made
 
 
 def _added_tensors(model: nn.Module) -> list[Tensor]:
-    """Those of modules that were built with values in a model that was not, as a new head is. Files may lack them."""
+    """The tensors that have values in a model on the meta device, as a new head's do. The files may lack them."""
     if not any(parameter.is_meta for parameter in model.parameters()):
         return []
     added: list[Tensor] = [parameter for parameter in model.parameters() if not parameter.is_meta]
@@ -68,9 +68,14 @@ def _initialized(model: nn.Module, wanted: Mapping[str, Tensor], cluster: Cluste
     with torch.random.fork_rng([]):
         seed = _draw_seed()
     made = cluster.from_first(lambda: initialize(model, wanted, seed))
-    if any(isinstance(each, DeferredTensor) and each.is_random for each in made.values()):
+    if any(map(_is_random, made.values())):
         _draw_seed()  # only then, so that dropout does the same in a model from files as in one loaded whole
-    return {name: no_value(name, each) if isinstance(each, str) else each for name, each in made.items()}
+    errors = {name: no_value(name, reason) for name, reason in made.items() if isinstance(reason, str)}
+    return made | errors
+
+
+def _is_random(outcome: DeferredTensor | str | None) -> bool:
+    return isinstance(outcome, DeferredTensor) and outcome.is_random
 
 
 def no_value(name: str, reason: str) -> str:
@@ -92,7 +97,8 @@ def _key(matching: Matching, tensors: Mapping[str, Tensor], name: str) -> str:
 def _refuse(missing: Sequence[str], tensors: Mapping[str, Tensor], matching: Matching, weights: object) -> None:
     if not missing:
         return
-    unused = f" They hold {_listed(keys)}, which the model lacks." if (keys := matching.unused_keys()) else ""
+    keys = matching.unused_keys()
+    unused = f" They hold {_listed(keys)}, which the model lacks." if keys else ""
     way_out = "To start a module afresh, build it on the CPU and the rest on the meta device."
     if hugging_face.should_be_tied(matching.core, _key(matching, tensors, missing[0])) and len(missing) == 1:
         way_out = "If the model has lost a tie, as under init_empty_weights(), call model.tie_weights()."

@@ -24,20 +24,23 @@ _IGNORE_THEIR_FIRST_ARGUMENTS_VALUES = {
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _RecordedCall:
     call: Call
     needs: frozenset[int | None]
-    """The entries that last wrote what it reads. None stands for a storage that nothing has written."""
+    """The indices of the calls that last wrote what it reads. None stands for a storage that nothing has written."""
 
 
 class Draft(dispatcher.TorchDispatchMode):
-    """It follows storages and not tensors, so views, `.data` and `nn.Parameter(...)` need no calls of their own."""
+    """Records the calls that make tensors, and picks out those that a given tensor needs.
+
+    It follows storages and not tensors, so views, `.data` and `nn.Parameter(...)` need no calls of their own.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._seed = seed
         self._fake_mode = tracing.FakeTensorMode(allow_non_fake_inputs=True)
-        self._entries: list[_Entry] = []
+        self._recorded: list[_RecordedCall] = []
         self._storages: dict[int, tuple[int, torch.UntypedStorage]] = {}
         self._last_write: dict[int, int] = {}
         self._outsiders: dict[int, tuple[Tensor, Tensor]] = {}
@@ -59,25 +62,29 @@ class Draft(dispatcher.TorchDispatchMode):
             yield
 
     def blank(self, like: Tensor) -> Tensor:
+        """A tensor with the same layout, which nothing has written."""
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
 
     def read(self, stored: Stored, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A tensor that is to be read from a file."""
         tensor = torch.empty(shape, dtype=dtype)
         self._add(stored, (), {}, tensor)
         return tensor
 
     def deferred(self, *tensors: Tensor) -> DeferredTensor | None:
-        """For what these tensors, which should be equal, now hold. None if nothing has written them."""
+        """How to make what these tensors, which should be equal, now hold. None if nothing has written them."""
         views = tuple(self._view(self._fake(tensor)) for tensor in tensors)
         pending = [self._last_write.get(view.storage) for view in views if view.storage_bytes]
         if None in pending:
             return None
         needed: set[int | None] = set()
         while pending:
-            if (index := pending.pop()) not in needed:
-                needed.add(index)
-                pending.extend(() if index is None else self._entries[index].needs)
-        calls = tuple(self._entries[index].call for index in sorted(each for each in needed if each is not None))
+            index = pending.pop()
+            if index is not None and index not in needed:
+                pending.extend(self._recorded[index].needs)
+            needed.add(index)
+        indices = sorted(index for index in needed if index is not None)
+        calls = tuple(self._recorded[index].call for index in indices)
         return DeferredTensor(calls, views, reads_blanks=None in needed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -104,7 +111,7 @@ class Draft(dispatcher.TorchDispatchMode):
         return result
 
     def _trunc_normal(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """One call, because its loop runs for as long as the numbers that it draws demand."""
+        """Record `trunc_normal_` as one call, because how often its loop runs depends on the numbers that it draws."""
         self._add(nn.init.trunc_normal_, (tensor, *args), kwargs, tensor, [tensor], reads_first=False, is_random=True)
         torch.autograd.graph.increment_version(tensor)
         return tensor
@@ -126,13 +133,14 @@ class Draft(dispatcher.TorchDispatchMode):
         changed = [*map(self._view, written), *filter(None, results)]
         if not changed:
             return
-        read = leaves((args if reads_first else args[1:], {k: v for k, v in kwargs.items() if k != "out"}), Tensor)
+        keyword_operands = [value for name, value in kwargs.items() if name != "out"]
+        read = leaves((args if reads_first else args[1:], keyword_operands), Tensor)
         read += [tensor for tensor in written if not _fills_its_storage(tensor)]
         needs = frozenset(self._last_write.get(self._view(tensor).storage) for tensor in read if tensor.numel())
-        index = len(self._entries)
+        index = len(self._recorded)
         args, kwargs = dispatcher.tree_map_only(Tensor, self._view, (args, kwargs))
         call = Call(function, args, kwargs, results, self._seed + index if is_random else None)
-        self._entries.append(_Entry(call, needs))
+        self._recorded.append(_RecordedCall(call, needs))
         self._last_write |= {view.storage: index for view in changed}
 
     def _view(self, tensor: Tensor) -> View:
@@ -144,20 +152,20 @@ class Draft(dispatcher.TorchDispatchMode):
         return View(number, storage.nbytes(), tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
     def _fake(self, tensor: Tensor) -> Tensor:
-        """A tensor from elsewhere, such as `torch.tensor([1, 2])`, goes into the blueprints that need it."""
+        """The fake for a tensor. A real one, such as `torch.tensor([1, 2])`, is recorded as a copy of its values."""
         if isinstance(tensor, tracing.FakeTensor):
             return tensor
         if id(tensor) not in self._outsiders:
             fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             if not tensor.is_meta:
                 value = tracing.for_real(lambda: tensor.detach().to("cpu", copy=True))
-                self._last_write[self._view(fake).storage] = len(self._entries)
-                self._entries.append(_Entry(Call(torch.clone, (value,), {}, (self._view(fake),)), frozenset()))
+                self._last_write[self._view(fake).storage] = len(self._recorded)
+                self._recorded.append(_RecordedCall(Call(torch.clone, (value,), {}, (self._view(fake),)), frozenset()))
             self._outsiders[id(tensor)] = tensor, fake
         return self._outsiders[id(tensor)][1]
 
     def _value(self, tensor: Tensor) -> Tensor:
-        """For `.item()` and its like."""
+        """Build a tensor's real value now, for `.item()` and its like."""
         if (deferred := self.deferred(tensor)) is None:
             raise RuntimeError("it reads a tensor that nothing has initialized")
         return tracing.for_real(lambda: deferred.build("a tensor that it reads"))

@@ -1,4 +1,4 @@
-"""Draft the values that a model would have got, had it been built on the CPU, by running its initializers."""
+"""Record how a meta model would have been initialized on the CPU, by running its initializers on fake tensors."""
 
 from __future__ import annotations
 
@@ -21,46 +21,50 @@ Initializer = tuple[nn.Module, Callable[[], object]]
 
 
 def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dict[str, DeferredTensor | str]:
-    """For each wanted tensor its blueprint, or the reason why it has none. The model is left as it was."""
+    """For each wanted tensor, how to make it, or the reason why that is not known. The model is left as it was."""
     ids = set(map(id, wanted.values()))
-    below = {module: ids.intersection(map(id, _tensors(module))) for module in model.modules()}
+    wanted_in = {module: ids.intersection(map(id, _tensors(module))) for module in model.modules()}
     initializers = [*_own(model), *_applied(model, None), *hugging_face.adapter_initializers(model)]
     adapters = hugging_face.adapter_tensors(model)
     reasons = {key: "PEFT computes its first value" for key, is_covered in adapters.items() if not is_covered}
-    snapshot, draft, originals = Snapshot({"model": model}), Draft(seed), list(_tensors(model))
+    snapshot, recorder, originals = Snapshot({"model": model}), Draft(seed), list(_tensors(model))
     try:
-        with draft.recording():
-            blanks = {id(tensor): _blank(draft, tensor) for tensor in originals}
+        with recorder.recording():
+            blanks = {id(tensor): _blank(recorder, tensor) for tensor in originals}
             with tracing.swapped(model, blanks) as contents:
                 for module, initializer in initializers:
-                    if below[module] and (failure := _failure_of(initializer)):
-                        reasons |= dict.fromkeys(below[module], f"initializing {type(module).__name__} {failure}")
+                    if wanted_in[module] and (failure := _failure_of(initializer)):
+                        reasons |= dict.fromkeys(wanted_in[module], f"initializing {type(module).__name__} {failure}")
                 final = contents()
-            return {
-                name: reasons.get(id(tensor)) or _outcome(draft, tensor, blanks[id(tensor)], final[id(tensor)][0])
-                for name, tensor in wanted.items()
-            }
+            outcomes: dict[str, DeferredTensor | str] = {}
+            for name, tensor in wanted.items():
+                key = id(tensor)
+                outcomes[name] = reasons.get(key) or _outcome(recorder, tensor, blanks[key], final[key][0])
+            return outcomes
     finally:
         snapshot.restore()
 
 
-def _outcome(draft: Draft, original: Tensor, blank: Tensor, final: Any) -> DeferredTensor | str:
-    """`final` is what has the tensor's place in the end: an initializer may assign a new one."""
+def _outcome(recorder: Draft, original: Tensor, blank: Tensor, final: Any) -> DeferredTensor | str:
+    """How to make a tensor, or why not. `final` is what has its place in the end, as an initializer may assign one."""
     if not isinstance(final, Tensor) or final.shape != original.shape:
         return "its initializer gives it another shape"
-    if draft.deferred(final) is None:
+    if recorder.deferred(final) is None:
         return "no reset_parameters() or _init_weights() sets it"
     # A meta tensor has no values, but it counts the writes that it has taken.
     if final is blank and tracing.version(original) > tracing.version(blank) > 0:
         return "code other than reset_parameters() or _init_weights() has written to it, which cannot be repeated"
     if (final.dtype, final.stride()) != (original.dtype, original.stride()):
-        final = draft.blank(original).copy_(final)
-    return draft.deferred(final) or "it has no value"
+        final = recorder.blank(original).copy_(final)
+    return recorder.deferred(final) or "it has no value"
 
 
 def _own(model: nn.Module) -> Iterator[Initializer]:
+    """The calls by which each module's constructor sets its own tensors."""
     for module in _inside_out(model):
-        for name in () if hugging_face.is_pretrained(module) else OWN_INITIALIZERS:
+        if hugging_face.is_pretrained(module):
+            continue
+        for name in OWN_INITIALIZERS:
             if _takes(module, name):
                 # Each class that defines the method has a constructor that calls it.
                 for _ in range(sum(name in vars(base) for base in type(module).__mro__)):
@@ -106,12 +110,13 @@ def _takes(module: nn.Module, method: str, *arguments: object) -> bool:
     if not callable(getattr(type(module), method, None)):
         return False
     parameters = inspect.signature(getattr(module, method)).parameters.values()
-    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return sum(each.default is each.empty for each in named) == len(arguments)
+    named = [formal for formal in parameters if formal.kind not in (formal.VAR_POSITIONAL, formal.VAR_KEYWORD)]
+    required = [formal for formal in named if formal.default is formal.empty]
+    return len(required) == len(arguments)
 
 
-def _blank(draft: Draft, like: Tensor) -> Tensor:
-    blank = draft.blank(like)
+def _blank(recorder: Draft, like: Tensor) -> Tensor:
+    blank = recorder.blank(like)
     if isinstance(like, nn.Parameter):
         tracing.mark_as_parameter(blank)
     return blank

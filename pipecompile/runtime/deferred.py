@@ -1,7 +1,8 @@
-"""How to make a tensor that the model has no values for. The driver drafts a blueprint, and a rank builds it.
+"""Deferred initialization: how to make a tensor that the model has no values for.
 
-A blueprint is a short list of calls on numbered storages: read this key of that file, stack these, fill that with
-normal numbers. So a rank needs neither the model nor the library that defined it.
+The driver records a `DeferredTensor`, and a rank builds it. It is a short list of calls on numbered storages: read
+this key of that file, stack these, fill that with normal numbers. So a rank needs neither the model nor the library
+that defined it.
 """
 
 from __future__ import annotations
@@ -66,6 +67,8 @@ class View:
 
 @dataclass(frozen=True)
 class Call:
+    """One step of a deferred initialization. Its tensor arguments are `View`s."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -80,21 +83,23 @@ class Call:
 
 @dataclass(frozen=True)
 class DeferredTensor:
+    """The calls that make a tensor, and where they leave it."""
+
     calls: tuple[Call, ...]
     results: tuple[View, ...]
     """There are several if the files hold a tied tensor under several names. They must be equal."""
     reads_blanks: bool = False
-    """Some storage is written only piece by piece, and the pieces may leave gaps."""
+    """Whether some storage is written only part by part, which may leave gaps."""
 
     @property
     def is_random(self) -> bool:
         return any(call.seed is not None for call in self.calls)
 
     def build(self, name: str) -> Tensor:
-        """On the CPU, so that every kind of device gets the same numbers."""
+        """Make the tensor. That happens on the CPU, so that every kind of device gets the same numbers."""
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
-            value, *others = self._run(blank=0)
-            if self.reads_blanks and not _same(value, self._run(blank=255)[0]):
+            value, *others = self.evaluate(blank=0)
+            if self.reads_blanks and not _same(value, self.evaluate(blank=255)[0]):
                 raise PipeCompileError(
                     f"the model's initializers set only a part of {name}, or compute it from values that they do not "
                     "set. Let its module's reset_parameters() fill all of it, or pass weights=."
@@ -107,7 +112,8 @@ class DeferredTensor:
                 )
             return value if value.nbytes == value.untyped_storage().nbytes() else value.clone()
 
-    def _run(self, blank: int) -> list[Tensor]:
+    def evaluate(self, blank: int) -> list[Tensor]:
+        """Run the calls, and return the results. Where gaps are possible, new memory is filled with `blank`."""
         storages: dict[int, torch.UntypedStorage] = {}
 
         def real(view: Any) -> Any:
@@ -135,6 +141,8 @@ class DeferredTensor:
             for storage in {storage for storage in call.storages() if last_use[storage] == index}:
                 del storages[storage]
         return [real(view) for view in self.results]
+
+    _run = evaluate
 
 
 def file_stamp(path: str) -> tuple[int, int]:

@@ -20,7 +20,7 @@ Span = tuple[Compute, float, float]
 
 
 class Stopwatch:
-    """On CUDA it reads events afterwards, so that the host still runs ahead of the device."""
+    """Times a rank's tasks. On CUDA it reads events afterwards, so that the host still runs ahead of the device."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -36,7 +36,7 @@ class Stopwatch:
         self._marks.append((task, start, self._mark()))
 
     def spans(self) -> list[Span]:
-        """Once the device has finished."""
+        """Call this once the device has finished."""
         return [(task, self._read(start), self._read(end)) for task, start, end in self._marks]
 
     def _mark(self) -> Any:
@@ -45,13 +45,13 @@ class Stopwatch:
         return time.perf_counter()
 
     def _read(self, mark: Any) -> float:
-        return self._began + (
-            self._first.elapsed_time(mark) / 1e3 if self._device.type == "cuda" else mark - self._first
-        )
+        if self._device.type == "cuda":
+            return self._began + self._first.elapsed_time(mark) / 1e3
+        return self._began + (mark - self._first)
 
 
 class MemoryGauge(TorchDispatchMode):
-    """The most bytes that live tensors take: those given, and those that operators return while it is on.
+    """Measures the most bytes that live tensors take: those given, and those that operators return.
 
     It misses what a kernel allocates and frees within one call. CUDA's allocator knows that too, so it is asked there.
     """

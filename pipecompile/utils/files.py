@@ -26,7 +26,7 @@ def on_first_rank(action: Callable[[], Any]) -> Any:
 
 
 def checked_path(path: Any, kind: str) -> Path:
-    """`kind` is "file" or "folder"."""
+    """A user's path to write to, after checking that it can be of this `kind`: "file" or "folder"."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"give the path of a {kind} to write, not {path!r}")
     if not os.fspath(path):
@@ -35,12 +35,13 @@ def checked_path(path: Any, kind: str) -> Path:
     if kind == "file" and path.is_dir():
         raise ValueError(f"{path} is a folder; give the path of a file in it")
     folders = (path, *path.parents) if kind == "folder" else path.parents
-    if file := next((each for each in folders if each.exists() and not each.is_dir()), None):
+    if file := next((folder for folder in folders if folder.exists() and not folder.is_dir()), None):
         raise ValueError(f"{file} is a file, not a folder; give another path")
     return path
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file whole or not at all."""
     path = path.resolve()  # write through a link, instead of replacing it
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft") as folder:
@@ -83,7 +84,7 @@ def check_replaceable(folder: Path, names: Collection[str]) -> None:
 
 
 def _is_ours(file: Path) -> bool:
-    """External weights go with their ONNX file."""
+    """Whether pipecompile wrote a file. External weights go with their ONNX file."""
     file = file.with_suffix("") if file.suffix == ".data" else file
     if not file.is_file():
         return False

@@ -30,12 +30,17 @@ def format_bytes(size: float, round_up: bool = False) -> str:
     if math.isinf(size):
         return f"{size:g} B"
     power = min(4, int(math.log(max(size, 1), 1024)))
-    digits = 3 if power == 0 else 1 if size >= 10 * 1024**power else 2
     number = size / 1024**power
+    digits = 1 if number >= 10 else 2
+    if power == 0:
+        digits = 3
     if round_up:
         number = math.ceil(number * 10**digits - 1e-9) / 10**digits
     return f"{number:.{digits}f} {'KMGT'[power - 1]}iB" if power else f"{number:.7g} B"
 
 
 def format_seconds(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.01 else 2}f} ms"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    digits = 1 if seconds >= 0.01 else 2
+    return f"{seconds * 1e3:.{digits}f} ms"

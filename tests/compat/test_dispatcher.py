@@ -53,6 +53,13 @@ def test_a_write_through_a_view_raises_the_version():
         assert dispatcher.version(torch.ones(3)) == 0
 
 
+def test_a_schema_names_an_operator_and_its_arguments():
+    schema = dispatcher.schema(aten.add.Tensor)
+    assert schema.name == "aten::add" and len(schema.returns) == 1 and not schema.is_mutable
+    assert [(formal.name, formal.default_value) for formal in schema.arguments][1:] == [("other", None), ("alpha", 1)]
+    assert dispatcher.schema(len) is None
+
+
 def test_what_a_schema_says_of_results():
     assert dispatcher.returns_tensors(aten.sin.default) and dispatcher.returns_tensors(aten.split.Tensor)
     assert not dispatcher.returns_tensors(aten.is_nonzero.default)

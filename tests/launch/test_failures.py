@@ -99,7 +99,7 @@ def test_an_error_in_a_module_that_runs_eagerly_gives_its_own_line():
     assert source == '    assert largest < 100, "too large"'
 
 
-def verdict(*ranks, seconds=10, is_slow_work=False):
+def stalled_rank(*ranks, seconds=10, is_slow_work=False):
     """Each rank waits for the ranks in a tuple, works, or is silent."""
     inquiry, notes = Inquiry(len(ranks), 10, False), []
     for rank, state in enumerate(ranks):
@@ -111,18 +111,18 @@ def verdict(*ranks, seconds=10, is_slow_work=False):
 
 
 def test_the_rank_at_the_end_of_the_waits_is_the_one_that_has_stalled():
-    assert verdict((1,), (2,), (3,), "works") == 3
-    assert verdict("works", (0,), (1,), (2,), seconds=20) == 0
-    assert verdict((1, 2, 3), (2,), "silent", (2,)) == 2
-    assert verdict((1, 2), "works", "silent") == 2
-    assert verdict((1,), (3,), "silent", "works") == 3
-    assert verdict((1,), (0,)) == 1
-    assert verdict((1,), "silent", seconds=9) == []
+    assert stalled_rank((1,), (2,), (3,), "works") == 3
+    assert stalled_rank("works", (0,), (1,), (2,), seconds=20) == 0
+    assert stalled_rank((1, 2, 3), (2,), "silent", (2,)) == 2
+    assert stalled_rank((1, 2), "works", "silent") == 2
+    assert stalled_rank((1,), (3,), "silent", "works") == 3
+    assert stalled_rank((1,), (0,)) == 1
+    assert stalled_rank((1,), "silent", seconds=9) == []
 
 
 def test_slow_work_is_waited_for_but_not_for_ever():
-    assert verdict((1,), "works", is_slow_work=True) == ["rank 1 works"]
-    assert verdict((1,), "works", is_slow_work=True, seconds=patience(10)) == 1
+    assert stalled_rank((1,), "works", is_slow_work=True) == ["rank 1 works"]
+    assert stalled_rank((1,), "works", is_slow_work=True, seconds=patience(10)) == 1
 
 
 def test_an_answer_to_an_earlier_inquiry_does_not_count():

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.processes  # so that the choice of the cluster is not r
 def open_clusters(monkeypatch):
     """Takes each process's environment and visible GPUs. A thread stands for a process."""
     process, options = local(), SimpleNamespace(gpus=2, timeout=1)
-    meeting, gathered = Barrier(2, timeout=30), [None, None]
+    barrier, gathered = Barrier(2, timeout=30), [None, None]
 
     class Unconnected(Torchrun):
         def __init__(self, device, timeout):
@@ -30,7 +30,7 @@ def open_clusters(monkeypatch):
 
         def gather(self, value):
             gathered[int(process.environ["RANK"])] = value
-            meeting.wait()
+            barrier.wait()
             return gathered
 
     monkeypatch.setattr(launch, "os", process)
