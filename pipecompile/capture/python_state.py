@@ -7,6 +7,7 @@ import enum
 import functools
 import logging
 import operator
+import pickle
 import random
 import sys
 import types
@@ -256,7 +257,9 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
         return False
     if isinstance(new, _PLAIN):
         return bool(new == old)
-    if isinstance(new, (_RandomState, *SYMBOLIC)):
+    if isinstance(new, _RandomState):
+        return pickle.dumps(new.state) == pickle.dumps(old.state)  # it may hold arrays
+    if isinstance(new, SYMBOLIC):
         return repr(new) == repr(old)
     if isinstance(new, tuple) or (loosely and isinstance(new, list)):
         return len(new) == len(old) and all(_same(a, b, loosely, depth) for a, b in zip(new, old, strict=True))

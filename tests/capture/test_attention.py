@@ -26,6 +26,7 @@ from pipecompile.ir.plan import KEEP, REDO_ALL
 from pipecompile.ir.sizes import length_symbol
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.stages.recompute import recompute
+from tests.support.cases import cases
 from tests.support.eager import (
     assert_same_tensors,
     assert_step_matches,
@@ -120,11 +121,6 @@ def squares(nodes):
     return [each for each in types if getattr(each, "shape", ())[-2:] == (LENGTH, LENGTH)]
 
 
-def cases(table, quick=()):
-    """A table's names. Only the `quick` ones run by default."""
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in table]
-
-
 def stepped(model, *batch, **keywords):
     pipe, reference = compile_with_reference(model, 2, microbatches=2, hardware="h100")
     assert_step_matches(pipe, reference, *batch, **keywords)
@@ -182,7 +178,9 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    "name", cases(MASKS, ["tril", "buffer", "least", "zeros", "short window", "slopes", "learned"])
+)
 def test_the_pattern_of_a_mask(name):
     make, pattern = MASKS[name]
     assert [condition.pattern for condition in trace_of(make).conditions] == [pattern] * (pattern is not None)
@@ -199,6 +197,7 @@ def test_any_one_changed_element_of_a_given_mask_is_noticed():
         assert not condition.holds(lambda kind, name, changed=changed: changed, trace.joint.sizes)
 
 
+@pytest.mark.slow
 def test_a_mask_that_the_plan_lacks_is_the_only_warning(monkeypatch):
     monkeypatch.setattr("pipecompile.compiler.trace_cache.TRACES_BEFORE_WARNING", 2)
     model = Decoder(with_mask(lambda m, q: tril(q) & ~tril(q, -9)))
@@ -278,6 +277,7 @@ def test_a_buffer_is_followed_and_read_only_when_it_changes(monkeypatch):
         assert_step_matches(pipe, reference, tokens(length=length))
 
 
+@pytest.mark.slow
 def test_a_buffer_that_is_loaded_through_data_before_the_first_step():
     pipe, reference = compile_with_reference(Decoder(spelled_out), 1, hardware="h100", example_inputs=(tokens(),))
     assert kinds(pipe) == ["causal"]
@@ -326,7 +326,9 @@ def test_the_check_of_long_rows_builds_no_mask(monkeypatch):
     "attend",
     [
         with_mask(lambda m, q: tril(q, 1)),
-        lambda m, q, k, v: scores(q, k).masked_fill(~tril(q, 1), -INF).softmax(-1) @ v,
+        pytest.param(
+            lambda m, q, k, v: scores(q, k).masked_fill(~tril(q, 1), -INF).softmax(-1) @ v, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_mask_that_remains_is_made_once_and_never_saved(attend):
@@ -491,7 +493,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(FORMS, ["custom derivative", "scaled without gradient", "also returned"]))
+@pytest.mark.parametrize("name", cases(FORMS, ["custom derivative", "also returned"]))
 def test_spelled_out_attention_is_fused_only_where_that_is_the_same(name):
     attend, expected = FORMS[name]
     pipe, reference = compile_with_reference(Decoder(attend), 1, microbatches=1, hardware="h100")

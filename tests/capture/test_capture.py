@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pipecompile
+from tests.support.cases import cases
 from tests.support.custom_gradients import Reverse, Round, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, mlp, rows
@@ -38,7 +39,12 @@ CUSTOM_GRADIENTS = {
 }
 
 
-@pytest.mark.parametrize("name", CUSTOM_GRADIENTS)
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        CUSTOM_GRADIENTS, ["straight through", "tensor hook", "no_grad teacher", "checkpoint", "layer drop that is off"]
+    ),
+)
 def test_custom_gradients(name):
     check(around(CUSTOM_GRADIENTS[name]), rows())
 
@@ -51,7 +57,11 @@ def test_module_hooks():
 
 
 @pytest.mark.parametrize(
-    "parametrize", [nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.spectral_norm]
+    "parametrize",
+    [
+        pytest.param(nn.utils.parametrizations.weight_norm, marks=pytest.mark.slow),
+        nn.utils.parametrizations.spectral_norm,
+    ],
 )
 def test_parametrized_weights(parametrize):
     model = mlp()
@@ -66,7 +76,7 @@ def test_a_linear_hook_on_a_parameter():
     assert_step_matches(pipe, reference, rows())
 
 
-@pytest.mark.parametrize("on_parameter", [False, True])
+@pytest.mark.parametrize("on_parameter", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_hook_that_needs_the_whole_batchs_gradient(on_parameter):
     def normalize(gradient):
         return gradient / gradient.norm()
@@ -80,7 +90,12 @@ def test_a_hook_that_needs_the_whole_batchs_gradient(on_parameter):
 
 
 @pytest.mark.parametrize(
-    "hook", [functools.partial(torch.clamp, min=-1e-3, max=1e-3), torch.sign, nn.Hardtanh(-0.01, 0.01)]
+    "hook",
+    [
+        functools.partial(torch.clamp, min=-1e-3, max=1e-3),
+        pytest.param(torch.sign, marks=pytest.mark.slow),
+        pytest.param(nn.Hardtanh(-0.01, 0.01), marks=pytest.mark.slow),
+    ],
 )
 def test_hooks_without_a_python_frame_of_their_own_are_checked_too(hook):
     pipe, reference = compile_with_reference(model := mlp(), 2)
@@ -90,7 +105,7 @@ def test_hooks_without_a_python_frame_of_their_own_are_checked_too(hook):
         assert_step_matches(pipe, reference, rows())
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_backward_code_that_reaches_a_parameter_through_a_list_sees_it_train(reentrant):
     def build():
         torch.manual_seed(0)
@@ -111,13 +126,21 @@ def test_backward_code_that_reaches_a_parameter_through_a_list_sees_it_train(ree
     assert model.w.grad is None
 
 
+@pytest.mark.slow
 def test_a_derivative_that_packs_the_gradient_with_other_values():
     model = around(lambda net, h: h @ torch.matrix_exp(net.w), w=nn.Parameter(torch.randn(WIDTH, WIDTH) / 3))
     with pytest.warns(pipecompile.PipeCompileWarning, match="matrix_exp"):
         assert_step_matches(*compile_with_reference(model, 2), rows())
 
 
-@pytest.mark.parametrize("function", [torch.linalg.inv, lambda w: torch.linalg.qr(w).Q, lambda w: w.flip(0).softmax(1)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.linalg.inv,
+        pytest.param(lambda w: torch.linalg.qr(w).Q, marks=pytest.mark.slow),
+        pytest.param(lambda w: w.flip(0).softmax(1), marks=pytest.mark.slow),
+    ],
+)
 def test_other_functions_of_a_weight_alone(function):
     check(around(lambda net, h: h @ function(net.w), w=nn.Parameter(torch.eye(WIDTH) + rows(WIDTH) / 9)), rows())
 
@@ -136,6 +159,7 @@ def test_tensors_that_share_memory_are_refused(share):
         pipecompile.compile(model, 2, example_inputs=rows())
 
 
+@pytest.mark.slow
 def test_parameters_in_one_flat_buffer_are_fine():
     model, flat = mlp(), torch.randn(2, WIDTH, WIDTH)
     model.b.weight, model.c.weight = nn.Parameter(flat[0]), nn.Parameter(flat[1])
@@ -239,9 +263,11 @@ REFUSED = {
     "a sparse gradient": (lambda net, h: h + F.embedding(h.argmax(1), net.a.weight, sparse=True), "sparse"),
     "a mistake in the model": (lambda net, h: h @ h, r"RuntimeError at .*test_capture.py:\d+"),
 }
+ALIKE = {"numpy", "layer drop", "numpy randomness", "own randomness", "a log", "replaced data", "randomness in a hook"}
+"""These are refused by the same check as another case."""
 
 
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", cases(REFUSED, REFUSED.keys() - ALIKE))
 def test_refused_and_the_model_is_untouched(name):
     middle, message = REFUSED[name]
     model = around(middle, calls=0, last=None, log=[], generator=np.random.default_rng(0), plain=[torch.ones(1)])
@@ -288,7 +314,7 @@ def test_compiling_draws_no_random_numbers():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("inside", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_autocast(inside):
     def body(net, x):
         with torch.autocast("cpu", torch.bfloat16, enabled=inside or torch.is_autocast_enabled("cpu")):
@@ -301,6 +327,7 @@ def test_autocast(inside):
     assert_step_matches(pipe, reference, rows())
 
 
+@pytest.mark.slow
 def test_double_precision_is_exact_to_its_own_rounding():
     pipe, reference = compile_with_reference(mlp().double(), 3, microbatches=3)
     assert_step_matches(pipe, reference, rows().double(), tolerance=1e-12)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pipecompile
+from tests.support.cases import cases
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
 
@@ -98,7 +99,10 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize(
+    "name",
+    cases(CHANGES, ["unfreezing", "an attribute", "a plain tensor", "a new hook", "a written weight", "a global"]),
+)
 def test_python_state_is_followed(name, monkeypatch):
     model = around(lambda net, h: net.scaled(h), scaled=Scaled())
     model.a.requires_grad_(False)
@@ -109,6 +113,7 @@ def test_python_state_is_followed(name, monkeypatch):
     assert_step_matches(pipe, reference, rows())
 
 
+@pytest.mark.slow
 def test_a_loss_fns_closure_is_followed_and_many_traces_warn():
     weight = 1.0
 
@@ -170,6 +175,7 @@ def test_dropout_follows_the_mode_and_the_seed():
     assert not torch.allclose(pipe.train()(tokens)["logits"], reference(tokens)["logits"])
 
 
+@pytest.mark.slow
 def test_dropouts_backward_uses_the_forwards_mask_under_every_schedule():
     """The loss is linear in a.weight, so it equals that weight times its gradient only if the masks agree."""
     model = Net(lambda net, x: (F.dropout(F.dropout(x @ net.a.weight) @ net.b.weight) @ net.c.weight).square().sum())
@@ -193,6 +199,7 @@ def test_batch_norm_moves_once_per_step_and_not_when_compiled():
     assert model.norm.num_batches_tracked == 0
 
 
+@pytest.mark.slow
 def test_frozen_batch_norm_keeps_rows_apart():
     check(around(lambda net, h: net.norm(h), norm=nn.BatchNorm1d(WIDTH)).eval(), rows())
 
@@ -233,7 +240,7 @@ def test_an_example_without_labels_does_not_prevent_training():
     assert any(event.kind != "F" and event.end > event.start for event in pipe.plan.timeline)
 
 
-@pytest.mark.parametrize("size", [1, 2**19])
+@pytest.mark.parametrize("size", [1, pytest.param(2**19, marks=pytest.mark.slow)])
 def test_a_plain_tensor_that_python_reads_is_written_through_data(size):
     model, x = Net(lambda net, x: net.chain(x).mean() * (2 if net.flag.any() else 1)), rows()
     model.flag = torch.zeros(size)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
+from tests.support.cases import cases
 from tests.support.custom_gradients import experts
 from tests.support.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
 from tests.support.models import WIDTH, Net, around, halve, rows
@@ -66,7 +67,7 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", cases(EXACT, ["a loop over experts", "a buffer", "a value read in the backward pass"]))
 def test_a_module_that_cannot_be_traced_runs_eagerly_among_compiled_ones(name):
     model = inside(EXACT[name], calls=torch.ones(()), gru=nn.GRU(WIDTH, WIDTH, batch_first=True))
     pipe, reference = compile_with_reference(model, 3, microbatches=3)
@@ -77,6 +78,7 @@ def test_a_module_that_cannot_be_traced_runs_eagerly_among_compiled_ones(name):
     torch.testing.assert_close(pipe(x := rows(5, 4)), reference(x))
 
 
+@pytest.mark.slow
 def test_a_branch_that_goes_both_ways_leaves_the_other_without_a_gradient():
     model = Net(
         lambda net, x: net.d(net.inner(x + net.a(x) / 99)).square().mean(),
@@ -91,7 +93,10 @@ def test_a_branch_that_goes_both_ways_leaves_the_other_without_a_gradient():
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("body", [lambda net, h: h / h.max().item(), lambda net, h: h * h[h > 0].mean()])
+@pytest.mark.parametrize(
+    "body",
+    [lambda net, h: h / h.max().item(), pytest.param(lambda net, h: h * h[h > 0].mean(), marks=pytest.mark.slow)],
+)
 def test_by_default_a_module_that_mixes_rows_sees_the_whole_batch(body):
     with pytest.warns(PipeCompileWarning, match="may mix the rows.*one micro-batch"):
         assert_step_matches(*compile_with_reference(inside(body), 3), rows())
@@ -119,7 +124,7 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", cases(DRAWS, ["python"]))
 def test_randomness_in_python_is_never_frozen_and_is_one_draw_for_the_batch(name):
     draw, seed = DRAWS[name]
     inner = Net(lambda net, h: h * (1 + draw(net)), generator=np.random.default_rng(0))
@@ -173,6 +178,7 @@ def test_a_weight_that_an_eager_module_reaches_through_a_closure_is_refused():
         pipecompile.compile(model, 2, example_inputs=rows())
 
 
+@pytest.mark.slow
 def test_a_module_that_is_too_large_to_balance():
     def drop_layers(net, h):
         for layer in net.layers:
@@ -196,6 +202,7 @@ SCALE = 1.0
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_workers_follow_the_globals_that_an_eager_module_reads_and_learn_custom_operators(monkeypatch):
     @torch.library.custom_op("tests::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:
@@ -238,7 +245,7 @@ SELECTING = {
 }
 
 
-@pytest.mark.parametrize("name", SELECTING)
+@pytest.mark.parametrize("name", cases(SELECTING, ["cross-entropy"]))
 def test_a_mask_from_the_inputs_selects_exactly_and_costs_no_trace(name):
     pipe, reference = compile_with_reference(Net(Net.chain), 3, microbatches=4, loss_fn=SELECTING[name])
     for count in (7, 5, 9):
@@ -251,6 +258,7 @@ def test_selected_rows_may_cross_cuts():
     check(Net(lambda net, x, keep: net.chain(x[keep]).square().mean()), rows(7, 3), torch.rand(7, 3) < 0.4, gpus=4)
 
 
+@pytest.mark.slow
 def test_dropout_under_the_models_own_checkpoint_repeats_its_masks():
     def build(wrap):
         torch.manual_seed(0)
@@ -277,13 +285,22 @@ def in_mixed_precision(model, x, device):
     return pipe
 
 
-@pytest.mark.parametrize("last", [torch.tanh, torch.exp, lambda h: h.softmax(-1)], ids=["tanh", "exp", "softmax"])
+@pytest.mark.parametrize(
+    "last",
+    [
+        torch.tanh,
+        pytest.param(torch.exp, marks=pytest.mark.slow),
+        pytest.param(lambda h: h.softmax(-1), marks=pytest.mark.slow),
+    ],
+    ids=["tanh", "exp", "softmax"],
+)
 def test_a_module_is_probed_under_the_autocast_of_its_device(last, device):
     """CUDA's autocast gives float32 for exp and softmax, and the CPU's does not."""
     model = inside(lambda net, h: last(net.b(h) * net.a.bias[0].item()))
     assert eager_modules(in_mixed_precision(model, rows(7, 5), device)) == ["inner"]
 
 
+@pytest.mark.slow
 def test_autocast_does_not_hide_rows_that_mix_slightly():
     model = inside(lambda net, h: net.b(h).float() * net.a.bias[0].item() + h.float().mean(0) / 1000)
     with pytest.warns(PipeCompileWarning, match="may mix the rows"):

@@ -61,7 +61,9 @@ class Maker:
         return combine(~self.truths(depth - 1), self.truths(depth - 1))
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [8, pytest.param(20, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.slow)]
+)
 def test_each_value_lies_within_its_bounds(count):
     model = RandomMasks(count)
     first = read_batch(model, (torch.randint(2, (3, 5)),), {})

@@ -7,6 +7,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
+from tests.support.cases import cases
 from tests.support.custom_gradients import experts, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
@@ -30,13 +31,14 @@ MIXING = {
 }
 
 
-@pytest.mark.parametrize("name", MIXING)
+@pytest.mark.parametrize("name", cases(MIXING, ["behind a closed gate", "by a capacity"]))
 def test_mixing_that_is_easy_to_miss(name):
     model = inside(MIXING[name], gate=nn.Parameter(torch.zeros(())))
     with pytest.warns(PipeCompileWarning, match="may mix the rows"):
         assert pipecompile.compile(model, 2, example_inputs=rows()).plan.microbatches == 1
 
 
+@pytest.mark.slow
 def test_each_call_is_probed_with_its_own_flags():
     inner = untraceable(lambda net, h, centres: h - h.mean(0) if centres else h)
     with pytest.warns(PipeCompileWarning, match="may mix the rows"):
@@ -51,7 +53,7 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("name", cases(WRITES, ["batch norm"]))
 def test_writes_to_buffers_are_kept(name):
     model = inside(WRITES[name], norm=nn.BatchNorm1d(WIDTH), kept=torch.ones(WIDTH))
     pipe, reference = compile_with_reference(model, 2, microbatches=1)
@@ -107,6 +109,7 @@ def test_parametrized_layers_and_a_last_batch_of_one_row():
         reference.zero_grad()
 
 
+@pytest.mark.slow
 def test_lengths_first_stay_first_with_an_eager_module_and_with_one_row():
     inner = untraceable(lambda net, h: h.cumsum(0))
     pipe, reference = compile_with_reference(around(lambda net, h: net.inner(h), inner=inner), 2, microbatches=3)
@@ -122,6 +125,7 @@ def test_a_mask_may_select_one_element_or_none():
         assert_step_matches(pipe, reference, rows(), torch.arange(7) < count)
 
 
+@pytest.mark.slow
 def test_masks_that_pair_up_different_rows_are_not_split():
     model = Net(lambda net, x, first, second: F.mse_loss(net.chain(x)[first], x[second]))
     pipe, reference = compile_with_reference(model, 2)
@@ -130,6 +134,7 @@ def test_masks_that_pair_up_different_rows_are_not_split():
         assert_step_matches(pipe, reference, rows(), torch.arange(7) < 3, torch.arange(7) > 3)
 
 
+@pytest.mark.slow
 def test_memory_is_planned_for_the_microbatch_that_selects_most():
     model, x = Net(lambda net, x, keep: net.chain(x[keep]).square().mean()), rows(8, 512)
     keep = (torch.arange(8) < 2)[:, None].expand(8, 512)

@@ -18,7 +18,10 @@ def look_alikes(net, h):
     return sum(term.float() for term in terms + [h * torch.tensor(each).item() for each in (2, 3)])
 
 
-@pytest.mark.parametrize("middle", [look_alikes, lambda net, h: torch.cat(h.chunk(2, 1)[::-1], 1).sort(1)[0]])
+@pytest.mark.parametrize(
+    "middle",
+    [look_alikes, pytest.param(lambda net, h: torch.cat(h.chunk(2, 1)[::-1], 1).sort(1)[0], marks=pytest.mark.slow)],
+)
 def test_remembered_calls_give_the_graph_and_guards_of_fresh_ones(monkeypatch, middle):
     model, traces = around(lambda net, h: middle(net, middle(net, h))), []
     for _ in range(2):

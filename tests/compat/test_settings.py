@@ -59,6 +59,7 @@ def test_the_old_tf32_interface_stays_readable(precision, defaults):
     assert (backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32) == (precision != "highest", False)
 
 
+@pytest.mark.slow
 def test_the_new_tf32_interface_compiles_and_has_timings_of_its_own(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for precision in ("ieee", "tf32"):

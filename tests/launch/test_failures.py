@@ -67,7 +67,10 @@ def test_running_out_of_memory_frees_the_step_and_is_not_fatal(phase):
     assert_step_matches(pipe, reference, rows())
 
 
-@pytest.mark.parametrize("allocation", ["executor.Executor._buffer", "executor.Executor._pack", "rank.Rows"])
+@pytest.mark.parametrize(
+    "allocation",
+    ["executor.Executor._buffer", pytest.param("executor.Executor._pack", marks=pytest.mark.slow), "rank.Rows"],
+)
 def test_running_out_of_memory_outside_a_task_is_not_fatal(allocation, monkeypatch):
     def fail_once(*arguments):
         patch.undo()

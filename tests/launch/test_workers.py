@@ -107,6 +107,7 @@ def test_a_stalled_worker_is_named_at_the_timeout():
     assert all(process.poll() is not None for process in workers(pipe))
 
 
+@pytest.mark.slow
 def test_workers_outlive_the_thread_that_started_them_and_end_at_ctrl_c():
     pipe = pipecompile.compile(mlp(), 1, device="cpu")
     starter = threading.Thread(target=pipe.step, args=(rows(),))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import pipecompile
+from tests.support.cases import cases
 from tests.support.eager import assert_same_tensors, assert_step_matches
 from tests.support.meta_models import QUICK, all_tensors, assert_identical, on_meta
 from tests.support.models import WIDTH, TiedLM, around, mlp, rows, text
@@ -74,7 +75,7 @@ def test_a_parameter_that_only_the_constructor_sets_is_named():
         materialized(on_meta(ZOO["clip"])[0])
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if name != "clip"])
+@pytest.mark.parametrize("name", cases([name for name in ZOO if name != "clip"], ["llama", "mixtral", "resnet"]))
 def test_transformers_models_start_as_when_built_on_the_cpu(name):
     assert_same_distributions(lambda: ZOO[name]()[0])
 
@@ -190,7 +191,7 @@ def test_a_partial_state_dict_leaves_the_rest_to_be_initialized():
     assert_identical(pipe.state_dict(), expected)
 
 
-@pytest.mark.parametrize("way", ["assign", "copy_to_model"])
+@pytest.mark.parametrize("way", [pytest.param("assign", marks=pytest.mark.slow), "copy_to_model"])
 def test_training_goes_on_after_the_weights_are_copied_back(way):
     model, reference = on_meta(TiedLM), TiedLM()
     pipe = pipecompile.compile(model, 2, **QUICK)

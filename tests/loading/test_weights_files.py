@@ -15,6 +15,7 @@ from torch import nn
 import pipecompile
 from pipecompile import CheckpointError
 from pipecompile.runtime.deferred import Stored
+from tests.support.cases import cases
 from tests.support.eager import assert_step_matches
 from tests.support.meta_models import QUICK, all_tensors, assert_identical, on_meta
 from tests.support.models import WIDTH, TiedLM, around, mlp, rows, text
@@ -210,7 +211,7 @@ def test_an_unsaved_buffer_that_nothing_sets_is_refused(saved):
         pipecompile.compile(model, 2, weights=saved[1])
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", cases(ZOO, ["llama", "mixtral", "bert"]))
 def test_what_save_pretrained_writes_loads_as_with_from_pretrained(name, tmp_path, caplog):
     original = ZOO[name]()[0]
     for tensor in original.state_dict().values():
