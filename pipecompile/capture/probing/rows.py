@@ -77,8 +77,8 @@ def _ignores_other_rows(sample: Sample, whole: ModuleRun, axes: _Axes) -> bool:
     for changed, kept in ((0, 1), (1, 0)):
         values = list(sample.values)
         for index, shape in enumerate(sample.shapes):
-            for axis in row_axes(shape):
-                values[index] = _with_other_rows(values[index], axis, rows, changed)
+            for row_axis in row_axes(shape):
+                values[index] = _with_other_rows(values[index], row_axis, rows, changed)
         run = sample.try_run(values)
         if run is None:
             return False
