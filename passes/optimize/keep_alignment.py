@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from pipecompile.ir.graph import Joint, Phase, TensorType, amend, body, info, operands
 from pipecompile.ir.operators import arguments, is_view, op_name, remove_dead_nodes
-from pipecompile.passes.analysis.row_rules import is_whole
+from pipecompile.passes.analysis.placements import quotient
 from pipecompile.passes.analysis.units import floating_nodes
 
 ALIGNMENT = 16
@@ -55,7 +55,7 @@ def _is_aligned_without_gaps(view: Node) -> bool:
     if not isinstance(value, TensorType):  # a split, whose parts are judged one by one
         return True
     innermost = [size for size, stride in zip(value.shape, value.strides, strict=True) if stride == 1]
-    return any(is_whole(size * value.dtype.itemsize / ALIGNMENT) for size in innermost)
+    return any(quotient(size * value.dtype.itemsize, ALIGNMENT) is not None for size in innermost)
 
 
 def _repeated_at(kernel: Node, views: list[Node]) -> Node:

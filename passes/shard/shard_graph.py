@@ -1,7 +1,7 @@
-"""A copy of a joint graph in which values are being replaced by their pieces.
+"""A copy of a joint graph in which values are being replaced by their shards.
 
-A value that has been split lives on as the `cat` of its pieces. A reader that can work piece by piece looks through
-that node, and any other reads it; so the graph is right at every moment, and what nobody reads whole is never made.
+A value that has been sharded lives on as the `cat` of its shards. A reader that can run shard by shard looks through
+that node, and any other reads it. So the graph is right at every moment, and what nobody reads whole is never made.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from pipecompile.ir.graph import (
     body,
     call_ctx,
     context,
-    ctx_op,
     info,
     operands,
     tensor_type,
@@ -39,21 +38,23 @@ from pipecompile.passes.analysis.units import floating_nodes
 aten = torch.ops.aten
 
 Bounds = tuple[int, ...]
-Place = tuple[int, float]
-"""A position of the graph as it was, and the index of a piece. All the pieces come before what is WHOLE there."""
+"""Where the shards of a dimension begin and end: from 0 to its size."""
+Slot = tuple[int, float]
+"""A position of the graph as it was, and the index of a shard. Each slot becomes a position of the new graph."""
 WHOLE = math.inf
+"""In place of a shard's index. What is done whole at a position comes after all the shards there."""
 
 
-class Parts(NamedTuple):
-    axis: int
+class ShardedValue(NamedTuple):
+    dim: int
     bounds: Bounds
-    nodes: Sequence[Node]
-    is_stored: bool
+    shards: Sequence[Node]
+    is_stored: bool = False
     """A parameter or its gradient, or a view or a cast of one."""
 
 
 class Site(NamedTuple):
-    """Where the work of some positions is done instead, piece by piece."""
+    """The position at which a layer's shards run. The work of the layer's other positions moves there too."""
 
     position: int
     bounds: Bounds
@@ -63,59 +64,62 @@ class ShardGraph:
     def __init__(self, joint: Joint) -> None:
         self.joint = replace(joint, graph=copied(body(joint.graph)))
         self.sites: dict[int, Site] = {}
-        self.parts: dict[Node, Parts] = {}
-        """By the node that joins them."""
-        self.places: dict[Node, Place] = {}
+        """By each position of a sharded layer."""
+        self.values: dict[Node, ShardedValue] = {}
+        """By the node that joins the shards."""
+        self.slots: dict[Node, Slot] = {}
+        """Of the new nodes."""
         self._slices: dict[tuple[Node, int, range], Node] = {}
 
-    def place(self, node: Node, shard: float = WHOLE) -> Place:
-        if node in self.places:
-            return self.places[node]
+    def slot(self, node: Node, index: float = WHOLE) -> Slot:
+        if node in self.slots:
+            return self.slots[node]
         position = info(node).position
-        if position in self.sites and (shard != WHOLE or info(node).phase.is_backward):
-            return self.sites[position].position, shard
+        if position in self.sites and (index != WHOLE or info(node).phase.is_backward):
+            return self.sites[position].position, index
         return position, WHOLE
 
-    def writer(self, node: Node, shard: float = WHOLE) -> Writer:
-        """For nodes that do the work of `node`, or one piece of it."""
-        return Writer(self, info(node), self.place(node, shard))
+    def writer(self, node: Node, index: float = WHOLE) -> NodeWriter:
+        """For nodes that do the work of `node`, or of one shard of it."""
+        return NodeWriter(self, info(node), self.slot(node, index))
 
-    def parts_of(self, node: Node, axis: int, bounds: Bounds) -> Parts | None:
-        parts = self.parts.get(node)
-        return parts if parts is not None and (parts.axis, parts.bounds) == (axis, bounds) else None
+    def shards_along(self, node: Node, dim: int, bounds: Bounds) -> Sequence[Node]:
+        """Empty unless the value is sharded in just this way."""
+        value = self.values.get(node)
+        return value.shards if value is not None and (value.dim, value.bounds) == (dim, bounds) else ()
 
     def is_stored(self, node: Node) -> bool:
-        return node in self.parts and self.parts[node].is_stored
+        return node in self.values and self.values[node].is_stored
 
-    def part(self, node: Node, axis: int, bounds: Bounds, shard: int, reader: Writer) -> Node:
-        """A value that is whole is sliced where it is made, so that only the slice travels."""
-        if parts := self.parts_of(node, axis, bounds):
-            return parts.nodes[shard]
-        rows, whole = range(*bounds[shard : shard + 2]), tensor_type(node)
-        result = replace(whole, shape=with_size(whole.shape, axis, len(rows)))
+    def shard(self, node: Node, dim: int, bounds: Bounds, index: int, reader: NodeWriter) -> Node:
+        """One shard of a value. A value that is whole is sliced where it is made, so that only the slice travels."""
+        if shards := self.shards_along(node, dim, bounds):
+            return shards[index]
+        entries, whole = range(bounds[index], bounds[index + 1]), tensor_type(node)
+        args = node, dim, entries.start, entries.stop
+        result = replace(whole, shape=with_size(whole.shape, dim, len(entries)))
         if self.is_stored(node) or info(node).phase is Phase.PREPARE:
-            return reader.add(aten.slice.Tensor, (node, axis, rows.start, rows.stop), result)
-        if (node, axis, rows) not in self._slices:
-            made = self.writer(node).add(aten.slice.Tensor, (node, axis, rows.start, rows.stop), result)
-            self._slices[node, axis, rows] = made
-        return self._slices[node, axis, rows]
+            return reader.call(aten.slice.Tensor, args, result)
+        if (node, dim, entries) not in self._slices:
+            self._slices[node, dim, entries] = self.writer(node).call(aten.slice.Tensor, args, result)
+        return self._slices[node, dim, entries]
 
-    def whole(self, node: Node, reader: Writer) -> Node:
-        """A view that the backward pass takes of an activation is taken again by each piece, which has that already."""
-        is_backward = info(node).phase.is_backward
-        if not (is_backward and is_view(node)) or is_getitem(node) or info(storage_of(node)).phase.is_backward:
+    def whole(self, node: Node, reader: NodeWriter) -> Node:
+        """All of a value. If it is a backward pass's view of an activation, each shard takes that view for itself."""
+        is_backward_view = info(node).phase.is_backward and is_view(node) and not is_getitem(node)
+        if not is_backward_view or info(storage_of(node)).phase.is_backward:
             return node
         return reader.copy(node, lambda operand: self.whole(operand, reader), info(node).type)
 
-    def join(self, node: Node, parts: Parts) -> None:
-        """Let the readers of `node` read these."""
-        joined = self.writer(node).add(aten.cat.default, (list(parts.nodes), parts.axis), tensor_type(node).dense())
-        self.parts[joined] = parts
+    def join(self, node: Node, value: ShardedValue) -> None:
+        """Let the readers of `node` read the concatenation of these shards."""
+        joined = self.writer(node).call(aten.cat.default, (list(value.shards), value.dim), tensor_type(node).dense())
+        self.values[joined] = value
         node.replace_all_uses_with(joined)
 
-    def narrowed(self, whole: TensorType, axis: int, size: int) -> TensorType:
-        """A piece of its own, with its axes in the same order in memory."""
-        shape = with_size(whole.shape, axis, size)
+    def shard_type(self, whole: TensorType, dim: int, size: int) -> TensorType:
+        """That of a shard with memory of its own, in which its dimensions have the same order as the whole's."""
+        shape = with_size(whole.shape, dim, size)
         strides, step = list(whole.strides), sympy.S.One
         for at in reversed(whole.order(self.joint.sizes)):
             if strides[at] != 0:
@@ -123,16 +127,16 @@ class ShardGraph:
         return replace(whole, shape=shape, strides=tuple(strides))
 
     def finished(self) -> Joint:
-        """Give each piece a position of its own, and put the nodes in the order of their positions."""
+        """Give each slot a position of its own, and put the nodes in the order of their positions."""
         graph = self.joint.graph
         self._reorder(body(graph))
         remove_dead_nodes(graph)
         self._join_weights_where_read()
         self._reorder(body(graph))
-        places = self._settled_places()
-        positions = {place: position for position, place in enumerate(sorted(set(places.values())))}
-        for node, place in places.items():
-            amend(node, position=positions[place])
+        slots = self._settled_slots()
+        positions = {slot: position for position, slot in enumerate(sorted(set(slots.values())))}
+        for node, slot in slots.items():
+            amend(node, position=positions[slot])
 
         def turn(node: Node) -> tuple[bool, int]:
             is_backward = info(node).phase.is_backward
@@ -142,6 +146,7 @@ class ShardGraph:
         return self.joint
 
     def _reorder(self, nodes: Iterable[Node]) -> None:
+        """Put the nodes in this order, as far as their operands allow."""
         last = context(self.joint.graph)
         for node in ancestors(nodes):
             if last.next is not node:
@@ -152,96 +157,112 @@ class ShardGraph:
         """Or a whole weight would be sent from the first stage, and held until the backward pass."""
         for joined in filter(self.is_stored, body(self.joint.graph)):
             for user in list(joined.users):
-                user.replace_input_with(joined, self.writer(user).copy(joined, lambda part: part, info(joined).type))
+                user.replace_input_with(joined, self.writer(user).copy(joined, lambda shard: shard, info(joined).type))
             self.joint.graph.erase_node(joined)
 
-    def _settled_places(self) -> dict[Node, Place]:
-        """Activations must flow to later places and gradients to earlier ones, whatever was left whole in between."""
+    def _settled_slots(self) -> dict[Node, Slot]:
+        """Activations must flow to later slots and gradients to earlier ones, whatever was left whole in between."""
         nodes, floating = body(self.joint.graph), floating_nodes(self.joint)
-        places = {node: self.place(node) for node in nodes}
-        casts = {node for parts in self.parts.values() if parts.is_stored for node in parts.nodes} - floating
+        slots = {node: self.slot(node) for node in nodes}
+
+        # The cast of a weight's shard goes to its first reader.
+        casts = {node for value in self.values.values() if value.is_stored for node in value.shards} - floating
         for node in reversed(nodes):
             if node in casts and not info(node).phase.is_backward:
                 readers = [user for user in node.users if not info(user).phase.is_backward] or list(node.users)
-                places[node] = min(places[reader] for reader in readers)
+                slots[node] = min(slots[reader] for reader in readers)
+
         for node in nodes:
             is_backward = info(node).phase.is_backward
-            read = (each for each in operands(node) if each not in floating)
-            same_way = [places[each] for each in read if info(each).phase.is_backward == is_backward]
-            places[node] = (min if is_backward else max)([places[node], *same_way])
-        return places
+            for operand in operands(node):
+                if operand not in floating and info(operand).phase.is_backward == is_backward:
+                    both = slots[node], slots[operand]
+                    slots[node] = min(both) if is_backward else max(both)
+        return slots
 
 
 @dataclass(frozen=True)
-class Writer:
-    """Adds nodes at one place, with one origin and phase."""
+class NodeWriter:
+    """Adds nodes to one slot, with one origin and phase."""
 
-    shards: ShardGraph
+    graph: ShardGraph
     like: Info
-    place: Place
+    slot: Slot
 
-    def add(self, target: Any, args: tuple[Any, ...], type: Any, **kwargs: Any) -> Node:
-        graph = self.shards.joint.graph
+    def call(self, target: Any, args: tuple[Any, ...], type: Any, **kwargs: Any) -> Node:
+        """An operator or an operation on `ctx`, whose result has this type."""
+        graph = self.graph.joint.graph
         if isinstance(target, Op):
             node = call_ctx(graph, target, *args, **kwargs)
         else:
             node = graph.call_function(target, args, kwargs)
-        node.meta["info"], self.shards.places[node] = replace(self.like, type=type), self.place
+        node.meta["info"] = replace(self.like, type=type)
+        self.graph.slots[node] = self.slot
         return node
 
-    def copy(self, node: Node, operand_for: Callable[[Node], Node], type: Any) -> Node:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), operand_for)
+    def copy(self, operator: Node, operand_for: Callable[[Node], Node], type: Any) -> Node:
+        args, kwargs = torch.fx.map_arg((operator.args, operator.kwargs), operand_for)
         assert isinstance(args, tuple) and isinstance(kwargs, dict)
-        return self.add(ctx_op(node) or node.target, args, type, **kwargs)
+        return self.call(operator.target, args, type, **kwargs)
 
     def __call__(self, target: Any, *args: Any, gives: torch.dtype | None = None) -> Node:
-        """An elementwise operator. By default it gives the widest of its operands' dtypes."""
+        """A pointwise operator. By default it gives the widest of its operands' dtypes."""
         types = [tensor_type(arg) for arg in args if isinstance(arg, Node)]
-        rank = max(len(each.shape) for each in types)
-        columns = zip(*((sympy.S.One,) * (rank - len(each.shape)) + each.shape for each in types), strict=True)
-        shape = tuple(next((size for size in sizes if size != 1), sympy.S.One) for sizes in columns)
-        dtype = gives or max((each.dtype for each in types), key=lambda it: (it.is_floating_point, it.itemsize))
-        model = next((each for each in types if each.shape == shape and 0 not in each.strides), types[0].dense(shape))
-        return self.add(target, args, replace(model, dtype=dtype))
+        shape = _broadcast_shape([given.shape for given in types])
+        widest = max((given.dtype for given in types), key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
+        full_size = [given for given in types if given.shape == shape and 0 not in given.strides]
+        layout = full_size[0] if full_size else types[0].dense(shape)
+        return self.call(target, args, replace(layout, dtype=gives or widest))
 
     def test(self, target: Any, *args: Any) -> Node:
+        """A pointwise operator that gives truth values."""
         return self(target, *args, gives=torch.bool)
 
     def cast(self, value: Node, dtype: torch.dtype) -> Node:
         given = tensor_type(value)
         if given.dtype == dtype:
             return value
-        return self.add(aten._to_copy.default, (value,), replace(given, dtype=dtype), dtype=dtype)
+        return self.call(aten._to_copy.default, (value,), replace(given, dtype=dtype), dtype=dtype)
 
     def reshape(self, value: Node, shape: Sequence[sympy.Expr]) -> Node:
         given = tensor_type(value)
         if given.shape == tuple(shape):
             return value
-        return self.add(aten.reshape.default, (value, plain(shape)), given.dense(shape))
+        return self.call(aten.reshape.default, (value, as_argument(shape)), given.dense(shape))
 
-    def reduce(self, target: Any, value: Node, axis: int) -> Node:
+    def reduce(self, target: Any, value: Node, dim: int) -> Node:
+        """The dimension is kept, with size 1."""
         given = tensor_type(value)
-        return self.add(target, (value, [axis], True), given.dense(with_size(given.shape, axis, 1)))
+        return self.call(target, (value, [dim], True), given.dense(with_size(given.shape, dim, 1)))
 
-    def within(self, indices: Node, rows: range) -> tuple[Node, Node]:
-        """The indices as those of a piece, with the others moved to its nearest end; and which are the others."""
-        shifted = self(aten.sub.Tensor, indices, rows.start) if rows.start else indices
-        local = self(aten.clamp.default, shifted, 0, len(rows) - 1)
+    def local_indices(self, indices: Node, entries: range) -> tuple[Node, Node]:
+        """The indices as those into a shard with these entries, clamped to it; and which of them lie outside it."""
+        shifted = self(aten.sub.Tensor, indices, entries.start) if entries.start else indices
+        local = self(aten.clamp.default, shifted, 0, len(entries) - 1)
         return local, self.test(aten.ne.Tensor, local, shifted)
 
 
-def runs(bounds: Bounds) -> list[range]:
-    return [range(*ends) for ends in pairwise(bounds)]
+def _broadcast_shape(shapes: Sequence[Sequence[sympy.Expr]]) -> tuple[sympy.Expr, ...]:
+    result = [sympy.S.One] * max(map(len, shapes))
+    for shape in reversed(shapes):
+        for dim, size in enumerate(shape, start=len(result) - len(shape)):
+            if size != 1:
+                result[dim] = size
+    return tuple(result)
 
 
-def with_size(shape: Sequence[sympy.Expr], axis: int, size: int) -> tuple[sympy.Expr, ...]:
-    return (*shape[:axis], sympy.Integer(size), *shape[axis + 1 :])
+def ranges_of(bounds: Bounds) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
-def plain(shape: Sequence[sympy.Expr]) -> list[Any]:
+def with_size(shape: Sequence[sympy.Expr], dim: int, size: int) -> tuple[sympy.Expr, ...]:
+    return (*shape[:dim], sympy.Integer(size), *shape[dim + 1 :])
+
+
+def as_argument(shape: Sequence[sympy.Expr]) -> list[Any]:
     return [int(size) if size.is_Integer else size for size in shape]
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """In which to add up pieces, so that they round no more often than one kernel would."""
+def summing_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In which to add up shards, so that they round no more often than one kernel would."""
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype

@@ -16,7 +16,7 @@ from pipecompile.ir.graph import Joint, Phase, ancestors, body, call_ctx, contex
 from pipecompile.ir.operators import storage_of
 from pipecompile.ir.program import Channel, Endpoint, Payload
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.passes.analysis.row_rules import row_axis
+from pipecompile.passes.analysis.placements import BATCH_AXIS
 from pipecompile.passes.analysis.units import floating_nodes
 from pipecompile.passes.analysis.value_names import value_names
 
@@ -99,7 +99,7 @@ class _Builder:
         if node not in self._values[prepare]:
             self.place(node, prepare)
         if not any(ctx_op(user) is Op.PUBLISH for user in self._values[prepare][node].users):
-            self._hand_over(node, prepare, Op.PUBLISH, axis=row_axis(tensor_type(node)))
+            self._hand_over(node, prepare, Op.PUBLISH, axis=BATCH_AXIS.dim(tensor_type(node)))
         self._bring(node, home, Op.PREPARED)
 
     def _bring(self, node: Node, home: _Home, op: Op, **keywords: Any) -> None:

@@ -6,7 +6,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import info, insert, result_types
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.passes.analysis.row_rules import row_axes
+from pipecompile.passes.analysis.placements import BATCH_AXIS
 
 
 def seed_random(stage: StageGraphs) -> StageGraphs:
@@ -17,5 +17,5 @@ def seed_random(stage: StageGraphs) -> StageGraphs:
     So a dropout mask is the same for any cuts, and when it is recomputed.
     """
     for node in filter(is_random, stage.nodes()):
-        insert(node, Op.SEED, (info(node).draw,), None, has_rows=any(map(row_axes, result_types(node))))
+        insert(node, Op.SEED, (info(node).draw,), None, has_rows=any(map(BATCH_AXIS.dims, result_types(node))))
     return stage

@@ -1,4 +1,4 @@
-"""A weight that is too large to balance is held in pieces: runs of its first axis, which may be on different ranks."""
+"""A weight that is too large to balance is held in shards: runs of its rows, which may be on different ranks."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from torch import Tensor
 MAX_SHARDS = 256
 
 Splits = Mapping[str, tuple[int, ...]]
-"""For each parameter that is split, where its pieces begin and end: from 0 to its number of rows."""
+"""For each parameter that is sharded, where its shards begin and end: from 0 to its number of rows."""
 
 
 class WeightShard(NamedTuple):
     name: str
     """The model's name for the whole tensor."""
     rows: range | None = None
-    """None for a tensor that is not split."""
+    """None for a tensor that is not sharded."""
 
     @property
     def label(self) -> str:
-        """What graphs and ranks call it."""
+        """The shard key, such as `head.weight[0:3072]`, by which graphs and ranks know it."""
         return self.name if self.rows is None else f"{self.name}[{self.rows.start}:{self.rows.stop}]"
 
     def of(self, whole: Tensor) -> Tensor:
@@ -30,13 +30,16 @@ class WeightShard(NamedTuple):
 
 
 def shards_of(name: str, splits: Splits) -> list[WeightShard]:
-    return (
-        [WeightShard(name, range(*ends)) for ends in pairwise(splits[name])] if name in splits else [WeightShard(name)]
-    )
+    """A tensor that is not sharded is its own only shard."""
+    if name not in splits:
+        return [WeightShard(name)]
+    return [WeightShard(name, range(start, stop)) for start, stop in pairwise(splits[name])]
 
 
-def shard_called(label: str, splits: Splits) -> WeightShard:
-    """The inverse of `WeightShard.label`."""
-    return next(
-        (shard for shard in shards_of(label.rpartition("[")[0], splits) if shard.label == label), WeightShard(label)
-    )
+def shard_called(key: str, splits: Splits) -> WeightShard:
+    """The shard that has this key."""
+    name = key.rpartition("[")[0]
+    for shard in shards_of(name, splits):
+        if shard.label == key:
+            return shard
+    return WeightShard(key)

@@ -1,4 +1,4 @@
-"""Pipelines whose large layers are split, and the planner's choice of those. test_split_pass.py has the pass."""
+"""Pipelines whose large layers are sharded, and the planner's choice of those. tests/passes/shard has the pass."""
 
 import copy
 import json
@@ -13,12 +13,12 @@ from torch import nn
 
 import pipecompile
 from pipecompile import LayerCost, Plan, PlanError, RankError
-from tests.end_to_end.test_random_graphs import RandomModel
-from tests.end_to_end.test_random_graphs import batch as random_batch
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.gpu import needs_gpu
 from tests.support.onnx_chain import check_files, largest_error
+from tests.support.random_models import RandomModel, random_batch
 from tests.support.random_plans import random_plan
+from tests.support.sweeps import sweep
 from tests.support.zoo import ZOO
 
 VOCAB = 50
@@ -58,17 +58,19 @@ def one_stage_per_unit(model, ranks, batch, **options):
     return compile_with_reference(model, ranks, example_inputs=batch, **QUICK | options)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "layers", "options"),
-    [
-        ("llama", {"num_hidden_layers": 1}, {"lm_head": 4, "model.embed_tokens": 2}, {"schedule": "1f1b"}),
-        ("gemma2", {"num_hidden_layers": 1}, {"lm_head": 5}, {"schedule": "zbv", "autocast": torch.bfloat16}),
-        ("gpt2", {"n_layer": 1}, {"lm_head": 3, "transformer.h.0.mlp.c_fc": 3}, {"recompute": True}),
-        ("t5", {"num_layers": 1}, {"lm_head": 3}, {"schedule": "gpipe"}),
-        ("bert", {"num_hidden_layers": 1}, {"cls.predictions.decoder": 4}, {"schedule": "gis", "offload": True}),
-    ],
-)
-def test_stock_models_match_eager(name, settings, layers, options):
+STOCK_MODELS = {
+    "llama": ({"num_hidden_layers": 1}, {"lm_head": 4, "model.embed_tokens": 2}, {"schedule": "1f1b"}),
+    "gemma2": ({"num_hidden_layers": 1}, {"lm_head": 5}, {"schedule": "zbv", "autocast": torch.bfloat16}),
+    "gpt2": ({"n_layer": 1}, {"lm_head": 3, "transformer.h.0.mlp.c_fc": 3}, {"recompute": True}),
+    "t5": ({"num_layers": 1}, {"lm_head": 3}, {"schedule": "gpipe"}),
+    "bert": ({"num_hidden_layers": 1}, {"cls.predictions.decoder": 4}, {"schedule": "gis", "offload": True}),
+}
+"""For each: its settings, the layers to shard, and further options."""
+
+
+@pytest.mark.parametrize("name", sweep(STOCK_MODELS, lambda name: name == "gpt2"))
+def test_stock_models_match_eager(name):
+    settings, layers, options = STOCK_MODELS[name]
     model, inputs = ZOO[name](**settings)
     heavy = {next(iter(layers)): LayerCost(1.0, 1.0, 1.0)}
     pipe, reference = compile_with_reference(model, 3, split_layers=layers, costs=heavy, **QUICK | options)
@@ -79,7 +81,7 @@ def test_stock_models_match_eager(name, settings, layers, options):
     assert {each for stage in pipe.stages for each in stage.parameter_names} == dict(model.named_parameters()).keys()
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon])
+@pytest.mark.parametrize("optimizer", sweep([torch.optim.Adafactor, torch.optim.AdamW, torch.optim.Muon], quick=1))
 def test_training_and_resuming_show_one_whole_weight(optimizer):
     def made_for(model):
         return optimizer([each for each in model.parameters() if each.dim() == 2], lr=0.01)
@@ -103,8 +105,8 @@ def test_training_and_resuming_show_one_whole_weight(optimizer):
         pipe.load_state_dict(reference.state_dict())
 
 
-@pytest.mark.parametrize("seed", [1, 3])
-def test_random_graphs_in_pieces_under_random_plans(seed):
+@pytest.mark.parametrize("seed", sweep([1, 3], quick=1))
+def test_random_graphs_in_shards_under_random_plans(seed):
     generator = random.Random(seed)
     torch.manual_seed(seed)
     model, first = RandomModel(generator), random_batch(6, 4)
@@ -127,7 +129,7 @@ def test_a_tied_head_keeps_its_cuts_when_autocast_ends():
 
 @needs_gpu
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_pieces_on_one_gpu(autocast):
+def test_shards_on_one_gpu(autocast):
     pipe, reference = one_stage_per_unit(LM(), 2, text(), split_layers={"head": 4}, device="cuda", autocast=autocast)
     assert_step_matches(pipe, reference, tolerance=5e-2 if autocast else 1e-4, **text())
     assert not any("log_softmax" in stage.code for stage in pipe.stages)
@@ -164,7 +166,7 @@ def test_random_numbers_do_not_depend_on_the_split():
     assert_same_tensors(*gradients)
 
 
-def test_replicas_of_a_meta_model_read_their_pieces_from_a_file(tmp_path):
+def test_replicas_of_a_meta_model_read_their_shards_from_a_file(tmp_path):
     save_model(reference := LM(), tmp_path / "model.safetensors")
     with torch.device("meta"):
         model = LM()
@@ -178,7 +180,7 @@ def test_replicas_of_a_meta_model_read_their_pieces_from_a_file(tmp_path):
     assert_same_tensors(pipe.state_dict(), reference.state_dict())
 
 
-def test_a_meta_model_gets_the_same_initial_weights_in_pieces():
+def test_a_meta_model_gets_the_same_initial_weights_in_shards():
     states = []
     for wish in (False, {"head": 3}):
         torch.manual_seed(0)
@@ -191,7 +193,7 @@ def test_a_meta_model_gets_the_same_initial_weights_in_pieces():
 
 
 @pytest.mark.slow
-def test_inspection_shows_the_pieces(tmp_path):
+def test_inspection_shows_the_shards(tmp_path):
     pipe, reference = one_stage_per_unit(LM(tied=False), 2, batch := text(), split_layers={"head.weight": 3})
     assert "head.weight is split into 3 pieces of about 16 rows, on ranks 0, 1." in " ".join(pipe.report().split())
     assert [piece["stop"] for piece in pipe.report_data()["split_weights"]["head.bias"]] == [17, 33, 50]

@@ -10,6 +10,7 @@ from torch import nn
 import pipecompile
 from tests.support.eager import assert_same_tensors, check, gradients_of
 from tests.support.models import WIDTH, Net, rows
+from tests.support.sweeps import sweep
 
 
 def images(h):
@@ -50,10 +51,11 @@ LAYERS = {
     "RMSNorm": (lambda: nn.RMSNorm(WIDTH), nn.RMSNorm.__call__),
     "depthwise convolution": (lambda: nn.Conv2d(4, 4, 3, groups=4), on_images),
 }
+QUICK_LAYERS = ["LSTMCell", "frozen BatchNorm", "RMSNorm", "depthwise convolution"]
 
 
 @pytest.mark.parametrize("autocast", [None, pytest.param(torch.bfloat16, marks=pytest.mark.cuda_trace)])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", sweep(LAYERS, lambda name: name in QUICK_LAYERS))
 @pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")
 def test_a_layer_is_compiled_and_split(name, autocast, device):
     make, apply = LAYERS[name]

@@ -8,6 +8,7 @@ from torch import nn
 import pipecompile
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, rows
+from tests.support.sweeps import sweep
 
 CLASS_WEIGHTS = torch.linspace(0.5, 2.0, WIDTH)
 
@@ -84,14 +85,28 @@ NOT_A_SUM_OVER_ROWS = {
     "a clamped mean": lambda y, t: y.square().mean().clamp(max=10),
 }
 
+QUICK_EXACT = [
+    "smoothing and weights",
+    "length before rows",
+    "two counts",
+    "stacked terms",
+    "a constant term",
+    "divided by the rows",
+    "a dot product over rows",
+    "normalized targets",
+    "picked by row number",
+    "mse_loss mean",
+]
+QUICK_NOT_A_SUM = ["root of a mean", "product of means", "ratio of sums", "labels in another order"]
 
-@pytest.mark.parametrize("name", EXACT)
+
+@pytest.mark.parametrize("name", sweep(EXACT, lambda name: name in QUICK_EXACT))
 def test_exact_in_microbatches(name):
     check(Net(Net.chain), rows(7, 3), target=labels(), loss_fn=EXACT[name])
 
 
-@pytest.mark.parametrize("name", NOT_A_SUM_OVER_ROWS)
-def test_exact_in_one_piece_with_a_warning(name):
+@pytest.mark.parametrize("name", sweep(NOT_A_SUM_OVER_ROWS, lambda name: name in QUICK_NOT_A_SUM))
+def test_exact_in_one_microbatch_with_a_warning(name):
     loss_fn = NOT_A_SUM_OVER_ROWS[name]
     pipe, reference = compile_with_reference(Net(Net.chain), 3, loss_fn=loss_fn, batch_axes={"inputs": 0})
     with pytest.warns(pipecompile.PipeCompileWarning, match=r"test_losses.py:\d+ may mix") as caught:

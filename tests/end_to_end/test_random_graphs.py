@@ -1,92 +1,25 @@
-"""Seeded random models, made of the features that break pipelines, under random cuts and orders."""
+"""Seeded random models under random cuts and orders."""
 
 import random
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import pipecompile
-from tests.capture.test_capture import Reverse, Round, hooked
-from tests.capture.test_eager_modules import experts
 from tests.support.eager import assert_step_matches, compile_with_reference
-from tests.support.models import WIDTH, Net
+from tests.support.random_models import RandomModel, random_batch
 from tests.support.random_plans import random_plan
+from tests.support.sweeps import sweep
 
 
-def count(net, h, other, tokens):
-    net.calls += 1
-    return h * (1 + 1 / net.calls)
-
-
-def taught(net, h, other, tokens):
-    with torch.no_grad():
-        teacher = net.shared(other)
-    return h * teacher.sigmoid()
-
-
-def assigned(net, h, other, tokens):
-    h = h.clone()
-    h[..., :3] += other[..., 3:6]
-    return h
-
-
-FEATURES = [
-    lambda net, h, other, tokens: h + other,
-    lambda net, h, other, tokens: net.shared(h),
-    lambda net, h, other, tokens: (h + 0.1).relu_(),
-    lambda net, h, other, tokens: Reverse.apply(h) + Round.apply(other),
-    lambda net, h, other, tokens: hooked(h * 1, lambda gradient: gradient * 3),
-    lambda net, h, other, tokens: checkpoint(lambda x: net.shared(x).sin(), h, use_reentrant=False),
-    lambda net, h, other, tokens: (h @ other.mT).masked_fill(tokens[:, None] == 0, -9).softmax(-1) @ h,
-    lambda net, h, other, tokens: h.transpose(0, 1).cumsum(0).transpose(0, 1) / h.shape[1],
-    lambda net, h, other, tokens: h.sin() if (tokens == 7).sum() % 2 else h.cos(),
-    lambda net, h, other, tokens: h + net.experts(h),
-    lambda net, h, other, tokens: h * other.detach().tanh(),
-    count,
-    taught,
-    assigned,
-]
-LOSSES = [
-    lambda y, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten()),
-    lambda y, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten(), torch.arange(1.0, 12), reduction="sum") / 9,
-    lambda y, labels: (y.square().sum(-1) * (labels > 4)).sum() / ((labels > 4).sum() + 1),
-    lambda y, labels: y[labels >= 0].abs().mean(),
-]
-
-
-class RandomModel(nn.Module):
-    def __init__(self, generator):
-        super().__init__()
-        self.embed, self.shared, self.unused = nn.Embedding(11, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(2, 2)
-        self.experts = Net(experts)
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH).requires_grad_(generator.random() > 0.2) for _ in range(5))
-        self.steps = [(generator.choice(FEATURES), generator.randint(0, index)) for index in range(5)]
-        self.losses = generator.sample(LOSSES, generator.randint(1, 2))
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, tokens, labels):
-        seen = [self.embed(tokens)]
-        for layer, (feature, earlier) in zip(self.layers, self.steps, strict=True):
-            seen.append(feature(self, layer(seen[-1]).tanh(), seen[earlier], tokens))
-        return sum(loss(seen[-1] @ self.embed.weight.T, labels) for loss in self.losses)
-
-
-def batch(count, length):
-    tokens, labels = torch.randint(11, (2, count, length))
-    return tokens, labels.masked_fill(torch.arange(length) < torch.arange(count)[:, None], -100)
-
-
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", sweep(range(16), quick=2))
 def test_random_graphs_under_random_plans(seed):
     generator = random.Random(seed)
     torch.manual_seed(seed)
-    model, first = RandomModel(generator), batch(6, 4)
+    model, first = RandomModel(generator), random_batch(6, 4)
     units = pipecompile.compile(model, 1, example_inputs=first, hardware="h100", schedule="gpipe").plan.layers
     plan = random_plan(generator, len(units), generator.randint(2, 4), generator.randint(2, 5), saving=seed % 2)
     pipe, reference = compile_with_reference(model, plan.ranks, plan=plan)
-    for inputs in (first, batch(3, 6)):
+    for inputs in (first, random_batch(3, 6)):
         assert_step_matches(pipe, reference, *inputs)
     assert pipe.state_dict()["calls"] == reference.calls

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import pipecompile
-from pipecompile.passes.analysis import row_rules
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
+from tests.support.sweeps import sweep
 
 INDEX = torch.tensor([3, 1, 4, 1, 5, 2, 6, 0])
 
@@ -99,13 +99,24 @@ MIXED = {
     "an unlisted operator": lambda h: h.renorm(2, 1, 0.5),
 }
 
+# test_axis_rules.py checks each operator's rule. These need more than that table.
+QUICK_APART = [
+    "attention",
+    "merged after the length",
+    "assigned at own row's position",
+    "the batch size as a number",
+    "the row's number as a weight",
+    "instance_norm",
+]
+QUICK_MIXED = ["softmax", "reshaped across rows", "two orders added", "the next row", "tiled", "an unlisted operator"]
 
-@pytest.mark.parametrize("name", APART)
+
+@pytest.mark.parametrize("name", sweep(APART, lambda name: name in QUICK_APART))
 def test_rows_apart(name):
     check(around(lambda net, h: APART[name](h)), rows(8, 8), microbatches=5)
 
 
-@pytest.mark.parametrize("name", MIXED)
+@pytest.mark.parametrize("name", sweep(MIXED, lambda name: name in QUICK_MIXED))
 def test_rows_mixed(name):
     pipe, reference = compile_with_reference(around(lambda net, h: MIXED[name](h)), 3, batch_axes={"inputs": 0})
     with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
@@ -126,8 +137,3 @@ def test_a_vector_that_happens_to_be_as_long_as_the_batch():
 def test_inputs_without_rows_reach_every_microbatch():
     model = Net(lambda net, x, mask, scale: (mask @ net.chain(x)).square().mean() * scale)
     check(model, rows(7, 5), torch.ones(5, 5).tril(), torch.tensor(3.0))
-
-
-def test_every_listed_operator_exists():
-    tables = [value for value in vars(row_rules).values() if isinstance(value, frozenset)]
-    assert [name for table in tables for name in table if not hasattr(torch.ops.aten, name)] == []

@@ -1,4 +1,4 @@
-"""Where rows interact no split is exact: one warning says why, and the step is a loop over the micro-batches."""
+"""With a cross-sample dependency no split is exact: one warning says why, and the step loops over the micro-batches."""
 
 import copy
 
@@ -11,6 +11,9 @@ import pipecompile
 from pipecompile import PipeCompileWarning
 from tests.support.eager import assert_loop_matches, assert_step_matches, check, compile_with_reference, gradients_of
 from tests.support.models import WIDTH, Net, around, rows
+from tests.support.sweeps import sweep
+
+pytestmark = pytest.mark.models
 
 
 def contrastive(net, x):
@@ -25,7 +28,7 @@ def balanced(net, x):
 @pytest.mark.parametrize(("body", "operator"), [(contrastive, "mm"), (balanced, "mul")])
 def test_a_loop_over_the_microbatches_with_one_warning(body, operator):
     pipe, reference = compile_with_reference(Net(body), 3, microbatches=3)
-    with pytest.warns(PipeCompileWarning, match=rf"{operator} at .*test_interacting_rows.py:\d+.*eager loop") as caught:
+    with pytest.warns(PipeCompileWarning, match=rf"{operator} at .*test_cross_sample.py:\d+.*eager loop") as caught:
         for count in (8, 4):
             assert_loop_matches(pipe, reference, rows(count))
     assert len(caught) == 1 and pipe.plan.microbatches == 3
@@ -48,8 +51,8 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("recompute", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", sweep(NORMS, lambda name: name != "plain"))
 def test_batch_norm_as_in_gpipe(name, recompute):
     model = around(NORMS[name], norm=nn.BatchNorm1d(WIDTH, momentum=0.3), wide=nn.BatchNorm2d(2))
     pipe, reference = compile_with_reference(model, 3, microbatches=3, recompute=recompute)
@@ -94,7 +97,7 @@ UPDATES = {
 }
 
 
-@pytest.mark.parametrize("name", UPDATES)
+@pytest.mark.parametrize("name", sweep(UPDATES, quick=2))
 def test_buffers_that_follow_the_rows_are_exact(name):
     def middle(net, h):
         scaled = h * net.kept.clone()
@@ -107,7 +110,7 @@ def test_buffers_that_follow_the_rows_are_exact(name):
     torch.testing.assert_close(pipe.state_dict(), reference.state_dict())
 
 
-def test_a_buffer_that_follows_interacting_rows_allows_no_loop():
+def test_a_buffer_that_follows_a_cross_sample_loss_allows_no_loop():
     def body(net, x):
         net.kept.add_(net.a(x).detach().mean(0))
         return net.chain(x).var()

@@ -1,4 +1,4 @@
-"""The pass that splits layers, on the graph interpreter against eager."""
+"""The pass that shards layers, on the graph interpreter against eager."""
 
 import copy
 from dataclasses import replace
@@ -17,10 +17,10 @@ from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import is_view, op_name
 from pipecompile.ir.shards import shard_called
 from pipecompile.ir.sizes import concrete
-from pipecompile.passes import prepare_graph
+from pipecompile.passes import prepare_graph, with_shards
 from pipecompile.passes.analysis.units import floating_nodes
-from pipecompile.passes.shard.split_layers import split_layers
 from tests.support.eager import assert_same_tensors, eager_step, gradients_of
+from tests.support.sweeps import sweep
 
 VOCAB, WIDTH = 37, 6
 BOUNDS = (0, 8, 9, 24, VOCAB)
@@ -50,14 +50,13 @@ def batch(rows=3):
     return ids, labels
 
 
-def split_joint(model, inputs, splits, autocast=None):
+def sharded_joint(model, inputs, splits, autocast=None):
     read = read_batch(model, inputs, {})
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         trace = capture(
             ModelAndLoss(model, None, torch.device("cpu")), read, True, lambda kind, name: read.tensors[name]
         )
-    joint = split_layers(prepare_graph(trace.joint), splits)
-    joint.graph.lint()
+    joint = with_shards(prepare_graph(trace.joint), splits)
     return replace(joint, sizes=trace.bind(read).sizes)
 
 
@@ -71,10 +70,10 @@ def run(joint, model, inputs, splits):
         if kind in (Op.INPUT, Op.OUTPUT):
             return given[name] if kind is Op.INPUT else outputs.setdefault(name, value)
         assert name not in splits
-        piece = shard_called(name, splits)
+        shard = shard_called(name, splits)
         if kind in (Op.WEIGHT, Op.BUFFER):
-            return piece.of(tensors[piece.name].detach()).to(dtype)
-        total = piece.of(gradients.setdefault(piece.name, torch.zeros_like(tensors[piece.name])))
+            return shard.of(tensors[shard.name].detach()).to(dtype)
+        total = shard.of(gradients.setdefault(shard.name, torch.zeros_like(tensors[shard.name])))
         return total if kind is Op.GRAD else total.add_(value)
 
     nodes = body(joint.graph)
@@ -87,7 +86,7 @@ def run(joint, model, inputs, splits):
 
 def check(model, splits, inputs=None, tolerance=2e-5, autocast=None):
     inputs, reference = inputs or batch(), copy.deepcopy(model)
-    joint = split_joint(model, inputs, splits, autocast=autocast)
+    joint = sharded_joint(model, inputs, splits, autocast=autocast)
     loss, gradients = run(joint, model, inputs, splits)
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         expected = eager_step(reference, *inputs)
@@ -102,13 +101,13 @@ def whole_values(joint):
     return [op_name(node) for node in made for it in result_types(node) if VOCAB in it.shape and it.numel != VOCAB]
 
 
-def assert_pieces_are_apart(joint, splits):
-    """All of a piece's work has one position, which is no other piece's."""
+def assert_shards_are_apart(joint, splits):
+    """All of a shard's work has one position, which is no other shard's."""
     floating, found = floating_nodes(joint), {}
     for node in body(joint.graph):
         for name in _stored(node) if node not in floating else ():
-            if (piece := shard_called(name, splits)).rows is not None:
-                found.setdefault(info(node).position, set()).add(piece.rows)
+            if (shard := shard_called(name, splits)).rows is not None:
+                found.setdefault(info(node).position, set()).add(shard.rows)
     assert all(len(rows) == 1 for rows in found.values())
     assert len(found) % (len(BOUNDS) - 1) == 0 and found
 
@@ -145,25 +144,42 @@ LOSSES = {
     "last token": lambda m, h, y: entropy(m.head(h)[:, -1], y[:, -1]),
     "classes second": lambda m, h, y: F.cross_entropy(m.head(h).transpose(1, 2), y, label_smoothing=0.1),
     "selected": lambda m, h, y: F.cross_entropy(m.head(h)[y >= 0], y[y >= 0]),
-    "whole pieces barred": lambda m, h, y: entropy(m.head(h).masked_fill(m.barred, -torch.inf), y),
+    "whole shards barred": lambda m, h, y: entropy(m.head(h).masked_fill(m.barred, -torch.inf), y),
     "far from zero": lambda m, h, y: entropy(m.head(h) - 200, y),
     "gathered": lambda m, h, y: -F.logsigmoid(picked(m.head(h), y).sum(1) + 40).mean(),
     "in double": lambda m, h, y: entropy(m.head(h).double(), y),
+    "two batches joined": lambda m, h, y: entropy(torch.cat([m.head(h), m.head(h.sin())], 1), y.repeat(1, 2)),
+    "pooled over tokens": lambda m, h, y: entropy(m.head(h).mean(1), y[:, 0]),
+    "summed along tokens": lambda m, h, y: entropy(m.head(h).cumsum(1) / 9, y),
     "einsum": lambda m, h, y: entropy(torch.einsum("bsh,vh->bsv", h, m.head.weight) + m.head.bias, y),
 }
+QUICK_LOSSES = [
+    "weighted smoothing",
+    "classes second",
+    "selected",
+    "whole shards barred",
+    "gathered",
+    "two batches joined",
+]
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", sweep(LOSSES, lambda name: name in QUICK_LOSSES))
 def test_the_logits_never_exist_whole(name):
     joint = check(Net(LOSSES[name]), HEAD)
     assert whole_values(joint) == []
-    assert_pieces_are_apart(joint, HEAD)
+    assert_shards_are_apart(joint, HEAD)
 
 
 def _hooked(m, h, y):
     logits = m.head(h)
     logits.register_hook(lambda gradient: gradient - gradient.roll(1, -1) / 2)
     return entropy(logits.tanh(), y)
+
+
+def _written_in_place(m, h, y):
+    logits = m.head(h).transpose(0, 1)
+    logits[0] *= 2
+    return entropy(logits, y.T)
 
 
 OTHER_USES = {
@@ -178,36 +194,46 @@ OTHER_USES = {
     "stored [in, out]": lambda m, h, y: torch.addmm(m.mix.bias, m.head(h).flatten(0, 1), m.head.weight).square().mean(),
     "two projections": lambda m, h, y: entropy(m.head(h) + h.sin() @ m.extra.T, y),
     "hook": _hooked,
+    "written in place": _written_in_place,
+    "restrided": lambda m, h, y: entropy(m.head(h).as_strided((len(h), 13, VOCAB), (13 * VOCAB, 1, 13)), y),
     "checkpoint": lambda m, h, y: torch.utils.checkpoint.checkpoint(LOSSES["mean"], m, h, y, use_reentrant=False),
 }
+QUICK_USES = ["z-loss before", "penalty", "stored [in, out]", "hook", "written in place"]
 
 
-@pytest.mark.parametrize("name", OTHER_USES)
+@pytest.mark.parametrize("name", sweep(OTHER_USES, lambda name: name in QUICK_USES))
 def test_any_other_use_is_still_right(name):
     check(Net(OTHER_USES[name]), HEAD)
 
 
-def test_pieces_that_do_not_line_up():
+def test_shards_that_do_not_line_up():
     check(
         Net(OTHER_USES["two projections"]), {"head.weight": BOUNDS, "head.bias": (0, 5, VOCAB), "extra": (0, 2, VOCAB)}
     )
 
 
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-@pytest.mark.parametrize("padding", [None, 8])
-def test_a_tied_embedding_is_split_at_the_same_rows(padding, autocast):
+@pytest.mark.parametrize(
+    ("padding", "autocast"),
+    [
+        (8, None),
+        (None, torch.bfloat16),
+        pytest.param(None, None, marks=pytest.mark.slow),
+        pytest.param(8, torch.bfloat16, marks=pytest.mark.slow),
+    ],
+)
+def test_a_tied_embedding_is_sharded_at_the_same_rows(padding, autocast):
     splits = {"embed.weight": BOUNDS, "head.bias": BOUNDS}
     model = Net(LOSSES["soft cap"], tied=True, padding_idx=padding)
     joint = check(model, splits, tolerance=2e-2 if autocast else 2e-5, autocast=autocast)
     assert whole_values(joint) == []
-    assert_pieces_are_apart(joint, splits)
+    assert_shards_are_apart(joint, splits)
 
 
 def test_half_precision_is_no_further_from_the_truth_than_eager():
     splits, inputs = {"embed.weight": BOUNDS, "head.bias": BOUNDS}, batch(16)
     model = Net(LOSSES["mean"], tied=True, padding_idx=24).bfloat16()
     exact, eager = copy.deepcopy(model).double(), copy.deepcopy(model)
-    joint = split_joint(model, inputs, splits)
+    joint = sharded_joint(model, inputs, splits)
     _, gradients = run(joint, model, inputs, splits)
     for each in (exact, eager):
         eager_step(each, *inputs)
@@ -223,7 +249,7 @@ def test_a_frozen_head_and_a_single_row():
         assert whole_values(check(model, HEAD, batch(rows))) == []
 
 
-def test_an_embedding_that_scales_by_frequency_reads_its_pieces_joined():
+def test_an_embedding_that_scales_by_frequency_reads_its_shards_joined():
     check(Net(LOSSES["mean"], tied=True, scale_grad_by_freq=True), {"embed.weight": BOUNDS})
 
 
@@ -245,14 +271,14 @@ def test_a_custom_backward_that_scales_by_frequency_still_does():
 
 def test_with_no_counted_label_the_gradients_are_zero():
     model, (ids, labels) = Net(LOSSES["mean"]), batch()
-    loss, gradients = run(split_joint(model, (ids, labels), HEAD), model, (ids, labels.fill_(-100)), HEAD)
+    loss, gradients = run(sharded_joint(model, (ids, labels), HEAD), model, (ids, labels.fill_(-100)), HEAD)
     assert loss.isnan() and not any(gradient.any() for gradient in gradients.values())
 
 
 @pytest.mark.parametrize("wrong", [-1, VOCAB])
 def test_an_index_out_of_range_raises(wrong):
     splits, model, (ids, labels) = {"embed.weight": BOUNDS}, Net(LOSSES["mean"], tied=True), batch()
-    joint, last = split_joint(model, (ids, labels), splits), torch.tensor([12])
+    joint, last = sharded_joint(model, (ids, labels), splits), torch.tensor([12])
     with pytest.raises(IndexError, match="out of range"):
         run(joint, model, (ids.index_fill(1, last, wrong), labels), splits)
     with pytest.raises(RuntimeError, match="out of bounds: a label must be from 0 to 36, or ignore_index"):

@@ -1,0 +1,269 @@
+"""Follow the batch axis through a joint graph, to find how each value of a micro-batch relates to the whole batch's.
+
+    Shard(dim)   the micro-batch's own rows    activations
+    Replicate    the whole batch's value       weights, a causal mask
+    Partial      one term of a sum             the loss, the weights' gradients
+
+`follow_axis.py` answers for each operator. This file adds what is particular to a training step: its inputs and
+outputs, PyTorch's derivatives, batch norm, modules that run eagerly, and the work that can be done on the whole batch
+before or after the step.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from torch.fx import Node
+
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import (
+    LOSS_GRADIENT,
+    CrossSample,
+    Joint,
+    TensorType,
+    ancestors,
+    body,
+    ctx_key,
+    ctx_op,
+    info,
+    is_eager,
+    operands,
+    result_types,
+    tensor_type,
+)
+from pipecompile.ir.operators import arguments, has_effect, is_getitem, op_name, weight_free
+from pipecompile.ir.sizes import ROWS, row_symbols
+from pipecompile.ops.running_statistics import is_pooled
+from pipecompile.passes.analysis.axis_rules import ADDITIVE
+from pipecompile.passes.analysis.follow_axis import keeps_partial, result_placement
+from pipecompile.passes.analysis.index_rules import GroupSizes, routed_placement
+from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard
+
+
+class OnlyIn(enum.Enum):
+    """Where a value exists that has no placement."""
+
+    PREPARE = enum.auto()
+    """For the whole batch, before the step."""
+    EPILOGUE = enum.auto()
+    """For the whole batch, after the step."""
+    MICROBATCH = enum.auto()
+    """Each micro-batch has a value of its own: batch norm's statistics, and what is only asserted."""
+
+
+BatchPlacement = Placement | OnlyIn | GroupSizes
+
+
+class CrossSampleError(Exception):
+    """The loss or a gradient may depend on several rows at once."""
+
+
+class BatchPlacements:
+    """The placement of every node. Raises CrossSampleError unless the micro-batches can add up to the whole batch.
+
+    Batch norm and eager modules do not raise: they see each micro-batch by itself, and `cross_sample` says so.
+    A mean over the rows counts as `Partial`, a sum, since `split_batch` scales it.
+    """
+
+    def __init__(self, joint: Joint) -> None:
+        self.of: dict[Node, BatchPlacement] = {}
+        self.hoisted: list[Node] = []
+        """What reads several rows but no parameter, and so is computed on the whole batch before the step."""
+        self.cross_sample: CrossSample | None = None
+        self.weight_free = weight_free(joint.graph)
+        self._joint, self._trains = joint, joint.trains
+
+        nodes = body(joint.graph)
+        sinks = [node for node in nodes if ctx_op(node) and has_effect(node)]
+        self._used = set(ancestors(sinks))
+        if self._trains:
+            sinks = [sink for sink in sinks if ctx_op(sink) is Op.ACCUMULATE or ctx_key(sink) == 0]
+        self._urgent = set(ancestors(sinks))
+        """What the loss and the gradients need, which therefore cannot wait for the epilogue."""
+        for node in nodes:
+            self.of[node] = self._place(node)
+
+    def _place(self, node: Node) -> BatchPlacement:
+        given = {operand: self.of[operand] for operand in operands(node)}
+        if OnlyIn.EPILOGUE in given.values() or is_pooled(node):
+            return OnlyIn.EPILOGUE
+        if ctx_op(node):
+            placement = self._place_ctx(node)
+        elif node in self.weight_free:
+            return self._place_weight_free(node, given)
+        elif node not in self._used and OnlyIn.PREPARE not in given.values():
+            return OnlyIn.MICROBATCH
+        else:
+            placement = self._place_operator(node, given)
+        if placement is not None:
+            return placement
+        if node in self._urgent or is_eager(node) or is_getitem(node) or not all(map(_can_merge, given.values())):
+            raise CrossSampleError(f"{_description(node)} may mix the rows of the batch")
+        return OnlyIn.EPILOGUE
+
+    def _place_ctx(self, node: Node) -> BatchPlacement | None:
+        if not operands(node):
+            dim = self._joint.split_inputs.get(ctx_key(node)) if ctx_op(node) is Op.INPUT else None
+            if BATCH_AXIS.dims(tensor_type(node)) != ([] if dim is None else [dim]):
+                raise CrossSampleError(f"the shape of {ctx_key(node)} follows the number of rows")
+            return REPLICATE if dim is None else Shard(dim)
+        placement = self.of[operands(node)[0]]
+        if ctx_op(node) is Op.UPDATE:
+            return placement if placement == REPLICATE else None
+        if ctx_op(node) is Op.ACCUMULATE:
+            return placement if placement in (REPLICATE, PARTIAL) else None
+        return placement if _can_merge(placement) else None
+
+    def _place_weight_free(self, node: Node, given: Mapping[Node, BatchPlacement]) -> BatchPlacement:
+        """What cannot be sharded moves to `prepare`. So does a sum, such as a count, which may then be a divisor."""
+        placement = self._place_operator(node, given)
+        is_gradient = info(node).by_autograd and op_name(node) != "mean"  # large, and only used linearly
+        if placement is not None and (placement != PARTIAL or is_gradient):
+            return placement
+        result = info(node).type
+        if not isinstance(result, TensorType):
+            return OnlyIn.PREPARE
+        dim = BATCH_AXIS.dim(result)
+        if BATCH_AXIS.dims(result) and (dim is None or row_symbols(result.shape[dim]) != {ROWS}):
+            return OnlyIn.PREPARE
+        self.hoisted.append(node)
+        return REPLICATE if dim is None else Shard(dim)
+
+    def _place_operator(self, node: Node, given: Mapping[Node, BatchPlacement]) -> BatchPlacement | None:
+        if OnlyIn.PREPARE in given.values():
+            return None
+        sharded = {operand: placement for operand, placement in given.items() if isinstance(placement, Shard)}
+        if is_eager(node):
+            return self._place_eager(node, given, sharded)
+        if not info(node).by_autograd:
+            if (routed := routed_placement(node, given)) is not None:
+                return routed
+            if not all(isinstance(placement, Placement) for placement in given.values()):
+                return None
+
+        gives_rows = _has_rows(node)
+        if is_getitem(node) and sharded:
+            return result_placement(node, sharded, BATCH_AXIS) if gives_rows else self._place_extra_result(node)
+        if PARTIAL in given.values():
+            return PARTIAL if not sharded and not gives_rows and self._is_linear(node, given) else None
+        if not sharded and not gives_rows:
+            return None if OnlyIn.MICROBATCH in given.values() else REPLICATE
+        if _is_batch_norm(node) and list(sharded) == [node.args[0]] and self._trains:
+            return self._place_batch_norm(node, *sharded.values())
+        if not result_types(node):
+            return REPLICATE  # an assertion, which holds for the batch if it holds for each part
+        if info(node).by_autograd:
+            return _place_derivative(node, sharded)
+        placement = result_placement(node, sharded, BATCH_AXIS)
+        return PARTIAL if placement is not None and not gives_rows else placement
+
+    def _place_extra_result(self, node: Node) -> BatchPlacement | None:
+        """A result without rows is a weight's gradient in the backward pass, and a seed or the like otherwise."""
+        maker = operands(node)[0]
+        if op_name(maker).endswith("backward"):
+            return PARTIAL
+        if is_eager(maker):
+            return REPLICATE if self._joint.eager[ctx_key(maker)].shares_results else None
+        return OnlyIn.MICROBATCH if _is_batch_norm(maker) else REPLICATE
+
+    def _place_batch_norm(self, node: Node, layout: Shard) -> Shard | None:
+        """Each micro-batch is normalized by its own statistics, once `pool_statistics` has taken the averages out."""
+        x = tensor_type(operands(node)[0])
+        if op_name(node).endswith("functional") or row_symbols(x.numel) != {ROWS}:
+            return None
+        least_rows = 2 if x.numel / x.shape[1] == ROWS else 1  # a variance needs two values
+        reason = f"batch_norm at {info(node).origin} mixes the rows of the batch"
+        first = self.cross_sample or CrossSample(reason, "statistics")
+        self.cross_sample = CrossSample(first.reason, first.scope, max(first.least_rows, least_rows))
+        return layout
+
+    def _place_eager(
+        self, node: Node, given: Mapping[Node, BatchPlacement], sharded: Mapping[Node, Shard]
+    ) -> BatchPlacement | None:
+        """The module has been tried on blocks of whole rows."""
+        if Op(node.target) is Op.EAGER_BACKWARD:
+            arriving: Any = node.args[3]
+            gradients = {given[gradient] for gradient in arriving if gradient is not None}
+            if sharded:
+                return None if gradients & {REPLICATE, PARTIAL} else Shard(0)
+            return gradients.pop() if len(gradients) == 1 else None
+
+        call = self._joint.eager[ctx_key(node)]
+        if not all(placement == REPLICATE or _is_plain_shard(placement) for placement in given.values()):
+            return None
+        if not sharded and not _has_rows(node):
+            return REPLICATE if call.shares_results else None
+        if call.mixes_rows and not self._trains:
+            return None
+        if call.mixes_rows and (self.cross_sample is None or self.cross_sample.scope == "statistics"):
+            reason = f"{ctx_key(node)} runs eagerly, as {call.cause}, and may mix the rows of the batch"
+            self.cross_sample = CrossSample(reason, "module", self.cross_sample.least_rows if self.cross_sample else 1)
+        return Shard(0)
+
+    def _is_linear(self, node: Node, given: Mapping[Node, BatchPlacement]) -> bool:
+        partials = [operand for operand, placement in given.items() if placement == PARTIAL]
+        if (by_rule := keeps_partial(node, partials)) is not None:
+            return by_rule
+        # PyTorch's derivative formulas are linear in the gradient, if that is all the gradient that they are given.
+        # One that packs the gradient together with other values, as matrix_exp's does, is not linear in the pack.
+        if not info(node).by_autograd or any(_is_gradient(operand) for operand in given if operand not in partials):
+            return False
+        terms = ancestors(partials, skip=lambda operand: self.of[operand] != PARTIAL)
+        return not any(map(self._packs_other_values, terms))
+
+    def _packs_other_values(self, node: Node) -> bool:
+        """Whether a node of the backward pass joins a gradient with a value that comes from the step's sources."""
+        if op_name(node) not in ADDITIVE or not info(node).phase.is_backward:
+            return False
+        terms = [arguments(node)[argument] for argument in ADDITIVE[op_name(node)]]
+        if isinstance(terms[0], (list, tuple)):
+            terms = list(terms[0])
+        others = [term for term in terms if isinstance(term, Node) and self.of[term] != PARTIAL]
+        return any(map(ctx_op, ancestors(term for term in others if not _is_gradient(term))))
+
+
+def _place_derivative(node: Node, sharded: Mapping[Node, Shard]) -> Placement | None:
+    """The derivative of operators that keep rows apart keeps them apart too, whatever it is made of."""
+    if not _has_rows(node):
+        return PARTIAL
+    if (placement := result_placement(node, sharded, BATCH_AXIS)) is not None:
+        return placement
+    dim = BATCH_AXIS.dim(next(filter(BATCH_AXIS.dims, result_types(node))))
+    return None if dim is None else Shard(dim)
+
+
+def _description(node: Node) -> str:
+    maker = operands(node)[0] if is_getitem(node) else node
+    if is_eager(maker):
+        return f"{ctx_key(maker)}, which runs eagerly,"
+    what = f"the update of {ctx_key(node)}" if ctx_op(node) is Op.UPDATE else op_name(node)
+    return f"{what} at {info(node).origin}"
+
+
+def _has_rows(node: Node) -> bool:
+    return any(map(BATCH_AXIS.dims, result_types(node)))
+
+
+def _is_plain_shard(placement: BatchPlacement) -> bool:
+    return isinstance(placement, Shard) and placement == Shard(placement.dim)
+
+
+def _can_merge(placement: BatchPlacement) -> bool:
+    """Whether the driver can put the whole batch's value together from the micro-batches'."""
+    if isinstance(placement, Shard):
+        return placement.index_range is None and placement.sorted_by is None
+    return placement in (REPLICATE, PARTIAL)
+
+
+def _is_batch_norm(node: Node) -> bool:
+    """In training, and not as instance norm, whose rows pose as channels."""
+    if not op_name(node).startswith("_native_batch_norm_legit") or not arguments(node).get("training"):
+        return False
+    return BATCH_AXIS.dim(tensor_type(operands(node)[0])) != 1
+
+
+def _is_gradient(node: Node) -> bool:
+    reached = ancestors([node], skip=lambda operand: not info(operand).phase.is_backward)
+    return any(ctx_op(source) is Op.INPUT and ctx_key(source) == LOSS_GRADIENT for source in reached)

@@ -1,0 +1,163 @@
+"""Rules for a symbolic axis that depend on what an index holds, which no label can say.
+
+    x[arange(b), positions]    each shard counts from 0, and finds its own rows
+    x[mask]                    each shard selects from its own rows, and so has a part of the whole selection
+    sort, grouped_mm, ...      tokens are sorted by expert, multiplied group by group, and put back
+
+A shard sorts only its own tokens, so each token gets another place than in the whole batch. That cannot matter as long
+as places are used only to move tokens there and back, and the groups' sizes only to say where each group ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from pipecompile.ir.graph import operands, tensor_type
+from pipecompile.ir.operators import arguments, is_getitem, op_name
+from pipecompile.passes.analysis.axis_rules import is_mask
+from pipecompile.passes.analysis.placements import REPLICATE, Shard, SymbolicAxis, quotient
+
+_LOOKUPS = ("index", "_unsafe_index", "index_put", "_unsafe_index_put")
+_MOVES = ("index", "index_select", "index_copy", "index_add", "index_put")
+_KEEP_VALUES = ("unsqueeze", "expand", "t", "transpose", "permute", "clone", "_to_copy", "repeat")
+
+
+def keeps_local_indices(node: Node) -> bool:
+    return op_name(node) in _KEEP_VALUES
+
+
+def has_local_indices(sharded: Mapping[Node, Shard]) -> bool:
+    return any(placement.index_range is not None for placement in sharded.values())
+
+
+def are_laid_out_alike(sharded: Mapping[Node, Shard]) -> bool:
+    """Whether an index into the sharded dimension means the same in all these tensors."""
+    layouts = {(tensor_type(node).shape[shard.dim], shard.outer, shard.sorted_by) for node, shard in sharded.items()}
+    return len(layouts) <= 1
+
+
+def special_placement(node: Node, dim: int, sharded: Mapping[Node, Shard], axis: SymbolicAxis) -> Shard | None:
+    """For a node whose result has the axis on `dim`. None if no rule here applies."""
+    name = op_name(node)
+    if name == "arange":
+        count = tensor_type(node).shape[0]
+        return Shard(0, index_range=count) if node.args in ((count,), (0, count), (0, count, 1)) else None
+    if name == "pipecompile::ctc_loss":  # its targets may be a selection, which its lengths divide among the rows
+        placements = [sharded.get(operand) for operand in node.args[:4] if isinstance(operand, Node)]
+        return Shard(0) if placements == [Shard(1), Shard(0), Shard(0), Shard(0)] else None
+    if name not in _LOOKUPS or (table := arguments(node)["self"]) not in sharded:
+        return None
+    layout = sharded[table]
+    before, after = tensor_type(table).shape[layout.dim], tensor_type(node).shape[dim]
+    if axis.length_in(before) != axis.length_in(after):
+        return Shard(dim) if name == "index" and _selects_own_entries(arguments(node), sharded) else None
+    if before == after and are_laid_out_alike(sharded) and _looks_up_own_entries(arguments(node), sharded):
+        return Shard(dim, sorted_by=layout.sorted_by)
+    return None
+
+
+def _selects_own_entries(given: dict[str, Any], sharded: Mapping[Node, Shard]) -> bool:
+    """`x[mask]`, where both begin with the axis. What it selects is then in the order of the axis."""
+    masks = given["indices"]
+    return len(masks) == 1 and is_mask(masks[0]) and sharded[given["self"]] == sharded.get(masks[0]) == Shard(0)
+
+
+def _looks_up_own_entries(given: dict[str, Any], sharded: Mapping[Node, Shard]) -> bool:
+    """`x[arange(b), positions]`, and the same as an assignment."""
+    table, indices = given["self"], given["indices"]
+    layout = sharded[table]
+    local = [operand for operand, placement in sharded.items() if placement.index_range is not None]
+    if table in local or given.get("values") in local or any(map(is_mask, indices)) or layout.outer != 1:
+        return False
+    if [dim for dim, index in enumerate(indices) if index in local] != [layout.dim]:
+        return False
+    dims_from_last = {len(tensor_type(index).shape) - sharded[index].dim for index in indices if index in sharded}
+    own = sharded[indices[layout.dim]]
+    points_into_table = (
+        own.target_sorted_by is layout.sorted_by and own.index_range == tensor_type(table).shape[layout.dim]
+    )
+    return len(dims_from_last) == 1 and points_into_table
+
+
+@dataclass(frozen=True)
+class GroupSizes:
+    """How many of a shard's tokens have each key; or, if `are_ends`, where each group ends once they are sorted."""
+
+    keys: Node
+    are_ends: bool = False
+
+
+def routed_placement(node: Node, placements: Mapping[Node, object]) -> Shard | GroupSizes | None:
+    """For the operators that route tokens to experts. `placements` has the operands'. None if no rule here applies."""
+    if not operands(node):
+        return None
+    name, given, source = op_name(node), arguments(node), operands(node)[0]
+    placement = placements[source]
+    if "grouped_mm" in name:
+        return _grouped_product(node, placements)
+    if isinstance(placement, GroupSizes):
+        if name == "cumsum" and not placement.are_ends:
+            return replace(placement, are_ends=True)
+        return placement if name == "_to_copy" else None
+    if name in _MOVES:
+        return _moved(given, placements)
+    if not isinstance(placement, Shard) or placement.outer != 1:
+        return None
+    if is_getitem(node):
+        is_order = placement.sorted_by is source and node.args[1] == 1
+        return replace(placement, index_range=tensor_type(node).shape[0], target_sorted_by=None) if is_order else None
+    if len(tensor_type(source).shape) != 1:
+        return None
+    if placement.index_range is not None:
+        return _token_indices(name, given, placement)
+    if name == "sort" and placement.sorted_by is None and not given["descending"]:
+        return Shard(0, sorted_by=node)
+    return GroupSizes(_keys(source)) if name == "histc" and given["min"] != given["max"] else None
+
+
+def _token_indices(name: str, given: dict[str, Any], choices: Shard) -> Shard | None:
+    """`order // k`: from an index into all the tokens' k choices to that of the token."""
+    is_floored = name == "floor_divide" or given.get("rounding_mode") == "floor"
+    if not is_floored or type(given["other"]) is not int or given["other"] <= 0 or choices.target_sorted_by is not None:
+        return None
+    tokens = quotient(choices.index_range, given["other"])
+    return None if tokens is None else replace(choices, index_range=tokens)
+
+
+def _keys(node: Node) -> Node:
+    """Casting and sorting change no group's size."""
+    while op_name(node) in ("_to_copy", "sort") or (is_getitem(node) and op_name(operands(node)[0]) == "sort"):
+        node = operands(node)[0]
+    return node
+
+
+def _grouped_product(node: Node, placements: Mapping[Node, object]) -> Shard | None:
+    """Sorted tokens times a matrix per group; or the derivative of that, if it is one operator."""
+    tokens, matrices = placements[operands(node)[0]], operands(node)[1]
+    if not isinstance(tokens, Shard) or tokens.sorted_by is None or tokens.index_range is not None or tokens.dim != 0:
+        return None
+    if len(tensor_type(matrices).shape) != 3 or placements[matrices] != REPLICATE:
+        return None
+    groups = [placements[operand] for operand in operands(node) if isinstance(placements[operand], GroupSizes)]
+    return tokens if groups == [GroupSizes(_keys(tokens.sorted_by), are_ends=True)] else None
+
+
+def _moved(given: Mapping[str, Any], placements: Mapping[Node, object]) -> Shard | None:
+    """`tokens[order]`, and `tokens[order] = values`."""
+    index, *others = given["indices"] if "indices" in given else [given["index"]]
+    table, order = placements[given["self"]], placements.get(index)
+    if others or given.get("dim", 0) != 0 or not isinstance(table, Shard) or not isinstance(order, Shard):
+        return None
+    if table != Shard(0, sorted_by=order.target_sorted_by) or order.index_range != tensor_type(given["self"]).shape[0]:
+        return None
+    if len(tensor_type(index).shape) != 1 or order.outer != 1:
+        return None
+    moved = Shard(0, sorted_by=order.sorted_by)
+    values = given.get("source", given.get("values"))
+    if values is None:
+        return moved
+    return table if placements[values] == moved else None
