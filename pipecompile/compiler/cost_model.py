@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.fx import Node
 
 from pipecompile.compiler.options import Options
+from pipecompile.costs.conditions import usable_cores
 from pipecompile.costs.equal_calls import find_equal_calls
 from pipecompile.costs.estimates import estimate_all
 from pipecompile.costs.formulas import is_free, is_guessed
@@ -21,12 +23,24 @@ from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.shards import Splits, shards_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
+from pipecompile.launch.cluster import Cluster
 from pipecompile.passes.analysis.units import Units, floating_nodes, forward_bytes
 from pipecompile.passes.stages.recompute import cheap_to_remake, remaking
+from pipecompile.planner.precompile import precompiling
 from pipecompile.planner.problem import Problem
 
 TIMING_SECONDS, SHARDS_SECONDS = 2.0, 1.0
 """For timing a model; and for the shards of its split layers, when the rest is known. Two sizes get a third each."""
+LONG_SEARCH_PARAMETERS = 50_000_000
+"""A model of this size nearly always gets a search that is long enough to need numba."""
+
+
+def preparing_planner(model: nn.Module, options: Options, cluster: Cluster) -> AbstractContextManager[None]:
+    """A context for a trace, in which a spare core compiles the planner's loops if the search will want them."""
+    will_search = options.plan is None and options.schedule == "auto" and options.ranks > 1
+    is_first_process = cluster.index in (None, 0)  # under torchrun the others do not plan
+    is_large = sum(parameter.numel() for parameter in model.parameters()) >= LONG_SEARCH_PARAMETERS
+    return precompiling() if will_search and is_first_process and is_large and usable_cores() > 1 else nullcontext()
 
 
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:

@@ -72,10 +72,11 @@ def busy_neighbours(count: int, threads: int) -> Iterator[None]:
 
 def ranks_at_once(device: torch.device, threads: int, ranks: int) -> int:
     """How many ranks compute side by side on this device."""
-    if device.type != "cpu":
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(ranks, cores // threads)
+    return min(ranks, usable_cores() // threads) if device.type == "cpu" else 1
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe_machine(device: torch.device, threads: int, busy_ranks: int) -> str:

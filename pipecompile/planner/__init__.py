@@ -4,8 +4,9 @@
 balanced `cuts`) and improves them by `moves`, within the user's `constraints`.
 
 A `candidate` is a partition with an order of tasks. To judge one, `evaluation` has `problem` turn it into arrays, runs
-the `simulator` on those, and counts its `memory`. `engine` compiles these inner loops for a long search. If the order
-holds too much, `fitting` gets it within the limit by `selective_checkpointing` and `offloading`.
+the `simulator` on those, and counts its `memory`. If the order holds too much, `fitting` gets it within the limit by
+`selective_checkpointing` and `offloading`. For a long search `engine` compiles these inner loops, and `precompile` has
+that done while the model is traced.
 
 `replay` makes a plan from decisions that are already taken, and `storage` reads and writes plan files.
 """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipecompile.planner import memory, offloading, simulator
@@ -50,6 +51,16 @@ def engine_for(tasks: int) -> Engine:
     return compiled() if tasks > INTERPRETED_TASKS else INTERPRETED
 
 
+def would_fill_cache() -> bool:
+    """Whether numba has a cache on disk that lacks this version of the simulator. A wrong answer costs only time."""
+    folder = _jit(simulator.run_loop).stats.cache_path
+    if folder is None:
+        return False
+    written = Path(simulator.__file__).stat().st_mtime
+    return not any(index.stat().st_mtime >= written for index in Path(folder).glob("simulator.run_loop-*.nbi"))
+
+
+@cache
 def _jit(loop: Any) -> Any:
     """Compile a loop, which may call the other functions of its module."""
     import numba  # slow to import, and a small model never needs it
