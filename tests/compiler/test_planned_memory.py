@@ -16,6 +16,11 @@ WIDTH, LAYERS = 256, 8
 ELEMENTS = LAYERS * WIDTH**2
 
 
+@pytest.fixture(autouse=True)
+def brief_recuts(monkeypatch):
+    monkeypatch.setattr("pipecompile.planner.planning.RECUT_SECONDS", 0.1)
+
+
 def wide(dtype):
     layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
     model = Net(lambda net, x: net.layers(x).float().square().mean(), layers=layers)
