@@ -140,7 +140,7 @@ class AttentionRewriter(TorchFunctionMode):
     def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function, and note its nodes if autograd does not record it."""
         nodes = self._recorder.graph.nodes
-        last = next(reversed(nodes))
+        last = next(iter(reversed(nodes)))  # in torch 2.11 `reversed` gives no iterator
         result = func(*args, **kwargs)
         if not (torch.is_grad_enabled() and isinstance(result, Tensor) and result.requires_grad):
             self._unseen_by_autograd.update(takewhile(lambda node: node is not last, reversed(nodes)))
