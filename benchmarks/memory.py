@@ -2,7 +2,8 @@
 
     python -m benchmarks.memory [PART ...]
 
-Every plan from a table is checked by validator.py. The exit status is 1 if a target is missed.
+Every plan from a table is checked by tests/support/plan_validator.py.
+The exit status is 1 if a target is missed.
 """
 
 import resource
@@ -13,9 +14,9 @@ import torch
 
 import pipecompile
 from benchmarks.parts import run_parts
-from benchmarks.published import PIPEOFFLOAD, offload_case
-from benchmarks.validator import validate
 from pipecompile import Hardware, PlanError, plan_layers
+from tests.support.plan_validator import validate
+from tests.support.published_plans import PIPEOFFLOAD, offload_case
 from tests.support.transformer import Transformer
 
 GIB = 2**30

@@ -73,12 +73,12 @@ def compile(
         loss_fn: `loss_fn(output, target)`, fed by `step(..., target=y)`.
         example_target: The target that goes with `example_inputs`.
         microbatches: How many parts a batch is split into, unless it has fewer rows. By default it is chosen.
-        schedule: "auto" searches cuts, placement and order. The named schedules are "gpipe", "1f1b", "interleaved",
-            "zero_bubble", "zbv", "v_half", "gis", "gis_half", "po_half" and "po_full".
+        schedule: "auto" searches cuts, placement and order. Or name a schedule, such as "gpipe", "1f1b" or "zbv";
+            docs/planning.md lists them.
         stages_per_gpu: For "auto" and the schedules that loop. By default it is chosen.
         split_at: Names of modules; a stage begins at each. The remaining cuts are chosen.
         split_layers: Whether an output head, linear layer or embedding that is too large to balance is cut into
-            pieces for several ranks. "auto" does so where it pays; or give names of modules with numbers of pieces.
+            shards for several ranks. "auto" does so where it pays; or give names of modules with numbers of shards.
         memory_limit: Per rank, in bytes or as text such as "40GiB"; one for all or one each. By default the device's.
         optimizer_bytes: The optimizer's state per trainable parameter.
         costs: From a module's name, a module class or an operator to its cost per call and micro-batch, or to a
@@ -144,7 +144,7 @@ def plan_layers(
     """Plan from a table of costs, with no model and no tracing. Times may be in any one unit.
 
     Only what is given costs anything. The options are those of `compile`, but by default nothing is recomputed, and
-    only "po_half" and "po_full" offload.
+    only the schedules that are made for it, such as "po_full", offload.
     """
     table = tuple(layers)
     if not table:
@@ -152,7 +152,7 @@ def plan_layers(
     if wrong := [layer for layer in table if not isinstance(layer, LayerCost)]:
         raise TypeError(f"layers must hold LayerCosts, not {wrong[0]!r}")
     if offload is None:
-        offload = any(name == schedule and each.offloads for name, each in SCHEDULES.items())
+        offload = isinstance(schedule, str) and schedule in SCHEDULES and SCHEDULES[schedule].offloads
     options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     if options.microbatches is None:
         raise TypeError("microbatches must be a whole number, not None")
@@ -164,6 +164,5 @@ def _example_batch(model: nn.Module, inputs: Any, target: Any, options: Options)
     target = NO_TARGET if target is None else target
     if isinstance(inputs, Mapping):
         return read_batch(model, (), dict(inputs), target, options.batch_axes)
-    return read_batch(
-        model, tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {}, target, options.batch_axes
-    )
+    args = tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
+    return read_batch(model, args, {}, target, options.batch_axes)

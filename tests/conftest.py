@@ -10,8 +10,6 @@ from tests import fake_cuda
 MODEL_FILES = {
     "test_attention.py",
     "test_eager_modules.py",
-    "test_eager_trials.py",
-    "test_interacting_rows.py",
     "test_layers.py",
     "test_precision.py",
     "test_trim_backward.py",

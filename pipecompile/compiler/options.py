@@ -19,8 +19,8 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.ir.shards import MAX_SHARDS
+from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.schedules import SCHEDULES
-from pipecompile.planner.starts import Constraints
 from pipecompile.planner.storage import checked
 from pipecompile.utils.quantities import format_bytes, parse_bytes
 
@@ -29,6 +29,8 @@ MAX_TIMEOUT = 7 * 24 * 3600
 
 @dataclass(frozen=True)
 class Options:
+    """docs/api.md describes each."""
+
     ranks: int
     """Of one pipeline."""
     microbatches: int | None
@@ -40,7 +42,7 @@ class Options:
     offload: bool | str
     split_at: tuple[str, ...] = ()
     split_layers: bool | str | Mapping[str, int] = "auto"
-    """A mapping has the number of pieces by a parameter's name."""
+    """A mapping has the number of shards by a parameter's name."""
     costs: Mapping[Any, Any] = field(default_factory=dict)
     optimizer_bytes: float = 8
     plan: Plan | None = None
@@ -66,7 +68,7 @@ class Options:
         if len(set(self.nodes)) > 1:
             hardware = on_nodes(hardware, self.nodes)
         limits = self.memory_limit or (None,) * self.ranks
-        return tuple(self._with_limit(each, limit) for each, limit in zip(hardware, limits, strict=True))
+        return tuple(self._with_limit(device, limit) for device, limit in zip(hardware, limits, strict=True))
 
     def _with_limit(self, device: Hardware, limit: float | None) -> Hardware:
         """A limit that leaves the device room for its context and all its connections is for the tensors alone."""
@@ -106,7 +108,7 @@ def planning_options(
             )
     if memory_limit is not None:
         memory_limit = tuple(
-            parse_bytes(each, "memory_limit") for each in _per_rank("memory_limit", memory_limit, ranks)
+            parse_bytes(limit, "memory_limit") for limit in _per_rank("memory_limit", memory_limit, ranks)
         )
     if hardware is not None:
         hardware = tuple(map(_hardware, _per_rank("hardware", hardware, ranks)))
@@ -138,12 +140,17 @@ def with_split_layers(options: Options, model: nn.Module, wish: Any) -> Options:
         raise (ValueError if isinstance(wish, str) else TypeError)(
             f"split_layers must be True, False, 'auto' or a dictionary such as {{'lm_head': 4}}, not {wish!r}"
         )
-    if options.plan is not None and wish != "auto":
-        planned = {name: len(bounds) - 1 for name, bounds in getattr(options.plan.binding, "splits", ())}
-        given = isinstance(wish, dict) and wish and all(planned.get(name, 1) == wish[name] for name in wish)
-        if not given and not (wish is True if planned else not wish):
-            raise PlanError("split_layers= does not agree with plan=, which has settled that. Leave one of them out.")
+    if options.plan is not None and wish != "auto" and not _has_shards(options.plan, wish):
+        raise PlanError("split_layers= does not agree with plan=, which has settled that. Leave one of them out.")
     return replace(options, split_layers=wish)
+
+
+def _has_shards(plan: Plan, wish: bool | Mapping[str, int]) -> bool:
+    """Whether a plan's shards are those that `split_layers` asks for."""
+    planned = {name: len(bounds) - 1 for name, bounds in plan.binding.splits} if plan.binding else {}
+    if isinstance(wish, Mapping) and wish:
+        return all(planned.get(name, 1) == count for name, count in wish.items())
+    return bool(wish) == bool(planned)
 
 
 def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_axes: Any, backend: Any) -> Options:
@@ -154,7 +161,7 @@ def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_a
     if not isinstance(batch_axes, Mapping | None):
         raise TypeError(f"batch_axes must be a dictionary from an input's name to an axis or None, not {batch_axes!r}")
     known = inspect.signature(model.forward).parameters
-    takes_any = any(each.kind is inspect.Parameter.VAR_KEYWORD for each in known.values())
+    takes_any = any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in known.values())
     for name, axis in (batch_axes or {}).items():
         if not isinstance(name, str) or isinstance(axis, bool) or not isinstance(axis, int | None):
             raise TypeError(f"batch_axes maps an input's name to an axis or None, not {name!r} to {axis!r}")
@@ -169,7 +176,7 @@ def _following(options: Options, plan: Any) -> Options:
         raise TypeError(f"plan must be a Plan or the path of a saved one, not {plan!r}")
     plan = checked(plan) if isinstance(plan, Plan) else Plan.load(plan)
     if plan.ranks != options.ranks:
-        where = f" in each of {options.replicas} replicas" * (options.replicas > 1)
+        where = f" in each of {options.replicas} replicas" if options.replicas > 1 else ""
         raise PlanError(
             f"the plan is for {plan.ranks} ranks{where}, not gpus={options.gpus}. Use that many, or plan anew."
         )
@@ -182,15 +189,16 @@ def _following(options: Options, plan: Any) -> Options:
         "recompute": options.recompute not in ("auto", bool(plan.recomputed)),
         "offload": options.offload not in ("auto", bool(plan.host_steps)),
     }
-    if name := next(filter(conflicts.get, conflicts), None):
-        raise PlanError(f"{name}= does not agree with plan=, which has settled that. Leave one of them out.")
+    for name, is_conflict in conflicts.items():
+        if is_conflict:
+            raise PlanError(f"{name}= does not agree with plan=, which has settled that. Leave one of them out.")
     hardware = options.limited(options.hardware or plan.hardware)
-    if options.memory_limit is not None and not any(each.reserved(peers=1) for each in hardware):
+    if options.memory_limit is not None and not any(device.reserved(peers=1) for device in hardware):
         plan = _without_reserve(plan)
-    for rank, (peak, each) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
-        if peak > each.memory * (1 + 1e-12):
+    for rank, (peak, device) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
+        if peak > device.memory * (1 + 1e-12):
             raise PlanError(
-                f"the plan needs {format_bytes(peak)} on rank {rank}, which has {format_bytes(each.memory)}. Raise "
+                f"the plan needs {format_bytes(peak)} on rank {rank}, which has {format_bytes(device.memory)}. Raise "
                 "memory_limit, or compile without plan=."
             )
     limited = (replace(old, memory=new.memory) for old, new in zip(plan.hardware, hardware, strict=True))
@@ -199,7 +207,7 @@ def _following(options: Options, plan: Any) -> Options:
 
 def _without_reserve(plan: Plan) -> Plan:
     """For a limit that applies to the tensors alone."""
-    hardware = tuple(replace(each, context_memory=0, connection_memory=0) for each in plan.hardware)
+    hardware = tuple(replace(device, context_memory=0, connection_memory=0) for device in plan.hardware)
     return checked(replace(plan, hardware=hardware))
 
 
@@ -257,12 +265,12 @@ def _shard_counts(model: nn.Module, wishes: Mapping[Any, Any]) -> dict[str, int]
         if key not in parameters:
             _check_names("split_layers", [key], model)
         own = [parameters[key]] if key in parameters else list(model.get_submodule(key).parameters(recurse=False))
-        matrix = max((each for each in own if each.dim() > 1), key=lambda each: each.numel(), default=None)
+        matrix = max((weight for weight in own if weight.dim() > 1), key=torch.numel, default=None)
         if matrix is None:
             raise ValueError(f"split_layers names {key!r}, which has no matrix of its own; name a Linear or Embedding")
         count = _count(f"split_layers[{key!r}]", wish, min(len(matrix), MAX_SHARDS))
         if counts.setdefault(first_names[id(matrix)], count) != count:
-            raise ValueError(f"split_layers gives {first_names[id(matrix)]} two numbers of pieces; leave {key!r} out")
+            raise ValueError(f"split_layers gives {first_names[id(matrix)]} two numbers of shards; leave {key!r} out")
     return counts
 
 
@@ -287,6 +295,6 @@ def _check_names(option: str, names: Iterable[str], model: nn.Module) -> None:
     known = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     for name in names:
         if name not in known:
-            close = [each for each in known if each.endswith(f".{name}")] or difflib.get_close_matches(name, known)
+            close = [path for path in known if path.endswith(f".{name}")] or difflib.get_close_matches(name, known)
             hint = f"did you mean {close[0]!r}?" if close else "take the names from model.named_modules()"
             raise ValueError(f"{option} names {name!r}, which is not a submodule of the model; {hint}")

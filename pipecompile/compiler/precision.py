@@ -66,8 +66,11 @@ class Precision:
 
     def gradient_dtypes(self, model: nn.Module) -> dict[str, torch.dtype]:
         """For the trainable parameters whose gradients add up in another dtype than their own."""
-        trained = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
-        return {name: dtype for name, each in trained if (dtype := self.accumulation_dtype(each)) != each.dtype}
+        return {
+            name: self.accumulation_dtype(parameter)
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and self.accumulation_dtype(parameter) != parameter.dtype
+        }
 
     def training_bytes(self, parameter: Tensor, optimizer_bytes: float) -> TrainingBytes:
         gradient, stepped = self.accumulation_dtype(parameter).itemsize, self.optimizer_dtype(parameter).itemsize

@@ -11,16 +11,13 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from pipecompile.compat.dispatcher import schema
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import body, ctx_op, is_eager, operands, tensor_type
 
 _SAME_LAYOUT = (None, torch.preserve_format)
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-
-
-def schema(target: Any) -> Any:
-    return getattr(target, "_schema", None)
 
 
 @cache

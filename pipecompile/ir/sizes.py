@@ -35,6 +35,8 @@ def selection_symbol(index: int) -> sympy.Symbol:
 
 def concrete(value: Any, sizes: Sizes) -> Any:
     """Return the Python number or truth value of an expression. Anything else is returned as it is."""
+    if isinstance(value, sympy.Integer):
+        return int(value)
     return _evaluate(value, tuple(sizes.items())) if isinstance(value, sympy.Basic) else value
 
 

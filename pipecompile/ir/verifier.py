@@ -6,10 +6,11 @@ from collections.abc import Container, Iterator
 
 from torch.fx import Graph, Node
 
+from pipecompile.compat.dispatcher import schema
 from pipecompile.errors import PipeCompileError
 from pipecompile.ir.ctx import JOINT_OPS, Op
 from pipecompile.ir.graph import Info, Joint, body, context, ctx_key, ctx_op, info, is_eager, operands
-from pipecompile.ir.operators import is_getitem, op_name, schema, storage_of
+from pipecompile.ir.operators import is_getitem, op_name, storage_of
 from pipecompile.ir.stage import StageGraphs
 
 _FETCHED_FROM = {Op.LOAD: (Op.SAVE, Op.CHECKPOINT), Op.PREPARED: (Op.PUBLISH,)}

@@ -1,3 +1,0 @@
-from tests.support.plan_validator import validate
-
-__all__ = ["validate"]
