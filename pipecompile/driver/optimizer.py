@@ -209,9 +209,10 @@ class PipelineOptimizer(Optimizer):
             )
 
     def _start(self) -> None:
+        session = self._session
+        session.commands.flush()  # a rank that cannot unpickle its state would be missing from a deferred reduction
         self._check_memory()
         self._check_rates()
-        session = self._session
         state = {name: dict(entries) for name, entries in self.waiting_state().items()}
         masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
         if self._spec.master_weights:

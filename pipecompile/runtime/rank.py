@@ -216,7 +216,7 @@ class Rank:
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
-                nullcontext() if self._eager or program.backend != "eager" else without_autograd(),
+                nullcontext() if self._eager else without_autograd(),
             ):
                 self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
                 self._executor.run(copy_inputs)

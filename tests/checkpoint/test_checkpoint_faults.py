@@ -19,6 +19,7 @@ from pipecompile.checkpoint import folder
 from pipecompile.runtime import saved
 from tests.support.models import WIDTH, TiedLM, text
 from tests.support.resuming import Run, assert_identical
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -73,7 +74,7 @@ def which(run, path, states):
     return next(name for name, state in states.items() if repr(state) == found)
 
 
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_first", sweep([False, True], quick=1))
 def test_a_kill_before_any_file_operation_leaves_the_old_or_the_new(tmp_path, is_first):
     """A kill runs no clean-up, so what it leaves is what the folder holds at that moment."""
     run, live, moments = tiny(), tmp_path / "live", []

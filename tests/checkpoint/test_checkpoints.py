@@ -24,6 +24,7 @@ from tests.support.gpu import needs_gpu
 from tests.support.launching import PYTHON, run
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
 from tests.support.resuming import QUICK, Run, Stateful, assert_identical
+from tests.support.sweeps import sweep
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_version_1"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -53,6 +54,7 @@ def load_plainly(model, path):
     return model
 
 
+@pytest.mark.slow
 def test_a_run_on_four_ranks_resumes_on_any_number(tmp_path):
     unbroken = Run(4)
     unbroken.train(3)
@@ -101,7 +103,7 @@ def test_replicas_save_each_tensor_once(tmp_path):
     assert records == 4 * parameters  # with AdamW's three tensors
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+@pytest.mark.parametrize("kind", sweep([torch.optim.AdamW, torch.optim.Adafactor], quick=1))
 def test_a_weight_in_shards_is_whole_and_loads_in_other_shards(tmp_path, kind, monkeypatch):
     def start(ranks, shards, **options):
         options |= {"split_layers": {"head": shards}, "costs": {"head": pipecompile.LayerCost(1.0, 1.0, 1.0)}}
@@ -154,6 +156,7 @@ def test_a_loaded_checkpoint_may_go_before_the_first_step(tmp_path):
     assert first.load(tmp_path / "b").train(2) == losses
 
 
+@pytest.mark.slow
 def test_a_save_before_the_first_step(tmp_path):
     """Adagrad's constructor makes its state."""
     start = partial(Run, 2, optimizers=lambda model: [torch.optim.Adagrad(model.parameters(), 0.1, 0, 0, 0.5)])
@@ -185,6 +188,7 @@ class Odd(Net):
         return (hidden * self.gain + self.calls).square().mean()
 
 
+@pytest.mark.slow
 def test_odd_tensors_and_several_optimizers(tmp_path, monkeypatch):
     def optimizers(model):
         matrices = [model.a.weight, model.c.weight]
@@ -262,6 +266,7 @@ def test_what_an_optimizer_keeps_for_all_its_parameters_is_saved(tmp_path):
     assert resumed.load(tmp_path).train(2) == expected
 
 
+@pytest.mark.slow
 def test_the_loss_scale_is_saved(tmp_path):
     def build():
         return Net(lambda net, x: 1e5 * net.chain(x).float().square().mean())
@@ -348,6 +353,7 @@ def test_extra_holds_ordinary_data(tmp_path):
         pipe.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_weights_load_without_pipecompile(tmp_path):
     trained = Run(3)
     trained.train(2)
@@ -356,6 +362,7 @@ def test_the_weights_load_without_pipecompile(tmp_path):
 import sys, torch, torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.support.gpu import needs_gpu
+from tests.support.sweeps import sweep
 from tests.support.models import TiedLM
 model = TiedLM()
 state = model.state_dict()

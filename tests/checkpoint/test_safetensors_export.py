@@ -16,6 +16,7 @@ from pipecompile.runtime import checkpoints
 from pipecompile.runtime.rank import Rank
 from tests.support.models import TiedLM, mlp
 from tests.support.resuming import QUICK, Run, Stateful, assert_identical
+from tests.support.sweeps import sweep
 from tests.support.zoo import ZOO
 
 
@@ -31,7 +32,7 @@ def trained(model, inputs, ranks=2):
     return pipe
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "bert", "t5", "vit", "wav2vec2"])
+@pytest.mark.parametrize("name", sweep(["gpt2", "mixtral", "bert", "t5", "vit", "wav2vec2"], quick=1))
 def test_the_files_hold_what_save_pretrained_writes(tmp_path, name):
     model = ZOO[name]()[0]
     pipecompile.compile(model, 2).export_safetensors(tmp_path / "ours")

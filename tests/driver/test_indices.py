@@ -20,7 +20,13 @@ def check(pipe, *args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "rank"), [("tokens", 11, 0), ("tokens", -1, 0), ("labels", 11, 1), ("labels", -2, 1)]
+    ("name", "value", "rank"),
+    [
+        ("tokens", -1, 0),
+        ("labels", 11, 1),
+        pytest.param("tokens", 11, 0, marks=pytest.mark.slow),
+        pytest.param("labels", -2, 1, marks=pytest.mark.slow),
+    ],
 )
 def test_a_token_or_a_label_out_of_range(name, value, rank):
     pipe, batch = pipecompile.compile(TiedLM(), 2, schedule="1f1b"), text()
@@ -33,6 +39,7 @@ def test_a_token_or_a_label_out_of_range(name, value, rank):
     assert caught.value.rank == rank
 
 
+@pytest.mark.slow
 def test_shifted_labels_and_a_text_longer_than_the_table_of_positions():
     model, inputs = ZOO["gpt2"]()
     pipe, tokens = pipecompile.compile(model, 2, hardware="a100"), inputs["input_ids"]

@@ -11,6 +11,7 @@ import pipecompile
 from pipecompile.runtime import optimizer as rank_optimizer
 from tests.support.eager import assert_same_tensors
 from tests.support.models import TiedLM, mlp, rows, text
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.models
 BF16 = torch.bfloat16
@@ -41,6 +42,7 @@ def fixed(**options):
     return Run(hardware="h100", schedule="1f1b", **options)
 
 
+@pytest.mark.slow
 def test_a_hundred_small_steps_move_bfloat16_weights_as_far_as_float32_ones():
     model, x = mlp().bfloat16(), rows().bfloat16()
 
@@ -60,8 +62,22 @@ def test_a_hundred_small_steps_move_bfloat16_weights_as_far_as_float32_ones():
     assert distance(BF16, False) < 0.3 * wanted
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adafactor])
-@pytest.mark.parametrize("options", [{"gpus": 4, "replicas": 2}, {"split_layers": {"head": 2}, "grad_dtype": BF16}])
+REPLICAS, SHARDS = {"gpus": 4, "replicas": 2}, {"split_layers": {"head": 2}, "grad_dtype": BF16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, REPLICAS),
+        (torch.optim.Adafactor, SHARDS),
+        pytest.param(torch.optim.AdamW, SHARDS, marks=pytest.mark.slow),
+        pytest.param(torch.optim.Adafactor, REPLICAS, marks=pytest.mark.slow),
+        pytest.param(torch.optim.SGD, REPLICAS, marks=pytest.mark.slow),
+        pytest.param(torch.optim.SGD, SHARDS, marks=pytest.mark.slow),
+        pytest.param(torch.optim.Adagrad, REPLICAS, marks=pytest.mark.slow),
+        pytest.param(torch.optim.Adagrad, SHARDS, marks=pytest.mark.slow),
+    ],
+)
 def test_the_update_is_that_of_an_eager_loop_over_a_float32_copy(kind, options, monkeypatch):
     monkeypatch.setattr(rank_optimizer, "CHUNK_ELEMENTS", {"cpu": 100, "cuda": 100})
     run = Run(kind, **{"grad_dtype": torch.float32} | options)
@@ -97,7 +113,9 @@ def test_without_master_weights_the_optimizer_sees_what_it_would_in_eager():
     assert {value.dtype for value in run.optimizer.state_dict()["state"][0].values() if value.ndim} == {BF16}
 
 
-@pytest.mark.parametrize("options", [{}, {"split_layers": {"head": 2}, "kind": torch.optim.Adafactor}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"split_layers": {"head": 2}, "kind": torch.optim.Adafactor}, marks=pytest.mark.slow)]
+)
 def test_a_checkpoint_resumes_bit_for_bit_even_if_it_is_saved_again_first(options, tmp_path):
     first = fixed(**options).train(range(3))
     first.pipe.save(tmp_path / "a", first.optimizer)
@@ -110,6 +128,7 @@ def test_a_checkpoint_resumes_bit_for_bit_even_if_it_is_saved_again_first(option
         assert_same_tensors(run.train(range(3, 5)).masters(), first.masters(), 0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_masters_without_an_optimizer_and_serves_other_runs(tmp_path):
     first = Run().train(range(3))
     first.pipe.save(tmp_path)
@@ -122,6 +141,7 @@ def test_a_checkpoint_holds_the_masters_without_an_optimizer_and_serves_other_ru
     assert_same_tensors(replicated.train([0]).masters(), masters, 0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_masters_starts_them_from_its_weights(tmp_path):
     old, new = Run(master_weights=False).train(range(2)), Run().train([5])
     old.pipe.save(tmp_path, old.optimizer)
@@ -132,7 +152,7 @@ def test_a_checkpoint_without_masters_starts_them_from_its_weights(tmp_path):
     assert new.optimizer.state_dict()["state"][0]["exp_avg"].dtype is torch.float32
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, pytest.param(torch.optim.SGD, marks=pytest.mark.slow)])
 def test_state_dicts_resume_bit_for_bit(kind):
     first, second = fixed(kind=kind).train(range(3)), fixed(kind=kind)
     second.optimizer.load_state_dict(first.optimizer.state_dict())
@@ -176,7 +196,9 @@ def test_frozen_and_float32_parameters_get_no_master():
     assert [name for name in state.tensors if state.master(name) is not None] == ["b.weight", "b.bias"]
 
 
-@pytest.mark.parametrize("way", ["copy_to_model", "load_state_dict", "freeze", "optimizer's state dict"])
+@pytest.mark.parametrize(
+    "way", sweep(["copy_to_model", "load_state_dict", "freeze", "optimizer's state dict"], quick=1)
+)
 def test_loaded_masters_outlast_what_a_script_does_before_its_first_step(way, tmp_path):
     first, second = fixed().train(range(3)), fixed()
     first.pipe.save(tmp_path, first.optimizer)
@@ -202,7 +224,7 @@ class Decay(torch.optim.Optimizer):
             parameter.data.mul_(0.5)
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": torch.float32, "autocast": BF16}])
+@pytest.mark.parametrize("options", sweep([{}, {"dtype": torch.float32, "autocast": BF16}], quick=1))
 def test_an_optimizer_may_write_to_a_parameter_that_has_no_gradient(options):
     run = Run(Decay, gpus=1, **options).train([0])
     run.model.blocks.requires_grad_(False)

@@ -12,6 +12,7 @@ from pipecompile.ir.plan import Cut
 from pipecompile.ops import operators
 from tests.support.eager import assert_same_tensors, assert_step_matches, eager_step, gradients_of
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
+from tests.support.sweeps import sweep
 from tests.support.zoo import ZOO
 
 BF16 = torch.bfloat16
@@ -28,7 +29,7 @@ def ranks_of(pipe):
     return pipe._session.cluster.ranks
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
+@pytest.mark.parametrize("name", sweep(["gpt2", "llama", "bert", "vit"], quick=1))
 def test_under_autocast_no_micro_batch_saves_a_weight_and_products_add_in_place(name):
     model, inputs = ZOO[name](num_hidden_layers=1)
     pipe = pipecompile.compile(model, 2, example_inputs=inputs, microbatches=2, autocast=BF16)
@@ -41,13 +42,16 @@ def test_under_autocast_no_micro_batch_saves_a_weight_and_products_add_in_place(
 
 @pytest.mark.parametrize(
     "use",
-    [
-        lambda w, h: h @ w[0].T,
-        lambda w, h: h @ w.flatten(0, 1)[3:11],
-        lambda w, h: h[:, :4] @ w[1, :, 2:6].t(),
-        lambda w, h: sum(nn.functional.linear(h, part) for part in w.flatten(0, 1).chunk(2)),
-        lambda w, h: (h @ w.unbind()[0]).tanh() @ w.unbind()[0],
-    ],
+    sweep(
+        [
+            lambda w, h: h @ w[0].T,
+            lambda w, h: sum(nn.functional.linear(h, part) for part in w.flatten(0, 1).chunk(2)),
+            lambda w, h: h @ w.flatten(0, 1)[3:11],
+            lambda w, h: h[:, :4] @ w[1, :, 2:6].t(),
+            lambda w, h: (h @ w.unbind()[0]).tanh() @ w.unbind()[0],
+        ],
+        quick=2,
+    ),
 )
 def test_a_view_of_a_weight_is_cast_with_the_weight(use):
     model = around(lambda net, h: use(net.w, h), w=nn.Parameter(torch.randn(2, WIDTH, WIDTH) / 2))
@@ -76,8 +80,8 @@ def test_a_weight_is_cast_once_per_update_and_a_frozen_one_only_once():
     assert first[0] is second[0] is third[0] and first[1] is second[1] and not torch.equal(first[1], third[1])
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adafactor])
-@pytest.mark.parametrize("options", [{"replicas": 2}, {"split_layers": {"head": 2}}])
+@pytest.mark.parametrize("kind", sweep([torch.optim.SGD, torch.optim.Adafactor], quick=1))
+@pytest.mark.parametrize("options", sweep([{"replicas": 2}, {"split_layers": {"head": 2}}], quick=1))
 def test_every_way_of_changing_a_weight_reaches_its_cast(kind, options, tmp_path):
     model, batch = TiedLM(), text()
     pipe = pipecompile.compile(model, 4, microbatches=2, autocast=BF16, **options)
@@ -114,7 +118,10 @@ def test_a_cast_that_widens_is_kept_only_if_it_would_be_saved():
     assert 'ctx.weight("offset")' in pipe.stages[0].code
 
 
-@pytest.mark.parametrize(("microbatches", "steps", "replicas"), [(64, 1, 1), (1, 64, 1), (32, 1, 2)])
+@pytest.mark.parametrize(
+    ("microbatches", "steps", "replicas"),
+    [(32, 1, 2), pytest.param(64, 1, 1, marks=pytest.mark.slow), pytest.param(1, 64, 1, marks=pytest.mark.slow)],
+)
 def test_gradients_of_16_bit_weights_lose_nothing_by_adding_up(microbatches, steps, replicas):
     model = Net(lambda net, x, y: nn.functional.mse_loss(net.d(net.c(net.b(net.a(x)))), y)).bfloat16()
     x, y = (rows(2, 256) + 1).bfloat16()
@@ -139,11 +146,11 @@ def test_gradients_of_16_bit_weights_lose_nothing_by_adding_up(microbatches, ste
     ("option", "own", "held", "returned"),
     [
         ("auto", None, torch.float32, BF16),
-        (torch.float32, None, torch.float32, torch.float32),
-        (BF16, None, BF16, BF16),
+        pytest.param(torch.float32, None, torch.float32, torch.float32, marks=pytest.mark.slow),
+        pytest.param(BF16, None, BF16, BF16, marks=pytest.mark.slow),
         ("auto", BF16, BF16, BF16),
-        ("auto", torch.float32, torch.float32, torch.float32),
-        (BF16, torch.float64, torch.float64, torch.float64),
+        pytest.param("auto", torch.float32, torch.float32, torch.float32, marks=pytest.mark.slow),
+        pytest.param(BF16, torch.float64, torch.float64, torch.float64, marks=pytest.mark.slow),
     ],
 )
 def test_a_parameters_own_grad_dtype_wins(option, own, held, returned):

@@ -32,9 +32,9 @@ def ranks_of(pipe):
     ("gpus", "replicas", "options"),
     [
         (4, 2, {}),
-        (4, 2, {"schedule": "zbv", "microbatches": 2, "offload": True}),
-        (3, 3, {}),
-        (6, 3, {"schedule": "1f1b"}),
+        pytest.param(4, 2, {"schedule": "zbv", "microbatches": 2, "offload": True}, marks=pytest.mark.slow),
+        pytest.param(3, 3, {}, marks=pytest.mark.slow),
+        pytest.param(6, 3, {"schedule": "1f1b"}, marks=pytest.mark.slow),
     ],
 )
 def test_training_follows_eager_with_tied_weights_and_uneven_padding(gpus, replicas, options):
@@ -65,6 +65,7 @@ def test_stock_models(name):
     assert_step_matches(pipe, reference, **inputs)
 
 
+@pytest.mark.slow
 def test_skips_frozen_layers_and_late_inputs():
     pipe, reference = compile_with_reference(Tangle(), 6, replicas=2, microbatches=2, schedule="interleaved")
     for count in (9, 3):
@@ -96,6 +97,7 @@ def test_every_round_of_a_reduction_keeps_all_replicas_busy(count):
         )
 
 
+@pytest.mark.slow
 def test_dropout_is_that_of_one_pipeline_with_the_same_microbatches():
     model, batch, gradients = TiedLM(dropout=0.5), text(8), []
     for gpus, replicas in ((2, 1), (4, 2)):

@@ -9,6 +9,7 @@ from torch import nn
 import pipecompile
 from tests.support.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
 from tests.support.models import WIDTH, Net, TiedLM, mlp, rows, text
+from tests.support.sweeps import sweep
 
 
 def test_step_with_scales_the_gradients_and_gathers_outputs():
@@ -62,7 +63,7 @@ AXES = {
 }
 
 
-@pytest.mark.parametrize("is_given", [False, True])
+@pytest.mark.parametrize("is_given", sweep([False, True], quick=1))
 @pytest.mark.parametrize("name", AXES)
 def test_inputs_whose_rows_are_elsewhere_or_nowhere(name, is_given):
     body, extra, axis = AXES[name]
@@ -104,7 +105,7 @@ def test_a_batch_encoding_as_keywords_and_as_one_argument():
     check(TiedLM(), **transformers.BatchEncoding(text()))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", sweep([torch.float16, torch.bfloat16], quick=1))
 def test_the_autocast_option(dtype):
     pipe, reference = compile_with_reference(TiedLM(), 3, microbatches=3, autocast=dtype)
     for _ in range(2):

@@ -18,6 +18,8 @@ from tests.support.eager import (
     gradients_of,
 )
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
+from tests.support.resuming import QUICK
+from tests.support.sweeps import sweep
 
 
 def two_groups(model):
@@ -70,7 +72,7 @@ def train_both(pipe, reference, ours, theirs, steps=3):
     assert_same_tensors(pipe.state_dict(), reference.state_dict())
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", sweep(OPTIMIZERS, quick=lambda name: name in ("AdamW", "custom")))
 def test_training_follows_eager_with_tied_weights(name):
     pipe, reference = compile_with_reference(model := TiedLM(), 3)
     before = copy.deepcopy(model.state_dict())
@@ -114,8 +116,15 @@ def swap(model):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda model: setattr(model, "c", nn.Sequential(model.c)), swap, lambda model: prune.identity(model.c, "weight")],
-    ids=["wrapped", "swapped", "pruned"],
+    sweep(
+        [
+            swap,
+            lambda model: setattr(model, "c", nn.Sequential(model.c)),
+            lambda model: prune.identity(model.c, "weight"),
+        ],
+        quick=1,
+    ),
+    ids=["swapped", "wrapped", "pruned"],
 )
 def test_a_renamed_parameter_keeps_its_value_its_gradient_and_its_optimizer_state(change):
     pipe, reference = compile_with_reference(model := mlp(), 3)
@@ -140,6 +149,7 @@ def test_parameters_made_from_stale_ones_warn():
         pipe.step(rows())
 
 
+@pytest.mark.slow
 def test_reading_gradients_between_steps_counts_nothing_twice():
     pipe, reference = compile_with_reference(TiedLM(), 3)
     for _ in range(3):
@@ -203,7 +213,7 @@ def test_stepping_a_plain_optimizer_raises(wrapped):
 
 
 def trained(model):
-    pipe = pipecompile.compile(model, 2)
+    pipe = pipecompile.compile(model, 2, **QUICK)
     optimizer = pipe.optimizer(optim.SGD(model.parameters(), lr=0.1))
     pipe.step(rows())
     optimizer.step()
@@ -220,7 +230,7 @@ def test_zeroing_the_models_gradients_instead_warns():
         pipe.step(rows())
 
 
-@pytest.mark.parametrize("use", [lambda model: model(rows()), nn.Module.state_dict, copy.deepcopy])
+@pytest.mark.parametrize("use", sweep([lambda model: model(rows()), nn.Module.state_dict, copy.deepcopy], quick=1))
 def test_using_the_stale_model_warns_once(use):
     pipe, _ = trained(model := mlp())
     pipe.step(rows(1))
@@ -275,7 +285,7 @@ def test_state_dict_has_the_models_keys_and_is_a_copy():
         pipe.step(**text())
 
 
-@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("started", sweep([True, False], quick=1))
 def test_load_state_dict_is_all_or_nothing(started):
     pipe, other = pipecompile.compile(model := TiedLM(), 3), TiedLM()
     if started:
