@@ -99,7 +99,7 @@ class Conversion(DeferredTensor):
             else call
             for call in self.calls
         )
-        values = replace(self, calls=calls)._run(blank=0)
+        values = replace(self, calls=calls).evaluate(blank=0)
         if len(values) > 1:  # safetensors refuses tensors that share memory
             values = [value.clone(memory_format=torch.contiguous_format) for value in values]
         return {key: value.contiguous() for key, value in zip(self.outputs, values, strict=True)}
