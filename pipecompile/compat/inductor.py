@@ -6,6 +6,7 @@ directly, without Dynamo and AOTAutograd, which would turn each in-place sum int
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -102,10 +103,27 @@ def lower(module: GraphModule, examples: Sequence[Any]) -> BoxedFunction:
 
     module.graph.eliminate_dead_code()
     module.recompile()
+    _store_once(module.graph)
     output = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
     with V.set_fake_mode(torch._guards.TracingContext.get().fake_mode):
         return compile_fx_inner(module, examples, is_inference=True)
+
+
+def _store_once(graph: Graph) -> None:
+    """Have each value that leaves the generated code stored where it is made, with its strides, as in eager mode.
+
+    Otherwise Inductor may compute it anew for each view that it hands out. That takes more memory than was planned, and
+    the copies may differ in the last bit.
+    """
+    for reader in graph.nodes:
+        if reader.op != "output" and getattr(reader.target, "namespace", "aten") in ("aten", "prims"):
+            continue
+        for value in reader.all_input_nodes:
+            while value.target is operator.getitem or getattr(value.target, "is_view", False):
+                value = value.all_input_nodes[0]
+            if value.op == "call_function":
+                value.meta["inductor_realize_to_strides"] = True
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

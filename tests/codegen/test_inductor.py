@@ -16,7 +16,7 @@ from pipecompile.runtime import executor, inductor
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.gpu import needs_gpu
 from tests.support.inductor import fused, graphs, hidden, real_kernels  # noqa: F401
-from tests.support.models import WIDTH, Tangle, around, rows, tangled_batch, text
+from tests.support.models import WIDTH, Net, Tangle, around, rows, tangled_batch, text
 from tests.support.zoo import ZOO
 
 # ruff: noqa: F811
@@ -154,8 +154,9 @@ def test_compiled_kernels_around_complex_operators_and_selections(real_kernels):
         pairs = torch.view_as_complex((h.sin() * 2).reshape(-1, WIDTH // 2, 2))
         return torch.view_as_real(pairs * pairs.conj().exp()).flatten(1).sin() * 2
 
-    pipe, reference = compile_with_reference(around(middle), 1, microbatches=2, backend="inductor")
-    assert_step_matches(pipe, reference, rows(6))
+    model = Net(lambda net, x, mask: net.b(middle(net, net.a(x))[mask]).sin().mul(3).sum())
+    pipe, reference = compile_with_reference(model, 1, microbatches=3, backend="inductor")
+    assert_step_matches(pipe, reference, rows(9), torch.tensor([1, 1, 0, 0, 0, 0, 1, 1, 1]).bool())
 
 
 def test_a_missing_compiler_is_named_with_the_way_out(real_kernels, monkeypatch):
@@ -259,15 +260,13 @@ def test_eager_modules_assertions_and_forward_only(graphs):
         pipe.step(x * torch.nan)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("reduction", ["mean", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sum", "none"))])
 def test_the_gradient_of_a_loss_with_class_weights_and_an_ignored_class(graphs, reduction):
     def body(net, x, labels):
         weights = torch.arange(1.0, WIDTH + 1)
         return nn.functional.cross_entropy(net.a(x), labels, weights, ignore_index=2, reduction=reduction).sum()
 
-    model = around(None)
-    model.body = body
-    pipe, reference = compile_with_reference(model, 1, microbatches=2, backend="inductor")
+    pipe, reference = compile_with_reference(Net(body), 1, microbatches=2, backend="inductor")
     assert_step_matches(pipe, reference, rows(6), torch.tensor([0, 2, 7, 2, 3, 1]))
     assert graphs and "nll_loss_backward" not in hidden(graphs)
 
