@@ -24,7 +24,7 @@ from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError, PipeCompileError, RankError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.eager import Seeds
+from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.graph import LOSS_GRADIENT, ctx_key, is_eager
 from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
@@ -89,9 +89,8 @@ class Runner:
 
     def _index_check(self, executable: Executable, key: int) -> IndexCheck:
         if key not in self._index_checks:
-            self._index_checks = {
-                each: check for each, check in self._index_checks.items() if each in self._loaded.values()
-            }
+            for dropped in self._index_checks.keys() - self._loaded.values():
+                del self._index_checks[dropped]
             self._index_checks[key] = IndexCheck(executable)
         return self._index_checks[key]
 
@@ -110,13 +109,7 @@ class Runner:
         depth = executable.plan.ranks
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
-        if (calls := executable.staged.trace.joint.eager) and executable is not self._adopted:
-            stages = list(zip(executable.staged.stages, executable.plan.placement, strict=True))
-            homes = {(ctx_key(node), rank) for stage, rank in stages for node in stage.nodes() if is_eager(node)}
-            self._cluster.call(
-                Rank.adopt_modules, lambda rank: ({name: calls[name] for name, at in homes if at == rank % depth},)
-            )
-            self._adopted = executable
+        self._adopt_eager_modules(executable)
         readers = executable.ranks_using(Op.INPUT)
         sizes: dict[str, Any] = {symbol.name: size for symbol, size in {**batch.sizes, **batch.counts}.items()}
         self._precompiler.prepare(executable, key, sizes)
@@ -132,24 +125,40 @@ class Runner:
 
         return share
 
+    def _adopt_eager_modules(self, executable: Executable) -> None:
+        """Send each rank the modules that it runs eagerly, unless it has those of this executable."""
+        calls, plan = executable.staged.trace.joint.eager, executable.plan
+        if not calls or executable is self._adopted:
+            return
+        by_rank: list[dict[str, EagerCall]] = [{} for _ in range(plan.ranks)]
+        for stage, rank in zip(executable.staged.stages, plan.placement, strict=True):
+            for node in filter(is_eager, stage.nodes()):
+                by_rank[rank][ctx_key(node)] = calls[ctx_key(node)]
+        self._cluster.call(Rank.adopt_modules, lambda rank: (by_rank[rank % plan.ranks],))
+        self._adopted = executable
+
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
         self._cluster.agree(lambda: agreement.of_code(executable))
         targets = {node.target: None for stage in executable.staged.stages for node in stage.nodes()}
-        if foreign := [ForeignOperator.of(each) for each in targets if getattr(each, "namespace", "aten") != "aten"]:
+        foreign = [ForeignOperator.of(target) for target in targets if getattr(target, "namespace", "aten") != "aten"]
+        if foreign:
             self._cluster.call(Rank.register, lambda rank: (foreign,))
         self._weights.place(executable)
 
         readers, all_constants = executable.ranks_using(Op.CONSTANT), executable.staged.trace.constants
         constants = self._cluster.from_first(lambda: {name: all_constants[name] for name in readers})
-        drop = [self._loaded.pop(old) for old in list(self._loaded)[: max(0, len(self._loaded) + 1 - MAX_LOADED)]]
+        drop = []
+        while len(self._loaded) >= MAX_LOADED:
+            oldest = next(iter(self._loaded))
+            drop.append(self._loaded.pop(oldest))
         key, depth = next(self._keys), executable.plan.ranks
         self._cluster.call(
             Rank.load,
             lambda rank: (
                 key,
                 programs[rank % depth],
-                {n: constants[n] for n in readers if rank % depth in readers[n]},
+                {name: constants[name] for name in readers if rank % depth in readers[name]},
                 drop,
             ),
         )

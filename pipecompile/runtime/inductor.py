@@ -77,7 +77,7 @@ class BlockKernels:
         except Exception as error:
             name = self._function.__name__
             _check_compiler(name, self._device)
-            self.warning = f"Inductor could not compile the block {name}, so it runs uncompiled: {_first_line(error)}"
+            self.warning = f"Inductor failed on the block {name}, so it runs uncompiled: {_first_line(error)}"
 
 
 _SHARED: WeakValueDictionary[tuple[str, torch.device], BlockKernels] = WeakValueDictionary()
