@@ -30,7 +30,7 @@ _TRAINING = {
     **dict.fromkeys(("gradient_norms", "scale_gradients", "zero_grad", "catch_up"), "work on the gradients"),
     **dict.fromkeys(("fetch", "store"), "copying weights or buffers"),  # in chunks; a step may do it for its buffers
     "step_optimizer": "the optimizer's step",
-    **dict.fromkeys(("move", "reduce_gradients", "broadcast"), "an exchange of weights or gradients"),
+    **dict.fromkeys(("reduce_gradients", "broadcast"), "an exchange of weights or gradients"),
     "open_connections": "connecting to the other ranks",
 }
 """The commands of a training loop, each with the words for it in a message."""

@@ -26,7 +26,7 @@ def test_remembered_calls_give_the_graph_and_guards_of_fresh_ones(monkeypatch, m
     model, traces = around(lambda net, h: middle(net, middle(net, h))), []
     for _ in range(2):
         pipe = pipecompile.compile(model, 1, example_inputs=rows(), hardware="a100")
-        trace = pipe._compiler._entries[0].trace
+        trace = pipe._inspected().staged.trace
         traces.append((pipe.stages[0].code, [info(node).type for node in body(trace.joint.graph)], trace.guards))
         monkeypatch.setattr(ShapeCache, "_key", lambda *call: None)
     assert traces[0] == traces[1]
