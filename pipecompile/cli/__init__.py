@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 import sys
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(json.dumps(pipe.report_data(), indent=1) if options.json else pipe.report(), file=stdout, flush=True)
             if options.out is not None:
                 _write(pipe, checked_path(options.out, "folder"), options)
+            if arguments is None:  # the process is about to end, and collecting its graphs would take seconds
+                gc.freeze()
     except (PipeCompileError, ValueError, TypeError, OSError) as error:
         _say("error", error)
         return MISTAKE
