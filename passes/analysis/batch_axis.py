@@ -15,6 +15,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 from torch.fx import Node
 
 from pipecompile.ir.ctx import Op
@@ -39,7 +40,7 @@ from pipecompile.ops.running_statistics import is_pooled
 from pipecompile.passes.analysis.axis_rules import ADDITIVE
 from pipecompile.passes.analysis.follow_axis import keeps_partial, result_placement
 from pipecompile.passes.analysis.index_rules import GroupSizes, routed_placement
-from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard
+from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard, quotient
 
 
 class OnlyIn(enum.Enum):
@@ -82,8 +83,25 @@ class BatchPlacements:
             sinks = [sink for sink in sinks if ctx_op(sink) is Op.ACCUMULATE or ctx_key(sink) == 0]
         self._urgent = set(ancestors(sinks))
         """What the loss and the gradients need, which therefore cannot wait for the epilogue."""
+        self._interleaved_sizes: set[sympy.Expr] = set()
+        """Those of the dimensions in which the rows are not outermost, such as s*b from flattening [s, b]."""
+        self._guessed: set[Node] = set()
+        """The gradients with a dimension of such a size, in which no rule says where the rows lie."""
         for node in nodes:
-            self.of[node] = self._place(node)
+            placement = self.of[node] = self._place(node)
+            if isinstance(placement, Shard):
+                self._note_layout(node, placement)
+
+    def _note_layout(self, node: Node, placement: Shard) -> None:
+        """A guess is handed on until the rows have a dimension to themselves again."""
+        reads_guess = not self._guessed.isdisjoint(operands(node))
+        if placement.outer == 1 and not reads_guess:
+            return
+        sizes = {result.shape[dim] for result in result_types(node) for dim in BATCH_AXIS.dims(result)}
+        if placement.outer != 1:
+            self._interleaved_sizes |= sizes
+        if reads_guess and not all(size.is_Symbol for size in sizes):
+            self._guessed.add(node)
 
     def _place(self, node: Node) -> BatchPlacement:
         given = {operand: self.of[operand] for operand in operands(node)}
@@ -155,9 +173,24 @@ class BatchPlacements:
         if not result_types(node):
             return REPLICATE  # an assertion, which holds for the batch if it holds for each part
         if info(node).by_autograd:
-            return _place_derivative(node, sharded)
+            return self._place_derivative(node, sharded)
+        if not self._guessed.isdisjoint(sharded) and _unmerges(node, sharded):
+            return None  # a hook or a custom backward, which may take another axis for the rows
         placement = result_placement(node, sharded, BATCH_AXIS)
         return PARTIAL if placement is not None and not gives_rows else placement
+
+    def _place_derivative(self, node: Node, sharded: Mapping[Node, Shard]) -> Placement | None:
+        """The derivative of operators that keep rows apart keeps them apart too, whatever it is made of."""
+        if not _has_rows(node):
+            return PARTIAL
+        if (placement := result_placement(node, sharded, BATCH_AXIS)) is not None:
+            return placement
+        result = next(filter(BATCH_AXIS.dims, result_types(node)))
+        if (dim := BATCH_AXIS.dim(result)) is None:
+            return None
+        if result.shape[dim] in self._interleaved_sizes:
+            self._guessed.add(node)
+        return Shard(dim)
 
     def _place_extra_result(self, node: Node) -> BatchPlacement | None:
         """A result without rows is a weight's gradient in the backward pass, and a seed or the like otherwise."""
@@ -224,14 +257,13 @@ class BatchPlacements:
         return any(map(ctx_op, ancestors(term for term in others if not _is_gradient(term))))
 
 
-def _place_derivative(node: Node, sharded: Mapping[Node, Shard]) -> Placement | None:
-    """The derivative of operators that keep rows apart keeps them apart too, whatever it is made of."""
-    if not _has_rows(node):
-        return PARTIAL
-    if (placement := result_placement(node, sharded, BATCH_AXIS)) is not None:
-        return placement
-    dim = BATCH_AXIS.dim(next(filter(BATCH_AXIS.dims, result_types(node))))
-    return None if dim is None else Shard(dim)
+def _unmerges(node: Node, sharded: Mapping[Node, Shard]) -> bool:
+    """Whether a reshape takes apart the dimension that holds the rows."""
+    dim = BATCH_AXIS.dim(tensor_type(node)) if op_name(node) == "reshape" else None
+    if dim is None:
+        return False
+    ((source, layout),) = sharded.items()
+    return quotient(tensor_type(node).shape[dim], tensor_type(source).shape[layout.dim]) is None
 
 
 def _description(node: Node) -> str:

@@ -123,6 +123,25 @@ def test_rows_mixed(name):
         assert_step_matches(pipe, reference, rows(8, 8))
 
 
+def hooked_when_flat(h, hook):
+    """The gradient that the hook gets has the length outermost, and comes from an operator without a rule."""
+    flat = h.transpose(0, 1).flatten(0, 1).sin()
+    flat.register_hook(hook)
+    return F.layer_norm(flat, [WIDTH]).view(h.shape[1], -1, WIDTH).transpose(0, 1)
+
+
+def test_a_hook_that_takes_the_length_for_the_rows_mixes_them():
+    model = around(
+        lambda net, h: hooked_when_flat(h, lambda gradient: gradient.view(-1, h.shape[1], WIDTH).flip(1).flatten(0, 1))
+    )
+    with pytest.warns(pipecompile.PipeCompileWarning, match="reshape at .*one micro-batch"):
+        assert_step_matches(*compile_with_reference(model, 2), rows(6, 5))
+
+
+def test_a_hook_that_leaves_the_flat_dimension_alone_is_split():
+    check(around(lambda net, h: hooked_when_flat(h, lambda gradient: gradient.flip(1))), rows(6, 5))
+
+
 def test_a_learned_table_per_row_is_not_split():
     model = around(lambda net, h: h + net.table[: h.shape[0]], table=nn.Parameter(torch.randn(20, WIDTH)))
     with pytest.warns(pipecompile.PipeCompileWarning, match="slice at"):
