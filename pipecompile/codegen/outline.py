@@ -14,6 +14,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from pipecompile.codegen.block_names import block_names
 from pipecompile.codegen.bundles import MIN_BUNDLE, SAVES, SavedBundle, saved_bundles
 from pipecompile.codegen.layers import (
     MIN_OPERATORS,
@@ -23,7 +24,7 @@ from pipecompile.codegen.layers import (
     split_into_runs,
     with_parts_after_makers,
 )
-from pipecompile.codegen.variables import Names, block_name, layer_class, mark, parameter_name, unused
+from pipecompile.codegen.variables import Names, mark, parameter_name
 from pipecompile.ir.block import Block, BlockCall, Bundle, OutlinedStage, unbundled
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import (
@@ -63,6 +64,8 @@ class _Call:
     results: tuple[Node | Bundle, ...]
     loaded: Sequence[SavedBundle]
     saved: Sequence[SavedBundle]
+    names: Names
+    """Its stage's."""
 
     def key(self) -> Hashable:
         """Calls with equal keys share a function."""
@@ -77,9 +80,9 @@ class _Call:
 
 
 def outline_blocks(
-    stage: StageGraphs, symbols: Sequence[sympy.Symbol], gradient_dtypes: Mapping[str, torch.dtype] | None = None
-) -> OutlinedStage:
-    """Make each layer, and what lies between layers, a call of a block. Equal layers call the same one.
+    stages: Sequence[StageGraphs], symbols: Sequence[sympy.Symbol], gradient_dtypes: Mapping[str, torch.dtype]
+) -> list[OutlinedStage]:
+    """Make each layer, and what lies between layers, a call of a block. Equal layers call the same one, in any stage.
 
     h = relu(mm(x, weight("0.w"))); save("h", h); y = relu(mm(h, weight("1.w"))); send("y", y)
     becomes   h = layer(x, weight("0.w")); save("h", h); y = layer(h, weight("1.w")); send("y", y)
@@ -87,32 +90,48 @@ def outline_blocks(
     The operators keep their order. A send, a recv, a random operator and an eager module each end a block.
     `gradient_dtypes` only serves to give the gradients that blocks add into their right types.
     """
-    graphs = {phase: _adding_in_place(graph, gradient_dtypes or {}) for phase, graph in stage.graphs.items()}
-    layers = find_layers([node for node in body(graphs[Phase.F]) if not ctx_op(node)])
-    runs = {phase: list(_runs(graph, layers)) for phase, graph in graphs.items()}
-    run_of = {node: run for phase in graphs for run in runs[phase] for node in run.nodes}
-    bundles = saved_bundles(graphs, run_of)
-    calls = {run: _call(run, phase, bundles) for phase in graphs for run in runs[phase]}
+    forward = [node for stage in stages for node in body(stage.graphs[Phase.F]) if not ctx_op(node)]
+    layers = find_layers(forward)
+    divided = [_DividedStage(stage, layers, gradient_dtypes) for stage in stages]
+    groups = _equal_calls([call for stage in divided for call in stage.calls])
 
-    equal_calls: dict[Hashable, list[_Call]] = defaultdict(list)
-    lengths = Counter((call.phase, len(call.run.nodes)) for call in calls.values())
-    for call in calls.values():
-        may_repeat = lengths[call.phase, len(call.run.nodes)] > 1
-        equal_calls[call.key() if may_repeat else call].append(call)
-    names = Names(graphs.values())
-    blocks: dict[str, Block] = {}
+    names = block_names([(group[0].phase, [call.run for call in group]) for group in groups], forward)
     block_of: dict[_Call, Block] = {}
-    for group in equal_calls.values():
-        run = group[0].run
-        is_repeated = run.module and len(group) > 1
-        kind = layer_class(run.module, body(graphs[Phase.F])) if is_repeated else None
-        name = unused(block_name(run, group[0].phase, kind), blocks)
-        blocks[name] = _block(name, group, symbols, names)
-        block_of.update(dict.fromkeys(group, blocks[name]))
+    for name, group in zip(names, groups, strict=True):
+        block_of.update(dict.fromkeys(group, _block(name, group, symbols)))
+    return [stage.outlined(block_of) for stage in divided]
 
-    call_of = {node: calls[run] for node, run in run_of.items()}
-    outlined = {phase: _Caller(graph, call_of, block_of, bundles, names).build() for phase, graph in graphs.items()}
-    return OutlinedStage(stage.index, outlined, tuple(blocks.values()))
+
+class _DividedStage:
+    """A stage, with the calls that are to replace its operators."""
+
+    def __init__(self, stage: StageGraphs, layers: frozenset[str], gradient_dtypes: Mapping[str, torch.dtype]) -> None:
+        self._index = stage.index
+        self._graphs = {phase: _adding_in_place(graph, gradient_dtypes) for phase, graph in stage.graphs.items()}
+        self._names = Names(self._graphs.values())
+        runs = {run: phase for phase, graph in self._graphs.items() for run in _runs(graph, layers)}
+        self._bundles = saved_bundles(self._graphs, {node: run for run in runs for node in run.nodes})
+        self.calls = [_call(run, phase, self._bundles, self._names) for run, phase in runs.items()]
+
+    def outlined(self, block_of: Mapping[_Call, Block]) -> OutlinedStage:
+        call_of = {node: call for call in self.calls for node in call.run.nodes}
+        graphs = {}
+        for phase, graph in self._graphs.items():
+            graphs[phase] = _Caller(graph, call_of, block_of, self._bundles, self._names).build()
+        own_calls: dict[Block, list[BlockCall]] = defaultdict(list)
+        for call in self.calls:
+            own_calls[block_of[call]].append(BlockCall(call.run.module, (*unbundled(call.arguments), *call.run.nodes)))
+        blocks = tuple(replace(block, calls=tuple(calls)) for block, calls in own_calls.items())
+        return OutlinedStage(self._index, graphs, blocks)
+
+
+def _equal_calls(calls: Sequence[_Call]) -> list[list[_Call]]:
+    groups: dict[Hashable, list[_Call]] = defaultdict(list)
+    lengths = Counter((call.phase, len(call.run.nodes)) for call in calls)
+    for call in calls:
+        may_repeat = lengths[call.phase, len(call.run.nodes)] > 1  # a key takes time
+        groups[call.key() if may_repeat else call].append(call)
+    return list(groups.values())
 
 
 def _adding_in_place(source: Graph, dtypes: Mapping[str, torch.dtype]) -> Graph:
@@ -160,7 +179,7 @@ def _runs(graph: Graph, layers: frozenset[str]) -> Iterator[Run]:
                     yield run
 
 
-def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle]) -> _Call:
+def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle], names: Names) -> _Call:
     """Single tensors come first, then bundles of saved ones, then the weights and their gradients."""
     loaded = [bundle for bundle in bundles if bundle.reader is run]
     saved = [bundle for bundle in bundles if bundle.maker is run]
@@ -183,11 +202,11 @@ def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle]) -> _Call:
     results: list[Node | Bundle] = [node for node in own if not inside.issuperset(node.users)]
     for bundle in saved:
         results.append(Bundle(f"for_{bundle.loaded_in.name}", tuple(operands(save)[0] for save in bundle.saves)))
-    return _Call(run, phase, (*singles, *lists), tuple(results), loaded, saved)
+    return _Call(run, phase, (*singles, *lists), tuple(results), loaded, saved, names)
 
 
-def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol], names: Names) -> Block:
-    first = calls[0]
+def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol]) -> Block:
+    first, names = calls[0], calls[0].names
     layers = [call.run.module for call in calls]
     variables: dict[Node, str] = {}
     for at, value in enumerate(first.arguments):
@@ -232,7 +251,7 @@ def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol], n
         needs_device=any(isinstance(value, torch.device) and value.type != "cpu" for value in constants),
         parameters=tuple(map(copied, first.arguments)),
         results=tuple(map(copied, first.results)),
-        calls=tuple(BlockCall(call.run.module, (*unbundled(call.arguments), *call.run.nodes)) for call in calls),
+        layer=first.run.module if len(calls) > 1 else "",
     )
 
 

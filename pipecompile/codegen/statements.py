@@ -179,10 +179,10 @@ class Statements:
         origin = info(node).origin
         if origin == before:
             return
-        if origin.modules != before.modules and before != Origin():
+        is_new_line = (origin.file, origin.line) != (before.file, before.line)
+        if is_new_line and origin.modules != before.modules and before != Origin():
             yield ""
         yield f"# {citation(replace(origin, modules=(relative_path(origin.module, self._layer),)))}"
-        is_new_line = (origin.file, origin.line) != (before.file, before.line)
         if is_new_line and not self._phase.is_backward and (text := source_line(origin)):
             yield f"#   {shortened(printable(text), MAX_COMMENT)}"
 

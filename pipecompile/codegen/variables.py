@@ -1,4 +1,4 @@
-"""Short names for the variables and functions of generated code. The comment above a line gives the module's path."""
+"""Short names for the variables of generated code. The comment above a line gives the module's full path."""
 
 from __future__ import annotations
 
@@ -11,15 +11,12 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from pipecompile.codegen.layers import Run
 from pipecompile.ir.ctx import SOURCES, Op
-from pipecompile.ir.graph import Origin, Phase, ctx_key, ctx_op, info, operands
+from pipecompile.ir.graph import Origin, ctx_key, ctx_op, info, operands
 from pipecompile.ir.operators import is_getitem, is_view, schema, storage_of
 from pipecompile.passes.analysis.value_names import identifier, is_reserved, operator_word
 
 _ASSIGNMENT = re.compile(r"([A-Za-z]\w*)\s*[-+*/]?=(?!=).*[^,]")
-_CLASS = re.compile(r"class (\w+)")
-_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 LOOK_AHEAD = 16
 """Operators that a function called within a line, such as an activation, is taken to have at most."""
 
@@ -79,7 +76,7 @@ class Names:
 
     def _by_module(self, node: Node, name: str) -> str:
         maker = self._makers[node.name]
-        module = _tail(info(maker).origin.module, 1)
+        module = path_tail(info(maker).origin.module, 1)
         if is_view(maker) and info(storage_of(maker)).origin.module != info(maker).origin.module:
             return f"d_{module}_out" if info(maker).phase.is_backward else f"{module}_in"
         if module in name:
@@ -93,7 +90,7 @@ def parameter_name(arguments: Sequence[Node], layers: Sequence[str], names: Name
     if ctx_op(first) in SOURCES:
         return names.of(first)
     is_own = all(layer in info(node).origin.modules for node, layer in zip(arguments, layers, strict=True))
-    if is_own or len(set(arguments)) == 1:
+    if is_own or all(node.name == first.name for node in arguments):
         return names.of(first)
     return "d_out" if _is_gradient(first) else "x"
 
@@ -101,33 +98,6 @@ def parameter_name(arguments: Sequence[Node], layers: Sequence[str], names: Name
 def _is_gradient(node: Node) -> bool:
     """A value that is loaded has the phase of its reader, but the name that its maker gave it."""
     return info(node).phase.is_backward and node.name.startswith("d_")
-
-
-def block_name(run: Run, phase: Phase, layer_class: str | None) -> str:
-    """As in `llama_decoder_layer_forward`, `layers_3_mlp_forward` or `norm_to_lm_head_forward`."""
-    return f"{identifier(layer_class or _span(run))}_{phase.value}"
-
-
-def layer_class(layer: str, forward: Iterable[Node]) -> str:
-    """The class whose lines a layer's own operators come from. Without such lines, the list that holds the layer."""
-    for origin in dict.fromkeys(info(node).origin for node in forward if info(node).origin.module == layer):
-        above = reversed(linecache.getlines(origin.file)[: origin.line])
-        header = next((line for line in above if line[0].isalpha()), "")
-        if match := _CLASS.match(header):
-            return _WORD_START.sub("_", match[1]).lower()
-    return _tail(layer, 1).rstrip("0123456789._") or "layer"
-
-
-def _span(run: Run) -> str:
-    """Within a layer, the innermost module that has all of a run's work. Elsewhere, its first module and its last."""
-    stacks = [info(node).origin.modules for node in run.nodes if not is_view(node)]
-    if run.module:
-        stacks = [stack for stack in stacks if run.module in stack] or [(run.module,)]
-        common = [module for module in stacks[0] if all(module in stack for stack in stacks)]
-        return f"{_tail(run.module, 1)}.{common[-1].removeprefix(run.module)}"
-    modules = [stack[-1] for stack in stacks if stack] or ["model"]
-    first, last = _tail(modules[0], 1), _tail(modules[-1], 1)
-    return first if first == last else f"{first}_to_{last}"
 
 
 def unused(wish: str, taken: Container[str]) -> str:
@@ -147,12 +117,12 @@ def _variable_name(description: str) -> str:
 
 def _description(node: Node) -> str:
     if ctx_op(node) in SOURCES:
-        return _tail(ctx_key(node), 2) + ("_grad" if ctx_op(node) is Op.GRAD else "")
+        return path_tail(ctx_key(node), 2) + ("_grad" if ctx_op(node) is Op.GRAD else "")
     if ctx_op(node) in (Op.RECV, Op.LOAD, Op.PREPARED):
         return node.name
     maker = operands(node)[0] if is_getitem(node) else node
     reads_weight = any(ctx_op(storage_of(operand)) is Op.WEIGHT for operand in operands(maker))
-    word = (_tail(info(node).origin.module, 1) if reads_weight else "") or operator_word(node)
+    word = (path_tail(info(node).origin.module, 1) if reads_weight else "") or operator_word(node)
     word = operator_word(node) if word[0].isdigit() else word
     if not info(node).phase.is_backward and (given := _assigned_name(node) or _result_name(node)):
         return given
@@ -161,7 +131,7 @@ def _description(node: Node) -> str:
     return f"d_{word}" if info(node).phase.is_backward else word
 
 
-def _tail(path: str, length: int) -> str:
+def path_tail(path: str, length: int) -> str:
     """The last parts of a dotted name. An index does not count as one."""
     parts = path.split(".")
     named = [at for at, part in enumerate(parts) if not part.isdigit()]

@@ -27,7 +27,7 @@ from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.codegen.fusion import block_specs
 from pipecompile.codegen.outline import outline_blocks
-from pipecompile.codegen.stage_code import stage_source
+from pipecompile.codegen.stage_code import stage_sources
 from pipecompile.compiler.cost_model import microbatch_sizes
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
 from pipecompile.compiler.microbatches import fixed_microbatches, planned_microbatches
@@ -36,6 +36,7 @@ from pipecompile.compiler.strategy import Strategy, choose_strategy
 from pipecompile.compiler.trace_cache import TraceCache
 from pipecompile.compiler.tracing import best_trace
 from pipecompile.errors import warn
+from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.replicas import Replicas, sizes_for_replica
 from pipecompile.ir.sizes import Sizes
@@ -137,14 +138,13 @@ class Compiler:
         _progress.info("generating the stages' code")
         joint = with_shards(trace.joint, strategy.splits)
         stages, channels = stage_graphs(joint, strategy.plan, sizes)
-        symbols, gradient_dtypes = list(joint.sizes), gradient_dtypes_by_shard(trace, strategy)
-        code, blocks = [], {}
-        for stage in stages:
-            outlined = outline_blocks(stage, symbols, gradient_dtypes)
-            code.append(stage_source(outlined, symbols))
-            if self._options.backend == "inductor":
-                blocks |= block_specs(stage, outlined.blocks)
-        return Staged(trace, training, strategy, stages, channels, tuple(code), blocks)
+        symbols = list(joint.sizes)
+        outlined = outline_blocks(stages, symbols, gradient_dtypes_by_shard(trace, strategy))
+        blocks: dict[tuple[int, str], BlockSpec] = {}
+        if self._options.backend == "inductor":
+            for stage, calling in zip(stages, outlined, strict=True):
+                blocks |= block_specs(stage, calling.blocks)
+        return Staged(trace, training, strategy, stages, channels, stage_sources(outlined, symbols), blocks)
 
     def _schedule(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
         """Step 6."""

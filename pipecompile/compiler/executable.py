@@ -10,6 +10,7 @@ import torch
 
 from pipecompile.capture.trace import Trace
 from pipecompile.codegen.rank_code import rank_source
+from pipecompile.codegen.stage_code import StageSources
 from pipecompile.compiler.strategy import Strategy
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.fusion import BlockSpec
@@ -32,7 +33,7 @@ class Staged:
     strategy: Strategy
     stages: tuple[StageGraphs, ...]
     channels: tuple[Channel, ...]
-    code: tuple[str, ...]
+    code: StageSources
     blocks: dict[tuple[int, str], BlockSpec]
     """The functions in that code which Inductor compiles, by stage and name."""
 
@@ -88,7 +89,8 @@ def rank_programs(
         Program(
             rank=rank,
             code=rank_source(rank, plan, instructions[rank]),
-            stage_code={stage: code for stage, code in enumerate(staged.code) if plan.placement[stage] == rank},
+            stage_code={stage: code for stage, code in enumerate(staged.code.stages) if plan.placement[stage] == rank},
+            block_code=staged.code.blocks,
             blocks={key: spec for key, spec in staged.blocks.items() if plan.placement[key[0]] == rank},
             channels={channel.name: channel for channel in staged.channels},
             placement=plan.placement,

@@ -51,7 +51,7 @@ def of_optimizer(
 def of_code(executable: Executable) -> dict[str, object]:
     """Line by line, under the place in the model that each comes from."""
     facts: dict[str, object] = {"call": COMPILING}
-    for stage, code in enumerate(executable.staged.code):
+    for stage, code in enumerate(executable.staged.code.listings):
         place = "the model"
         for number, line in enumerate(code.splitlines(), 1):
             if line.startswith("    # ") and not line.startswith("    #  "):

@@ -14,15 +14,16 @@ from pipecompile.export.report.summary import cost_sizes
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes import prepare_graph, stage_graphs, with_shards
-from pipecompile.runtime.loader import rank_file, stage_file
+from pipecompile.runtime.loader import BLOCKS_FILE, rank_file, stage_file
 from pipecompile.utils.files import Once, drafting, write_text
 
 PLAN_FILE = "plan.json"
 
 
 def by_file(executable: Executable) -> dict[str, str]:
-    """The stages' sources, and then the ranks'."""
-    stages = {stage_file(index): code for index, code in enumerate(executable.staged.code)}
+    """The stages' sources, their blocks, and then the ranks'."""
+    stages = {stage_file(index): code for index, code in enumerate(executable.staged.code.stages)}
+    stages[BLOCKS_FILE] = executable.staged.code.blocks
     return stages | {rank_file(program.rank): program.code for program in executable.programs}
 
 

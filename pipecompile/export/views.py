@@ -28,8 +28,8 @@ class Stage:
         """The parameters that the stage uses. A tied one is listed, under its first name, by each stage that does."""
         self.pieces = tuple((shard.name, shard.rows) for shard in held if shard.rows is not None)
         """The shards of weights that the stage uses, each as the parameter's name and a range of its rows."""
-        self.code = executable.staged.code[index]
-        """The source of `graphs`, as the rank runs it."""
+        self.code = executable.staged.code.listings[index]
+        """The source of `graphs`, as the rank runs it: the stage's functions, and the blocks that they call."""
 
     @cached_property
     def graphs(self) -> dict[str, GraphModule]:

@@ -41,8 +41,10 @@ class Block:
     needs_device: bool
     parameters: tuple[Node | Bundle, ...]
     results: tuple[Node | Bundle, ...]
-    calls: tuple[BlockCall, ...]
-    """The nodes of `graph` have the origins of the first."""
+    layer: str
+    """If several calls share it, the layer of the first, whose origins the nodes of `graph` have."""
+    calls: tuple[BlockCall, ...] = ()
+    """Those in the stage that lists it."""
 
 
 @dataclass(frozen=True)

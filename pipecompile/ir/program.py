@@ -10,6 +10,9 @@ import torch
 
 from pipecompile.ir.fusion import BlockSpec
 
+BLOCKS_MODULE = "blocks"
+"""The generated module from which the stages' code imports its blocks."""
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -82,6 +85,8 @@ class Program:
     code: str
     """The source of `step(rank)`."""
     stage_code: Mapping[int, str]
+    block_code: str
+    """The source of the module BLOCKS_MODULE."""
     blocks: Mapping[tuple[int, str], BlockSpec]
     """The functions that Inductor compiles, by stage and name. The eager backend has none."""
     channels: Mapping[str, Channel]

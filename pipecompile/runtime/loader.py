@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import builtins
 import hashlib
 import linecache
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pipecompile.ir.program import Payload, Program
+from pipecompile.ir.program import BLOCKS_MODULE, Payload, Program
 from pipecompile.runtime.inductor import BlockKernels, compiled_function, kernels_for
+
+BLOCKS_FILE = f"{BLOCKS_MODULE}.py"
 
 
 class Progress(NamedTuple):
@@ -29,7 +33,11 @@ class LoadedProgram:
     def __init__(self, program: Program, constants: Mapping[str, Tensor]) -> None:
         self.program, self.constants = program, constants
         self.step = _execute(program.code, rank_file(program.rank), program.folder)["step"]
-        self.stages = {at: _execute(code, stage_file(at), program.folder) for at, code in program.stage_code.items()}
+        scope = {"__builtins__": _importing(_execute(program.block_code, BLOCKS_FILE, program.folder))}
+        self.stages = {
+            index: _execute(code, stage_file(index), program.folder, scope)
+            for index, code in program.stage_code.items()
+        }
         shapes = {payload.shape for channel in program.channels.values() for payload in channel.payloads}
         self._shapes = {shape: compile(shape, "<shape>", "eval") for shape in shapes}
         self._kernels: dict[tuple[int, str], BlockKernels] = {}
@@ -58,13 +66,23 @@ def rank_file(rank: int) -> str:
     return f"rank_{rank}.py"
 
 
-def _execute(source: str, name: str, folder: str | None) -> dict[str, Any]:
+def _importing(blocks: Mapping[str, Any]) -> dict[str, Any]:
+    """Builtins with which a stage imports this program's blocks. A process may hold several programs at once."""
+    module = SimpleNamespace(**blocks)
+
+    def import_module(name: str, *args: Any, **kwargs: Any) -> Any:
+        return module if name == BLOCKS_MODULE else __import__(name, *args, **kwargs)
+
+    return vars(builtins) | {"__import__": import_module}
+
+
+def _execute(source: str, name: str, folder: str | None, scope: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Code that has been exported bears its file's path, which is how a debugger matches a breakpoint to it."""
     filename = f"<pipecompile {hashlib.sha256(source.encode()).hexdigest()[:8]}>/{name}"
     with suppress(OSError):
         if folder is not None and Path(folder, name).read_bytes() == source.encode():
             filename = str(Path(folder, name))
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {}
+    namespace = dict(scope or {})
     exec(compile(source, filename, "exec"), namespace)
     return namespace

@@ -13,7 +13,7 @@ from types import FrameType
 Stack = Sequence[tuple[FrameType, int]]
 """Frames with their lines, outermost first."""
 
-_STAGE_FILE = re.compile(r"stage_\d+\.py")
+_STAGE_FILE = re.compile(r"(stage_\d+|blocks)\.py")
 _RANK_FILE = re.compile(r"rank_\d+\.py$")
 _COUNTER = re.compile(r"\b[a-z]\b")
 _CITATION, _SOURCE = "    # ", "    #   "
@@ -23,7 +23,7 @@ _LAYER = "<layer>"
 
 def model_line(stack: Stack) -> str | None:
     """The module, file and line that the running stage code comes from, and on a further line its source."""
-    stages = [at for at, (frame, _) in enumerate(stack) if _STAGE_FILE.fullmatch(_file(frame))]
+    stages = [at for at, (frame, _) in enumerate(stack) if _is_stage_code(frame)]
     if not stages:
         return None
     frame, number = stack[stages[-1]]
@@ -37,6 +37,11 @@ def model_line(stack: Stack) -> str | None:
     if citation.startswith(_LAYER) and len(stages) > 1:
         citation = citation.replace(_LAYER, _citation_above(*stack[stages[-2]]) or _LAYER, 1)
     return citation + source
+
+
+def _is_stage_code(frame: FrameType) -> bool:
+    """The user may have a blocks.py too, but generated code belongs to no module."""
+    return _STAGE_FILE.fullmatch(_file(frame)) is not None and not package(frame)
 
 
 def _citation_above(frame: FrameType, number: int) -> str | None:

@@ -68,6 +68,17 @@ def test_equal_layers_call_one_pure_function_in_each_phase():
         assert ("ctx" in {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}) == (name in PHASES)
 
 
+def test_stages_share_their_blocks_and_an_error_there_names_the_layer(tmp_path):
+    layers = [Lookup(0), Lookup(0), Lookup(9), Lookup(0)]
+    options = OPTIONS | {"split_at": ["layers.1", "layers.2", "layers.3"]}
+    pipe = pipecompile.compile(Stack(layers), 4, example_inputs=rows(6), **options)
+    assert all(block_calls(stage.code, "forward")["lookup_forward"] == 1 for stage in pipe.stages)
+    pipe.export_code(tmp_path)
+    assert "".join(file.read_text() for file in tmp_path.glob("*.py")).count("aten.embedding(") == 1
+    with pytest.raises(pipecompile.RankError, match=r"stage 2, .* at layers\.2\.table \(test_blocks"):
+        pipe.step(rows(6))
+
+
 def transposed_weight():
     layer = GatedLayer()
     layer.up.weight = nn.Parameter(layer.up.weight.detach().t().contiguous().t())
@@ -186,14 +197,18 @@ def test_an_offloaded_bundle_leaves_the_device_and_comes_back(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("layers", "ranks", "limit"), [(6, 1, 1000), pytest.param(32, 4, 4500, marks=pytest.mark.slow)]
+    ("layers", "ranks", "limit"), [(6, 1, 1000), pytest.param(32, 4, 3500, marks=pytest.mark.slow)]
 )
-def test_a_deep_llama_is_short(layers, ranks, limit):
+def test_a_deep_llama_is_short(layers, ranks, limit, tmp_path):
     model, inputs = ZOO["llama"](num_hidden_layers=layers)
     pipe = pipecompile.compile(model, ranks, example_inputs=inputs, **OPTIONS | {"schedule": "1f1b"})
-    assert sum(len(stage.code.splitlines()) for stage in pipe.stages) < limit
+    pipe.export_code(tmp_path)
+    assert (
+        sum(len(file.read_text().splitlines()) for file in [tmp_path / "blocks.py", *tmp_path.glob("stage_*.py")])
+        < limit
+    )
     for stage in pipe.stages:
-        assert block_calls(stage.code, "forward")["llama_decoder_layer_forward"] >= layers // ranks - 3
+        assert most_calls(stage.code, "forward") >= layers // ranks - 3
 
 
 class Lookup(nn.Module):

@@ -31,9 +31,13 @@ def pipe():
 def test_the_code_of_a_small_model_is_pinned(pipe, tmp_path):
     """After a deliberate change, copy the exported files over the fixtures, as *.txt."""
     pipe.export_code(tmp_path)
-    sources = {f"stage_{stage.index}": stage.code for stage in pipe.stages}
-    sources |= {f"rank_{program.rank}": program.code for program in pipe.ranks}
-    assert {file.stem: file.read_text() for file in tmp_path.glob("*.py")} == sources
+    sources = {file.stem: file.read_text() for file in tmp_path.glob("*.py")}
+    for stage in pipe.stages:
+        files = sources[f"stage_{stage.index}"] + sources["blocks"]
+        assert all(part in files for part in stage.code.split("\n\n\n")[1:])
+        exec(stage.code, namespace := {})  # it needs no other file
+        assert f"layers_{stage.index}_forward" in namespace
+    assert [program.code for program in pipe.ranks] == [sources["rank_0"], sources["rank_1"]]
     assert {file.stem: file.read_text() for file in PINNED.iterdir()} == sources
     assert pipecompile.Plan.load(tmp_path / "plan.json") == pipe.plan
 
@@ -50,8 +54,8 @@ def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
     batch, seen = torch.randn(16, 5, 4), []
     pipe.step(batch)  # the ranks have loaded the code before it is exported
     pipe.export_code(tmp_path)
-    file = tmp_path / "stage_1.py"
-    line = next(at for at, text in enumerate(file.read_text().splitlines(), 1) if "aten.relu(" in text)
+    file = tmp_path / "blocks.py"
+    line = max(at for at, text in enumerate(file.read_text().splitlines(), 1) if "aten.relu(" in text)
 
     class Debugger(bdb.Bdb):
         def user_line(self, frame):
@@ -77,17 +81,18 @@ def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_p
     pipe, reference = compile_with_reference(TiedLM(), 2)
     wrong = text() | {"labels": torch.full((6, 5), 99)}
     assert_step_matches(pipe, reference, **text())
-    last = f"stage_{len(pipe.stages) - 1}.py"
-    line = next(at for at, each in enumerate(pipe.stages[-1].code.splitlines(), 1) if "aten.nll_loss_forward" in each)
+    last = "blocks.py"
     for folder, is_edited in ((tmp_path / "a", False), (tmp_path / "b", True)):
         pipe.export_code(folder)
+        lines = (folder / last).read_text().splitlines()
+        line = next(at for at, code in enumerate(lines, 1) if "aten.nll_loss_forward" in code)
         if is_edited:
             (folder / last).write_text("raise SystemExit")
         with pytest.raises(
             pipecompile.RankError, match=rf'{last}", line {line}, in \w*forward\n.*nll_loss_forward'
         ) as caught:
             pipe.step(**wrong)
-        assert (str(folder) in str(caught.value)) != is_edited
+        assert (str(folder / last) in str(caught.value)) != is_edited
 
 
 def test_exports_replace_their_own_files_only(pipe, tmp_path):
@@ -95,7 +100,8 @@ def test_exports_replace_their_own_files_only(pipe, tmp_path):
     (tmp_path / "stage_7.py").write_text("mine")
     pipe.export_code(tmp_path)
     files = {file.name: file.read_text() for file in tmp_path.iterdir()}
-    assert set(files) == {"plan.json", "rank_0.py", "rank_1.py", "stage_0.py", "stage_1.py", "stage_7.py"}
+    own = {"plan.json", "rank_0.py", "rank_1.py", "stage_0.py", "stage_1.py", "blocks.py"}
+    assert set(files) == {*own, "stage_7.py"}
     (tmp_path / "rank_1.py").write_text("mine")
     with pytest.raises(ValueError, match=r"rank_1\.py exists and was not written by pipecompile"):
         pipe.export_code(tmp_path)

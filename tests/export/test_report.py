@@ -91,7 +91,8 @@ def test_the_page_has_every_task_and_all_code_and_needs_nothing_else(tmp_path):
     pipe.export_report(tmp_path / "new" / "report.html")
     page = Page((tmp_path / "new" / "report.html").read_text())
     assert page.count("rect") == len(pipe.plan.timeline) + len(profile.timeline) and "Measured" in page.text
-    assert all(each.code in page.text for each in (*pipe.stages, *pipe.ranks))
+    parts = [part for stage in pipe.stages for part in stage.code.split("\n\n\n")[1:]]  # after the imports
+    assert all(code in page.text for code in (*parts, *(rank.code for rank in pipe.ranks)))
     assert not page.count("script") and not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
     assert "url(" not in page.text and "memory (measured)" in pipe.report()
 

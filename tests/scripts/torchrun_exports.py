@@ -15,7 +15,8 @@ folder, x = root / f"rank {os.environ['RANK']}", torch.ones(4, 3)
 model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
 with pipecompile.compile(model, 2, loss_fn=nn.MSELoss(), hardware="h100", device="cpu") as pipe:
     pipe.export_code(folder)
-    assert (root / "rank 0" / "stage_1.py").read_text() == pipe.stages[1].code  # the others have waited
+    written = (root / "rank 0" / "stage_1.py").read_text()  # the others have waited
+    assert written.split("\n\n\n", 1)[1] in pipe.stages[1].code
     optimizer = pipe.optimizer(torch.optim.SGD(model.parameters(), lr=0.5))
     pipe.step(x, target=x)
     optimizer.step()
