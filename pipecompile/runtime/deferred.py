@@ -142,8 +142,6 @@ class DeferredTensor:
                 del storages[storage]
         return [real(view) for view in self.results]
 
-    _run = evaluate
-
 
 def file_stamp(path: str) -> tuple[int, int]:
     status = os.stat(path)
