@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -19,19 +19,19 @@ EqualCalls = Mapping[Node, Node]
 
 
 def find_equal_calls(nodes: Iterable[Node]) -> EqualCalls:
-    firsts: dict[Hashable, Node] = {}
+    firsts: dict[object, Node] = {}
     return {node: firsts.setdefault(_key(node), node) for node in nodes}
 
 
-def _key(node: Node) -> Hashable:
-    """All that a node's cost depends on."""
+def _key(node: Node) -> object:
+    """All that a node's cost depends on, as a hashable value."""
     if is_free(node):
         return None
     if is_eager(node):
         return node
     inputs = operands(node)
 
-    def describe(argument: Any) -> Hashable:
+    def describe(argument: Any) -> object:
         if isinstance(argument, Node):
             source = None
             if is_forward_state(argument, node):

@@ -226,6 +226,3 @@ class Simulation:
             events.append(task)
             events.extend(copies.pop((task.stage, task.microbatch), ()))
         return tuple(sorted(events, key=lambda event: event.end))
-
-
-Outcome = Simulation

@@ -9,7 +9,7 @@ inputs give the same plan. `until` is the total work at which a part of the sear
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 from random import Random
@@ -309,11 +309,11 @@ def best_of(simulations: Iterable[Simulation]) -> Simulation | None:
     return min(equals, key=_complexity, default=None)
 
 
-def _fastest_of_each(by_time: list[Simulation], group: Callable[[Simulation], Hashable]) -> list[Simulation]:
+def _fastest_of_each(by_time: list[Simulation], group: Callable[[Simulation], object]) -> list[Simulation]:
     return list({group(simulation): simulation for simulation in reversed(by_time)}.values())
 
 
-def _kind_of_start(start: Simulation) -> Hashable:
+def _kind_of_start(start: Simulation) -> tuple[Partition, type, bool]:
     """Starts that agree in this would anneal to much the same plan."""
     candidate = start.candidate
     return candidate.partition, type(candidate.order), candidate.fit_policy is None

@@ -61,10 +61,6 @@ class Stages(NamedTuple):
     switch: Ints
     """For each rank, the first of those that share its path to the host."""
 
-    @property
-    def redo(self) -> Floats:
-        return self.recompute
-
 
 class Times(NamedTuple):
     """The result of a simulation."""
