@@ -30,7 +30,7 @@ class ForwardState:
 
 
 @dataclass(frozen=True)
-class OperatorCall:
+class SyntheticCall:
     """A call with an `Operand` in the place of each tensor, until `with_tensors` makes them."""
 
     target: Any
@@ -38,11 +38,11 @@ class OperatorCall:
     kwargs: Any
     is_saved: bool = False
     """Whether its result outlives its task."""
-    forward: OperatorCall | None = None
+    forward: SyntheticCall | None = None
     """Makes the `ForwardState` among its arguments."""
 
     @classmethod
-    def of(cls, node: Node, sizes: Sizes) -> OperatorCall | None:
+    def of(cls, node: Node, sizes: Sizes) -> SyntheticCall | None:
         """None if no operands can be made that the operator is sure to accept."""
         chosen = valid_values(node, sizes)
         if chosen is None:
@@ -66,7 +66,7 @@ class OperatorCall:
         return cls(node.target, args, kwargs, is_saved(node), forward)
 
     @classmethod
-    def _accumulation(cls, node: Node, sizes: Sizes) -> OperatorCall:
+    def _accumulation(cls, node: Node, sizes: Sizes) -> SyntheticCall:
         """`ctx.accumulate` runs as `gradient.add_(term)`. A term may be expanded, but a gradient is not."""
         (term,) = operands(node)
         layout = tensor_type(term)
@@ -81,7 +81,7 @@ class OperatorCall:
         if self.forward is not None:
             yield from self.forward.operands()
 
-    def with_tensors(self, wanted: Callable[[Operand], bool] = lambda operand: True) -> OperatorCall:
+    def with_tensors(self, wanted: Callable[[Operand], bool] = lambda operand: True) -> SyntheticCall:
         """The call with real tensors for the wanted operands, and for the forward kernel's state."""
         results = self.forward.with_tensors().run() if self.forward is not None else ()
 
@@ -100,7 +100,7 @@ class OperatorCall:
 class OperatorBenchmark:
     """One call, timed again and again. Other calls run in between, and push what it holds out of the caches."""
 
-    def __init__(self, call: OperatorCall, device: torch.device, may_hold: bool) -> None:
+    def __init__(self, call: SyntheticCall, device: torch.device, may_hold: bool) -> None:
         """With `may_hold`, cold operands and a saved result stay allocated between runs, as they do in a step."""
         self._call, self._device = call, device
         self._may_hold = may_hold and device.type == "cpu"
@@ -125,7 +125,7 @@ class OperatorBenchmark:
         return seconds
 
 
-def bytes_needed(node: Node, call: OperatorCall, sizes: Sizes) -> int:
+def bytes_needed(node: Node, call: SyntheticCall, sizes: Sizes) -> int:
     """For a benchmark's operands and its results."""
     inputs = sum(operand.storage_elements * operand.dtype.itemsize for operand in call.operands())
     return inputs + sum(result.nbytes(sizes) for result in result_types(node))

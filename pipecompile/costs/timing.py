@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from pipecompile.costs.benchmark import OperatorBenchmark, OperatorCall, bytes_needed
+from pipecompile.costs.benchmark import OperatorBenchmark, SyntheticCall, bytes_needed
 from pipecompile.costs.cache import TimingCache
 from pipecompile.costs.conditions import as_on_a_rank, busy_neighbours, describe_machine, ranks_at_once
 from pipecompile.costs.corrections import Corrections
@@ -57,7 +57,7 @@ class _TimedCall:
     """What is timed for a node: its own call, or a smaller one."""
 
     node: Node
-    call: OperatorCall
+    call: SyntheticCall
     key: str
     """Its name in the cache."""
     estimate: float
@@ -106,7 +106,7 @@ def _call_to_time(node: Node, sizes: Sizes, nominal: Hardware, most_bytes: int) 
     """The node's own call; or a smaller one, if that is too large. None if neither can be made."""
 
     def described(node: Node) -> _TimedCall | None:
-        call = OperatorCall.of(node, sizes)
+        call = SyntheticCall.of(node, sizes)
         if call is None:
             return None
         return _TimedCall(node, call, repr(call), estimate(node, sizes, nominal), bytes_needed(node, call, sizes))

@@ -5,7 +5,7 @@ import torch
 
 import pipecompile
 from pipecompile.compiler import cost_model
-from pipecompile.costs.benchmark import OperatorCall
+from pipecompile.costs.benchmark import SyntheticCall
 from pipecompile.costs.equal_calls import find_equal_calls
 from pipecompile.costs.formulas import flops, is_free, traffic
 from pipecompile.ir.sizes import size_symbol
@@ -36,7 +36,7 @@ def test_a_models_layers_share_their_costs(name, monkeypatch):
         for node, first in calls.items():
             assert (flops(node), traffic(node)) == (flops(first), traffic(first))
             if not is_free(node):
-                assert OperatorCall.of(node, sizes) == OperatorCall.of(first, sizes)
+                assert SyntheticCall.of(node, sizes) == SyntheticCall.of(first, sizes)
         shares.append(len(set(calls.values())) / sum(not is_free(node) for node in calls))
         return calls
 

@@ -10,7 +10,7 @@ import pipecompile
 from pipecompile.compat.cublas import free_cublas_workspaces
 from pipecompile.compiler import cost_model
 from pipecompile.costs import shrinking, timing
-from pipecompile.costs.benchmark import OperatorCall
+from pipecompile.costs.benchmark import SyntheticCall
 from pipecompile.costs.devices import NOMINAL
 from pipecompile.costs.equal_calls import find_equal_calls
 from pipecompile.costs.estimates import estimate
@@ -178,7 +178,7 @@ def test_calls_that_no_operands_are_sure_to_suit():
         node_of(aten.linalg_lu_solve.default, meta(4, 4), meta(4, dtype=torch.int32), meta(4, 4)),
         node_of(aten._assert_async.msg, meta(), "fails", result=()),
     ):
-        assert OperatorCall.of(node, {}) is None, op_name(node)
+        assert SyntheticCall.of(node, {}) is None, op_name(node)
 
 
 def test_an_expanded_gradient_is_added_into_a_whole_one(sweep):
@@ -197,7 +197,7 @@ def test_an_expanded_gradient_is_added_into_a_whole_one(sweep):
 )
 def test_groups_are_even_and_not_empty(left, right, expected):
     node = node_of(aten._grouped_mm.default, left, right, meta(4, dtype=torch.int32), result=meta(1))
-    call = OperatorCall.of(node, {}).with_tensors()
+    call = SyntheticCall.of(node, {}).with_tensors()
     assert call.args[2].tolist() == expected
     call.run()
 
