@@ -178,6 +178,7 @@ def test_the_count_of_microbatches_follows_overheads_and_memory(short_search):
         plan(1.0, memory_limit="1GiB")
 
 
+@pytest.mark.slow
 def test_auto_tries_as_many_microbatches_as_a_named_schedule_needs(short_search):
     with torch.device("meta"):
         model = Net(
