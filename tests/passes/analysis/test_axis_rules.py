@@ -8,12 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pipecompile.ops.operators  # noqa: F401  (it defines pipecompile::addmm_)
-from pipecompile.ir.graph import body, new_graph
+from pipecompile.ir.graph import body, new_graph, result_types
 from pipecompile.ir.operators import arguments, is_random, op_name
 from pipecompile.passes.analysis.axis_rules import ADDITIVE, LINEAR, RULES
 from pipecompile.passes.analysis.follow_axis import rule_for, shard_strategies
 from pipecompile.passes.analysis.placements import PARTIAL, REPLICATE, Partial, Shard
-from tests.support.single_calls import node_of
+from tests.support.single_calls import meta, node_of
 
 aten = torch.ops.aten
 N = 4
@@ -182,8 +182,12 @@ calls(1, "nll_loss2d_forward", IMAGES, ids(N, N, N), VECTOR, 0, -100)
 MIXED_ADDMM = torch.ops.pipecompile.addmm_.default
 CALLS.append(pytest.param(3, MIXED_ADDMM, (X[0].float(), MATRIX.float(), cube(2).float()), {}, id="pipecompile.addmm_"))
 
-ONLY_ON_CUDA = {f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")}
-"""They share the CPU kernel's rule. The tests of attention split batches across them on `--device fake-cuda`."""
+ONLY_ON_CUDA = {
+    "_scaled_dot_product_flash_attention": (),
+    "_scaled_dot_product_efficient_attention": (meta(3, 1, 5, 5), True),
+    "_scaled_dot_product_cudnn_attention": (meta(3, 1, 5, 5), True),
+}
+"""With their arguments after the values. They share the CPU kernel's rule, and only their shapes are checked."""
 
 
 def results_of(operator, args, kwargs):
@@ -238,10 +242,19 @@ def test_the_shards_make_up_the_whole(axes, operator, args, kwargs):
                 torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("name", ONLY_ON_CUDA)
+def test_cudas_attention_shards_every_result_that_has_the_batch_or_the_heads(name):
+    node = node_of(getattr(aten, name).default, *[meta(3, 7, 5, 8)] * 3, *ONLY_ON_CUDA[name])
+    shapes = [result.shape for result in result_types(node)]
+    expected = [tuple(Shard(dim) if shape[:2] == (3, 7) else REPLICATE for shape in shapes) for dim in (0, 1)]
+    assert [strategy.results for strategy in shard_strategies(node)] == expected
+    assert not any(3 in shape[1:] for shape in shapes)
+
+
 def test_every_rule_is_checked():
     checked = {op_name(new_graph().call_function(call.values[1])) for call in CALLS}
-    assert RULES.keys() - checked == ONLY_ON_CUDA
-    assert [name for name in (*ONLY_ON_CUDA, *LINEAR, *ADDITIVE) if not hasattr(aten, name)] == []
+    assert RULES.keys() - checked == ONLY_ON_CUDA.keys()
+    assert [name for name in (*LINEAR, *ADDITIVE) if not hasattr(aten, name)] == []
 
 
 def test_an_operator_without_a_rule_offers_no_axis():
