@@ -152,7 +152,7 @@ def plan_layers(
     if wrong := [layer for layer in table if not isinstance(layer, LayerCost)]:
         raise TypeError(f"layers must hold LayerCosts, not {wrong[0]!r}")
     if offload is None:
-        offload = isinstance(schedule, str) and schedule in SCHEDULES and SCHEDULES[schedule].offloads
+        offload = isinstance(schedule, str) and schedule in SCHEDULES and SCHEDULES[schedule].offloads > 0
     options = planning_options(gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
     if options.microbatches is None:
         raise TypeError("microbatches must be a whole number, not None")
