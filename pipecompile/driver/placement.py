@@ -9,7 +9,7 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.errors import PipeCompileError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.shards import Splits, shards_of
+from pipecompile.ir.shards import Splits, WeightShard, shards_of
 
 
 class Placement:
@@ -58,12 +58,21 @@ class Placement:
 def _choose_shards(record: TensorRecord, splits: Splits, used: Container[str]) -> None:
     """A tensor takes the plan's shards until it is placed, and keeps them from then on."""
     name = record.name
-    is_sharded = name in splits and name not in used and record.tensor.shape[:1] == splits[name][-1:]
-    wanted = shards_of(name, splits if is_sharded else {})
+    wanted = shards_of(name, {} if name in used else splits)
+    is_used = any(shard.label in used for shard in wanted)
+    last_rows = wanted[-1].rows
+    if last_rows is not None and record.tensor.shape[:1] != (last_rows.stop,):
+        if is_used:
+            raise _changed_since_planning(name, "resized")
+        wanted = [WeightShard(name)]
     if not record.is_placed:
         record.shards = [ShardRecord(shard) for shard in wanted]
-    elif wanted != [shard.shard for shard in record.shards] and any(shard.label in used for shard in wanted):
-        raise PipeCompileError(
-            f"{name} belongs to a layer that is split over ranks, and has been renamed or replaced since. Call "
-            "pipe.copy_to_model() and compile again, or compile with split_layers=False."
-        )
+    elif is_used and wanted != [shard.shard for shard in record.shards]:
+        raise _changed_since_planning(name, "renamed or replaced")
+
+
+def _changed_since_planning(name: str, change: str) -> PipeCompileError:
+    return PipeCompileError(
+        f"{name} belongs to a layer that is split over ranks, and has been {change} since. Call "
+        "pipe.copy_to_model() and compile again, or compile with split_layers=False."
+    )
