@@ -24,7 +24,7 @@ from pipecompile.codegen.layers import (
     split_into_runs,
     with_parts_after_makers,
 )
-from pipecompile.codegen.variables import Names, mark, parameter_name
+from pipecompile.codegen.variables import Names, mark, parameter_name, without_layer
 from pipecompile.ir.block import Block, BlockCall, Bundle, OutlinedStage, unbundled
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import (
@@ -208,6 +208,7 @@ def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle], names: Names) 
 def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol]) -> Block:
     first, names = calls[0], calls[0].names
     layers = [call.run.module for call in calls]
+    layer = first.run.module if len(calls) > 1 else ""
     variables: dict[Node, str] = {}
     for at, value in enumerate(first.arguments):
         if isinstance(value, Node):
@@ -235,7 +236,7 @@ def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol]) -
     held = set(map(storage, returned)) | {node for node in first.run.inputs if ctx_op(node) in _STATE}
     for node, copy in copies.items():
         copy.meta["info"] = info(node)
-        mark(copy, variables.get(node) or names.of(node), is_held=storage(node) in held)
+        mark(copy, without_layer(variables.get(node) or names.of(node), layer), is_held=storage(node) in held)
 
     def copied(value: Node | Bundle) -> Node | Bundle:
         if isinstance(value, Bundle):
@@ -251,7 +252,7 @@ def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol]) -
         needs_device=any(isinstance(value, torch.device) and value.type != "cpu" for value in constants),
         parameters=tuple(map(copied, first.arguments)),
         results=tuple(map(copied, first.results)),
-        layer=first.run.module if len(calls) > 1 else "",
+        layer=layer,
     )
 
 

@@ -16,7 +16,7 @@ from pipecompile.codegen.text import MAX_LINE, citation, filled, printable, quot
 from pipecompile.codegen.variables import unused, variable
 from pipecompile.ir.block import Block, Bundle, OutlinedStage
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Origin, Phase, ctx_key, ctx_op, info
+from pipecompile.ir.graph import Origin, Phase, TensorType, ctx_key, ctx_op, info
 from pipecompile.ir.program import BLOCKS_MODULE
 from pipecompile.ir.sizes import selection_symbol
 
@@ -219,21 +219,19 @@ def _block_source(block: Block) -> str:
     statements = Statements(block.graph, phase, [Statements.device, *bundles.values()], block.layer)
     names = statements.names
 
-    signature = [f"def {block.name}("]
-    if sizes := [*map(str, block.symbols), *([Statements.device] if block.needs_device else [])]:
-        signature.append(f"    {', '.join(sizes)},")
+    parameters = [*map(str, block.symbols), *([Statements.device] if block.needs_device else [])]
+    types = []
     for value in block.parameters:
-        if isinstance(value, Bundle):
-            signature.append(f"    {bundles[value]},")
-        else:
-            signature.append("    " + statements.typed(f"{names[value]},", [value]))
+        parameters.append(bundles[value] if isinstance(value, Bundle) else names[value])
+        if isinstance(value, Node) and isinstance(tensor := info(value).type, TensorType):
+            types.append(f"{names[value]}: {statements.type_name(tensor)}")
 
-    lines: list[str] = []
+    lines = wrapped('"""', types, '"""') if types else []
     for bundle, name in bundles.items():
         lines += wrapped("[", [names[node] for node in bundle.nodes], f"] = {name}")
     if owning := [name for bundle, name in bundles.items() if not all(variable(node).is_held for node in bundle.nodes)]:
         lines.append(f"del {', '.join(owning)}")
-    if lines:
+    if bundles:
         lines.append("")
     lines += statements.lines()
 
@@ -247,7 +245,7 @@ def _block_source(block: Block) -> str:
             lines += wrapped(f"{name} = [", [names[node] for node in bundle.nodes], "]")
         line = f"return {', '.join(results)}"
         lines += [line] if len(line) <= MAX_LINE else wrapped("return (", results, ")")
-    return _definition([*signature, "):"], lines)
+    return _definition(wrapped(f"def {block.name}(", parameters, "):"), lines)
 
 
 def _bundle_names(values: Iterable[Node | Bundle], taken: Collection[str] = ()) -> dict[Bundle, str]:

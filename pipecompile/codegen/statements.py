@@ -71,9 +71,9 @@ class Statements:
             fetches.clear()
         yield from fetches
 
-    def typed(self, line: str, values: Collection[Node]) -> str:
+    def _typed(self, line: str, values: Collection[Node]) -> str:
         """The line, with the values' types as a comment."""
-        types = [self._type(tensor) for value in values if isinstance(tensor := info(value).type, TensorType)]
+        types = [self.type_name(tensor) for value in values if isinstance(tensor := info(value).type, TensorType)]
         return f"{line.ljust(TYPE_COLUMN)}  # {', '.join(types)}" if types else line
 
     def _inline(self) -> None:
@@ -118,7 +118,7 @@ class Statements:
             targets = [self.names[results[at]] if at in results else "_" for at in range(_length(node))]
             if "_" in targets:
                 dead.append("_")
-        yield self.typed(f"{', '.join(targets)} = {text}" if targets else text, results.values())
+        yield self._typed(f"{', '.join(targets)} = {text}" if targets else text, results.values())
         dead = [name for name in dead if name not in self._taken]
         if dead and not self._is_last(node):
             yield f"del {', '.join(dead)}"
@@ -170,7 +170,7 @@ class Statements:
     def _operand(self, node: Node) -> str:
         return self._expression(node) if node in self._inlined else self.names[node]
 
-    def _type(self, tensor: TensorType) -> str:
+    def type_name(self, tensor: TensorType) -> str:
         is_whole = self._phase is Phase.PREPARE
         return type_name(replace(tensor, shape=tuple(map(for_whole_batch, tensor.shape))) if is_whole else tensor)
 

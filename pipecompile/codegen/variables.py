@@ -95,6 +95,12 @@ def parameter_name(arguments: Sequence[Node], layers: Sequence[str], names: Name
     return "d_out" if _is_gradient(first) else "x"
 
 
+def without_layer(name: str, layer: str) -> str:
+    """`d_layers_3_mlp_in` becomes `d_mlp_in`, for a block that other layers call too."""
+    match = re.fullmatch(rf"(d_|){identifier(path_tail(layer, 1))}_(.+)", name) if layer else None
+    return _variable_name(match[1] + match[2]) if match else name
+
+
 def _is_gradient(node: Node) -> bool:
     """A value that is loaded has the phase of its reader, but the name that its maker gave it."""
     return info(node).phase.is_backward and node.name.startswith("d_")
