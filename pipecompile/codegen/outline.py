@@ -55,7 +55,7 @@ _STATE = (Op.WEIGHT, Op.GRAD, Op.BUFFER, Op.CONSTANT)
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _BoundRun:
     """A run, with the flat graph's values that its function takes and returns."""
 
     run: Run
@@ -96,7 +96,7 @@ def outline_blocks(
     groups = _equal_calls([call for stage in divided for call in stage.calls])
 
     names = block_names([(group[0].phase, [call.run for call in group]) for group in groups], forward)
-    block_of: dict[_Call, Block] = {}
+    block_of: dict[_BoundRun, Block] = {}
     for name, group in zip(names, groups, strict=True):
         block_of.update(dict.fromkeys(group, _block(name, group, symbols)))
     return [stage.outlined(block_of) for stage in divided]
@@ -113,7 +113,7 @@ class _DividedStage:
         self._bundles = saved_bundles(self._graphs, {node: run for run in runs for node in run.nodes})
         self.calls = [_call(run, phase, self._bundles, self._names) for run, phase in runs.items()]
 
-    def outlined(self, block_of: Mapping[_Call, Block]) -> OutlinedStage:
+    def outlined(self, block_of: Mapping[_BoundRun, Block]) -> OutlinedStage:
         call_of = {node: call for call in self.calls for node in call.run.nodes}
         graphs = {}
         for phase, graph in self._graphs.items():
@@ -125,8 +125,8 @@ class _DividedStage:
         return OutlinedStage(self._index, graphs, blocks)
 
 
-def _equal_calls(calls: Sequence[_Call]) -> list[list[_Call]]:
-    groups: dict[Hashable, list[_Call]] = defaultdict(list)
+def _equal_calls(calls: Sequence[_BoundRun]) -> list[list[_BoundRun]]:
+    groups: dict[Hashable, list[_BoundRun]] = defaultdict(list)
     lengths = Counter((call.phase, len(call.run.nodes)) for call in calls)
     for call in calls:
         may_repeat = lengths[call.phase, len(call.run.nodes)] > 1  # a key takes time
@@ -179,7 +179,7 @@ def _runs(graph: Graph, layers: frozenset[str]) -> Iterator[Run]:
                     yield run
 
 
-def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle], names: Names) -> _Call:
+def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle], names: Names) -> _BoundRun:
     """Single tensors come first, then bundles of saved ones, then the weights and their gradients."""
     loaded = [bundle for bundle in bundles if bundle.reader is run]
     saved = [bundle for bundle in bundles if bundle.maker is run]
@@ -202,10 +202,10 @@ def _call(run: Run, phase: Phase, bundles: Sequence[SavedBundle], names: Names) 
     results: list[Node | Bundle] = [node for node in own if not inside.issuperset(node.users)]
     for bundle in saved:
         results.append(Bundle(f"for_{bundle.loaded_in.name}", tuple(operands(save)[0] for save in bundle.saves)))
-    return _Call(run, phase, (*singles, *lists), tuple(results), loaded, saved, names)
+    return _BoundRun(run, phase, (*singles, *lists), tuple(results), loaded, saved, names)
 
 
-def _block(name: str, calls: Sequence[_Call], symbols: Sequence[sympy.Symbol]) -> Block:
+def _block(name: str, calls: Sequence[_BoundRun], symbols: Sequence[sympy.Symbol]) -> Block:
     first, names = calls[0], calls[0].names
     layers = [call.run.module for call in calls]
     layer = first.run.module if len(calls) > 1 else ""
@@ -283,8 +283,8 @@ class _Caller:
     def __init__(
         self,
         source: Graph,
-        call_of: Mapping[Node, _Call],
-        block_of: Mapping[_Call, Block],
+        call_of: Mapping[Node, _BoundRun],
+        block_of: Mapping[_BoundRun, Block],
         bundles: Sequence[SavedBundle],
         names: Names,
     ) -> None:
@@ -296,7 +296,7 @@ class _Caller:
             self._with_calls.update(user for load in bundle.loads for user in load.users if ctx_op(user) in SAVES)
         self._graph = new_graph()
         self._copies = {context(source): context(self._graph)}
-        self._called: set[_Call] = set()
+        self._called: set[_BoundRun] = set()
         kept = (node for node in self._nodes if ctx_op(node) in (*_HANDOVERS, Op.SEND))
         self._held = {storage_of(operands(node)[0]) for node in kept}
 
@@ -319,7 +319,7 @@ class _Caller:
                 mark(self._copies[node], self._names.of(node), self._is_held(node))
         return self._copies[node]
 
-    def _add_call(self, call: _Call) -> None:
+    def _add_call(self, call: _BoundRun) -> None:
         if call in self._called:
             return
         self._called.add(call)
