@@ -222,6 +222,12 @@ def test_short_work_shows_no_progress_where_stderr_is_no_terminal(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_batch_norm_needs_no_node_of_our_own(tmp_path):
+    model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)).eval(), rows(5)
+    exported(model, rows(), tmp_path, microbatches=1)
+    torch.testing.assert_close(run_chain(tmp_path, {"input": x})["output"], model(x))
+
+
 class Turn(nn.Module):
     def forward(self, x):
         return x * x if x.is_complex() else torch.rand_like(x)

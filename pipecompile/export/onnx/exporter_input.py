@@ -48,6 +48,9 @@ class SideBySide(nn.Module):
                 outputs += [part for part in parts if part is not None]
         return outputs
 
+    def translated_steps(self) -> list[Node]:
+        return [step for step in self._steps if not self._is_opaque(step)]
+
     def step_of(self, node: ir.Node) -> Node | None:
         """The step that an exported node comes from. The optimizer's own nodes have none."""
         scopes = ast.literal_eval(node.metadata_props.get(SCOPES_KEY, "[]"))

@@ -91,7 +91,8 @@ def foreign_node(
         shapes=shapes,
         version=1,
     )
-    typed = zip(results, types, strict=True)
+    # Some translations, such as batch norm's, fail on the direct result of such a node. The optimizer drops the copy.
+    typed = zip((result.clone() for result in results), types, strict=True)
     return [torch.view_as_complex(result) if tensor.dtype.is_complex else result for result, tensor in typed]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -76,14 +76,13 @@ class Translator:
 
     def _templates(self, segments: Sequence[Segment]) -> list[Template | None]:
         module = SideBySide(segments, self._examples, self.is_opaque)
-        try:
-            model = self._export(module, segments, self.is_opaque)
-        except _FAILURES:
-            self._find_opaque(segments)
+        model = None
+        while model is None:
             try:
-                model = self._export(module, segments, self.is_opaque)
+                model = _export(module, self._examples)
             except _FAILURES as error:
-                raise export_error("this model", error) from error
+                if not self._find_opaque(segments, str(error)):
+                    raise export_error("this model", error) from error
         _name_axes(model.graph, module.sizes, [node for segment in segments for node in segment.outputs])
         outputs = iter(model.graph.outputs)
         return [
@@ -91,46 +90,52 @@ class Translator:
             for number, segment in enumerate(segments)
         ]
 
-    def _find_opaque(self, segments: Sequence[Segment]) -> None:
+    def _find_opaque(self, segments: Sequence[Segment], message: str) -> bool:
+        """Look for the cause of a failed export, first among the operators that its message names."""
         untried = {}
         for segment in segments:
             for step in segment.run.nodes:
                 if not is_getitem(step) and not self.is_opaque(step) and _kind(step) not in self._works:
                     untried[_kind(step)] = step
         dynamic = {size for segment in segments for size in segment.sizes} | _symbols_made(segments)
-        if untried:
-            self._bisect([lone_segment(step, dynamic) for step in untried.values()])
+        named = [lone_segment(step, dynamic) for step in untried.values() if str(step.target) in message]
+        others = [lone_segment(step, dynamic) for step in untried.values() if str(step.target) not in message]
+        return self._bisect(named) or self._bisect(others)
 
-    def _bisect(self, lone: Sequence[Segment]) -> None:
-        """Try operators by halves, since most of them work."""
+    def _bisect(self, lone: Sequence[Segment]) -> bool:
+        """Try operators by halves, since most of them work. Returns whether any fails."""
+        if not lone:
+            return False
         kinds = [_kind(segment.run.nodes[0]) for segment in lone]
         try:
-            self._export(SideBySide(lone, self._examples, lambda step: False), lone, lambda step: False)
-            self._works |= dict.fromkeys(kinds, True)
+            _export(SideBySide(lone, self._examples, lambda step: False), self._examples)
         except _FAILURES:
             if len(lone) == 1:
                 self._works[kinds[0]] = False
-            else:
-                self._bisect(lone[: len(lone) // 2])
-                self._bisect(lone[len(lone) // 2 :])
+                return True
+            halves = [lone[: len(lone) // 2], lone[len(lone) // 2 :]]
+            failed = [self._bisect(half) for half in halves]
+            return any(failed)
+        self._works |= dict.fromkeys(kinds, True)
+        return False
 
-    def _export(self, module: SideBySide, segments: Sequence[Segment], is_opaque: Callable[[Node], bool]) -> ir.Model:
-        with FakeTensorMode():
-            vectors = [torch.empty(concrete(size, self._examples), device="cpu") for size in module.sizes]
-        steps = [step for segment in segments for step in segment.run.nodes if not is_opaque(step)]
-        with quiet_logs(), warnings.catch_warnings(action="ignore"):  # they are about `module`, not about the model
-            program = torch.onnx.export(
-                module.eval(),
-                (vectors,),
-                dynamic_shapes=([{0: torch.export.Dim.AUTO} for _ in vectors],),
-                opset_version=OPSET,
-                custom_translation_table=custom_translations(steps),
-                dynamo=True,
-                verbose=False,
-            )
-        assert program is not None
-        onnx.checker.check_model(ir.to_proto(program.model), full_check=True)
-        return program.model
+
+def _export(module: SideBySide, examples: Sizes) -> ir.Model:
+    with FakeTensorMode():
+        vectors = [torch.empty(concrete(size, examples), device="cpu") for size in module.sizes]
+    with quiet_logs(), warnings.catch_warnings(action="ignore"):  # they are about `module`, not about the model
+        program = torch.onnx.export(
+            module.eval(),
+            (vectors,),
+            dynamic_shapes=([{0: torch.export.Dim.AUTO} for _ in vectors],),
+            opset_version=OPSET,
+            custom_translation_table=custom_translations(module.translated_steps()),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    onnx.checker.check_model(ir.to_proto(program.model), full_check=True)
+    return program.model
 
 
 def export_error(what: str, error: Exception) -> PipeCompileError:
