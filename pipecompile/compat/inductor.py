@@ -66,7 +66,7 @@ def compile_kernel(
 
     shape_env = ShapeEnv(duck_shape=False)
     symbolic = tuple(at for at, size in enumerate(sizes) if size > 1 and not is_fixed)
-    symbols = []
+    symbols: list[Size] = []
     for at in symbolic:
         source = ConstantSource(f"size_{at}")
         expression = shape_env.create_symbol(sizes[at], source, DimDynamic.DYNAMIC)

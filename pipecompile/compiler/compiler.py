@@ -151,7 +151,7 @@ class Compiler:
         plan = adapted(staged.strategy.plan, count, staged.training)
         instructions = lower(plan, staged.stages, staged.channels)
         verify(instructions, staged.channels, plan.placement)
-        return Executable(staged, plan, rank_programs(staged, plan, instructions, self._options.backend), replicas)
+        return Executable(staged, plan, rank_programs(staged, plan, instructions), replicas)
 
     def _compile_with_narrow_gradients(self, batch: Batch, training: bool, read: Reader) -> Executable:
         narrower = self._options.precision.narrower(self._model_and_loss.model)

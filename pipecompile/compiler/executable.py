@@ -72,9 +72,7 @@ def gradient_dtypes_by_shard(trace: Trace, strategy: Strategy) -> dict[str, torc
     return {shard.label: dtype for name, dtype in dtypes.items() for shard in shards_of(name, strategy.splits)}
 
 
-def rank_programs(
-    staged: Staged, plan: Plan, instructions: Sequence[Sequence[Instruction]], backend: str
-) -> tuple[Program, ...]:
+def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[Instruction]]) -> tuple[Program, ...]:
     """All that each rank needs to run its instructions."""
     joint = staged.trace.joint
     nodes = [node for stage in staged.stages for node in stage.nodes()]
@@ -100,7 +98,6 @@ def rank_programs(
             draws=frozenset(draws),
             gradient_dtypes=gradient_dtypes,
             is_frugal=saves_memory or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
-            backend=backend,
         )
         for rank in range(plan.ranks)
     )

@@ -104,4 +104,3 @@ class Program:
     """Whether memory is short, so that giving it back to the system is worth the page faults."""
     folder: str | None = None
     """Where its sources have been exported, so that debuggers find them."""
-    backend: str = "eager"
