@@ -28,7 +28,7 @@ from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.codegen.fusion import block_specs
 from pipecompile.codegen.outline import outline_blocks
 from pipecompile.codegen.stage_code import stage_sources
-from pipecompile.compiler.cost_model import microbatch_sizes
+from pipecompile.compiler.cost_model import microbatch_sizes, preparing_planner
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
 from pipecompile.compiler.microbatches import fixed_microbatches, planned_microbatches
 from pipecompile.compiler.options import Options
@@ -115,7 +115,8 @@ class Compiler:
         """Steps 1 and 2. If the result cannot be split into micro-batches, `best_trace` tries them in other ways."""
         _progress.info("tracing the model")
         self.before_tracing()
-        return best_trace(self._model_and_loss, self._options, batch, training, read, self._rewrite)
+        with preparing_planner(self._model_and_loss.model, self._options, self._cluster):
+            return best_trace(self._model_and_loss, self._options, batch, training, read, self._rewrite)
 
     def _rewrite(self, joint: Joint) -> Joint:
         gradient_dtypes = self._options.precision.gradient_dtypes(self._model_and_loss.model)
