@@ -55,8 +55,6 @@ _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bo
 def block_specs(stage: StageGraphs, blocks: Iterable[Block]) -> dict[tuple[int, str], BlockSpec]:
     """The blocks that are to be compiled, by the stage's index and their name. `stage` has the flat graphs."""
     nodes = stage.nodes()
-    if any(op_name(node) == "_neg_view" for node in nodes):  # generated code would ignore the sign that it defers
-        return {}
     on_gpu = any(result.device.type == "cuda" for node in nodes for result in result_types(node))
     device = "cuda" if on_gpu else "cpu"
     exact = _exact_values(stage, device)

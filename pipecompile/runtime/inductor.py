@@ -123,6 +123,8 @@ def _bring_into_layouts(operands: list[Any], layouts: Sequence[SizedLayout], spe
     for at, (operand, layout) in enumerate(zip(operands, layouts, strict=True)):
         if operand is None or not layout.has_type_of(operand):
             return False
+        if operand.is_neg():  # as `z.conj().imag` is: its memory holds the opposite values
+            return False
         if not layout.has_strides_of(operand):
             if at in spec.gradients or layout.is_expanded:
                 return False

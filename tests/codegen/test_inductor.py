@@ -334,10 +334,11 @@ def test_operands_that_no_copy_can_fit_run_uncompiled(graphs, every_call_is_comp
     dense, expanded = matrix("[4, 1]"), torch.randn(4).expand(3, 4)
     operators = [calling("mul", dense), calling("add_", is_fusible=False)]
     block = compiled(function, [dense, matrix("[0, 1]")], operators, gradients=[0])
-    cases = [(torch.zeros(3, 4), x) for x in (expanded, torch.randn(3, 4), expanded.double())]
+    others = torch.randn(3, 4), expanded.double(), torch._neg_view(expanded)
+    cases = [(torch.zeros(3, 4), x) for x in (expanded, *others)]
     for total, x in [*cases, (torch.zeros(4, 3).T, expanded)]:
         assert torch.equal(block(total, x), x * 5) and torch.allclose(total, x.float() * 5)
-    assert every_call_is_compiled == [False, True, True, True]
+    assert every_call_is_compiled == [False, True, True, True, True]
     every_call_is_compiled.clear()
 
 
