@@ -236,7 +236,7 @@ def test_dropout_draws_what_the_eager_backend_draws(graphs, options):
         torch.manual_seed(1)
         pipe.step(**batch)
         gradients.append(pipe.gradients())
-    assert_same_tensors(*gradients, tolerance=2e-2 if "autocast" in options else 1e-4)
+    assert_same_tensors(*gradients)
     assert graphs
 
 
