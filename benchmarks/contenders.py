@@ -129,7 +129,8 @@ class Ours:
     def step(self):
         self.pipe.zero_grad()
         self.pipe.step(*self.batch)
-        self.pipe._session.gradients.collect()  # otherwise put off until the gradients are first read
+        self.pipe._session.gradients.reduce()  # otherwise put off until the gradients are first read
+        self.pipe._session.commands.flush()
 
     def gradients(self):
         return self.pipe.gradients()

@@ -21,7 +21,7 @@ from typing import TypeVar
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel
-from pipecompile.ir.shards import Splits
+from pipecompile.ir.shards import ShardBounds
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.ir.verifier import verify_ir
@@ -88,7 +88,7 @@ def prepare_graph(joint: Joint, observe: Observer | None = None) -> Joint:
     return run_passes(GRAPH_PASSES, joint, observe)
 
 
-def with_shards(joint: Joint, splits: Splits, observe: Observer | None = None) -> Joint:
+def with_shards(joint: Joint, splits: ShardBounds, observe: Observer | None = None) -> Joint:
     """A new graph in which these weights are shards. Without any, the same graph."""
     return run_passes([partial(split_layers, splits=splits)], joint, observe) if splits else joint
 

@@ -1,24 +1,20 @@
-"""The half of a Pipeline that compiles and shows its work. It needs no rank."""
+"""The half of a Pipeline that shows and exports the compiler's work. It needs no rank."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from pipecompile.capture.answers import REVISION, Query
-from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import Batch
-from pipecompile.capture.trace import Trace
-from pipecompile.capture.tracer import ModelAndLoss, NoLossError
+from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.compiler.compiler import Compiler
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
-from pipecompile.driver.revisions import Revisions
+from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
 from pipecompile.errors import PipeCompileError
 from pipecompile.export import sources, weight_values
@@ -27,12 +23,9 @@ from pipecompile.export.report.page import fragment, page
 from pipecompile.export.report.summary import Summary, summarize
 from pipecompile.export.report.terminal import Report
 from pipecompile.export.views import RankProgram, Stage
-from pipecompile.ir.ctx import Op
 from pipecompile.ir.perfetto import trace_json
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.launch.cluster import Cluster
-from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.utils.files import PathLike, checked_path, on_first_rank, write_text
 
 
@@ -43,26 +36,18 @@ class Inspectable:
         self,
         model_and_loss: ModelAndLoss,
         options: Options,
-        cluster: Cluster,
-        example: Batch | None,
-        deferred_tensors: Mapping[str, DeferredTensor | str],
+        session: Session,
+        compiler: SessionCompiler,
+        has_weight_files: bool,
     ) -> None:
         self._model_and_loss, self._options = model_and_loss, options
-        self._compiler = Compiler(model_and_loss, options, cluster)
-        self._session = Session(model_and_loss.model, cluster, deferred_tensors, options.precision)
-        self._revisions = Revisions(self._session.weights)
-        self._has_weight_files = weight_values.come_from_files(deferred_tensors)
-        self._batch: Batch | None = None
-        """The batch of `_session.latest`, for exports that trace again."""
+        self._session, self._compiler = session, compiler
+        self._has_weight_files = has_weight_files
         self._guess: CompiledGuess | None = None
-        self._stages: tuple[Stage, ...] | None = None
+        self._stages: tuple[Executable, tuple[Stage, ...]] | None = None
+        """The latest result of `stages`, with what it shows."""
         self._measured: tuple[Executable, Profile] | None = None
         """The latest result of `profile`, with what it measured."""
-        if example is not None:
-            try:
-                self._compile(example, training=model_and_loss.loss_fn is None or example.has_target)
-            except NoLossError:
-                self._compile(example, training=False)
 
     # Looking
 
@@ -74,9 +59,9 @@ class Inspectable:
     @property
     def stages(self) -> tuple[Stage, ...]:
         executable = self._inspected()
-        if self._stages is None:
-            self._stages = tuple(Stage(executable, stage.index) for stage in executable.staged.stages)
-        return self._stages
+        if self._stages is None or self._stages[0] is not executable:
+            self._stages = executable, tuple(Stage(executable, stage.index) for stage in executable.staged.stages)
+        return self._stages[1]
 
     @property
     def ranks(self) -> tuple[RankProgram, ...]:
@@ -102,12 +87,12 @@ class Inspectable:
         guesser = Guesser(
             self._model_and_loss,
             self._options,
-            lambda batch, training: compiler.executable(batch, training, partial(self._read, batch)),
-            partial(self._capture, self._model_and_loss, False),
+            lambda batch, training: compiler.executable(batch, training, partial(self._compiler.read, batch)),
+            partial(self._compiler.capture, self._model_and_loss, False),
             rows,
             length,
         )
-        self._guess, self._stages = guesser.guess(), None
+        self._guess = guesser.guess()
 
     # Exporting. Under torchrun every rank makes the call, and the first one writes.
 
@@ -122,7 +107,7 @@ class Inspectable:
         path, executable = checked_path(folder, "folder"), self._inspected()
         dtype = executable.staged.trace.autocast
         with torch.autocast(self._model_and_loss.device.type, dtype, enabled=dtype is not None):
-            trace = self._capture(self._model_and_loss, executable.staged.training, self._traced_batch())
+            trace = self._compiler.capture(self._model_and_loss, executable.staged.training, self._traced_batch())
         sources.export_ir(path, trace, executable, self._once)
 
     def export_onnx(self, folder: PathLike, *, weights: bool | None = None) -> None:
@@ -139,7 +124,7 @@ class Inspectable:
         path, executable = checked_path(folder, "folder"), self._inspected()
         model, batch = self._model_and_loss.model, replace(self._traced_batch(unlabelled=True), outputs=())
         on_cpu = replace(self._model_and_loss, device=torch.device("cpu"), rewrites_attention=False)
-        traced = partial(eval_trace, model, batch, partial(self._capture, on_cpu, False))
+        traced = partial(eval_trace, model, batch, partial(self._compiler.capture, on_cpu, False))
         if weights is None:
             weights = self._has_weight_files or weight_values.have_values(self._session, model)
         read_weights = weight_values.weight_reader(self._session, model) if weights else None
@@ -162,35 +147,11 @@ class Inspectable:
             return self._session.cluster.from_first(action)
         return on_first_rank(action)
 
-    # Compiling
-
-    def _compile_for_run(self, batch: Batch, training: bool) -> Executable:
-        session = self._session
-        if (
-            training
-            and session.latest is not None
-            and not session.latest.staged.training
-            and not session.weights.holders
-        ):
-            self._compiler.start_over()  # the example had no loss, so its cuts ignored the backward pass
-        return self._compile(batch, training)
-
-    def _compile(self, batch: Batch, training: bool) -> Executable:
-        executable = self._compiler.executable(batch, training, partial(self._read, batch))
-        if executable is not self._session.latest and (training or self._session.latest is None):
-            self._session.latest, self._batch, self._stages, self._guess = executable, batch, None, None
-        return executable
-
-    def _capture(self, model_and_loss: ModelAndLoss, training: bool, batch: Batch) -> Trace:
-        return capture(model_and_loss, batch, training, partial(self._read, batch))
-
-    def _read(self, batch: Batch, kind: Query, name: str) -> Tensor:
-        if kind == REVISION:
-            return torch.tensor(self._revisions.of(name), device="cpu")
-        return batch.tensors[name] if kind is Op.INPUT else self._session.weights.read([name])[name]
+    # What is shown
 
     def _inspected(self) -> Executable:
         if self._session.latest is not None:
+            self._guess = None
             return self._session.latest
         if self._guess is None:
             self.guess_inputs()
@@ -200,7 +161,7 @@ class Inspectable:
     def _traced_batch(self, unlabelled: bool = False) -> Batch:
         """The batch that is shown, with its rows on the axes that compiling chose. Guessed labels may be left out."""
         shapes = self._inspected().staged.trace.shapes
-        batch = self._batch
+        batch = self._compiler.latest_batch
         if self._guess is not None:
             batch = self._guess.unlabelled if unlabelled else self._guess.batch
         assert batch is not None

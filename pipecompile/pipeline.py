@@ -7,7 +7,6 @@ import numbers
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,12 +18,13 @@ from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.checkpoint import export, resuming, saving
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
-from pipecompile.driver import agreement
+from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.data_shards import joined
 from pipecompile.driver.optimizer import PipelineOptimizer, own_optimizers
 from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
+from pipecompile.export.weight_values import come_from_files
 from pipecompile.inspectable import Inspectable
 from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
@@ -56,10 +56,13 @@ class Pipeline(Inspectable):
         example: Batch | None,
         deferred_tensors: Mapping[str, DeferredTensor | str],
     ) -> None:
-        super().__init__(model_and_loss, options, cluster, example, deferred_tensors)
+        session = Session(model_and_loss.model, cluster, deferred_tensors, options.precision)
+        compiler = SessionCompiler(model_and_loss, options, session)
+        if example is not None:
+            compiler.compile_example(example)
+        super().__init__(model_and_loss, options, session, compiler, come_from_files(deferred_tensors))
         self._check_devices = check_devices
         self._warned_of_old_gradients = False
-        self._compiler.before_tracing = partial(self._session.commands.flush, lambda: {"call": agreement.COMPILING})
         self._session.model_guard.arm()
 
     # Running
@@ -150,7 +153,7 @@ class Pipeline(Inspectable):
             raise ValueError(f"input {meta_inputs[0]!r} is on the meta device and has no values; pass a real batch")
         session.commands.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
         session.begin()
-        return self._compile_for_run(batch, training)
+        return self._compiler.compile_call(batch, training)
 
     # Loading each replica's rows apart
 

@@ -12,7 +12,7 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, TensorType, body, ctx_key, ctx_op, info, operands, tensor_type
 from pipecompile.ir.operators import arguments, has_effect, is_view, op_name, set_argument
-from pipecompile.ir.shards import Splits, shards_of
+from pipecompile.ir.shards import ShardBounds, shards_of
 from pipecompile.passes.analysis.follow_axis import rule_for
 from pipecompile.passes.analysis.placements import Partial, Shard
 from pipecompile.passes.canonicalize.count_labels import NONE, spell_out_reduction
@@ -34,7 +34,7 @@ from pipecompile.passes.shard.strategies import PRODUCTS, OperandDims, factors, 
 aten = torch.ops.aten
 
 
-def split_layers(joint: Joint, splits: Splits) -> Joint:
+def split_layers(joint: Joint, splits: ShardBounds) -> Joint:
     """A new graph that names only the shards of these parameters. Each shard's work has a position of its own.
 
     y = mm(x, w.T); dx = mm(dy, w); accumulate(w, mm(dy.T, x))
@@ -55,7 +55,7 @@ def split_layers(joint: Joint, splits: Splits) -> Joint:
 class _LayerSharder:
     """First marks the nodes that make up each layer, then rewrites the graph from its first node to its last."""
 
-    def __init__(self, joint: Joint, splits: Splits) -> None:
+    def __init__(self, joint: Joint, splits: ShardBounds) -> None:
         self._graph, self._splits = ShardGraph(joint), splits
         self._marked: dict[Node, tuple[Shard | Partial, Bounds]] = {}
         """The nodes that are sharded whatever their operands are, with the placement of their result."""
@@ -165,14 +165,14 @@ class _LayerSharder:
             assert shard.rows is not None
             write = NodeWriter(self._graph, info(node), (info(node).position, index))
             result = self._graph.shard_type(tensor_type(node), 0, len(shard.rows))
-            shards.append(write.call(ctx_op(node), (shard.label,), result, **node.kwargs))
+            shards.append(write.call(ctx_op(node), (shard.key,), result, **node.kwargs))
         self._graph.join(node, ShardedValue(0, self._splits[ctx_key(node)], shards, is_stored=True))
 
     def _shard_accumulation(self, node: Node) -> None:
         gradient, bounds = operands(node)[0], self._splits[ctx_key(node)]
         for index, shard in enumerate(shards_of(ctx_key(node), self._splits)):
             write = self._writer(node, {gradient: 0}, bounds, index)
-            write.call(Op.ACCUMULATE, (shard.label, self._graph.shard(gradient, 0, bounds, index, write)), None)
+            write.call(Op.ACCUMULATE, (shard.key, self._graph.shard(gradient, 0, bounds, index, write)), None)
         node.graph.erase_node(node)
 
     def _shard_addition_in_place(self, node: Node, total: ShardedValue) -> None:

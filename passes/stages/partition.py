@@ -20,8 +20,13 @@ from pipecompile.passes.analysis.placements import BATCH_AXIS
 from pipecompile.passes.analysis.units import floating_nodes
 from pipecompile.passes.analysis.value_names import value_names
 
+_EARLIER_PHASES = {Phase.B: (Phase.F,), Phase.W: (Phase.B, Phase.F)}
+"""The phases that may have saved a value for each, the latest first."""
 
-class _Home(NamedTuple):
+
+class _Task(NamedTuple):
+    """Each gets a graph of its own."""
+
     stage: int
     phase: Phase
 
@@ -41,9 +46,9 @@ def partition(joint: Joint, cuts: Sequence[int]) -> tuple[tuple[StageGraphs, ...
     """
     builder = _Builder(joint, cuts)
     for phase in (Phase.F, Phase.B, Phase.W):
-        for node, home in builder.homes.items():
-            if home.phase is phase:
-                builder.place(node, home)
+        for node, task in builder.tasks.items():
+            if task.phase is phase:
+                builder.place(node, task)
     return builder.finish()
 
 
@@ -51,65 +56,65 @@ class _Builder:
     def __init__(self, joint: Joint, cuts: Sequence[int]) -> None:
         self._joint, self._count = joint, len(cuts) + 1
         self._floating = floating_nodes(joint)
-        self.homes = {
-            node: _Home(bisect_right(cuts, info(node).position), info(node).phase)
+        self.tasks = {
+            node: _Task(bisect_right(cuts, info(node).position), info(node).phase)
             for node in body(joint.graph)
             if node not in self._floating
         }
         self._names = value_names(body(joint.graph))
-        self._graphs: dict[_Home, Any] = defaultdict(new_graph)
-        self._values: dict[_Home, dict[Node, Node]] = defaultdict(dict)
-        self._crossing: dict[tuple[_Home, _Home], list[Node]] = defaultdict(list)
+        self._graphs: dict[_Task, Any] = defaultdict(new_graph)
+        self._values: dict[_Task, dict[Node, Node]] = defaultdict(dict)
+        self._crossing: dict[tuple[_Task, _Task], list[Node]] = defaultdict(list)
 
-    def place(self, node: Node, home: _Home) -> None:
+    def place(self, node: Node, task: _Task) -> None:
         """Copy a node into a graph, after fetching or computing what it reads."""
-        values = self._values[home]
-        for needed in ancestors([node], skip=lambda operand: self._obtain(operand, home)):
-            graph = self._graphs[home]
+        values = self._values[task]
+        for needed in ancestors([node], skip=lambda operand: self._obtain(operand, task)):
+            graph = self._graphs[task]
             copy = graph.node_copy(needed, lambda operand, graph=graph: values.get(operand, context(graph)))
             copy.name = self._names[needed]
             values[needed] = copy
 
-    def _obtain(self, node: Node, home: _Home) -> bool:
+    def _obtain(self, node: Node, task: _Task) -> bool:
         """Make a value available in a graph if it is made elsewhere. False if the graph has to compute it."""
-        if node in self._values[home]:
+        if node in self._values[task]:
             return True
-        stage, phase = home
+        stage, phase = task
         if info(node).phase is Phase.PREPARE:
             if phase is not Phase.PREPARE:
-                self._fetch_prepared(node, home)
+                self._fetch_prepared(node, task)
             return phase is not Phase.PREPARE
         if node in self._floating and ctx_op(storage_of(node)) in SOURCES:
             return False
-        earlier = [_Home(stage, each) for each in (Phase.B, Phase.F) if each is not phase and phase is not Phase.F]
-        holder = next((place for place in earlier if node in self._values[place]), None)
-        if holder is None and node in self._floating:
+        earlier = [_Task(stage, before) for before in _EARLIER_PHASES.get(phase, ())]
+        source = next((place for place in earlier if node in self._values[place]), None)
+        if source is None and node in self._floating:
             return False
-        if holder is None:
-            holder = _Home(stage, Phase.F if phase is Phase.F else Phase.B)
-            self._crossing[self.homes[node], holder].append(node)
-            self._bring(node, holder, Op.RECV, from_stage=self.homes[node].stage)
-        if holder != home:
-            self._hand_over(node, holder, Op.SAVE)
-            self._bring(node, home, Op.LOAD)
+        if source is None:
+            source = _Task(stage, Phase.F if phase is Phase.F else Phase.B)
+            self._crossing[self.tasks[node], source].append(node)
+            self._bring(node, source, Op.RECV, from_stage=self.tasks[node].stage)
+        if source != task:
+            self._hand_over(node, source, Op.SAVE)
+            self._bring(node, task, Op.LOAD)
         return True
 
-    def _fetch_prepared(self, node: Node, home: _Home) -> None:
-        prepare = _Home(home.stage, Phase.PREPARE)
+    def _fetch_prepared(self, node: Node, task: _Task) -> None:
+        prepare = _Task(task.stage, Phase.PREPARE)
         if node not in self._values[prepare]:
             self.place(node, prepare)
         if not any(ctx_op(user) is Op.PUBLISH for user in self._values[prepare][node].users):
             self._hand_over(node, prepare, Op.PUBLISH, axis=BATCH_AXIS.dim(tensor_type(node)))
-        self._bring(node, home, Op.PREPARED)
+        self._bring(node, task, Op.PREPARED)
 
-    def _bring(self, node: Node, home: _Home, op: Op, **keywords: Any) -> None:
-        graph = self._graphs[home]
-        made = self._values[home][node] = call_ctx(graph, op, self._names[node], **keywords)
+    def _bring(self, node: Node, task: _Task, op: Op, **keywords: Any) -> None:
+        graph = self._graphs[task]
+        made = self._values[task][node] = call_ctx(graph, op, self._names[node], **keywords)
         made.name = self._names[node]
-        made.meta["info"] = replace(info(node), phase=home.phase)
+        made.meta["info"] = replace(info(node), phase=task.phase)
 
-    def _hand_over(self, node: Node, home: _Home, op: Op, **keywords: Any) -> None:
-        graph, value = self._graphs[home], self._values[home][node]
+    def _hand_over(self, node: Node, task: _Task, op: Op, **keywords: Any) -> None:
+        graph, value = self._graphs[task], self._values[task][node]
         with graph.inserting_after(value):
             made = call_ctx(graph, op, self._names[node], value, **keywords)
         made.meta["info"] = replace(info(value), type=None)
@@ -120,12 +125,12 @@ class _Builder:
             for node in nodes:
                 self._hand_over(node, source, Op.SEND, to_stage=target.stage)
             channels.append(Channel(source.endpoint, target.endpoint, tuple(map(self._payload, nodes))))
-        training = any(home.phase.is_backward for home in self.homes.values())
+        training = any(task.phase.is_backward for task in self.tasks.values())
         always = (Phase.F, Phase.B, Phase.W) if training else (Phase.F,)
         stages = []
         for stage in range(self._count):
-            phases = [phase for phase in Phase if phase in always or _Home(stage, phase) in self._graphs]
-            stages.append(StageGraphs(stage, {phase: self._graphs[_Home(stage, phase)] for phase in phases}))
+            phases = [phase for phase in Phase if phase in always or _Task(stage, phase) in self._graphs]
+            stages.append(StageGraphs(stage, {phase: self._graphs[_Task(stage, phase)] for phase in phases}))
         return tuple(stages), tuple(channels)
 
     def _payload(self, node: Node) -> Payload:

@@ -11,7 +11,7 @@ from pipecompile.costs.formulas import is_cheap
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import Phase, ancestors, body, call_ctx, context, ctx_op, info, new_graph, operands
 from pipecompile.ir.operators import is_random, remove_dead_nodes, storage_of
-from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP
+from pipecompile.ir.plan import RECOMPUTE_ALL, RECOMPUTE_CHEAP
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs, StagePlan
 from pipecompile.passes.optimize.share_masks import masks_of
@@ -53,8 +53,8 @@ def recompute(stage: StageGraphs) -> StageGraphs:
 
 def _nodes_to_repeat(forward: Sequence[Node], saved: Container[Node], plan: StagePlan) -> set[Node]:
     """All operators of the layers that are recomputed whole, and the cheap ones of those recomputed selectively."""
-    cheap = [node for node in cheap_to_remake(forward, saved, plan.sizes) if plan.level_of(node) == REDO_CHEAP]
-    again = {node for node in forward if not ctx_op(node) and plan.level_of(node) == REDO_ALL}
+    cheap = [node for node in cheap_to_remake(forward, saved, plan.sizes) if plan.level_of(node) == RECOMPUTE_CHEAP]
+    again = {node for node in forward if not ctx_op(node) and plan.level_of(node) == RECOMPUTE_ALL}
     again.update(node for node in remaking(cheap, saved) if not ctx_op(node))
     again.update(_making_masks(again, forward, plan.sizes))
     return again

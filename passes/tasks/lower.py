@@ -70,8 +70,8 @@ def _instructions(
 
     positions = count(1)
     host: dict[int, list[HostTransfer]] = defaultdict(list)
-    for _, position, (action, *parcel) in (step for step in plan.host_steps if step.rank == rank):
-        host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *parcel))
+    for _, position, (action, *task) in (step for step in plan.host_steps if step.rank == rank):
+        host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *task))
 
     for stage in stages:
         if plan.placement[stage.index] == rank and Phase.PREPARE in stage.graphs:

@@ -46,9 +46,9 @@ def _check_data_flow(
             waits = [Transfer(*arrival, step.microbatch) for arrival in incoming[Endpoint(phase.name, step.stage)]]
             earlier = [step._replace(function=each.value) for each in _FOLLOWS.get(phase, ())]
             needed: list[Instruction] = [*waits, *earlier[:1], *(each for each in earlier[1:] if each in listed)]
-            parcel = step.stage, step.microbatch
-            if phase is not Phase.F and HostTransfer(HOST_TRANSFERS[0], *parcel) in listed:
-                return [*needed, HostTransfer(HOST_TRANSFERS[-1], *parcel)]
+            task = step.stage, step.microbatch
+            if phase is not Phase.F and HostTransfer(HOST_TRANSFERS[0], *task) in listed:
+                return [*needed, HostTransfer(HOST_TRANSFERS[-1], *task)]
             return needed
         if step.action in ("post_send", "hand_over"):
             source = channels[step.channel].source

@@ -1,8 +1,8 @@
 """Capture: from the unmodified model and one batch to a joint graph, with the conditions under which it stays true.
 
-`capture()` in `attempts.py` is the entry. It takes a `Batch` (`batch.py`) and returns a `Trace` (`trace.py`).
+`capture()` in `retry.py` is the entry. It takes a `Batch` (`batch.py`) and returns a `Trace` (`trace.py`).
 
-    attempts.py        trace; after a failure, note a way around it in `retry_state.py` and trace again
+    retry.py        trace; after a failure, note a way around it in `retry_state.py` and trace again
       tracer.py        one trace: run the model's forward and backward on `fake_tensors.py`
         dispatch.py    sees each operator, and hands it to one of these two:
           recorder.py  adds its node, with shapes from `shape_cache.py` and the model's line from `origins.py`

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pipecompile.errors import CheckpointError
 from pipecompile.launch.cluster import Arguments, Cluster
+from pipecompile.runtime.checkpoint_files import DataFileWriter, Saved, SavedTensor
 from pipecompile.runtime.checkpoints import attempt
-from pipecompile.runtime.saved import Saved, SavedTensor, Writer
 
 T = TypeVar("T")
 
@@ -46,11 +46,11 @@ class DriverFile:
     """The data file for what no rank holds. The first process writes it, one value at a time."""
 
     def __init__(self, cluster: Cluster, path: str, cleanup: ExitStack) -> None:
-        self._cluster, self._writer = cluster, Writer(path)
+        self._cluster, self._writer = cluster, DataFileWriter(path)
         self._stack = cleanup.enter_context(ExitStack())
         cluster.from_first(lambda: bool(self._stack.enter_context(self._writer)))
 
-    def write(self, action: Callable[[Writer], T]) -> T:
+    def write(self, action: Callable[[DataFileWriter], T]) -> T:
         return self._cluster.from_first(lambda: action(self._writer))
 
     def add(self, value: Any, what: str) -> Saved:

@@ -19,12 +19,12 @@ from pipecompile.checkpoint.manifest import OURS
 from pipecompile.compat import hugging_face, tracing
 from pipecompile.driver.session import Session
 from pipecompile.errors import warn
-from pipecompile.loading.draft import Draft
 from pipecompile.loading.files import INDEX, SINGLE
+from pipecompile.loading.recording import DeferredRecorder
 from pipecompile.runtime import checkpoints
+from pipecompile.runtime.checkpoint_files import SavedTensor
 from pipecompile.runtime.checkpoints import EXPORTED, Conversion
 from pipecompile.runtime.deferred import Stored
-from pipecompile.runtime.saved import SavedTensor
 from pipecompile.utils.files import checked_path
 
 
@@ -109,17 +109,19 @@ def _conversions(core: nn.Module, names: dict[str, str], tensors: Mapping[str, T
     is_pretrained = hugging_face.is_pretrained(core)
     first = {name: key for key, name in reversed(names.items())}
     saved = hugging_face.saved_keys(core, names) if is_pretrained else reversed(first.values())
-    draft = Draft(seed=0)
+    recorder = DeferredRecorder(seed=0)
     groups: dict[frozenset[str], dict[str, Tensor]] = {}
 
     def conversion(values: Mapping[str, Tensor]) -> Conversion:
-        deferred = draft.deferred(*values.values())
+        deferred = recorder.deferred(*values.values())
         assert deferred is not None
         sizes = {key: value.nbytes for key, value in values.items()}
         return Conversion(deferred.calls, deferred.results, outputs=sizes)
 
-    with draft.recording():
-        fakes = {name: draft.read(Stored("", name, (0, 0)), tensors[name].shape, tensors[name].dtype) for name in first}
+    with recorder.recording():
+        fakes = {
+            name: recorder.read(Stored("", name, (0, 0)), tensors[name].shape, tensors[name].dtype) for name in first
+        }
         state = {key: fakes[names[key]] for key in saved}
         for key, value in (hugging_face.as_published(core, state) if is_pretrained else state).items():
             groups.setdefault(frozenset(conversion({key: value}).sources), {})[key] = value

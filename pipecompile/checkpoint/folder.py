@@ -20,7 +20,7 @@ from pathlib import Path
 
 from pipecompile.checkpoint.manifest import Entries, manifest_of, metadata_of, read_manifest
 from pipecompile.errors import CheckpointError
-from pipecompile.runtime.saved import DAMAGED, SHARED, Saved
+from pipecompile.runtime.checkpoint_files import DAMAGED, SHARED, Saved
 
 POINTER, MANIFEST = ".metadata", "manifest.json"
 _SAVE = re.compile(r"pipecompile-[0-9a-f]{16}")

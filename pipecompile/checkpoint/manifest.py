@@ -18,7 +18,7 @@ import torch
 
 from pipecompile.compat.distributed import storage_info
 from pipecompile.errors import CheckpointError
-from pipecompile.runtime.saved import DAMAGED, Chunk, Record, Saved, SavedObject, SavedTensor
+from pipecompile.runtime.checkpoint_files import DAMAGED, Chunk, Record, Saved, SavedObject, SavedTensor
 
 FORMAT, VERSION = "pipecompile checkpoint", 1
 OURS = "pipecompile."

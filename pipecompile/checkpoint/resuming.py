@@ -29,9 +29,9 @@ from pipecompile.errors import CheckpointError
 from pipecompile.ir.dtypes import MASTER_DTYPE
 from pipecompile.loading.matching import dtype_family
 from pipecompile.runtime import checkpoints, plain_data
-from pipecompile.runtime.deferred import Call, DeferredTensor, View
+from pipecompile.runtime.checkpoint_files import OpenFile, Record, Saved, SavedTensor, files_of
+from pipecompile.runtime.deferred import DeferredCall, DeferredTensor, View
 from pipecompile.runtime.optimizer import Common
-from pipecompile.runtime.saved import OpenFile, Record, Saved, SavedTensor, files_of
 
 _OTHER_MODEL = "Nothing was loaded. Build the model as it was built when it was saved."
 _OTHER_OPTIMIZER = "Nothing was loaded. Build the optimizer as it was built then, or leave it out to start it afresh."
@@ -254,4 +254,4 @@ def _deferred(saved: SavedTensor, like: Tensor, dtype: torch.dtype | None = None
     """In the memory order of the model's tensor, and by default in its dtype."""
     layout = torch.empty_like(like, device="meta", dtype=dtype)
     view = View(0, layout.untyped_storage().nbytes(), layout.dtype, tuple(layout.shape), layout.stride(), 0)
-    return DeferredTensor((Call(saved.read, (), {}, (view,)),), (view,))
+    return DeferredTensor((DeferredCall(saved.read, (), {}, (view,)),), (view,))

@@ -19,7 +19,7 @@ from pipecompile.driver.optimizer import PipelineOptimizer
 from pipecompile.driver.session import Session
 from pipecompile.driver.weights import Weights
 from pipecompile.runtime import checkpoints, plain_data
-from pipecompile.runtime.saved import Saved, SavedTensor, value_of
+from pipecompile.runtime.checkpoint_files import Saved, SavedTensor, value_of
 from pipecompile.utils.files import checked_path
 
 

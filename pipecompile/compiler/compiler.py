@@ -54,7 +54,14 @@ _progress = logging.getLogger("pipecompile.progress")
 class Compiler:
     """Compiles one model. It plans once, and cuts every later trace at the same places, so no weight has to move."""
 
-    def __init__(self, model_and_loss: ModelAndLoss, options: Options, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        model_and_loss: ModelAndLoss,
+        options: Options,
+        cluster: Cluster,
+        before_tracing: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Tracing may run modules on the device, so `before_tracing` lets a pipeline free memory there."""
         self._model_and_loss, self._cluster = model_and_loss, cluster
         self._given_options = options
         self._options = options
@@ -62,8 +69,7 @@ class Compiler:
         self._cache = TraceCache(model_and_loss.device)
         self._strategy: Strategy | None = None
         self._warned: set[str] = set()
-        self.before_tracing: Callable[[], None] = lambda: None
-        """Tracing may run modules on the device, so a pipeline frees here what it has put off freeing."""
+        self._before_tracing = before_tracing
 
     @property
     def traces(self) -> int:
@@ -114,7 +120,7 @@ class Compiler:
     def _capture(self, batch: Batch, training: bool, read: Reader) -> Trace:
         """Steps 1 and 2. If the result cannot be split into micro-batches, `best_trace` tries them in other ways."""
         _progress.info("tracing the model")
-        self.before_tracing()
+        self._before_tracing()
         with preparing_planner(self._model_and_loss.model, self._options, self._cluster):
             return best_trace(self._model_and_loss, self._options, batch, training, read, self._rewrite)
 

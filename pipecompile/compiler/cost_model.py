@@ -21,7 +21,7 @@ from pipecompile.costs.timing import Timings, time_nodes
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
-from pipecompile.ir.shards import Splits, shards_of
+from pipecompile.ir.shards import ShardBounds, shards_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
 from pipecompile.launch.cluster import Cluster
 from pipecompile.passes.analysis.units import Units, floating_nodes, forward_bytes
@@ -67,7 +67,7 @@ class CostModel:
         device: torch.device,
         threads: int,
         timed_counts: list[int],
-        splits: Splits,
+        splits: ShardBounds,
     ) -> None:
         self._joint, self._units, self._options = joint, units, options
         self._overrides = Overrides(options.costs, model)
@@ -75,10 +75,10 @@ class CostModel:
         self._trained: dict[str, tuple[float, float]] = {}
         for name, parameter in model.named_parameters():
             for shard in shards_of(name, splits):
-                self._stored[shard.label] = parameter.dtype
+                self._stored[shard.key] = parameter.dtype
                 if parameter.requires_grad:
                     per_element = options.precision.training_bytes(parameter, options.optimizer_bytes)
-                    self._trained[shard.label] = per_element.gradient, per_element.state
+                    self._trained[shard.key] = per_element.gradient, per_element.state
 
         floating, first_sizes = floating_nodes(joint), microbatch_sizes(joint.sizes, timed_counts[0])
         self._nodes = [node for node in body(joint.graph) if node not in floating]

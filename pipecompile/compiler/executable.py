@@ -69,7 +69,7 @@ class Executable:
 def gradient_dtypes_by_shard(trace: Trace, strategy: Strategy) -> dict[str, torch.dtype]:
     """For the weights whose gradients add up in another dtype than their own, as the stages name them."""
     dtypes = trace.joint.gradient_dtypes
-    return {shard.label: dtype for name, dtype in dtypes.items() for shard in shards_of(name, strategy.splits)}
+    return {shard.key: dtype for name, dtype in dtypes.items() for shard in shards_of(name, strategy.splits)}
 
 
 def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[Instruction]]) -> tuple[Program, ...]:

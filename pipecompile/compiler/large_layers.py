@@ -1,4 +1,4 @@
-"""Which layers are worth splitting, and into how many pieces."""
+"""Which layers are worth splitting, and into how many shards."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.costs import LayerCost
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, body, ctx_key, ctx_op, tensor_type
-from pipecompile.ir.shards import MAX_SHARDS, Splits, shards_of
+from pipecompile.ir.shards import MAX_SHARDS, ShardBounds, shards_of
 from pipecompile.passes.analysis.units import Units
 from pipecompile.passes.shard.large_layers import Layer, find_layers, kept_whole
+from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.planning import effort
 from pipecompile.planner.problem import Problem
 from pipecompile.planner.search import Search
-from pipecompile.planner.starts import Constraints, Starts
+from pipecompile.planner.starts import Starts
 
 LARGE_HEAD, LARGE_LAYER, LARGE_IN_MEMORY = 0.25, 0.6, 0.4
 """The shares of a rank's time, and of its memory, from which splitting is tried. A head also gets cheaper by it."""
 SHARDS_PER_RANK = 8
-"""A piece is made to take this small a part of a rank's time or memory."""
+"""A shard is made to take this small a part of a rank's time or memory."""
 LEAST_ELEMENTS, LEAST_OVERHEADS = 2**18, 8
 """But it has this many weights, and it takes as long as this many tasks' overheads, unless memory needs it."""
 ALIGNMENTS = (128, 8, 1)
@@ -35,7 +36,7 @@ def has_large_weight(joint: Joint) -> bool:
     return any(weight.numel >= 2 * LEAST_ELEMENTS for weight in weights)
 
 
-def proposed_splits(joint: Joint, units: Units, problem: Problem, insist: bool) -> Splits:
+def proposed_splits(joint: Joint, units: Units, problem: Problem, insist: bool) -> ShardBounds:
     """For the layers that are too large to balance. With `insist`, also for every head, or else the slowest layer."""
     whole = kept_whole(joint)
     layers = [layer for layer in find_layers(joint) if layer.rows > 1 and layer.name not in whole]
@@ -51,8 +52,8 @@ def proposed_splits(joint: Joint, units: Units, problem: Problem, insist: bool) 
     return _with_companions(joint, layers, wanted)
 
 
-def requested_splits(joint: Joint, counts: Mapping[str, int]) -> Splits:
-    """`counts` has the number of pieces for some parameters."""
+def requested_splits(joint: Joint, counts: Mapping[str, int]) -> ShardBounds:
+    """`counts` has the number of shards for some parameters."""
     layers, whole = find_layers(joint), kept_whole(joint)
     for name in counts:
         if name in whole:
@@ -64,7 +65,7 @@ def requested_splits(joint: Joint, counts: Mapping[str, int]) -> Splits:
             )
     splits = _with_companions(joint, layers, counts)
     if taken := [name for name, count in counts.items() if count > 1 and name not in splits]:
-        raise PlanError(f"another tensor of the model has the name of a piece of {taken[0]}. Rename it.")
+        raise PlanError(f"another tensor of the model has the name of a shard of {taken[0]}. Rename it.")
     return splits
 
 
@@ -112,8 +113,8 @@ def _shards_for(layer: Layer, costs: Sequence[LayerCost], problem: Problem) -> i
     return min(count, int(tensor_type(layer.weights[0]).numel) // LEAST_ELEMENTS, layer.rows, MAX_SHARDS)
 
 
-def _with_companions(joint: Joint, layers: Iterable[Layer], counts: Mapping[str, int]) -> Splits:
-    """A bias is split with its matrix. A parameter is left whole if a piece would get another tensor's name."""
+def _with_companions(joint: Joint, layers: Iterable[Layer], counts: Mapping[str, int]) -> ShardBounds:
+    """A bias is split with its matrix. A parameter is left whole if a shard would get another tensor's name."""
     whole = kept_whole(joint)
     splits: dict[str, tuple[int, ...]] = {}
     for layer in layers:
@@ -122,7 +123,7 @@ def _with_companions(joint: Joint, layers: Iterable[Layer], counts: Mapping[str,
                 if name not in whole and (name == layer.name or name not in counts):
                     splits.setdefault(name, _bounds(layer.rows, count))
     names = {ctx_key(node) for node in body(joint.graph) if ctx_op(node) in (Op.WEIGHT, Op.BUFFER)}
-    return {name: splits[name] for name in splits if names.isdisjoint(each.label for each in shards_of(name, splits))}
+    return {name: splits[name] for name in splits if names.isdisjoint(shard.key for shard in shards_of(name, splits))}
 
 
 def _bounds(rows: int, count: int) -> tuple[int, ...]:

@@ -69,15 +69,15 @@ def _model_state(
     ranks = [0]
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         for shard in shards_of(name, dict(plan.binding.splits)):
-            ranks = holders.get(shard.label, ranks[:1])
+            ranks = holders.get(shard.key, ranks[:1])
             elements = shard.of(tensor).numel()
             for rank in ranks:
                 lasting[rank] += elements * tensor.itemsize
-            if shard.label not in trainers:
+            if shard.key not in trainers:
                 continue
             owner = ranks[0]
             per_element = options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
-            for rank in trainers[shard.label]:
+            for rank in trainers[shard.key]:
                 lasting[rank] += elements * per_element.gradient
             lasting[owner] += elements * per_element.state
 
@@ -104,7 +104,7 @@ def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Pla
     holders, splits = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE, Op.UPDATE), dict(plan.binding.splits)
     groups = list(holders.values())
     for name in splits:  # an optimizer may need the shards in one place
-        groups.append([holders[shard.label][0] for shard in shards_of(name, splits) if shard.label in holders])
+        groups.append([holders[shard.key][0] for shard in shards_of(name, splits) if shard.key in holders])
     for group in groups:
         for other in group[1:]:
             links[frozenset((group[0], other))] = replicas

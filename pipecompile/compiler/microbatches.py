@@ -82,7 +82,7 @@ def planned_microbatches(strategy: Strategy, rows: int, ranks: int) -> int:
 def _note_trust(module: str, unsplit: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         logging.getLogger("pipecompile").warning(
-            "pipecompile: %s runs eagerly, on one micro-batch at a time. A trial found that it keeps the rows apart; "
+            "pipecompile: %s runs eagerly, on one micro-batch at a time. A probe found that it keeps the rows apart; "
             "if it ever mixes them, pass %s.",
             module,
             unsplit,

@@ -22,7 +22,7 @@ from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Binding, Cut, Plan
-from pipecompile.ir.shards import Splits
+from pipecompile.ir.shards import ShardBounds
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths, size_symbol
 from pipecompile.passes import with_shards
 from pipecompile.passes.analysis.units import CutPoints, Units
@@ -34,7 +34,7 @@ from pipecompile.utils.quantities import format_bytes
 
 USUAL_MICROBATCHES_PER_RANK = 4
 SLACK_WITH_SHARDS = 0.015
-"""Pieces let the search fill the last bubbles by holding every micro-batch, which is not worth this share of a step."""
+"""Shards let the search fill the last bubbles by holding every micro-batch, which is not worth this share of a step."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Strategy:
         return {size_symbol(name): size for name, size in self.binding.sizes}
 
     @property
-    def splits(self) -> Splits:
+    def splits(self) -> ShardBounds:
         return dict(self.binding.splits)
 
     @property
@@ -115,7 +115,7 @@ def choose_strategy(
 
 
 class _Variant:
-    """The model with some weights in pieces, or with none: its units and what they cost."""
+    """The model with some weights in shards, or with none: its units and what they cost."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class _Variant:
         options: Options,
         device: torch.device,
         threads: int,
-        splits: Splits,
+        splits: ShardBounds,
     ) -> None:
         self._joint = joint = with_shards(joint, splits)
         self._model, self._options, self._device, self._splits = model, options, device, splits
@@ -142,8 +142,12 @@ class _Variant:
         # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
         self._is_count_kept = any(map(is_random, body(joint.graph))) or bool(joint.eager)
         if self._is_count_kept:
-            self._counts = [usual, *(each for each in self._counts if each > usual)]
-        timed = sorted(self._counts, key=lambda each: (abs(each.bit_length() - usual.bit_length()), -each))[:2]
+            self._counts = [usual, *(larger for larger in self._counts if larger > usual)]
+
+        def distance_from_usual(count: int) -> tuple[int, int]:
+            return abs(count.bit_length() - usual.bit_length()), -count
+
+        timed = sorted(self._counts, key=distance_from_usual)[:2]
         self._costs = CostModel(joint, units, model, options, device, threads, timed, splits)
         self._problem = cache(self._costs.problem)
 
@@ -154,8 +158,9 @@ class _Variant:
         """With the usual micro-batches; or with the smallest, if neither fits with those."""
         for count in dict.fromkeys((self._usual, self._counts[-1])):
             problems = self._problem(count, hardware), other._problem(count, hardware)
-            if (verdict := pays(*problems, (self._constraints, other._constraints))) is not None:
-                return verdict
+            is_faster = pays(*problems, (self._constraints, other._constraints))
+            if is_faster is not None:
+                return is_faster
         return False
 
     def strategy(self, hardware: tuple[Hardware, ...]) -> Strategy:
@@ -168,9 +173,9 @@ class _Variant:
         def measure(plan: Plan) -> list[float]:
             return peak_memory(joint, bound(plan), self._model, self._options, self._device)
 
-        problems = (self._problem(each, hardware) for each in self._counts)
+        problems = (self._problem(count, hardware) for count in self._counts)
         is_measured = joint.trains and not costs.has_given_sizes
-        slack = SLACK_WITH_SHARDS * bool(self._splits)
+        slack = SLACK_WITH_SHARDS if self._splits else 0.0
         plan = best_plan(
             problems, self._constraints, True, measure if is_measured else None, self._is_count_kept, slack
         )
@@ -178,7 +183,7 @@ class _Variant:
 
 
 def _variants(
-    joint: Joint, options: Options, hardware: tuple[Hardware, ...], variant: Callable[[Splits], _Variant]
+    joint: Joint, options: Options, hardware: tuple[Hardware, ...], variant: Callable[[ShardBounds], _Variant]
 ) -> list[_Variant]:
     """Those that are worth a search, the likelier first."""
     wish = options.split_layers
@@ -193,7 +198,7 @@ def _variants(
         return [variant(splits)]
     try:
         split = variant(splits)
-    except PlanError:  # split_at or costs names something that the pieces have taken the place of
+    except PlanError:  # split_at or costs names something that the shards have taken the place of
         return [whole]
     return [split, whole] if split.beats(whole, hardware) else [whole, split]
 
@@ -245,7 +250,9 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
     return None
 
 
-def _bound(plan: Plan, joint: Joint, cuts: tuple[Cut, ...], model: nn.Module, options: Options, splits: Splits) -> Plan:
+def _bound(
+    plan: Plan, joint: Joint, cuts: tuple[Cut, ...], model: nn.Module, options: Options, splits: ShardBounds
+) -> Plan:
     sizes = tuple((symbol.name, size) for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items())
     binding = Binding(_parameters(model), cuts, sizes, options.optimizer_bytes, tuple(splits.items()))
     return replace(plan, binding=binding)

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from pipecompile.capture.attempts import RunFailedError, capture, trace_plainly
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
+from pipecompile.capture.retry import RunFailedError, capture, trace_plainly
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.compiler.options import Options

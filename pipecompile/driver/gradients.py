@@ -64,7 +64,7 @@ class Gradients:
 
     # Between steps
 
-    def collect(self) -> None:
+    def reduce(self) -> None:
         """Unscale the gradients and reduce each to its owner. The ranks do it before their next command."""
         self._rescale(1.0)
         shards = self.shards()
@@ -75,7 +75,7 @@ class Gradients:
                 shard.gradient_ranks = {shard.owner}
 
     def read(self) -> dict[str, Tensor]:
-        self.collect()
+        self.reduce()
         weights = self._weights
         records = [record for record in weights.records() if record.has_gradient]
         gradients = rank_copies.fetch(self._commands, records, "gradients")
@@ -105,7 +105,7 @@ class Gradients:
 
         A gradient that no optimizer holds is never cleared, so only the `optimized` ones count.
         """
-        self.collect()
+        self.reduce()
         if self._is_finite == "unchecked":
             if any(shard.gradient_peak is None for shard in self.shards()):
                 self._measure(None)
@@ -115,7 +115,7 @@ class Gradients:
 
     def _measure(self, norm_type: float | None, max_norm: float | None = None) -> Tensor:
         """Each gradient's norm. If a check for overflow is due, the same round trip brings the peaks for it."""
-        self.collect()
+        self.reduce()
         with_peaks = self._is_finite == "unchecked"
         facts = {"max_norm": max_norm, "norm_type": norm_type}
         replies = self._commands.call(Rank.gradient_norms, lambda rank: (norm_type, with_peaks), lambda: facts)

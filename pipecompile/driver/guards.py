@@ -31,7 +31,7 @@ class StaleModelGuard(Unwatched):
         self._closed = False
 
     def arm(self) -> None:
-        if not self._handles and self._weights.model_is_behind():
+        if not self._handles and self._weights.model_is_stale():
             self._handles = [
                 self._model.register_forward_pre_hook(self),
                 self._model.register_state_dict_pre_hook(self),
@@ -39,7 +39,7 @@ class StaleModelGuard(Unwatched):
 
     def close(self) -> None:
         self._closed = True
-        if self._quiet or not self._weights.model_is_behind():
+        if self._quiet or not self._weights.model_is_stale():
             for handle in self._handles:
                 handle.remove()
 
@@ -52,7 +52,7 @@ class StaleModelGuard(Unwatched):
             self._quiet = quiet
 
     def __call__(self, *hook_arguments: Any) -> None:
-        if not self._quiet and not torch.compiler.is_compiling() and self._weights.model_is_behind():
+        if not self._quiet and not torch.compiler.is_compiling() and self._weights.model_is_stale():
             self._quiet = True
             when = ", before closing the pipeline" if self._closed else ""
             warn(f"the model's weights are behind the pipeline's. Copy them back with {_way_back(self._model)}{when}.")

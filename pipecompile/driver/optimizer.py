@@ -20,12 +20,12 @@ from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.session import Session
 from pipecompile.errors import RankError, warn
 from pipecompile.ir.shards import WeightShard
+from pipecompile.runtime.checkpoint_files import SavedTensor, value_of
 from pipecompile.runtime.checkpoints import optimizer_common
 from pipecompile.runtime.deferred import leaves
 from pipecompile.runtime.exchange import GatheredWeight
 from pipecompile.runtime.optimizer import Common, Group, common_state, settings_of
 from pipecompile.runtime.rank import Rank
-from pipecompile.runtime.saved import SavedTensor, value_of
 
 MASTER_WEIGHT = "master_weight"
 """The entry of a parameter's state in which a state dict has its master weight."""
@@ -169,7 +169,7 @@ class PipelineOptimizer(Optimizer):
         found = {key: state for reply in replies for key, state in reply.items()}
         whole = {}
         for record in self._session.weights.records():
-            parts = [found[shard.label] for shard, _ in self._owners(record) if shard.label in found]
+            parts = [found[shard.key] for shard, _ in self._owners(record) if shard.key in found]
             if parts:
                 whole[record.name] = _state_of_whole(parts)
         return whole
@@ -227,7 +227,7 @@ class PipelineOptimizer(Optimizer):
             for record in session.weights.records(state):
                 for shard, owner in self._owners(record):
                     if owner == rank:
-                        own_state[shard.label] = _state_of_shard(state[record.name], shard)
+                        own_state[shard.key] = _state_of_shard(state[record.name], shard)
             return self.key, spec, groups(rank), own_state, gathered
 
         session.start_optimizer(arguments)  # should this fail, the state is still here
@@ -275,7 +275,7 @@ class PipelineOptimizer(Optimizer):
             owners.append([pair for record in self._session.weights.records(names) for pair in self._owners(record)])
 
         def of_rank(rank: int) -> list[Group]:
-            keys = [[shard.label for shard, owner in group if owner == rank] for group in owners]
+            keys = [[shard.key for shard, owner in group if owner == rank] for group in owners]
             return [Group(*fields) for fields in zip(keys, settings, strict=True)]
 
         return of_rank

@@ -32,7 +32,7 @@ def check_state_fits(
     needs, state, elements = list(plan.peak_memory), 0, 0
     gathered: dict[int, str] = {}
     for name, tensor in tensors.items():
-        shards = [shard for shard in shards_of(name, splits) if shard.label in trainers]
+        shards = [shard for shard in shards_of(name, splits) if shard.key in trainers]
         size = sizes.get(id(tensor))
         if not shards or not tensor.numel() or size is None:
             continue
@@ -40,7 +40,7 @@ def check_state_fits(
             size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
         gatherer = trainers[shards[0].label][0]
         for shard in shards:
-            rank, count = trainers[shard.label][0], shard.of(tensor.detach()).numel()
+            rank, count = trainers[shard.key][0], shard.of(tensor.detach()).numel()
             needs[rank] -= binding.optimizer_bytes * count
             needs[rank if spec.is_elementwise else gatherer] += size * count / tensor.numel()
         if name in splits and not spec.is_elementwise:

@@ -9,7 +9,7 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.errors import PipeCompileError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.shards import Splits, WeightShard, shards_of
+from pipecompile.ir.shards import ShardBounds, WeightShard, shards_of
 
 
 class Placement:
@@ -55,11 +55,11 @@ class Placement:
         return owner
 
 
-def _choose_shards(record: TensorRecord, splits: Splits, used: Container[str]) -> None:
+def _choose_shards(record: TensorRecord, splits: ShardBounds, used: Container[str]) -> None:
     """A tensor takes the plan's shards until it is placed, and keeps them from then on."""
     name = record.name
     wanted = shards_of(name, {} if name in used else splits)
-    is_used = any(shard.label in used for shard in wanted)
+    is_used = any(shard.key in used for shard in wanted)
     last_rows = wanted[-1].rows
     if last_rows is not None and record.tensor.shape[:1] != (last_rows.stop,):
         if is_used:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pipecompile.ir.graph import Phase
 from pipecompile.ir.plan import Event, Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.runtime.probe import Span
+from pipecompile.runtime.profiling import Span
 
 
 def profile_of(plan: Plan, measured: Sequence[tuple[list[Span], int]]) -> Profile:

@@ -48,7 +48,7 @@ def fetch(cluster: Cluster, records: Iterable[TensorRecord], kind: Kind) -> dict
     """Whole tensors by name, from their owners. A gradient that does not exist is left out."""
 
     def arguments(chunk: list[TensorRecord], rank: int) -> tuple[list[str], Kind]:
-        return [shard.label for record in chunk for shard in _owned(record, rank)], kind
+        return [shard.key for record in chunk for shard in _owned(record, rank)], kind
 
     values: dict[str, Tensor] = {}
     for chunk in chunks(records):
@@ -77,7 +77,7 @@ def store(
         parts = {}
         for record in records:
             for shard in _going_to(record, rank, targets):
-                parts[shard.label] = shard.of(values[record.name])
+                parts[shard.key] = shard.of(values[record.name])
         return parts, parameters, keeps_masters
 
     parameters = _parameter_keys(records)
@@ -105,7 +105,7 @@ def build_masters(cluster: Cluster, masters: Mapping[TensorRecord, DeferredTenso
 
 def restore_masters(cluster: Cluster, masters: Mapping[TensorRecord, Tensor]) -> None:
     def arguments(chunk: list[TensorRecord], rank: int) -> tuple[dict[str, Tensor]]:
-        return ({shard.label: shard.of(masters[record]) for record in chunk for shard in _owned(record, rank)},)
+        return ({shard.key: shard.of(masters[record]) for record in chunk for shard in _owned(record, rank)},)
 
     for chunk in chunks(masters):
         cluster.call(Rank.restore_masters, partial(arguments, chunk))

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from pipecompile.compat import tracing
 from pipecompile.ir.shards import WeightShard
+from pipecompile.runtime.checkpoint_files import SavedTensor
 from pipecompile.runtime.deferred import DeferredTensor
-from pipecompile.runtime.saved import SavedTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class ShardRecord:
 
     @property
     def key(self) -> str:
-        return self.shard.label
+        return self.shard.key
 
     @property
     def owner(self) -> int:

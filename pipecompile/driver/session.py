@@ -18,9 +18,9 @@ from pipecompile.driver.runner import Runner
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError
 from pipecompile.launch.cluster import Arguments, Cluster
+from pipecompile.runtime.checkpoint_files import OpenFile
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.rank import Rank
-from pipecompile.runtime.saved import OpenFile
 
 
 class Session:

@@ -50,11 +50,6 @@ class Weights:
         """By default those of all tensors in the model, in its order."""
         return [self._records[name] for name in (self.in_model if names is None else names)]
 
-    @property
-    def holders(self) -> dict[str, list[int]]:
-        """By shard key, the ranks that have a copy."""
-        return {key: shard.ranks for key, shard in self.shards.items()}
-
     def is_deferred(self, name: str) -> bool:
         return name in self._records and self[name].is_deferred
 
@@ -65,7 +60,7 @@ class Weights:
         """The tensor with values that has taken this meta tensor's place in the model; or else itself."""
         return self._successors.get(id(tensor), (tensor, tensor))[1]
 
-    def model_is_behind(self) -> bool:
+    def model_is_stale(self) -> bool:
         """Whether any of its tensors is stale."""
         present = _named_tensors(self._model)
         return any(record.is_stale(present.get(record.name)) for record in self.records())

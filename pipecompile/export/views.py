@@ -12,7 +12,7 @@ from pipecompile.codegen.graph_module import graph_module
 from pipecompile.compiler.executable import Executable
 from pipecompile.costs.formulas import flops
 from pipecompile.ir.graph import Phase, info
-from pipecompile.ir.shards import shard_called
+from pipecompile.ir.shards import shard_with_key
 
 
 class Stage:
@@ -23,7 +23,7 @@ class Stage:
         self._symbols = list(executable.staged.trace.joint.sizes)
         self.index = index
         self.rank = executable.plan.placement[index]
-        held = [shard_called(name, executable.staged.strategy.splits) for name in self._graphs.parameter_names]
+        held = [shard_with_key(name, executable.staged.strategy.splits) for name in self._graphs.parameter_names]
         self.parameter_names = tuple(dict.fromkeys(shard.name for shard in held))
         """The parameters that the stage uses. A tied one is listed, under its first name, by each stage that does."""
         self.pieces = tuple((shard.name, shard.rows) for shard in held if shard.rows is not None)

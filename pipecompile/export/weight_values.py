@@ -35,7 +35,7 @@ def weight_reader(session: Session, model: nn.Module) -> WeightReader:
         session.begin(insist=False)
         return session.weights.read
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-    if session.weights.model_is_behind() or any(tensor.is_meta for tensor in tensors.values()):
+    if session.weights.model_is_stale() or any(tensor.is_meta for tensor in tensors.values()):
         raise PipeCompileError(
             "the pipeline is closed, and the model does not have its weights. Export before close(), or pass "
             "weights=False for the structure alone."

@@ -139,7 +139,7 @@ class Joint:
 
 @dataclass(frozen=True)
 class CrossSample:
-    """Rows interact, so that micro-batches give other gradients than the whole batch."""
+    """A cross-sample dependency: one row's result depends on another's, so micro-batches give other gradients."""
 
     reason: str
     scope: Literal["statistics", "module", "step"]

@@ -13,7 +13,7 @@ MAX_MICROBATCHES = 4096
 MAX_LAYERS = 10_000
 MAX_TASKS = 10_000_000
 
-KEEP, REDO_CHEAP, REDO_ALL = 0, 1, 2
+KEEP, RECOMPUTE_CHEAP, RECOMPUTE_ALL = 0, 1, 2
 """What a layer recomputes: nothing, its `cheap_bytes`, or all that it saves."""
 HOST_ACTIONS = ("offload", "release", "reload")
 """Start the copy to the host; wait for it and free the device's memory; start the copy back."""
@@ -100,7 +100,7 @@ class Plan:
     ties: tuple[Tie, ...] = field(repr=False, default=())
     binding: Binding | None = field(repr=False, default=None)
     recomputed: tuple[int, ...] = field(repr=False, default=())
-    """KEEP, REDO_CHEAP or REDO_ALL for each layer. Empty if nothing is recomputed."""
+    """KEEP, RECOMPUTE_CHEAP or RECOMPUTE_ALL for each layer. Empty if nothing is recomputed."""
     host_steps: tuple[HostStep, ...] = field(repr=False, default=())
     correction: tuple[float, ...] = field(repr=False, default=())
     """Per rank, by how much the generated programs' peak exceeds what the layers' costs add up to."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 MAX_SHARDS = 256
 
-Splits = Mapping[str, tuple[int, ...]]
+ShardBounds = Mapping[str, tuple[int, ...]]
 """For each parameter that is sharded, where its shards begin and end: from 0 to its number of rows."""
 
 
@@ -21,7 +21,7 @@ class WeightShard(NamedTuple):
     """None for a tensor that is not sharded."""
 
     @property
-    def label(self) -> str:
+    def key(self) -> str:
         """The shard key, such as `head.weight[0:3072]`, by which graphs and ranks know it."""
         return self.name if self.rows is None else f"{self.name}[{self.rows.start}:{self.rows.stop}]"
 
@@ -29,17 +29,17 @@ class WeightShard(NamedTuple):
         return whole if self.rows is None else whole[self.rows.start : self.rows.stop]
 
 
-def shards_of(name: str, splits: Splits) -> list[WeightShard]:
+def shards_of(name: str, splits: ShardBounds) -> list[WeightShard]:
     """A tensor that is not sharded is its own only shard."""
     if name not in splits:
         return [WeightShard(name)]
     return [WeightShard(name, range(start, stop)) for start, stop in pairwise(splits[name])]
 
 
-def shard_called(key: str, splits: Splits) -> WeightShard:
+def shard_with_key(key: str, splits: ShardBounds) -> WeightShard:
     """The shard that has this key."""
     name = key.rpartition("[")[0]
     for shard in shards_of(name, splits):
-        if shard.label == key:
+        if shard.key == key:
             return shard
     return WeightShard(key)

@@ -7,5 +7,5 @@ its rank runs later.
     files.py          finds the safetensors files, and reads their headers
     matching.py       matches the files' keys with the model's tensors
     initializers.py   runs `reset_parameters()` and its like
-    draft.py          records, on fake tensors, the calls that those two make
+    recording.py          records, on fake tensors, the calls that those two make
 """

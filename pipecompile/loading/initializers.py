@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.compat import hugging_face, tracing
 from pipecompile.compat.modules import OWN_INITIALIZERS, WEIGHT_INITIALIZER
-from pipecompile.loading.draft import Draft
+from pipecompile.loading.recording import DeferredRecorder
 from pipecompile.runtime.deferred import DeferredTensor
 
 Initializer = tuple[nn.Module, Callable[[], object]]
@@ -27,7 +27,7 @@ def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dic
     initializers = [*_own(model), *_applied(model, None), *hugging_face.adapter_initializers(model)]
     adapters = hugging_face.adapter_tensors(model)
     reasons = {key: "PEFT computes its first value" for key, is_covered in adapters.items() if not is_covered}
-    snapshot, recorder, originals = Snapshot({"model": model}), Draft(seed), list(_tensors(model))
+    snapshot, recorder, originals = Snapshot({"model": model}), DeferredRecorder(seed), list(_tensors(model))
     try:
         with recorder.recording():
             blanks = {id(tensor): _blank(recorder, tensor) for tensor in originals}
@@ -45,7 +45,7 @@ def initialize(model: nn.Module, wanted: Mapping[str, Tensor], seed: int) -> dic
         snapshot.restore()
 
 
-def _outcome(recorder: Draft, original: Tensor, blank: Tensor, final: Any) -> DeferredTensor | str:
+def _outcome(recorder: DeferredRecorder, original: Tensor, blank: Tensor, final: Any) -> DeferredTensor | str:
     """How to make a tensor, or why not. `final` is what has its place in the end, as an initializer may assign one."""
     if not isinstance(final, Tensor) or final.shape != original.shape:
         return "its initializer gives it another shape"
@@ -115,7 +115,7 @@ def _takes(module: nn.Module, method: str, *arguments: object) -> bool:
     return len(required) == len(arguments)
 
 
-def _blank(recorder: Draft, like: Tensor) -> Tensor:
+def _blank(recorder: DeferredRecorder, like: Tensor) -> Tensor:
     blank = recorder.blank(like)
     if isinstance(like, nn.Parameter):
         tracing.mark_as_parameter(blank)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from pipecompile.compat import hugging_face, tracing
 from pipecompile.errors import CheckpointError
-from pipecompile.loading.draft import Draft
 from pipecompile.loading.files import Header
+from pipecompile.loading.recording import DeferredRecorder
 from pipecompile.runtime.deferred import DeferredTensor
 
 logger = logging.getLogger("pipecompile")
@@ -47,7 +47,7 @@ class Matching:
 
     def deferred_tensors(self, replaceable: Iterable[Tensor]) -> dict[int, DeferredTensor]:
         """By id, for the tensors that the files hold. One that is `replaceable` is left out if its shape differs."""
-        recorder, optional = Draft(seed=0), set(map(id, replaceable))
+        recorder, optional = DeferredRecorder(seed=0), set(map(id, replaceable))
         found: dict[int, list[Tensor]] = {}
         conversions = list(self._conversions())
         with recorder.recording():
@@ -79,7 +79,7 @@ class Matching:
         ]
 
     def _convert(
-        self, recorder: Draft, conversions: Iterable[tuple[str, hugging_face.Conversion]]
+        self, recorder: DeferredRecorder, conversions: Iterable[tuple[str, hugging_face.Conversion]]
     ) -> Iterator[tuple[str, Tensor]]:
         for target, conversion in conversions:
             try:
@@ -91,7 +91,7 @@ class Matching:
                 ) from error
             yield from converted.items()
 
-    def _read(self, recorder: Draft, dtype: torch.dtype, key: str) -> Tensor:
+    def _read(self, recorder: DeferredRecorder, dtype: torch.dtype, key: str) -> Tensor:
         header = self._headers[key]
         self._unread.discard(key)
         if header.dtype != dtype and dtype_family(header.dtype) != dtype_family(dtype):

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pipecompile.ir.plan import REDO_ALL, Plan
+from pipecompile.ir.plan import RECOMPUTE_ALL, Plan
 from pipecompile.planner.candidate import Candidate, FitPolicy
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine
@@ -44,7 +44,7 @@ class MemoryFitter:
 
     @classmethod
     def of(cls, problem: Problem, constraints: Constraints, on_work: OnWork) -> MemoryFitter:
-        recomputed = np.full(len(problem.layers), REDO_ALL) if constraints.recompute is True else None
+        recomputed = np.full(len(problem.layers), RECOMPUTE_ALL) if constraints.recompute is True else None
         schedule = SCHEDULES.get(constraints.schedule)
         if constraints.offload and schedule is not None and schedule.offloads:
             return cls(problem, recomputed, always_offloaded=schedule.offloads, on_work=on_work)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipecompile.ir.costs import Hardware, LayerCost, Tie, nodes_of
-from pipecompile.ir.plan import KEEP, REDO_ALL, REDO_CHEAP
+from pipecompile.ir.plan import KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP
 from pipecompile.planner.simulator import B, F, Floats, Ints, Stages, W, sum_by_rank
 
 FORWARD_ONLY, FUSED, SPLIT = 1, 2, 3
@@ -188,7 +188,7 @@ class Problem:
 
     def _with_recomputation(self, stages: Stages, first_layers: Ints, recomputed: Ints) -> Stages:
         """A run of wholly recomputed layers within a stage stores only its input."""
-        is_whole, is_cheap = recomputed == REDO_ALL, recomputed == REDO_CHEAP
+        is_whole, is_cheap = recomputed == RECOMPUTE_ALL, recomputed == RECOMPUTE_CHEAP
         begins_run = is_whole & ~np.append(False, is_whole[:-1])
         begins_run[first_layers] = is_whole[first_layers]
         by_layer = self.per_layer("saved_bytes") - is_cheap * self.per_layer("cheap_bytes")

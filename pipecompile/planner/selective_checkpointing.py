@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipecompile.ir.plan import KEEP, REDO_ALL, REDO_CHEAP
+from pipecompile.ir.plan import KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import Problem
 from pipecompile.planner.simulator import B, F, Floats, Ints
@@ -30,23 +30,23 @@ def cheapest_first(problem: Problem) -> RecomputeSteps:
 
     def price(index: int, level: int) -> float:
         layer = layers[index]
-        if level == REDO_CHEAP:
+        if level == RECOMPUTE_CHEAP:
             time, freed = layer.cheap_time, layer.cheap_bytes
         else:
             time, freed = layer.forward, layer.saved_bytes
-            if levels[index] == REDO_CHEAP:
+            if levels[index] == RECOMPUTE_CHEAP:
                 time, freed = time - layer.cheap_time, freed - layer.cheap_bytes
-            if levels[index + 1] == REDO_ALL:
+            if levels[index + 1] == RECOMPUTE_ALL:
                 freed += inputs[index + 1]
-            if levels[index - 1] != REDO_ALL:
+            if levels[index - 1] != RECOMPUTE_ALL:
                 freed -= inputs[index]
         return time / freed if freed > 0 else math.inf
 
     queue = []
     for index, layer in enumerate(layers):
-        queue.append((price(index, REDO_ALL), index, REDO_ALL))
+        queue.append((price(index, RECOMPUTE_ALL), index, RECOMPUTE_ALL))
         if layer.cheap_bytes:
-            queue.append((price(index, REDO_CHEAP), index, REDO_CHEAP))
+            queue.append((price(index, RECOMPUTE_CHEAP), index, RECOMPUTE_CHEAP))
     heapq.heapify(queue)
 
     steps, highest = [], 0.0
@@ -59,7 +59,7 @@ def cheapest_first(problem: Problem) -> RecomputeSteps:
             highest = max(highest, queued_price)
         steps.append((index, level, highest))
         for other in range(max(index - 1, 0), min(index + 2, len(layers))):
-            heapq.heappush(queue, (price(other, REDO_ALL), other, REDO_ALL))
+            heapq.heappush(queue, (price(other, RECOMPUTE_ALL), other, RECOMPUTE_ALL))
     return RecomputeSteps(*map(np.array, zip(*steps, strict=True)))
 
 

@@ -20,8 +20,8 @@ from pipecompile.ir.plan import (
     MAX_LAYERS,
     MAX_MICROBATCHES,
     MAX_RANKS,
-    REDO_ALL,
-    REDO_CHEAP,
+    RECOMPUTE_ALL,
+    RECOMPUTE_CHEAP,
     Binding,
     Cut,
     Plan,
@@ -40,7 +40,7 @@ _TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{
 _KEYS = ("format", "version", "schedule", "microbatches", "stages", "orders", "hardware", "layers", "ties", "model")
 _OPTIONAL_KEYS = ("recomputed", "correction")
 _MODEL_KEYS = ("sizes", "optimizer_bytes", "parameters", "cuts")
-_RECOMPUTED = {"all": REDO_ALL, "cheap": REDO_CHEAP}
+_RECOMPUTED = {"all": RECOMPUTE_ALL, "cheap": RECOMPUTE_CHEAP}
 
 
 def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
@@ -246,7 +246,7 @@ def _splits(model: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[
         if bounds != sorted({0, *bounds, rows}):
             raise PlanError(f"model.splits.{name} must rise from 0 to {rows}, the parameter's number of rows")
         splits[name] = tuple(bounds)
-        if taken := [shard.label for shard in shards_of(name, splits) if shard.label in shapes]:
+        if taken := [shard.key for shard in shards_of(name, splits) if shard.key in shapes]:
             raise PlanError(f"a shard in model.splits would be called {taken[0]}, as a parameter is")
     return tuple(splits.items())
 

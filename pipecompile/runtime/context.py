@@ -13,11 +13,11 @@ from torch import Tensor
 from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ops import eager
-from pipecompile.runtime.host_store import HostStore, Parcel
+from pipecompile.runtime.host_memory import HostMemory, OffloadedBuffer
 from pipecompile.runtime.state import State
 
 
-class Rows(NamedTuple):
+class BatchRows(NamedTuple):
     """A tensor that holds some of the batch's rows, on `axis`; or without one, the same for all of them."""
 
     tensor: Tensor
@@ -37,14 +37,14 @@ class StepData:
     """What all the micro-batches of one step share on a rank."""
 
     state: State
-    host: HostStore
+    host: HostMemory
     constants: Mapping[str, Tensor]
-    inputs: Mapping[str, Rows]
+    inputs: Mapping[str, BatchRows]
     rows: int
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
-    prepared: dict[str, Rows] = field(default_factory=dict)
+    prepared: dict[str, BatchRows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Context:
         self._movable: Sequence[str] = ()
         self._gaps: dict[str, tuple[list[Any], int]] = {}
         """For each offloaded tensor of a saved list: the list, and its place there."""
-        self.parcel: Parcel | None = None
+        self.offloaded: OffloadedBuffer | None = None
         self.device = step.state.device
         self.inbox: dict[str, Tensor] = {}
         self.outbox: dict[tuple[str, int], Tensor] = {}
@@ -140,9 +140,9 @@ class Context:
         return tensor.device.type == self.device.type and tensor.numel() > 0
 
     def reload(self) -> None:
-        if self.parcel is None:
+        if self.offloaded is None:
             return
-        for key, tensor in self._step.host.unpack(self.parcel).items():
+        for key, tensor in self._step.host.unpack(self.offloaded).items():
             if key in self._gaps:
                 bundle, index = self._gaps.pop(key)
                 bundle[index] = tensor
@@ -173,7 +173,7 @@ class Context:
 
     def publish(self, name: str, value: Tensor, axis: int | None) -> None:
         """Offer a value of the whole batch to every micro-batch. `axis` holds its rows, if it has any."""
-        self._step.prepared[name] = Rows(value, axis, self._rows)
+        self._step.prepared[name] = BatchRows(value, axis, self._rows)
 
     def prepared(self, name: str) -> Tensor:
         return self._step.prepared[name].part(self._rows)

@@ -66,7 +66,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Call:
+class DeferredCall:
     """One step of a deferred initialization. Its tensor arguments are `View`s."""
 
     function: Callable[..., Any]
@@ -85,7 +85,7 @@ class Call:
 class DeferredTensor:
     """The calls that make a tensor, and where they leave it."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[DeferredCall, ...]
     results: tuple[View, ...]
     """There are several if the files hold a tied tensor under several names. They must be equal."""
     reads_blanks: bool = False
@@ -124,7 +124,7 @@ class DeferredTensor:
                 storages[view.storage] = (data.fill_(blank) if self.reads_blanks else data).untyped_storage()
             return torch.empty(0, dtype=view.dtype).set_(storages[view.storage], view.offset, view.shape, view.strides)
 
-        def run(call: Call) -> None:
+        def run(call: DeferredCall) -> None:
             if call.seed is not None:
                 torch.default_generator.manual_seed(call.seed)
             args, kwargs = map_aggregate((call.args, dict(call.kwargs)), real)

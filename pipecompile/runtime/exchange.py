@@ -112,7 +112,7 @@ class Exchange:
             whole = tensors[weight.name] if self._index == weight.rank else None
             with self._updating(weight):
                 for shard, owner in weight.owners:
-                    self._copy(_rows(whole, shard), weight.rank, tensors.get(shard.label), owner)
+                    self._copy(_rows(whole, shard), weight.rank, tensors.get(shard.key), owner)
             if whole is not None:
                 whole.grad, whole.data = None, whole.new_empty(0)
 
@@ -123,7 +123,7 @@ class Exchange:
         for (shard, owner), flag in zip(weight.owners, have_gradients.split(1), strict=True):
             value, gradient, has_gradient = None, None, False
             if self._index == owner:
-                value = self._state.tensors[shard.label]
+                value = self._state.tensors[shard.key]
                 has_gradient = value.grad is not None
                 gradient = value.grad if has_gradient else torch.zeros_like(value)
             self._copy(flag.new_full([1], has_gradient), owner, flag, weight.rank)
@@ -133,11 +133,11 @@ class Exchange:
             whole.grad = None
 
     def _updating(self, weight: GatheredWeight) -> AbstractContextManager[None]:
-        own = [shard.label for shard, owner in weight.owners if owner == self._index]
+        own = [shard.key for shard, owner in weight.owners if owner == self._index]
         return self._state.updating(own, weight.has_master)
 
     def _allocate(self, weight: GatheredWeight) -> Tensor:
-        first_shard, last_rows = self._state.tensors[weight.owners[0][0].label], weight.owners[-1][0].rows
+        first_shard, last_rows = self._state.tensors[weight.owners[0][0].key], weight.owners[-1][0].rows
         assert last_rows is not None
         if weight.name not in self._state.tensors:
             self._state.store(weight.name, first_shard.new_empty(0), is_parameter=True)

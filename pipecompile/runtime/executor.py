@@ -17,7 +17,7 @@ from pipecompile.ir.program import Compute, Payload
 from pipecompile.runtime.context import Context, StepData
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.places import instruction_at
-from pipecompile.runtime.probe import Stopwatch
+from pipecompile.runtime.profiling import Stopwatch
 from pipecompile.runtime.transport import Transport, Wait
 
 StepSizes = Mapping[str, int | Sequence[int]]
@@ -93,15 +93,15 @@ class Executor:
 
     def post_offload(self, stage: int, microbatch: int) -> None:
         def start(context: Context) -> None:
-            context.parcel = self._data.host.offload(context.take_movable())
+            context.offloaded = self._data.host.offload(context.take_movable())
 
         self._attempt(Compute("the offload", stage, microbatch), start)
 
     def wait_offload(self, stage: int, microbatch: int) -> None:
-        self._attempt(Compute("the offload", stage, microbatch), lambda ctx: self._data.host.release(ctx.parcel))
+        self._attempt(Compute("the offload", stage, microbatch), lambda ctx: self._data.host.release(ctx.offloaded))
 
     def post_reload(self, stage: int, microbatch: int) -> None:
-        self._attempt(Compute("the reload", stage, microbatch), lambda ctx: self._data.host.reload(ctx.parcel))
+        self._attempt(Compute("the reload", stage, microbatch), lambda ctx: self._data.host.reload(ctx.offloaded))
 
     def hand_over(self, name: str, microbatch: int) -> None:
         if self._failure is None:

@@ -21,7 +21,7 @@ from pipecompile.runtime.inductor import BlockKernels, compiled_function, kernel
 BLOCKS_FILE = f"{BLOCKS_MODULE}.py"
 
 
-class Progress(NamedTuple):
+class CompileProgress(NamedTuple):
     """How far a rank is with compiling its blocks."""
 
     is_finished: bool
@@ -42,7 +42,7 @@ class LoadedProgram:
         self._shapes = {shape: compile(shape, "<shape>", "eval") for shape in shapes}
         self._kernels: dict[tuple[int, str], BlockKernels] = {}
 
-    def compile_more(self, device: torch.device, microbatches: Sequence[Mapping[str, int]]) -> Progress:
+    def compile_more(self, device: torch.device, microbatches: Sequence[Mapping[str, int]]) -> CompileProgress:
         """Compile one more kernel for these sizes. Ranks that meet after each wait for no more than one."""
         for (stage, name), spec in self.program.blocks.items():
             if (stage, name) not in self._kernels:
@@ -50,9 +50,9 @@ class LoadedProgram:
                 self._kernels[stage, name] = kernels_for(function, spec, device)
                 self.stages[stage][name] = compiled_function(function, spec, self._kernels[stage, name])
             if self._kernels[stage, name].compile_one(microbatches):
-                return Progress(is_finished=False, warnings=[])
+                return CompileProgress(is_finished=False, warnings=[])
         warnings = [kernels.warning for kernels in self._kernels.values() if kernels.warning]
-        return Progress(is_finished=True, warnings=warnings)
+        return CompileProgress(is_finished=True, warnings=warnings)
 
     def shape(self, payload: Payload, sizes: Mapping[str, int]) -> list[int]:
         return eval(self._shapes[payload.shape], {"math": math, "torch": torch}, sizes)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from pipecompile.runtime.saved import value_of
+from pipecompile.runtime.checkpoint_files import value_of
 from pipecompile.runtime.state import State
 
 CHUNK_ELEMENTS = {"cuda": 2**25, "cpu": 2**20}

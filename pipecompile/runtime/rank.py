@@ -16,15 +16,15 @@ from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.program import Program
 from pipecompile.ir.shards import WeightShard
 from pipecompile.ops.eager import adopt_globals
-from pipecompile.runtime.context import Rows, StepData
+from pipecompile.runtime.context import BatchRows, StepData
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
-from pipecompile.runtime.host_store import HostStore
-from pipecompile.runtime.loader import LoadedProgram, Progress
+from pipecompile.runtime.host_memory import HostMemory
+from pipecompile.runtime.loader import CompileProgress, LoadedProgram
 from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec
-from pipecompile.runtime.probe import MemoryGauge, Span, Stopwatch
+from pipecompile.runtime.profiling import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
 from pipecompile.utils.heap import heap_for_step
@@ -72,7 +72,7 @@ class Rank:
     def __init__(self, index: int, device: torch.device, transport: Transport) -> None:
         self.index, self.transport = index, transport
         self.state = State(device)
-        self._host = HostStore(device)
+        self._host = HostMemory(device)
         self._programs: dict[int, LoadedProgram] = {}
         self.optimizers: dict[int, OptimizerShard] = {}
         self._eager: Mapping[str, EagerCall] = {}
@@ -112,7 +112,7 @@ class Rank:
     def build_masters(self, deferred_tensors: Sequence[tuple[DeferredTensor, Sequence[WeightShard]]]) -> None:
         for deferred, shards in deferred_tensors:
             whole = deferred.build(shards[0].name)
-            self.restore_masters({shard.label: shard.of(whole) for shard in shards})
+            self.restore_masters({shard.key: shard.of(whole) for shard in shards})
 
     def build(
         self, deferred_tensors: Sequence[tuple[DeferredTensor, Sequence[WeightShard]]], parameters: frozenset[str]
@@ -121,7 +121,7 @@ class Rank:
             whole = deferred.build(shards[0].name)
             for shard in shards:
                 is_view = shard.rows is not None
-                self.state.store(shard.label, shard.of(whole), shard.label in parameters, is_shared=is_view)
+                self.state.store(shard.key, shard.of(whole), shard.key in parameters, is_shared=is_view)
             del whole
 
     def fetch(self, keys: Sequence[str], kind: Kind) -> dict[str, Tensor]:
@@ -160,7 +160,7 @@ class Rank:
         }
         self._programs[key] = LoadedProgram(program, on_device)
 
-    def compile_more(self, key: int, sizes: StepSizes, rows: Sequence[range]) -> Progress:
+    def compile_more(self, key: int, sizes: StepSizes, rows: Sequence[range]) -> CompileProgress:
         return self._programs[key].compile_more(self.state.device, [sizes_for(part, sizes) for part in rows])
 
     def run(self, share: Share, seeds: Seeds, step: int) -> StepOutputs:
@@ -203,12 +203,12 @@ class Rank:
             program, rows = loaded.program, share.sizes["batch"]
             assert isinstance(rows, int)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
-            inputs: dict[str, Rows] = {}
+            inputs: dict[str, BatchRows] = {}
 
             def copy_inputs() -> None:
                 for name, tensor in share.inputs.items():
                     held = own if name in share.trimmed else whole
-                    inputs[name] = Rows(_on_device(tensor, device), program.split_inputs.get(name), held)
+                    inputs[name] = BatchRows(_on_device(tensor, device), program.split_inputs.get(name), held)
 
             data = StepData(
                 self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager, program.gradient_dtypes

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,19 +15,19 @@ from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from pipecompile.capture.answers import REVISION
-from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import read_batch
 from pipecompile.capture.masks import MaskCheck, Pattern
+from pipecompile.capture.retry import capture
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Phase, body, ctx_op, info, operands, tensor_type
 from pipecompile.ir.operators import arguments, op_name
-from pipecompile.ir.plan import KEEP, REDO_ALL
+from pipecompile.ir.plan import KEEP, RECOMPUTE_ALL
 from pipecompile.ir.sizes import length_symbol
+from pipecompile.ir.stage import StagePlan
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.stages.recompute import recompute
-from tests.support.cases import cases
 from tests.support.eager import (
     assert_same_tensors,
     assert_step_matches,
@@ -34,6 +35,7 @@ from tests.support.eager import (
     eager_step,
     gradients_of,
 )
+from tests.support.sweeps import cases
 from tests.support.zoo import GQA, VOCAB, ZOO, causal_inputs
 
 WIDTH, HEADS, LONGEST = 32, 4, 24
@@ -350,7 +352,7 @@ def test_recomputation_makes_a_mask_again():
     stage = stage_graphs(staged.trace.joint, pipe.plan, staged.trace.joint.sizes)[0][0]
     *_, last = (node for node in body(stage.graphs[Phase.F]) if op_name(node).startswith("_scaled_dot_product"))
     start = info(last).position
-    stage = recompute(stage, lambda node: REDO_ALL if info(node).position >= start else KEEP, staged.trace.joint.sizes)
+    stage = recompute(replace(stage, plan=StagePlan(staged.trace.joint.sizes, ((0, KEEP), (start, RECOMPUTE_ALL)))))
     assert "tril" in map(op_name, body(stage.graphs[Phase.R]))
     assert not squares(operands(node)[0] for node in body(stage.graphs[Phase.F]) if ctx_op(node) is Op.CHECKPOINT)
 

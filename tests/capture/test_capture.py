@@ -12,10 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pipecompile
-from tests.support.cases import cases
 from tests.support.custom_gradients import Reverse, Round, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, mlp, rows
+from tests.support.sweeps import cases
 
 
 def taught(net, h):

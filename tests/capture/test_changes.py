@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import pipecompile
-from tests.support.cases import cases
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
+from tests.support.sweeps import cases
 
 
 def cuts(pipe):

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
-from tests.support.cases import cases
 from tests.support.custom_gradients import experts
 from tests.support.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
 from tests.support.models import WIDTH, Net, around, halve, rows
+from tests.support.sweeps import cases
 
 
 def inside(body, **extras):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import read_batch
 from pipecompile.capture.mask_bounds import mask_bounds
 from pipecompile.capture.masks import standalone
+from pipecompile.capture.retry import capture
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import body, ctx_op, operands

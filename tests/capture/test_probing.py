@@ -7,10 +7,10 @@ from torch import nn
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
-from tests.support.cases import cases
 from tests.support.custom_gradients import experts, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
+from tests.support.sweeps import cases
 
 pytestmark = pytest.mark.models
 

@@ -16,7 +16,7 @@ from torch import nn
 import pipecompile
 from pipecompile import CheckpointError, PipeCompileError
 from pipecompile.checkpoint import folder
-from pipecompile.runtime import saved
+from pipecompile.runtime import checkpoint_files
 from tests.support.models import WIDTH, TiedLM, text
 from tests.support.resuming import Run, assert_identical
 from tests.support.sweeps import sweep
@@ -55,8 +55,8 @@ def before_file_operations(patch, action):
     for name in ("mkdir", "fsync", "replace", "rename", "unlink", "rmdir"):
         patch.setattr(os, name, partial(wrapped, getattr(os, name)))
     patch.setattr(io, "open", partial(wrapped, io.open))
-    add_bytes = saved.Writer.add_bytes
-    patch.setattr(saved.Writer, "add_bytes", lambda *args: wrapped(add_bytes, *args))
+    add_bytes = checkpoint_files.DataFileWriter.add_bytes
+    patch.setattr(checkpoint_files.DataFileWriter, "add_bytes", lambda *args: wrapped(add_bytes, *args))
 
 
 @cache

@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler
 
 import pipecompile
 from pipecompile import CheckpointError, PipeCompileWarning
-from pipecompile.runtime import saved
+from pipecompile.runtime import checkpoint_files
 from pipecompile.runtime.rank import Rank
 from tests.support.gpu import needs_gpu
 from tests.support.launching import PYTHON, run
@@ -109,7 +109,7 @@ def test_a_weight_in_shards_is_whole_and_loads_in_other_shards(tmp_path, kind, m
         options |= {"split_layers": {"head": shards}, "costs": {"head": pipecompile.LayerCost(1.0, 1.0, 1.0)}}
         return Run(ranks, optimizers=lambda model: [kind(model.parameters(), 0.05)], hardware="h100", **options)
 
-    monkeypatch.setattr(saved, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(checkpoint_files, "CHUNK_BYTES", 100)
     unbroken = start(3, 3)
     unbroken.train(2)
     shards = unbroken.pipe._session.weights["embed.weight"].shards
@@ -152,7 +152,7 @@ def test_a_loaded_checkpoint_may_go_before_the_first_step(tmp_path):
     assert_identical(second.state(), state)
     assert second.train(2) == losses
     second.save(tmp_path / "a")
-    assert not [path for path in saved._open_files if path.startswith(str(tmp_path))]
+    assert not [path for path in checkpoint_files._open_files if path.startswith(str(tmp_path))]
     assert first.load(tmp_path / "b").train(2) == losses
 
 
@@ -195,7 +195,7 @@ def test_odd_tensors_and_several_optimizers(tmp_path, monkeypatch):
         rest = [each for each in model.parameters() if all(each is not other for other in matrices)]
         return torch.optim.Adafactor(matrices), torch.optim.SGD(rest, lr=torch.tensor(0.01), momentum=0.9)
 
-    monkeypatch.setattr(saved, "CHUNK_BYTES", 50)
+    monkeypatch.setattr(checkpoint_files, "CHUNK_BYTES", 50)
     start = partial(Run, 2, lambda: Odd().bfloat16(), optimizers, lambda: {"x": rows(6).bfloat16()}, microbatches=1)
     resumed = assert_resumes(tmp_path, start, start)
     assert resumed.pipe.state_dict()["conv.weight"].is_contiguous(memory_format=torch.channels_last)

@@ -8,7 +8,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile.runtime import optimizer as rank_optimizer
-from pipecompile.runtime.probe import MemoryGauge
+from pipecompile.runtime.profiling import MemoryGauge
 from tests.support.models import Net, TiedLM, text
 
 BF16, MIB = torch.bfloat16, 2**20

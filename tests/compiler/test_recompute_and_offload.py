@@ -92,7 +92,7 @@ def test_views_of_one_tensor_survive_offload():
 @pytest.mark.parametrize("seed", sweep(range(12), quick=3))
 def test_random_plans_that_recompute_and_offload(seed):
     generator = random.Random(seed)
-    plan = random_plan(generator, 10, generator.randint(1, 4), generator.randint(2, 6), saving=True)
+    plan = random_plan(generator, 10, generator.randint(1, 4), generator.randint(2, 6), saves_memory=True)
     pipe, reference = compile_with_reference(Tangle(), plan.ranks, plan=plan)
     for count in (7, 2):
         assert_step_matches(pipe, reference, *tangled_batch(count))

@@ -113,7 +113,9 @@ def test_random_graphs_in_shards_under_random_plans(seed):
     layers = {name: generator.randint(2, 4) for name in ("embed", *generator.sample(["layers.1", "layers.4"], 1))}
     options = {"example_inputs": first, "hardware": "h100", "schedule": "gpipe", "split_layers": layers}
     units = pipecompile.compile(model, 1, **options).plan
-    plan = random_plan(generator, len(units.layers), generator.randint(2, 4), generator.randint(2, 5), saving=seed % 2)
+    plan = random_plan(
+        generator, len(units.layers), generator.randint(2, 4), generator.randint(2, 5), saves_memory=seed % 2
+    )
     pipe, reference = compile_with_reference(model, plan.ranks, plan=replace(plan, binding=units.binding))
     for inputs in (first, random_batch(3, 6)):
         assert_step_matches(pipe, reference, *inputs)

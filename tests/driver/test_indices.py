@@ -15,7 +15,7 @@ from tests.support.zoo import ZOO
 
 def check(pipe, *args, **kwargs):
     batch = read_batch(pipe._model_and_loss.model, args, kwargs)
-    executable = pipe._compile(batch, training=True)
+    executable = pipe._compiler.compile_call(batch, training=True)
     IndexCheck(executable)(executable.staged.trace.bind(batch))
 
 

@@ -18,7 +18,7 @@ def test_random_graphs_under_random_plans(seed):
     torch.manual_seed(seed)
     model, first = RandomModel(generator), random_batch(6, 4)
     units = pipecompile.compile(model, 1, example_inputs=first, hardware="h100", schedule="gpipe").plan.layers
-    plan = random_plan(generator, len(units), generator.randint(2, 4), generator.randint(2, 5), saving=seed % 2)
+    plan = random_plan(generator, len(units), generator.randint(2, 4), generator.randint(2, 5), saves_memory=seed % 2)
     pipe, reference = compile_with_reference(model, plan.ranks, plan=plan)
     for inputs in (first, random_batch(3, 6)):
         assert_step_matches(pipe, reference, *inputs)

@@ -15,10 +15,10 @@ from torch import nn
 import pipecompile
 from pipecompile import CheckpointError
 from pipecompile.runtime.deferred import Stored
-from tests.support.cases import cases
 from tests.support.eager import assert_step_matches
 from tests.support.meta_models import QUICK, all_tensors, assert_identical, on_meta
 from tests.support.models import WIDTH, TiedLM, around, mlp, rows, text
+from tests.support.sweeps import cases
 from tests.support.zoo import ZOO
 
 

@@ -5,8 +5,8 @@ import textwrap
 
 import torch
 
-from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import read_batch
+from pipecompile.capture.retry import capture
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.codegen.text import call_arguments, literal
 from pipecompile.ir.ctx import SOURCES

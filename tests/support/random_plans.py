@@ -6,7 +6,7 @@ from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.replay import replay
 
 
-def random_plan(generator, layers, ranks, microbatches, saving=False):
+def random_plan(generator, layers, ranks, microbatches, saves_memory=False):
     count = generator.randint(ranks, layers)
     bounds = (0, *sorted(generator.sample(range(1, layers), count - 1)), layers)
     placement = [*range(ranks), *(generator.randrange(ranks) for _ in range(count - ranks))]
@@ -25,7 +25,7 @@ def random_plan(generator, layers, ranks, microbatches, saving=False):
 
     costs = tuple(LayerCost(*(generator.choice([0, 1, 2.5]) for _ in range(3))) for _ in range(layers))
     problem, recomputed = Problem(costs, (Hardware(),) * ranks, microbatches), ()
-    if saving:
+    if saves_memory:
         recomputed = [generator.randrange(3) for _ in range(layers)]
         for order in orders:
             offload_some(generator, order, backward)

@@ -35,7 +35,7 @@ from pipecompile.export.weight_values import WeightReader
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ctx_key, ctx_op, is_eager
 from pipecompile.ir.operators import op_name
-from pipecompile.ir.shards import Splits, shard_called
+from pipecompile.ir.shards import ShardBounds, shard_with_key
 from pipecompile.passes import stage_graphs, with_shards
 from pipecompile.utils.collector import without_collector
 from pipecompile.utils.files import Once, drafting, write_text
@@ -112,11 +112,11 @@ class _StageWriter:
         return interface
 
 
-def _read(read_weights: WeightReader, stage: OnnxStage, splits: Splits) -> dict[str, Tensor]:
+def _read(read_weights: WeightReader, stage: OnnxStage, splits: ShardBounds) -> dict[str, Tensor]:
     """The stage's parameters and buffers. Of a sharded weight it gets only its own shards."""
-    shards = [shard_called(ctx_key(node), splits) for node in stage.held.values() if ctx_op(node) is not Op.CONSTANT]
+    shards = [shard_with_key(ctx_key(node), splits) for node in stage.held.values() if ctx_op(node) is not Op.CONSTANT]
     whole = read_weights(list(dict.fromkeys(shard.name for shard in shards)))
-    return {shard.label: shard.of(whole[shard.name]) for shard in shards if shard.name in whole}
+    return {shard.key: shard.of(whole[shard.name]) for shard in shards if shard.name in whole}
 
 
 def _save(model: ir.Model, path: Path, tensors: Mapping[str, Tensor]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pipecompile.codegen.text import counted
 from pipecompile.export.report.modules import list_item_of
-from pipecompile.ir.plan import REDO_ALL, Event, Plan
+from pipecompile.ir.plan import RECOMPUTE_ALL, Event, Plan
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.replay import adapted, replay, replayed, unlimited
@@ -93,7 +93,7 @@ def equal_cuts(plan: Plan, training: bool) -> Baseline:
     orders = [list(one_f_one_b(rank, ranks, 1, count)) for rank in range(ranks)]
 
     def baseline(recomputes: bool) -> Baseline:
-        levels = [REDO_ALL] * len(plan.layers) if recomputes else []
+        levels = [RECOMPUTE_ALL] * len(plan.layers) if recomputes else []
         other = replay(problem, partition, orders, "1f1b", levels)
         if not training:
             other = adapted(other, count, training)

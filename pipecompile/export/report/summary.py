@@ -16,9 +16,9 @@ from pipecompile.export.report.modules import stage_modules
 from pipecompile.ir.costs import PRESETS, Hardware
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ctx_key, ctx_op, operands, tensor_type
-from pipecompile.ir.plan import REDO_ALL, REDO_CHEAP, Plan
+from pipecompile.ir.plan import RECOMPUTE_ALL, RECOMPUTE_CHEAP, Plan
 from pipecompile.ir.profile import Profile
-from pipecompile.ir.shards import Splits, shard_called, shards_of
+from pipecompile.ir.shards import ShardBounds, shard_with_key, shards_of
 from pipecompile.ir.sizes import ROWS, Sizes, lengths
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.planner.evaluation import Simulation
@@ -131,7 +131,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
     busiest, reason = bottleneck(plan, simulation, busy)
     nodes = [node for stage in staged.stages for node in stage.nodes()]
     users = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE)
-    whole = {name: ranks for name, ranks in users.items() if shard_called(name, strategy.splits).rows is None}
+    whole = {name: ranks for name, ranks in users.items() if shard_with_key(name, strategy.splits).rows is None}
     return Summary(
         model=model,
         parameters=sum(math.prod(shape) for _, shape in strategy.binding.parameters),
@@ -164,9 +164,9 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
     )
 
 
-def _shards(name: str, splits: Splits, users: Mapping[str, list[int]]) -> list[ShardSummary]:
+def _shards(name: str, splits: ShardBounds, users: Mapping[str, list[int]]) -> list[ShardSummary]:
     shards = zip(shards_of(name, splits), pairwise(splits[name]), strict=True)
-    return [ShardSummary(start, stop, users.get(shard.label, [])) for shard, (start, stop) in shards]
+    return [ShardSummary(start, stop, users.get(shard.key, [])) for shard, (start, stop) in shards]
 
 
 def _stages(executable: Executable, simulation: Simulation) -> tuple[StageSummary, ...]:
@@ -198,8 +198,8 @@ def _stages(executable: Executable, simulation: Simulation) -> tuple[StageSummar
             activation_bytes=float(simulator.saved[at]),
             stored_bytes=float(simulator.stored[at]),
             units=len(span),
-            recomputed_units=levels.count(REDO_ALL),
-            cheaply_recomputed_units=levels.count(REDO_CHEAP),
+            recomputed_units=levels.count(RECOMPUTE_ALL),
+            cheaply_recomputed_units=levels.count(RECOMPUTE_CHEAP),
             offloaded_microbatches=offloads[at],
             k=2 * copy / time if time and math.isfinite(plan.hardware[rank].host_bandwidth) else None,
         )

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pipecompile.capture.attempts import capture
 from pipecompile.capture.batch import read_batch
+from pipecompile.capture.retry import capture
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, body, ctx_key, ctx_op, info, operands, result_types
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import is_view, op_name
-from pipecompile.ir.shards import shard_called
+from pipecompile.ir.shards import shard_with_key
 from pipecompile.ir.sizes import concrete
 from pipecompile.passes import prepare_graph, with_shards
 from pipecompile.passes.analysis.units import floating_nodes
@@ -70,7 +70,7 @@ def run(joint, model, inputs, splits):
         if kind in (Op.INPUT, Op.OUTPUT):
             return given[name] if kind is Op.INPUT else outputs.setdefault(name, value)
         assert name not in splits
-        shard = shard_called(name, splits)
+        shard = shard_with_key(name, splits)
         if kind in (Op.WEIGHT, Op.BUFFER):
             return shard.of(tensors[shard.name].detach()).to(dtype)
         total = shard.of(gradients.setdefault(shard.name, torch.zeros_like(tensors[shard.name])))
@@ -106,7 +106,7 @@ def assert_shards_are_apart(joint, splits):
     floating, found = floating_nodes(joint), {}
     for node in body(joint.graph):
         for name in _stored(node) if node not in floating else ():
-            if (shard := shard_called(name, splits)).rows is not None:
+            if (shard := shard_with_key(name, splits)).rows is not None:
                 found.setdefault(info(node).position, set()).add(shard.rows)
     assert all(len(rows) == 1 for rows in found.values())
     assert len(found) % (len(BOUNDS) - 1) == 0 and found

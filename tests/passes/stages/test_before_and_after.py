@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from pipecompile.ir.plan import REDO_ALL
+from pipecompile.ir.plan import RECOMPUTE_ALL
 from pipecompile.ir.stage import StagePlan
 from pipecompile.passes import offload, partition, recompute, seed_random, split_backward
 from pipecompile.passes.analysis.units import CutPoints
@@ -81,7 +81,7 @@ def test_partition_sends_between_stages_and_saves_between_phases():
 def test_recompute_keeps_a_checkpoint_in_place_of_the_activations():
     assert_rewrites(
         recompute,
-        last_stage(levels=((0, REDO_ALL),)),
+        last_stage(levels=((0, RECOMPUTE_ALL),)),
         phases="F R",
         before="""
             F: v0 = recv(mm, from_stage=0)

@@ -34,7 +34,7 @@ def lowered(plan, generator=None, payloads=()):
 
 def random_programs(seed, payloads):
     generator = random.Random(seed)
-    plan = random_plan(generator, layers=7, ranks=2 + seed % 4, microbatches=1 + seed % 5, saving=seed % 3 == 0)
+    plan = random_plan(generator, layers=7, ranks=2 + seed % 4, microbatches=1 + seed % 5, saves_memory=seed % 3 == 0)
     return lowered(plan, generator, payloads)
 
 

@@ -30,7 +30,7 @@ class _View(NamedTuple):
 
 
 @dataclass(eq=False)
-class Parcel:
+class OffloadedBuffer:
     """What one task offloads."""
 
     views: dict[str, _View]
@@ -41,10 +41,10 @@ class Parcel:
     wait: Wait
 
 
-class HostStore:
+class HostMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers: set[Parcel] = set()
+        self._buffers: set[OffloadedBuffer] = set()
         self._free: dict[int, list[int]] = defaultdict(list)
         self._end = 0
 
@@ -52,7 +52,7 @@ class HostStore:
     def _stream(self) -> CopyStream:
         return open_copy_stream(self._device)
 
-    def offload(self, values: Mapping[str, Tensor]) -> Parcel:
+    def offload(self, values: Mapping[str, Tensor]) -> OffloadedBuffer:
         sharing: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for name, value in values.items():
             sharing[value.untyped_storage().data_ptr()][name] = value
@@ -72,21 +72,21 @@ class HostStore:
         else:
             address, self._end = self._end, self._end + sum(sizes)
         spans = list(zip(accumulate(sizes, initial=address), parts, strict=False))
-        buffer = Parcel(views, sizes, address, spans, self._stream.write(spans))
+        buffer = OffloadedBuffer(views, sizes, address, spans, self._stream.write(spans))
         self._buffers.add(buffer)
         return buffer
 
-    def release(self, buffer: Parcel) -> None:
+    def release(self, buffer: OffloadedBuffer) -> None:
         buffer.wait()
         buffer.spans = []
 
-    def reload(self, buffer: Parcel) -> None:
+    def reload(self, buffer: OffloadedBuffer) -> None:
         parts = map(self._empty, buffer.sizes)
         buffer.spans = list(zip(accumulate(buffer.sizes, initial=buffer.address), parts, strict=False))
         buffer.wait = self._stream.read(buffer.spans)
         self._free[sum(buffer.sizes)].append(buffer.address)  # the copy stream writes there only after this read
 
-    def unpack(self, buffer: Parcel) -> dict[str, Tensor]:
+    def unpack(self, buffer: OffloadedBuffer) -> dict[str, Tensor]:
         storages = [part.untyped_storage() for _, part in buffer.spans]
         self.release(buffer)
         self._buffers.remove(buffer)

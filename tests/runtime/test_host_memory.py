@@ -14,8 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pipecompile
-from pipecompile.runtime import copy_streams, host_store
-from pipecompile.runtime.host_store import HostStore
+from pipecompile.runtime import copy_streams, host_memory
+from pipecompile.runtime.host_memory import HostMemory
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import TiedLM, text
 
@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 
 def test_shared_memory_is_stored_once_and_shared_again():
-    store, whole = HostStore(CPU), torch.randn(64, 64)
+    store, whole = HostMemory(CPU), torch.randn(64, 64)
     values = {"whole": whole, "transposed": whole.T, "part": whole[3:, 5], "wide": whole[:1].expand(9, 64)}
     values |= {"mask": whole > 0, "half": whole.bfloat16()[7:]}
     expected = {name: (value.clone(), value.stride()) for name, value in values.items()}
@@ -102,7 +102,7 @@ class DelayedCuda(TorchDispatchMode):
 
 def round_trips(cuda, generator):
     """Whether buffers that go out and come back in a random order, while either stream lags, all keep their values."""
-    store, results = HostStore(CPU), []
+    store, results = HostMemory(CPU), []
 
     def life(number):
         value = torch.zeros(generator.choice([50, 300]))
@@ -137,7 +137,7 @@ def test_events_order_the_streams_and_each_wait_is_needed(monkeypatch, dropped):
     outcomes = []
     for seed in range(20):
         cuda = DelayedCuda()
-        monkeypatch.setattr(host_store, "open_copy_stream", partial(copy_streams.PinnedCopyStream, cuda=cuda))
+        monkeypatch.setattr(host_memory, "open_copy_stream", partial(copy_streams.PinnedCopyStream, cuda=cuda))
         if dropped:
             getattr(cuda, dropped).wait_event = lambda event: None
         outcomes.append(round_trips(cuda, random.Random(seed)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.compat import dispatcher, tracing
-from pipecompile.runtime.deferred import Call, DeferredTensor, Operator, Stored, View, leaves
+from pipecompile.runtime.deferred import DeferredCall, DeferredTensor, Operator, Stored, View, leaves
 
 # fmt: off
 _ALLOCATE = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -25,12 +25,12 @@ _IGNORE_THEIR_FIRST_ARGUMENTS_VALUES = {
 
 @dataclass(frozen=True)
 class _RecordedCall:
-    call: Call
+    call: DeferredCall
     needs: frozenset[int | None]
     """The indices of the calls that last wrote what it reads. None stands for a storage that nothing has written."""
 
 
-class Draft(dispatcher.TorchDispatchMode):
+class DeferredRecorder(dispatcher.TorchDispatchMode):
     """Records the calls that make tensors, and picks out those that a given tensor needs.
 
     It follows storages and not tensors, so views, `.data` and `nn.Parameter(...)` need no calls of their own.
@@ -139,7 +139,7 @@ class Draft(dispatcher.TorchDispatchMode):
         needs = frozenset(self._last_write.get(self._view(tensor).storage) for tensor in read if tensor.numel())
         index = len(self._recorded)
         args, kwargs = dispatcher.tree_map_only(Tensor, self._view, (args, kwargs))
-        call = Call(function, args, kwargs, results, self._seed + index if is_random else None)
+        call = DeferredCall(function, args, kwargs, results, self._seed + index if is_random else None)
         self._recorded.append(_RecordedCall(call, needs))
         self._last_write |= {view.storage: index for view in changed}
 
@@ -160,7 +160,9 @@ class Draft(dispatcher.TorchDispatchMode):
             if not tensor.is_meta:
                 value = tracing.for_real(lambda: tensor.detach().to("cpu", copy=True))
                 self._last_write[self._view(fake).storage] = len(self._recorded)
-                self._recorded.append(_RecordedCall(Call(torch.clone, (value,), {}, (self._view(fake),)), frozenset()))
+                self._recorded.append(
+                    _RecordedCall(DeferredCall(torch.clone, (value,), {}, (self._view(fake),)), frozenset())
+                )
             self._outsiders[id(tensor)] = tensor, fake
         return self._outsiders[id(tensor)][1]
 

@@ -135,7 +135,7 @@ def files_of(values: Iterable[Any]) -> set[str]:
     return {record.path for value in values if isinstance(value, Saved) for record in value.records}
 
 
-class Writer:
+class DataFileWriter:
     """One process's data file. It is made at the first record, and is on the disk when the block ends."""
 
     def __init__(self, path: str) -> None:
