@@ -38,7 +38,7 @@ def check_state_fits(
             continue
         if not spec.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
             size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
-        gatherer = trainers[shards[0].label][0]
+        gatherer = trainers[shards[0].key][0]
         for shard in shards:
             rank, count = trainers[shard.key][0], shard.of(tensor.detach()).numel()
             needs[rank] -= binding.optimizer_bytes * count
