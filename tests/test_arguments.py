@@ -94,4 +94,5 @@ def test_a_closed_pipeline_says_so():
 def test_every_package_is_in_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = (file.parent.relative_to(ROOT) for file in (ROOT / "pipecompile").rglob("__init__.py"))
-    assert set(listed) == {"pipecompile.passes", *(".".join(folder.parts) for folder in folders)}
+    passes = {"pipecompile" / path.parent.relative_to(ROOT) for path in ROOT.glob("passes/**/__init__.py")}
+    assert set(listed) == {".".join(folder.parts) for folder in (*folders, *passes)}

@@ -197,7 +197,7 @@ def test_a_meta_model_gets_the_same_initial_weights_in_shards():
 @pytest.mark.slow
 def test_inspection_shows_the_shards(tmp_path):
     pipe, reference = one_stage_per_unit(LM(tied=False), 2, batch := text(), split_layers={"head.weight": 3})
-    assert "head.weight is split into 3 pieces of about 16 rows, on ranks 0, 1." in " ".join(pipe.report().split())
+    assert "head.weight is split into 3 shards of about 16 rows, on ranks 0, 1." in " ".join(pipe.report().split())
     assert [piece["stop"] for piece in pipe.report_data()["split_weights"]["head.bias"]] == [17, 33, 50]
     assert pipe.stages[-1].pieces == (("head.weight", range(33, 50)), ("head.bias", range(33, 50)))
     assert pipe.stages[-1].graphs["backward_input"] and pipe.profile(**batch).step_time > 0
@@ -251,7 +251,7 @@ def test_a_saved_plan_keeps_its_splits(saved):
         ({"head.bias": 2}, ValueError, "no matrix of its own"),
         ({"head": 51}, ValueError, "from 1 to 50"),
         ({"head": 2.0}, TypeError, "whole number"),
-        ({"head": 2, "embed": 3}, ValueError, "two numbers of pieces"),
+        ({"head": 2, "embed": 3}, ValueError, "two numbers of shards"),
     ],
 )
 def test_bad_wishes(wish, error, message):

@@ -14,7 +14,7 @@ import pipecompile
 from pipecompile.costs import timing
 from pipecompile.costs.cache import TimingCache
 from pipecompile.ir.eager import Seeds
-from pipecompile.runtime.context import Context, Rows, StepData
+from pipecompile.runtime.context import BatchRows, Context, StepData
 from pipecompile.runtime.host_memory import HostMemory
 from pipecompile.runtime.state import State
 from tests.support.eager import check, eager_step
@@ -50,7 +50,9 @@ def test_a_stages_module_runs():
     state = State(torch.device("cpu"))
     for name, parameter in model.named_parameters():
         state.store(name, parameter, is_parameter=True)
-    data = StepData(state, HostMemory(state.device), {}, {"inputs.0": Rows(x, None, range(4))}, rows=4, seeds=Seeds())
+    data = StepData(
+        state, HostMemory(state.device), {}, {"inputs.0": BatchRows(x, None, range(4))}, rows=4, seeds=Seeds()
+    )
     pipecompile.compile(model, 1, example_inputs=x).stages[0].module(Context(data, range(4)), 4, 3, 4)
     torch.testing.assert_close(data.outputs[0][0], model(x))
 

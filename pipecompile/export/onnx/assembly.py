@@ -108,8 +108,9 @@ class _GraphBuilder:
     ) -> ir.Node:
         outputs = [_value_like(value) for value in node.outputs]
         copies.update(zip(node.outputs, outputs, strict=True))
-        if node.op_type == "Shape" and node.inputs[0] in template.sizes:
-            source, axis = self._axes[template.sizes[node.inputs[0]]]
+        measured = node.inputs[0] if node.op_type == "Shape" else None
+        if measured is not None and measured in template.sizes:
+            source, axis = self._axes[template.sizes[measured]]
             return ir.node("Shape", [self._values[source]], {"start": axis, "end": axis + 1}, outputs=outputs)
 
         attributes = []

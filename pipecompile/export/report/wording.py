@@ -89,7 +89,7 @@ def _ranks(ranks: Sequence[int]) -> str:
 def _sharded_weights(summary: Summary) -> Iterator[str]:
     sharded = list(summary.split_weights.items())
     for name, shards in sharded[:MAX_LISTED]:
-        text = f"{name} is split into {len(shards)} pieces of about {shards[-1].stop // len(shards):,} rows"
+        text = f"{name} is split into {len(shards)} shards of about {shards[-1].stop // len(shards):,} rows"
         ranks = sorted({rank for shard in shards for rank in shard.ranks})
         text += f", on {_ranks(ranks)}." if ranks else "."
         shared = sum(len(shard.ranks) > 1 for shard in shards)
