@@ -10,7 +10,8 @@ tasks/          turn the plan's tasks into each rank's instructions, and prove t
 analysis/ has no passes. It holds what they ask about a graph: where an axis goes, and where a cut may fall.
 
 A pass takes the IR and returns it, and may edit its graphs in place. The IR is a `Joint` before the cut and a
-`StageGraphs` after it. To add a pass, write a file in the folder of its kind, and list the function below.
+`StageGraphs` after it. To add a pass, write a file in the folder of its kind, and list the function below. Two steps
+change the kind of IR, and so have signatures of their own: `partition` below, and `tasks/`, which the compiler calls.
 """
 
 from collections.abc import Callable, Iterable
@@ -52,7 +53,7 @@ Observer = Callable[[str, Joint | StageGraphs], object]
 """Is shown each pass's name and result, before the next pass edits it."""
 
 GRAPH_PASSES: tuple[Pass[Joint], ...] = (
-    # canonicalize/
+    # canonicalize/ is first, since the others match its forms.
     simplify,
     count_labels,
     separate_gradients,
@@ -60,7 +61,7 @@ GRAPH_PASSES: tuple[Pass[Joint], ...] = (
     # microbatch/
     pool_statistics,
     split_batch,
-    # optimize/
+    # optimize/ comes after split_batch, so that the analysis of the batch sees the operators that were traced.
     fuse_rms_norm,
     share_masks,
     trim_backward,
@@ -84,7 +85,7 @@ def run_passes(passes: Iterable[Pass[IR]], ir: IR, observe: Observer | None = No
     return ir
 
 
-def prepare_graph(joint: Joint, observe: Observer | None = None) -> Joint:
+def rewrite_graph(joint: Joint, observe: Observer | None = None) -> Joint:
     return run_passes(GRAPH_PASSES, joint, observe)
 
 

@@ -20,7 +20,7 @@ from pipecompile.cli.status import showing_steps, steps
 from pipecompile.codegen.text import printable
 from pipecompile.errors import PipeCompileError
 from pipecompile.pipeline import Pipeline
-from pipecompile.utils.collector import without_collector
+from pipecompile.utils.collector import without_gc
 from pipecompile.utils.files import check_replaceable, checked_path
 
 MISTAKE, INTERRUPTED = 2, 130
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options, stdout = parser().parse_args(arguments), sys.stdout
     try:
         # What the model prints must not spoil the JSON.
-        with redirect_stdout(sys.stderr), warnings.catch_warnings(), showing_steps(), without_collector():
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(), showing_steps(), without_gc():
             warnings.showwarning = lambda message, *place, **more: _say("warning", message)
             if options.out is not None:
                 check_replaceable(checked_path(options.out, "folder"), ["plan.json", "report.html"])

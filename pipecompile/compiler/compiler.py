@@ -41,12 +41,12 @@ from pipecompile.ir.graph import Joint
 from pipecompile.ir.replicas import Replicas, sizes_for_replica
 from pipecompile.ir.sizes import Sizes
 from pipecompile.launch.cluster import Cluster
-from pipecompile.passes import prepare_graph, stage_graphs, with_shards
+from pipecompile.passes import rewrite_graph, stage_graphs, with_shards
 from pipecompile.passes.tasks.lower import lower
 from pipecompile.passes.tasks.verify import verify
 from pipecompile.planner.planning import DoesNotFitError
 from pipecompile.planner.replay import adapted
-from pipecompile.utils.collector import without_collector
+from pipecompile.utils.collector import without_gc
 
 _progress = logging.getLogger("pipecompile.progress")
 
@@ -65,7 +65,7 @@ class Compiler:
         self._model_and_loss, self._cluster = model_and_loss, cluster
         self._given_options = options
         self._options = options
-        """These differ from the given ones if the gradients have had to become narrower."""
+        """The given options, unless the gradients have had to become narrower to fit."""
         self._cache = TraceCache(model_and_loss.device)
         self._strategy: Strategy | None = None
         self._warned: set[str] = set()
@@ -91,32 +91,33 @@ class Compiler:
         self._strategy, self._options = None, self._given_options
 
     def _compile(self, batch: Batch, training: bool, read: Reader) -> Executable:
-        options = self._options
+        # 1 and 2: capture and rewrite, unless an earlier trace serves this call.
         with self._autocast():
-            cached = self._cache.find_or_trace(batch, training, read, self._capture)  # steps 1 and 2
+            cached = self._cache.find_or_trace(batch, training, read, self._capture)
         trace = cached.trace
         batch = trace.bind(batch)
 
-        # The user or the model may dictate the number of micro-batches. Otherwise the plan does.
-        total = fixed_microbatches(trace, batch, training, options, read, self._warn_once)
-        replicas = Replicas(options.ranks, options.replicas, min(options.replicas, total or batch.rows))
-        count = None if total is None else total // replicas.working
+        # 3: plan, at the first call. `count` is of each replica's micro-batches; None leaves it to the plan.
+        replicas, count = self._share_out(trace, batch, training, read)
         if self._strategy is None:
-            self._strategy = self._plan(trace, count, replicas)  # step 3
+            self._strategy = self._plan(trace, count, replicas)
         strategy = self._strategy
-        count = count or planned_microbatches(strategy, batch.rows // replicas.working, options.ranks)
+        count = count or planned_microbatches(strategy, batch.rows // replicas.working, self._options.ranks)
         sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
-        if training and options.memory_limit is not None:
-            for risk in strategy.memory_risks(sizes, len(trace.kept_masks)):
+        if training and self._options.memory_limit is not None:
+            for risk in strategy.memory_risks(sizes, masks=len(trace.kept_masks)):
                 self._warn_once(risk)
 
+        # 4 and 5: cut and generate, once for each trace.
         if cached.staged is None:
-            cached.staged = self._cut(trace, training, strategy, sizes)  # steps 4 and 5
+            cached.staged = self._cut(trace, training, strategy, sizes)
+
+        # 6: each rank's program, once for each number of micro-batches.
         if (count, replicas) not in cached.executables:
-            cached.executables[count, replicas] = self._schedule(cached.staged, count, replicas)  # step 6
+            cached.executables[count, replicas] = self._lower(cached.staged, count, replicas)
         return cached.executables[count, replicas]
 
-    @without_collector()
+    @without_gc()
     def _capture(self, batch: Batch, training: bool, read: Reader) -> Trace:
         """Steps 1 and 2. If the result cannot be split into micro-batches, `best_trace` tries them in other ways."""
         _progress.info("tracing the model")
@@ -126,11 +127,23 @@ class Compiler:
 
     def _rewrite(self, joint: Joint) -> Joint:
         gradient_dtypes = self._options.precision.gradient_dtypes(self._model_and_loss.model)
-        return prepare_graph(replace(joint, gradient_dtypes=gradient_dtypes))
+        return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes))
 
-    @without_collector()
+    def _share_out(self, trace: Trace, batch: Batch, training: bool, read: Reader) -> tuple[Replicas, int | None]:
+        """The replicas that get rows, and each one's number of micro-batches if the user or the model dictates it."""
+        options = self._options
+        total = fixed_microbatches(trace, batch, training, options, read, self._warn_once)
+        working = min(options.replicas, total or batch.rows)
+        replicas = Replicas(depth=options.ranks, count=options.replicas, working=working)
+        return replicas, None if total is None else total // working
+
+    @without_gc()
     def _plan(self, trace: Trace, count: int | None, replicas: Replicas) -> Strategy:
-        """Step 3, for one replica. Timings differ between processes, so under torchrun the first one decides."""
+        """Step 3, for one replica. A `Strategy` is a `Plan` with the facts that it was made from.
+
+        To count a plan's memory, this already tries steps 4 and 6 on it. Timings differ between processes, so under
+        torchrun the first one decides.
+        """
         _progress.info("planning")
         joint = replace(trace.joint, sizes=sizes_for_replica(trace.joint.sizes, replicas.working))
         model, cluster = self._model_and_loss.model, self._cluster
@@ -139,7 +152,7 @@ class Compiler:
         )
         return replace(strategy, was_count_fixed=count is not None, masks=len(trace.kept_masks))
 
-    @without_collector()
+    @without_gc()
     def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes) -> Staged:
         """Steps 4 and 5."""
         _progress.info("generating the stages' code")
@@ -149,12 +162,12 @@ class Compiler:
         outlined = outline_blocks(stages, symbols, gradient_dtypes_by_shard(trace, strategy))
         blocks: dict[tuple[int, str], BlockSpec] = {}
         if self._options.backend == "inductor":
-            for stage, calling in zip(stages, outlined, strict=True):
-                blocks |= block_specs(stage, calling.blocks)
+            for stage, outlined_stage in zip(stages, outlined, strict=True):
+                blocks |= block_specs(stage, outlined_stage.blocks)
         return Staged(trace, training, strategy, stages, channels, stage_sources(outlined, symbols), blocks)
 
-    def _schedule(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
-        """Step 6."""
+    def _lower(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
+        """Step 6: put the transfers between the plan's tasks."""
         plan = adapted(staged.strategy.plan, count, staged.training)
         instructions = lower(plan, staged.stages, staged.channels)
         verify(instructions, staged.channels, plan.placement)

@@ -13,7 +13,7 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.export.report.summary import cost_sizes
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.stage import StageGraphs
-from pipecompile.passes import prepare_graph, stage_graphs, with_shards
+from pipecompile.passes import rewrite_graph, stage_graphs, with_shards
 from pipecompile.runtime.loader import BLOCKS_FILE, rank_file, stage_file
 from pipecompile.utils.files import Once, drafting, write_text
 
@@ -43,7 +43,7 @@ def export_ir(folder: Path, trace: Trace, executable: Executable, once: Once) ->
 
     observe("capture", trace.joint)
     gradient_dtypes = executable.staged.trace.joint.gradient_dtypes
-    joint = prepare_graph(replace(trace.joint, gradient_dtypes=gradient_dtypes), observe)
+    joint = rewrite_graph(replace(trace.joint, gradient_dtypes=gradient_dtypes), observe)
     joint = with_shards(joint, executable.staged.strategy.splits, observe)
     stage_graphs(joint, executable.plan, cost_sizes(executable), observe)
     files = {

@@ -1,13 +1,16 @@
 """The GPUs that `hardware=` knows by name. To add one, add a row to `PRESETS`, under a name in lower case.
 
-`Hardware.preset`, the command line, the report and the tests all read that table.
+`Hardware.preset`, the command line, the report and the tests all read that table. A preset assumes nodes of eight GPUs
+and the same latencies for all. For a GPU without NVLink, give PCIe's bandwidth as `link_bandwidth`.
 """
 
 from typing import NamedTuple
 
 
 class GpuPreset(NamedTuple):
-    """Round figures that a training run sustains, which lie below the data sheet's. Rates are per second."""
+    """Round figures that a training run sustains, which lie below the data sheet's: the H100's 16-bit rate here
+    is about 45% of its dense peak. Rates are per second.
+    """
 
     gibibytes: int
     """The usable memory."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def without_collector() -> Iterator[None]:
+def without_gc() -> Iterator[None]:
     """Graphs are millions of objects, and walking them again and again would take a sixth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()

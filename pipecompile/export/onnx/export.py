@@ -37,7 +37,7 @@ from pipecompile.ir.graph import ctx_key, ctx_op, is_eager
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.shards import ShardBounds, shard_with_key
 from pipecompile.passes import stage_graphs, with_shards
-from pipecompile.utils.collector import without_collector
+from pipecompile.utils.collector import without_gc
 from pipecompile.utils.files import Once, drafting, write_text
 
 MAX_EMBEDDED_BYTES = 2 * 10**9
@@ -59,7 +59,7 @@ def export(
     splits = executable.staged.strategy.splits
     with drafting(folder, names, r"stage_\d+\.onnx(\.data)?", once) as draft, Progress("ONNX", 2 + count) as progress:
         progress.begin("tracing in eval mode")
-        with without_collector():
+        with without_gc():
             trace, batch = traced()
             trace = replace(trace, joint=with_shards(trace.joint, splits))
             stages = onnx_stages(trace, batch, stage_graphs(trace.joint, executable.plan, trace.joint.sizes)[0])

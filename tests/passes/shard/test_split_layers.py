@@ -17,7 +17,7 @@ from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import is_view, op_name
 from pipecompile.ir.shards import shard_with_key
 from pipecompile.ir.sizes import concrete
-from pipecompile.passes import prepare_graph, with_shards
+from pipecompile.passes import rewrite_graph, with_shards
 from pipecompile.passes.analysis.units import floating_nodes
 from tests.support.eager import assert_same_tensors, eager_step, gradients_of
 from tests.support.sweeps import sweep
@@ -56,7 +56,7 @@ def sharded_joint(model, inputs, splits, autocast=None):
         trace = capture(
             ModelAndLoss(model, None, torch.device("cpu")), read, True, lambda kind, name: read.tensors[name]
         )
-    joint = with_shards(prepare_graph(trace.joint), splits)
+    joint = with_shards(rewrite_graph(trace.joint), splits)
     return replace(joint, sizes=trace.bind(read).sizes)
 
 
