@@ -159,7 +159,7 @@ class _StageStatements(Statements):
         arguments += [self._argument(argument, node) for argument in node.args[2:]]
         self._release(node)
         targets = [self.names[result] for result in self._bind_results(node).values()] if node.users else []
-        if len(", ".join(targets)) + len(block.name) > MAX_LINE - 4:
+        if len(targets) > 1 and len(", ".join(targets)) + len(block.name) > MAX_LINE - 4:  # (x,) would unpack x
             yield from ("(", *filled(targets))
             assignment = ") = "
         else:
@@ -244,7 +244,7 @@ def _block_source(block: Block) -> str:
         for bundle, name in returned.items():
             lines += wrapped(f"{name} = [", [names[node] for node in bundle.nodes], "]")
         line = f"return {', '.join(results)}"
-        lines += [line] if len(line) <= MAX_LINE else wrapped("return (", results, ")")
+        lines += [line] if len(line) <= MAX_LINE or len(results) == 1 else wrapped("return (", results, ")")
     return _definition(wrapped(f"def {block.name}(", parameters, "):"), lines)
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections import Counter
+from collections import Counter, OrderedDict
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 import pipecompile
 from pipecompile.runtime.context import Context
 from tests.support.eager import assert_step_matches
-from tests.support.models import WIDTH, rows
+from tests.support.models import WIDTH, Net, rows
 from tests.support.stage_functions import PHASES, block_calls, functions, taped_step
 from tests.support.zoo import ZOO
 
@@ -120,6 +120,13 @@ def test_layers_need_no_numbers_and_one_layer_may_be_called_again():
 
     assert most_calls(checked(Named()).stages[0].code, "forward") == 2
     assert most_calls(checked(Stack([GatedLayer()] * 4)).stages[0].code, "forward") >= 3
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_long_names_do_not_turn_one_result_or_none_into_a_tuple(count):
+    layers = OrderedDict((f"{'layer' * 24}{at}", GatedLayer()) for at in range(count))
+    model = Net(lambda net, x: net.layers(net.a(x)).square().mean(), layers=nn.Sequential(layers))
+    torch.testing.assert_close(checked(model)(x := rows(2)), model(x))
 
 
 def test_a_random_operator_stays_with_its_seed_and_the_rest_of_the_layer_is_shared():
