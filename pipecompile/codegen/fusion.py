@@ -138,6 +138,8 @@ def _without_weights(nodes: Iterable[Node]) -> set[str]:
 
 def _rounds(node: Node) -> bool:
     """Such an operator turns an error in the last bit into a whole step, as in quantization."""
+    if node.target is torch.ops.aten.view.dtype:  # the model goes on with the bits themselves
+        return True
     if op_name(node) != "_to_copy":
         return op_name(node) in _ROUNDING or node.kwargs.get("rounding_mode") is not None
     return tensor_type(node).dtype not in _DTYPES or _is_round_trip(node)

@@ -208,10 +208,11 @@ def test_a_stock_model_has_the_same_source_and_compiles_in_every_phase(graphs):
         (lambda net, h: h + (h.erf() / 3).round() * 2, {}),
         (lambda net, h: h * (h.erf() * 9).long(), {}),
         (lambda net, h: h.erf().half().float() * h, {}),
+        (lambda net, h: h * (h.erf().detach().view(torch.int32) >> 20), {"microbatches": 1}),
         (lambda net, h: h * (torch.arange(8.0).erf() / 3 > 0.3), {}),
         (lambda net, h: h * (h.erf() * 2).amax(1, keepdim=True), {"recompute": True}),
     ],
-    ids=["rounded", "truncated", "narrowed", "table", "compared again"],
+    ids=["rounded", "truncated", "narrowed", "bits", "table", "compared again"],
 )
 def test_values_whose_last_bit_decides_something_are_not_fused(graphs, middle, options):
     pipe, reference = compile_with_reference(around(middle), 1, backend="inductor", **options)
