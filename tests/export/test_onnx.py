@@ -263,6 +263,18 @@ def test_a_segment_that_cannot_be_picked_out_is_translated_alone(tmp_path, monke
     torch.testing.assert_close(run_chain(tmp_path, {"input": x})["output"], model(x))
 
 
+def test_numbers_near_zero_and_one_are_kept_and_so_is_the_sign_of_zero(tmp_path):
+    def body(net, x):
+        h = net.a(x)
+        numbers = {"tiny": (h.relu() + 1e-9).log(), "near": (h * (1 + 2**-17) - h) * 2**17}
+        return numbers | {"plus": (h / (h * 0.0)).atan(), "minus": (h / (h * -0.0)).atan(), "loss": h.mean()}
+
+    exported(model := Net(body), {"x": rows()}, tmp_path, microbatches=1)
+    found = run_chain(tmp_path, {"x": (x := rows())})
+    for name, expected in model(x).items():
+        torch.testing.assert_close(found[name], expected, rtol=0.05, atol=1e-3, msg=name)
+
+
 def test_a_manifest_of_the_users_is_left_alone(tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(ValueError, match=r"manifest\.json exists and was not written by pipecompile"):

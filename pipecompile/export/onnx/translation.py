@@ -17,6 +17,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.compat.logs import quiet_logs
+from pipecompile.compat.onnx import keeping_numbers
 from pipecompile.compat.tracing import FakeTensorMode, python_source
 from pipecompile.errors import PipeCompileError
 from pipecompile.export.onnx.exporter_input import SideBySide, placeholder_of
@@ -123,7 +124,8 @@ class Translator:
 def _export(module: SideBySide, examples: Sizes) -> ir.Model:
     with FakeTensorMode():
         vectors = [torch.empty(concrete(size, examples), device="cpu") for size in module.sizes]
-    with quiet_logs(), warnings.catch_warnings(action="ignore"):  # they are about `module`, not about the model
+    # The logs and warnings are about `module`, not about the model.
+    with quiet_logs(), warnings.catch_warnings(action="ignore"), keeping_numbers():
         program = torch.onnx.export(
             module.eval(),
             (vectors,),
