@@ -275,6 +275,17 @@ def test_numbers_near_zero_and_one_are_kept_and_so_is_the_sign_of_zero(tmp_path)
         torch.testing.assert_close(found[name], expected, rtol=0.05, atol=1e-3, msg=name)
 
 
+def test_two_draws_with_the_same_probabilities_differ(tmp_path):
+    def body(net, x):
+        chances = net.a(x).sigmoid()
+        return {"first": chances.bernoulli(), "second": chances.bernoulli()}
+
+    exported(model := Net(body), {"x": rows()}, tmp_path, microbatches=1)
+    found = run_chain(tmp_path, {"x": (x := rows(1).expand(4000, -1).contiguous())})
+    assert not torch.equal(found["first"], found["second"])
+    torch.testing.assert_close(found["first"].mean(0), model.a(x[0]).sigmoid(), rtol=0, atol=0.06)
+
+
 def test_a_manifest_of_the_users_is_left_alone(tmp_path):
     (tmp_path / "manifest.json").write_text("{}")
     with pytest.raises(ValueError, match=r"manifest\.json exists and was not written by pipecompile"):

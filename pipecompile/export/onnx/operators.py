@@ -29,6 +29,8 @@ def replacement(node: Node) -> Callable[..., Any] | None:
     if op_name(node) == "_scaled_dot_product_flash_attention_for_cpu":
         is_only_output_read = all(is_getitem(user) and user.args[1] == 0 for user in node.users)
         return _attention if is_only_output_read else None
+    if node.target is torch.ops.aten.bernoulli.default:
+        return _bernoulli
     return None
 
 
@@ -108,6 +110,11 @@ def _attention(
     if mask is not None:  # a query that may see no key gives 0, and in ONNX NaN
         result = result.masked_fill(mask.amax(-1, keepdim=True) == -math.inf, 0)
     return (result,)
+
+
+def _bernoulli(probabilities: Tensor) -> Tensor:
+    """The optimizer does not know that ONNX's `Bernoulli` is random, and would merge two draws into one."""
+    return (torch.rand_like(probabilities, dtype=torch.float32) < probabilities).to(probabilities.dtype)
 
 
 def _grouped_product(rows: Any, weights: Any, offs: Any, bias: None = None, out_dtype: int = -1) -> Any:
