@@ -39,8 +39,13 @@ from pipecompile.ir.sizes import ROWS, row_symbols
 from pipecompile.ops.running_statistics import is_pooled
 from pipecompile.passes.analysis.axis_rules import ADDITIVE
 from pipecompile.passes.analysis.follow_axis import keeps_partial, result_placement
-from pipecompile.passes.analysis.index_rules import GroupSizes, routed_placement
-from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard, quotient
+from pipecompile.passes.analysis.index_rules import (
+    GroupSizes,
+    has_local_indices,
+    moves_from_another_order,
+    routed_placement,
+)
+from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard
 
 
 class OnlyIn(enum.Enum):
@@ -83,25 +88,27 @@ class BatchPlacements:
             sinks = [sink for sink in sinks if ctx_op(sink) is Op.ACCUMULATE or ctx_key(sink) == 0]
         self._urgent = set(ancestors(sinks))
         """What the loss and the gradients need, which therefore cannot wait for the epilogue."""
-        self._interleaved_sizes: set[sympy.Expr] = set()
-        """Those of the dimensions in which the rows are not outermost, such as s*b from flattening [s, b]."""
-        self._guessed: set[Node] = set()
-        """The gradients with a dimension of such a size, in which no rule says where the rows lie."""
+        self._rearranged_sizes: set[sympy.Expr] = set()
+        """Those of the dimensions that are not in the order of the rows: s*b from flattening [s, b], or sorted ones."""
+        self._uniform: set[Node] = set()
+        """The backward pass's values that are the same all along the sharded dimension, and so fit any layout."""
         for node in nodes:
             placement = self.of[node] = self._place(node)
             if isinstance(placement, Shard):
                 self._note_layout(node, placement)
 
     def _note_layout(self, node: Node, placement: Shard) -> None:
-        """A guess is handed on until the rows have a dimension to themselves again."""
-        reads_guess = not self._guessed.isdisjoint(operands(node))
-        if placement.outer == 1 and not reads_guess:
-            return
-        sizes = {result.shape[dim] for result in result_types(node) for dim in BATCH_AXIS.dims(result)}
-        if placement.outer != 1:
-            self._interleaved_sizes |= sizes
-        if reads_guess and not all(size.is_Symbol for size in sizes):
-            self._guessed.add(node)
+        sizes = _sharded_sizes(node)
+        if placement.outer != 1 or placement.sorted_by is not None:
+            self._rearranged_sizes |= sizes
+        elif info(node).phase.is_backward and self._is_uniform(node, sizes):
+            self._uniform.add(node)
+
+    def _is_uniform(self, node: Node, sizes: set[sympy.Expr]) -> bool:
+        if ctx_op(node) or is_eager(node) or op_name(node) in ("arange", "repeat") or node in self.hoisted[-1:]:
+            return False
+        sharded = [operand for operand in operands(node) if isinstance(self.of[operand], Shard)]
+        return all(operand in self._uniform and _sharded_sizes(operand) == sizes for operand in sharded)
 
     def _place(self, node: Node) -> BatchPlacement:
         given = {operand: self.of[operand] for operand in operands(node)}
@@ -174,23 +181,52 @@ class BatchPlacements:
             return REPLICATE  # an assertion, which holds for the batch if it holds for each part
         if info(node).by_autograd:
             return self._place_derivative(node, sharded)
-        if not self._guessed.isdisjoint(sharded) and _unmerges(node, sharded):
-            return None  # a hook or a custom backward, which may take another axis for the rows
-        placement = result_placement(node, sharded, BATCH_AXIS)
+        placement = result_placement(node, self._with_uniform_adapted(sharded), BATCH_AXIS)
         return PARTIAL if placement is not None and not gives_rows else placement
 
+    def _with_uniform_adapted(self, sharded: Mapping[Node, Shard]) -> Mapping[Node, Shard]:
+        others = [layout for operand, layout in sharded.items() if operand not in self._uniform]
+        if len(others) in (0, len(sharded)) or has_local_indices(sharded):
+            return sharded
+        return {
+            operand: _laid_out_like(others[0], layout.dim) if operand in self._uniform else layout
+            for operand, layout in sharded.items()
+        }
+
     def _place_derivative(self, node: Node, sharded: Mapping[Node, Shard]) -> Placement | None:
-        """The derivative of operators that keep rows apart keeps them apart too, whatever it is made of."""
+        """The derivative of operators that keep rows apart keeps them apart too, whatever it is made of.
+
+        That takes a gradient that is laid out like its tensor, which a hook or a custom backward need not return.
+        """
+        known = {operand: layout for operand, layout in sharded.items() if self._is_known(operand, layout)}
+        layouts = {} if has_local_indices(sharded) else _layouts_by_size(known)  # indices move rows between layouts
+        if any(len(found) > 1 for found in layouts.values()) or moves_from_another_order(node, known):
+            return None
         if not _has_rows(node):
             return PARTIAL
-        if (placement := result_placement(node, sharded, BATCH_AXIS)) is not None:
-            return placement
         result = next(filter(BATCH_AXIS.dims, result_types(node)))
         if (dim := BATCH_AXIS.dim(result)) is None:
             return None
-        if result.shape[dim] in self._interleaved_sizes:
-            self._guessed.add(node)
-        return Shard(dim)
+
+        size, given_sizes = result.shape[dim], set().union(*map(_sharded_sizes, sharded))
+        reads_rearranged = not self._rearranged_sizes.isdisjoint(given_sizes)
+        is_uniform = bool(sharded) and self._uniform.issuperset(sharded)
+        if is_uniform and given_sizes == {size}:
+            return Shard(dim)
+        placement = result_placement(node, sharded, BATCH_AXIS)
+        if placement is not None and not (is_uniform and reads_rearranged):
+            return placement
+        if op_name(node) == "reshape" and layouts:
+            return None
+        if size in layouts:
+            return _laid_out_like(layouts[size].pop(), dim)
+        # The order is unknown, so it counts as one of its own. The model's code may pair it with no other.
+        is_unknown = size in self._rearranged_sizes or (reads_rearranged and not size.is_Symbol)
+        return Shard(dim, sorted_by=node if is_unknown else None)
+
+    def _is_known(self, node: Node, layout: Shard) -> bool:
+        """Whether a value's layout shows that of the tensor whose gradient it is."""
+        return node not in self._uniform and (layout.sorted_by is None or not info(layout.sorted_by).by_autograd)
 
     def _place_extra_result(self, node: Node) -> BatchPlacement | None:
         """A result without rows is a weight's gradient in the backward pass, and a seed or the like otherwise."""
@@ -220,7 +256,8 @@ class BatchPlacements:
             arriving: Any = node.args[3]
             gradients = {given[gradient] for gradient in arriving if gradient is not None}
             if sharded:
-                return None if gradients & {REPLICATE, PARTIAL} else Shard(0)
+                is_interleaved = any(layout.outer != 1 for layout in sharded.values())
+                return None if is_interleaved or gradients & {REPLICATE, PARTIAL} else Shard(0)
             return gradients.pop() if len(gradients) == 1 else None
 
         call = self._joint.eager[ctx_key(node)]
@@ -257,13 +294,19 @@ class BatchPlacements:
         return any(map(ctx_op, ancestors(term for term in others if not _is_gradient(term))))
 
 
-def _unmerges(node: Node, sharded: Mapping[Node, Shard]) -> bool:
-    """Whether a reshape takes apart the dimension that holds the rows."""
-    dim = BATCH_AXIS.dim(tensor_type(node)) if op_name(node) == "reshape" else None
-    if dim is None:
-        return False
-    ((source, layout),) = sharded.items()
-    return quotient(tensor_type(node).shape[dim], tensor_type(source).shape[layout.dim]) is None
+def _sharded_sizes(node: Node) -> set[sympy.Expr]:
+    return {result.shape[dim] for result in result_types(node) for dim in BATCH_AXIS.dims(result)}
+
+
+def _layouts_by_size(sharded: Mapping[Node, Shard]) -> dict[sympy.Expr, set[Shard]]:
+    layouts: dict[sympy.Expr, set[Shard]] = {}
+    for node, layout in sharded.items():
+        layouts.setdefault(tensor_type(node).shape[layout.dim], set()).add(_laid_out_like(layout, 0))
+    return layouts
+
+
+def _laid_out_like(layout: Shard, dim: int) -> Shard:
+    return Shard(dim, layout.outer, sorted_by=layout.sorted_by)
 
 
 def _description(node: Node) -> str:

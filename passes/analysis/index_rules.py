@@ -161,3 +161,19 @@ def _moved(given: Mapping[str, Any], placements: Mapping[Node, object]) -> Shard
     if values is None:
         return moved
     return table if placements[values] == moved else None
+
+
+def moves_from_another_order(node: Node, sharded: Mapping[Node, Shard]) -> bool:
+    """Whether a move of tokens is given any of these in another order than its local indices are meant for."""
+    if op_name(node) not in _MOVES:
+        return False
+    given = arguments(node)
+    index, *others = given["indices"] if "indices" in given else [given["index"]]
+    order = sharded.get(index)
+    if others or order is None or order.index_range is None:
+        return False
+    sorts = [(given["self"], order.target_sorted_by), (given.get("source", given.get("values")), order.sorted_by)]
+    return any(
+        operand in sharded and sharded[operand] != Shard(sharded[operand].dim, sorted_by=sort)
+        for operand, sort in sorts
+    )

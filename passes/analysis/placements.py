@@ -34,7 +34,7 @@ class Shard:
     they are right only as an index into a tensor of the same shard.
     """
     sorted_by: Node | None = None
-    """The sort that has rearranged the dimension within each shard."""
+    """The sort that has rearranged the dimension within each shard; or a derivative that may have, in any way."""
     target_sorted_by: Node | None = None
     """The sort that has rearranged the dimension into which the local indices point."""
 

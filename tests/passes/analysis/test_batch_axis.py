@@ -142,6 +142,115 @@ def test_a_hook_that_leaves_the_flat_dimension_alone_is_split():
     check(around(lambda net, h: hooked_when_flat(h, lambda gradient: gradient.flip(1))), rows(6, 5))
 
 
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, forward, backward):
+        ctx.derivative = backward
+        ctx.save_for_backward(x)
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.derivative(gradient, *ctx.saved_tensors), None, None
+
+
+def by_rows(h):
+    return h.detach().flatten(0, 1)
+
+
+def by_length(h):
+    return h.detach().transpose(0, 1).flatten(0, 1)
+
+
+def reordered(flat, h):
+    return flat.view(h.shape[1], -1, WIDTH).transpose(0, 1).flatten(0, 1)
+
+
+def hooked_before_a_mean(h, hook):
+    """The gradient that the hook gets is the same for all rows."""
+    flat = h.transpose(0, 1).flatten(0, 1).sin()
+    flat.register_hook(hook)
+    return flat.mean()
+
+
+def hooked_when_sorted(h, hook):
+    flat = h.flatten(0, 1)
+    order = flat[:, 0].detach().sort().indices
+    tokens = flat[order]
+    tokens.register_hook(hook)
+    return torch.zeros_like(flat).index_add(0, order, tokens * 2).view_as(h).square().mean()
+
+
+def custom_when_flat(h, forward, backward):
+    flat = Custom.apply(h.transpose(0, 1).flatten(0, 1), forward, backward)
+    return F.layer_norm(flat, [WIDTH]).view(h.shape[1], -1, WIDTH).transpose(0, 1)
+
+
+def custom_beside_the_other_order(h):
+    other = h.transpose(0, 1).flatten(0, 1).sin().view(h.shape[1], -1, WIDTH).transpose(0, 1)
+    flat = Custom.apply(other.flatten(0, 1), torch.sin, lambda gradient, x: gradient * x.cos())
+    return flat.mean() + F.layer_norm(Custom.apply(flat, torch.exp, lambda g, x: g * x.exp()), [WIDTH])[:, 0].mean()
+
+
+def weighed(h):
+    return (h * torch.arange(float(WIDTH))).sin().mean()
+
+
+BACKWARD_MIXES = {
+    "times the other order": lambda h: weighed(hooked_when_flat(h, lambda g: g * by_rows(h))),
+    "a custom backward": lambda h: weighed(custom_when_flat(h, torch.sin, lambda g, x: g * by_rows(h))),
+    "returns the other order": lambda h: weighed(hooked_when_flat(h, lambda g: by_rows(h) / h.shape[1])),
+    "a mean's gradient": lambda h: hooked_before_a_mean(h, lambda g: g * by_rows(h)),
+    "straight through a reordering": lambda h: weighed(
+        Custom.apply(h.transpose(0, 1).flatten(0, 1), lambda x: reordered(x, h), lambda g, x: g).view_as(h)
+    ),
+    "sorted tokens": lambda h: hooked_when_sorted(h, lambda g: g * by_rows(h)),
+    "returns unsorted tokens": lambda h: hooked_when_sorted(h, lambda g: by_rows(h) * 2),
+}
+
+BACKWARD_KEEPS_APART = {
+    "times the same order": lambda h: weighed(hooked_when_flat(h, lambda g: g * by_length(h))),
+    "a custom backward": lambda h: weighed(custom_when_flat(h, torch.sin, lambda g, x: g * x.cos())),
+    "beside zeros": lambda h: weighed(hooked_when_flat(h, lambda g: g.where(g > 0, torch.zeros_like(g)))),
+    "a mean's gradient": lambda h: hooked_before_a_mean(h, lambda g: g * by_length(h)),
+    "beside the other order": custom_beside_the_other_order,
+    "sorted tokens": lambda h: hooked_when_sorted(h, lambda g: g * g.sigmoid()),
+    "a flat mean": lambda h: h.transpose(0, 1).flatten().sin().view(-1, WIDTH).flatten().mean(),
+}
+
+
+def ending_in(loss):
+    return Net(lambda net, x: loss(net.chain(x)))
+
+
+@pytest.mark.parametrize("name", BACKWARD_MIXES)
+def test_backward_code_that_pairs_two_orders_of_the_rows_mixes_them(name):
+    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
+        assert_step_matches(*compile_with_reference(ending_in(BACKWARD_MIXES[name]), 2), rows(6, 5))
+
+
+@pytest.mark.parametrize("name", BACKWARD_KEEPS_APART)
+def test_backward_code_that_keeps_the_order_of_the_rows_is_split(name):
+    check(ending_in(BACKWARD_KEEPS_APART[name]), rows(6, 5), gpus=2)
+
+
+class Untraceable(nn.Module):
+    def forward(self, x):
+        return x.sin() * torch.from_numpy(x.detach().numpy())
+
+
+def test_a_module_that_runs_eagerly_gets_no_gradient_in_another_order():
+    def loss(net, x):
+        h = net.chain(x)
+        flat = net.eager(h.flatten(0, 1))
+        flat.register_hook(lambda gradient: by_length(h) * 2)
+        return flat.mean()
+
+    with pytest.warns(pipecompile.PipeCompileWarning) as caught:
+        assert_step_matches(*compile_with_reference(Net(loss, eager=Untraceable()), 2), rows(6, 5))
+    assert any("one micro-batch" in str(warning.message) for warning in caught)
+
+
 def test_a_learned_table_per_row_is_not_split():
     model = around(lambda net, h: h + net.table[: h.shape[0]], table=nn.Parameter(torch.randn(20, WIDTH)))
     with pytest.warns(pipecompile.PipeCompileWarning, match="slice at"):
