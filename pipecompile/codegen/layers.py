@@ -137,7 +137,9 @@ def split_into_runs(operators: Sequence[Node], layers: Container[str]) -> list[R
     runs: list[Run] = []
     for layer, stretch in stretches:
         runs += [Run(layer, call) for call in _calls(stretch)] if layer else [Run("", stretch)]
-    if any(info(node).phase.is_backward for node in operators):
+    is_backward = any(info(node).phase.is_backward for node in operators)
+    saves = any(ctx_op(user) is Op.SAVE for node in operators for user in node.users)
+    if is_backward or not saves:
         return runs
     return _with_tables_first(runs, _weight_free(operators))
 
@@ -146,7 +148,8 @@ def _with_tables_first(runs: Sequence[Run], weight_free: Container[Node]) -> lis
     """A mask or a table of positions is made where it is first read, which makes the first layer unlike the others.
 
     So it moves to before that layer, if that leaves a layer like a later one. The later one begins with the table
-    made, and in a forward pass with no less memory in use, so the peak stays. A backward pass frees memory as it goes.
+    made, and with more activations saved, so the peak stays. That does not hold in a backward pass, which frees memory
+    as it goes, or in a forward pass that saves nothing.
     """
     result: list[Run] = []
     for at, run in enumerate(runs):
