@@ -13,6 +13,7 @@ from pipecompile.runtime.context import Context
 from tests.support.eager import assert_step_matches
 from tests.support.models import WIDTH, Net, rows
 from tests.support.stage_functions import PHASES, block_calls, functions, taped_step
+from tests.support.sweeps import sweep
 from tests.support.zoo import ZOO
 
 OPTIONS = {"hardware": "h100", "schedule": "gpipe", "microbatches": 2}
@@ -188,9 +189,7 @@ def test_the_code_gives_the_graphs_bits_and_holds_no_more_memory_at_any_operator
 @pytest.mark.parametrize(
     "options", [{}, pytest.param(REDONE, marks=pytest.mark.slow)], ids=["plain", "recomputed under autocast"]
 )
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "llama" else pytest.mark.slow) for name in ZOO]
-)
+@pytest.mark.parametrize("name", sweep(["llama", "gpt2", "bert", "t5", "resnet", "mixtral", "nemotron_h"], quick=1))
 def test_so_does_that_of_a_real_model(name, options, monkeypatch):
     assert_runs_as_its_graphs(*ZOO[name](), monkeypatch, **options | {"microbatches": 1})
 
