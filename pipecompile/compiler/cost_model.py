@@ -39,7 +39,8 @@ def preparing_planner(model: nn.Module, options: Options, cluster: Cluster) -> A
     """A context for a trace, in which a spare core compiles the planner's loops if the search will want them."""
     will_search = options.plan is None and options.schedule == "auto" and options.ranks > 1
     is_first_process = cluster.index in (None, 0)  # under torchrun the others do not plan
-    is_large = sum(parameter.numel() for parameter in model.parameters()) >= LONG_SEARCH_PARAMETERS
+    sizes = [parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    is_large = sum(sizes) >= LONG_SEARCH_PARAMETERS
     return precompiling() if will_search and is_first_process and is_large and usable_cores() > 1 else nullcontext()
 
 

@@ -18,6 +18,7 @@ from pipecompile.planner.schedules import SCHEDULES
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import WIDTH, TiedLM, around, rows, text
 from tests.support.pinned_model import Pinned
+from tests.support.sweeps import sweep
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "generated_code"
 
@@ -120,7 +121,7 @@ def test_a_view_does_not_carry_a_random_draw_away_from_its_seed():
     assert re.findall(r"ctx\.seed|aten\.randn?", code) == ["ctx.seed", "aten.rand", "ctx.seed", "aten.randn"]
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", sweep(SCHEDULES, quick=3))
 def test_loops_unroll_to_the_ranks_instructions(schedule):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8)))
     x, options = torch.randn(48, 4), {"microbatches": 48, "hardware": "h100", "loss_fn": nn.MSELoss()}

@@ -34,7 +34,7 @@ def train(pipe, model, reference):
     torch.testing.assert_close(pipe(*inputs), reference(*inputs))
 
 
-@pytest.mark.parametrize("seed", sweep(range(20), quick=4))
+@pytest.mark.parametrize("seed", sweep(range(20), quick=2))
 def test_random_cuts_placements_and_orders(seed):
     generator = random.Random(seed)
     plan = random_plan(generator, layers=10, ranks=generator.randint(1, 4), microbatches=generator.randint(1, 6))

@@ -114,8 +114,9 @@ def test_a_cast_that_widens_is_kept_only_if_it_would_be_saved():
     model = around(middle, **weights).bfloat16()
     pipe = pipecompile.compile(model, 1, microbatches=2)
     assert_step_matches(pipe, copy.deepcopy(model), rows(32).bfloat16(), tolerance=4e-2)
-    assert 'ctx.weight("matrix", dtype=torch.float32)' in pipe.stages[0].code
-    assert 'ctx.weight("offset")' in pipe.stages[0].code
+    reads = pipe.stages[0].graphs["forward"].graph.find_nodes(op="call_method", target="weight")
+    dtypes = {node.args[1]: node.kwargs.get("dtype") for node in reads}
+    assert (dtypes["matrix"], dtypes["offset"]) == (torch.float32, None)
 
 
 @pytest.mark.parametrize(

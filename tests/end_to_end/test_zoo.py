@@ -13,7 +13,7 @@ from tests.support.eager import assert_loop_matches, assert_step_matches, compil
 from tests.support.zoo import ZOO, causal_inputs
 
 LOOPED = ["resnet", "clip"]
-SLOW_TO_TRACE = ["mamba2", "nemotron_h"]
+QUICK = ["llama", "mixtral", "t5", "vit"]
 SMALLER = [("gpt2", 1), ("bert", 2)]
 SHALLOW = {
     "mamba2": {"num_hidden_layers": 1},
@@ -26,7 +26,7 @@ SHALLOW = {
 
 
 def on_four_ranks(name):
-    return pytest.param(name, 4, marks=[pytest.mark.slow] if name in SLOW_TO_TRACE else [])
+    return pytest.param(name, 4, marks=[] if name in QUICK else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize(("name", "gpus"), [*(on_four_ranks(name) for name in ZOO if name not in LOOPED), *SMALLER])
@@ -39,7 +39,7 @@ def test_loss_and_gradients_are_eagers(name, gpus):
 
 
 @pytest.mark.parametrize("name", LOOPED)
-def test_models_whose_rows_interact_follow_an_eager_loop(name):
+def test_models_with_a_cross_sample_dependency_follow_an_eager_loop(name):
     model, inputs = ZOO[name](batch=8)
     pipe, reference = compile_with_reference(model, 4, microbatches=2)
     with pytest.warns(pipecompile.PipeCompileWarning, match=r"\.py:\d+\)? (may mix|mixes) the rows") as caught:

@@ -89,6 +89,7 @@ def test_recurrent_layers(kind):
     check(Recurrent(kind), rows(5, 3))
 
 
+@pytest.mark.slow
 def test_an_encoder_read_by_every_decoder_layer():
     transformer = nn.Transformer(WIDTH, 2, 1, 2, 16, dropout=0.0, batch_first=True)
     model = Net(lambda net, x, y: net.a(net.transformer(x, y)).square().mean(), transformer=transformer)
