@@ -69,7 +69,7 @@ def test_running_out_of_memory_frees_the_step_and_is_not_fatal(phase):
 
 @pytest.mark.parametrize(
     "allocation",
-    ["executor.Executor._buffer", pytest.param("executor.Executor._pack", marks=pytest.mark.slow), "rank.Rows"],
+    ["executor.Executor._buffer", pytest.param("executor.Executor._pack", marks=pytest.mark.slow), "rank.BatchRows"],
 )
 def test_running_out_of_memory_outside_a_task_is_not_fatal(allocation, monkeypatch):
     def fail_once(*arguments):
