@@ -19,7 +19,7 @@ def run(args, results):
                 else:
                     results.failed(f"{launch}, {case}", error, job.log())
 
-    with two_ranks("torchrun", "benchmarks/gpu/connection_script.py", args.device) as job:
+    with two_ranks("torchrun", "benchmarks/connection_script.py", args.device) as job:
         if (found := job.read("connection", args.limit)) is None:
             results.failed("a connection", job.last_error(), job.log())
         else:
