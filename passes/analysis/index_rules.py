@@ -172,7 +172,8 @@ def moves_from_another_order(node: Node, sharded: Mapping[Node, Shard]) -> bool:
     order = sharded.get(index)
     if others or order is None or order.index_range is None:
         return False
-    sorts = [(given["self"], order.target_sorted_by), (given.get("source", given.get("values")), order.sorted_by)]
+    moved: Any = given.get("source", given.get("values"))
+    sorts = [(given["self"], order.target_sorted_by), (moved, order.sorted_by)]
     return any(
         operand in sharded and sharded[operand] != Shard(sharded[operand].dim, sorted_by=sort)
         for operand, sort in sorts
