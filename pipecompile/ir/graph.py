@@ -127,6 +127,7 @@ class Joint:
     """How each output's values from the micro-batches combine."""
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     cross_sample: CrossSample | None = None
+    coupled: Coupled | None = None
     epilogue: Graph | None = None
     """What the driver computes after a step, from the outputs with negative indices."""
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
@@ -145,6 +146,17 @@ class CrossSample:
     scope: Literal["statistics", "module", "step"]
     """What sees a micro-batch as if it were the batch: batch norm, a module that runs eagerly, or everything."""
     least_rows: int = 1
+
+
+@dataclass(frozen=True)
+class Coupled:
+    """The part of a step that needs all rows at once, such as a contrastive loss with its derivative.
+
+    It runs once, on the last stage's rank, after every micro-batch's forward pass and before any backward pass.
+    """
+
+    graph: Graph
+    reason: str
 
 
 @dataclass(frozen=True)
