@@ -124,7 +124,9 @@ class CostModel:
             self._overrides.match(joint, self._nodes, sizes),
             self._remade,
         )
-        return Problem(layers, self._with_speeds(hardware, sizes), microbatches, ties)
+        return Problem(
+            layers, self._with_speeds(hardware, sizes), microbatches, ties, barrier=joint.coupled is not None
+        )
 
     def _with_speeds(self, hardware: tuple[Hardware, ...], sizes: Sizes) -> tuple[Hardware, ...]:
         """The layers' times are those on the first rank's device, so any other gets a speed relative to that."""

@@ -236,7 +236,8 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
     """A given plan may have been made with other options, or by a release that counted less."""
     if all(each.memory == math.inf for each in strategy.plan.hardware):
         return None
-    plan, binding = adapted(strategy.plan, strategy.plan.microbatches, training=True), strategy.binding
+    plan = adapted(strategy.plan, strategy.plan.microbatches, training=True, barrier=joint.coupled is not None)
+    binding = strategy.binding
     if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
         limits = tuple(each.memory for each in plan.hardware)
         present = options.hardware or (this_machine(device, options.gpus),) * options.ranks

@@ -117,6 +117,12 @@ class Plan:
         return self.timeline[-1].end
 
     @property
+    def has_barrier(self) -> bool:
+        """Whether every F comes before every backward task, as a coupled loss needs."""
+        last_forward = max(index for index, event in enumerate(self.timeline) if event.kind == "F")
+        return all(event.kind not in ("B", "W", "BW") for event in self.timeline[:last_forward])
+
+    @property
     def offloaded_stages(self) -> frozenset[int]:
         return frozenset(step.task.stage for step in self.host_steps)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipecompile.ir.plan import Task
-from pipecompile.planner.problem import FUSED, KIND_NAMES, SPLIT, Partition
+from pipecompile.planner.problem import FUSED, KIND_NAMES, SPLIT, Partition, Problem
 from pipecompile.planner.simulator import B, F, Floats, Policy, Stages, W
 
 
@@ -29,7 +29,7 @@ class PriorityRule(NamedTuple):
     pace: float
     """A low pace puts forwards first, and a high one holds less memory."""
     lag: float
-    """Periods by which every B is put off."""
+    """Periods by which every B is put off. A barrier does that anyway, so there: micro-batches by which every W is."""
     window: float
     """`Policy.window`, in periods."""
     w_gap: float
@@ -48,9 +48,10 @@ class PriorityRule(NamedTuple):
         if self.kinds >= FUSED:
             backward_path = (durations[B] + delays)[::-1].cumsum()[::-1]
             offsets[B] = forward_path[-1] + backward_path - durations[B] + self.lag * period
+        spacing = (self.pace + 1e-9) * period
         if self.kinds == SPLIT:
-            offsets[W] = offsets[B] + durations[B] / 2
-        keys = offsets[:, :, None] + (self.pace + 1e-9) * period * np.arange(microbatches)
+            offsets[W] = offsets[B] + ((self.lag + 0.5) * spacing if stages.barrier else durations[B] / 2)
+        keys = offsets[:, :, None] + spacing * np.arange(microbatches)
         return keys, Policy(self.window * period, self.w_gap, self.w_gap)
 
 
@@ -61,8 +62,22 @@ PRIORITY_RULES = [
     PriorityRule(pace=0.7, lag=0.0, window=0.3, w_gap=0.0),
 ]
 """Those that the search starts from."""
+BARRIER_RULES = [
+    PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=-1.0),
+    PriorityRule(pace=0.3, lag=0.0, window=math.inf, w_gap=-1.0),
+    PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=0.0),
+    PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=-1.0, kinds=FUSED),
+]
+"""The same with a barrier. All micro-batches are held in any case, so a low pace costs little memory.
+
+The first two keep each W beside its B: where activations are recomputed, what waits for W is larger than what B frees.
+"""
 ONE_AT_A_TIME = PriorityRule(pace=1e6, lag=0.0, window=0.0, w_gap=-1.0, kinds=FUSED)
 """The order that holds the least: a micro-batch ends before the next one begins."""
+
+
+def priority_rules(problem: Problem) -> list[PriorityRule]:
+    return BARRIER_RULES if problem.barrier else PRIORITY_RULES
 
 
 @dataclass(frozen=True, eq=False)

@@ -138,10 +138,14 @@ class _Planner:
         return best or search.nearest
 
     def _has_enough_microbatches(self, search: Search, start: Simulation) -> bool:
+        """Smaller ones shorten the bubbles, and save memory too unless a barrier holds them all."""
+        problem = search.problem
         if self._prefer_first:
-            return start.candidate.fit_policy is None
-        ranks, microbatches = search.problem.ranks, search.problem.microbatches
-        return search.all_schedules_fit() and (ranks == 1 or 2 * microbatches > AMPLE_MICROBATCHES_PER_RANK * ranks)
+            return problem.barrier or start.candidate.fit_policy is None
+        is_ample = 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
+        if problem.barrier and is_ample:
+            return True
+        return search.all_schedules_fit() and (problem.ranks == 1 or is_ample)
 
     def corrected(self, planned: Simulation, measure: Measure, work: float) -> Simulation:
         """Hold the plan's real programs to the limit, since layers' costs only roughly add up to their memory."""
@@ -235,15 +239,26 @@ def _does_not_fit(nearest: Simulation, constraints: Constraints, margin: float) 
     reserved = problem.reserved_memory(nearest.candidate.partition)[rank]
     weights = nearest.fixed[rank] - (problem.correction[rank] if problem.correction else 0.0) - reserved
 
-    is_auto = constraints.schedule == "auto"
-    plan = "plan" if is_auto else f"{constraints.schedule} plan"
+    plan = "plan" if constraints.schedule == "auto" else f"{constraints.schedule} plan"
     outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
     rest = "activations, or the update's temporaries," if margin else "activations"
-    ways_out = ["Raise gpus or memory_limit", "use smaller micro-batches" if is_auto else "use schedule='auto'"]
-    ways_out += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
+    cause = "A coupled loss holds the activations of all micro-batches at once. " if problem.barrier else ""
+    ways_out = ", or ".join(_ways_out(problem, constraints))
     return DoesNotFitError(
         f"no {plan} fits {format_bytes(problem.hardware[rank].memory)} per rank; the least found is "
         f"{format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
         f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and {rest} "
-        f"{format_bytes(max(0.0, needed - weights - reserved))}. {', or '.join(ways_out)}."
+        f"{format_bytes(max(0.0, needed - weights - reserved))}. {cause}{ways_out}."
     )
+
+
+def _ways_out(problem: Problem, constraints: Constraints) -> list[str]:
+    ways = ["Raise gpus or memory_limit"]
+    if constraints.schedule != "auto":
+        ways.append("use schedule='auto'")
+    else:
+        ways.append("use a smaller batch" if problem.barrier else "use smaller micro-batches")
+    ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
+    if problem.barrier:
+        ways.append('pass coupled_losses="per_microbatch" to compute that loss within each micro-batch')
+    return ways

@@ -59,6 +59,8 @@ class Problem:
     ties: tuple[Tie, ...] = ()
     correction: tuple[float, ...] = ()
     """As in `Plan`."""
+    barrier: bool = False
+    """Whether every F must end before any B starts, because the loss needs all micro-batches at once."""
 
     @property
     def ranks(self) -> int:
@@ -128,6 +130,13 @@ class Problem:
             stages = self._with_recomputation(stages, np.array(partition.bounds[:-1]), recomputed)
         return stages, fixed
 
+    def budget(self, partition: Partition, in_flight: int) -> Floats:
+        """Per rank, the activations of so many micro-batches. With a barrier, no order can do with less than all."""
+        stages, _ = self.stages(partition, SPLIT)
+        if self.barrier:
+            return self.microbatches * sum_by_rank(stages, np.maximum(stages.saved, stages.kept))
+        return in_flight * sum_by_rank(stages, stages.saved)
+
     def reduction_time(self, partition: Partition, kinds: int) -> float:
         """What tied weights add to an update: each copy sends its gradient to the owner, and gets the weight back."""
         return self._placed(partition, kinds).reduction_time
@@ -178,6 +187,7 @@ class Problem:
             by_rank=rank.argsort(kind="stable"),
             first=first,
             switch=self._switch,
+            barrier=self.barrier,
         )
         fixed = sum_by_rank(stages, sums[PARAMETERS]) + (self.correction or 0.0)
         copies, reduction_time = self._tied_copies(partition), 0.0

@@ -13,6 +13,7 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.plan import HOST_ACTIONS, MAX_TASKS, Plan, Task
 from pipecompile.planner.candidate import (
+    BARRIER_RULES,
     ONE_AT_A_TIME,
     PRIORITY_RULES,
     Candidate,
@@ -56,28 +57,32 @@ def replayed(
     return simulation
 
 
-def adapted(plan: Plan, microbatches: int, training: bool) -> Plan:
-    """A plan with the same stages on the same ranks, for another count of micro-batches or for forward only."""
+def adapted(plan: Plan, microbatches: int, training: bool, barrier: bool = False) -> Plan:
+    """A plan that runs the same stage code: for another count of micro-batches, for forward only, or with a barrier.
+
+    A plan that has a barrier also serves a step that needs none.
+    """
     has_backward = plan.timeline[-1].kind != "F"
-    if microbatches == plan.microbatches and training == has_backward:
+    is_order_valid = training == has_backward and (not barrier or plan.has_barrier)
+    if is_order_valid and microbatches == plan.microbatches:
         return plan
-    problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties, plan.correction if training else ())
+    problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties, plan.correction if training else (), barrier)
     partition = Partition.of(plan.stages, plan.placement)
-    if training and has_backward and microbatches < plan.microbatches:
+    if is_order_valid and training and microbatches < plan.microbatches:
         fewer = [[task for task in order if task.microbatch < microbatches] for order in plan.orders()]
         return replace(replay(problem, partition, fewer, plan.schedule, plan.recomputed), binding=plan.binding)
 
-    orders = _orders_to_try(plan, microbatches, training)
-    if training and (plan.recomputed or plan.host_steps):
-        fitter = MemoryFitter.like(plan, problem)
-        budget, policy = _room_for_in_flight(plan, problem, partition), FitPolicy(0.0, bool(plan.host_steps))
+    orders = _orders_to_try(plan, problem, training)
+    if training and (plan.recomputed or plan.host_steps or barrier):
+        fitter, policy = MemoryFitter.like(plan, problem), FitPolicy(0.0, bool(plan.host_steps))
+        budget = None if barrier else _room_for_in_flight(plan, problem, partition)
     else:
         fitter, budget, policy = MemoryFitter(problem), None, None
     engine = engine_for(len(orders) * SPLIT * len(plan.stages) * microbatches)
     tried = [fitter.fit(fitter.simulate(Candidate(partition, order, budget, policy), engine)) for order in orders]
     best = best_of(tried) or tried[-1]
     if best.stuck:  # the costs are for another size of micro-batch, so the limit cannot be held against this one
-        return adapted(replace(plan, hardware=unlimited(plan.hardware)), microbatches, training)
+        return adapted(replace(plan, hardware=unlimited(plan.hardware)), microbatches, training, barrier)
     return replace(best.plan(), binding=plan.binding)
 
 
@@ -85,13 +90,21 @@ def unlimited(hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
     return tuple(replace(device, memory=math.inf) for device in hardware)
 
 
-def _orders_to_try(plan: Plan, microbatches: int, training: bool) -> Sequence[PriorityRule | FixedOrder]:
+def named_order(plan: Plan, microbatches: int) -> FixedOrder | None:
+    """The order of the plan's named schedule, if it has one and its stages are placed as that says."""
+    schedule = SCHEDULES.get(plan.schedule)
+    if schedule is None or not _is_placed_as(plan, schedule):
+        return None
+    return FixedOrder(plan.schedule, schedule.keys(plan.ranks, len(plan.stages) // plan.ranks, microbatches))
+
+
+def _orders_to_try(plan: Plan, problem: Problem, training: bool) -> Sequence[PriorityRule | FixedOrder]:
+    """The last holds the least memory."""
     if not training:
         return [PriorityRule(pace=1.0, lag=0.0, window=math.inf, w_gap=0.0, kinds=FORWARD_ONLY)]
-    schedule = SCHEDULES.get(plan.schedule)
-    if schedule is not None and _is_placed_as(plan, schedule):
-        return [FixedOrder(plan.schedule, schedule.keys(plan.ranks, len(plan.stages) // plan.ranks, microbatches))]
-    return [*PRIORITY_RULES, ONE_AT_A_TIME]
+    if named := named_order(plan, problem.microbatches):
+        return [named]
+    return BARRIER_RULES if problem.barrier else [*PRIORITY_RULES, ONE_AT_A_TIME]
 
 
 def _room_for_in_flight(plan: Plan, problem: Problem, partition: Partition) -> Floats:

@@ -16,7 +16,7 @@ from random import Random
 
 import numpy as np
 
-from pipecompile.planner.candidate import ONE_AT_A_TIME, PRIORITY_RULES, Candidate, PriorityRule
+from pipecompile.planner.candidate import ONE_AT_A_TIME, Candidate, PriorityRule, priority_rules
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.cuts import smallest_cuts
 from pipecompile.planner.engine import Engine
@@ -25,7 +25,6 @@ from pipecompile.planner.fitting import MemoryFitter
 from pipecompile.planner.moves import Moves
 from pipecompile.planner.problem import FUSED, Partition, Problem
 from pipecompile.planner.schedules import looped
-from pipecompile.planner.simulator import sum_by_rank
 from pipecompile.planner.starts import OFFLOAD_CHUNKS, Starts
 
 EQUAL = 1e-9
@@ -49,7 +48,7 @@ class Search:
         self._on_work = on_work
         self._random = Random(0)
         self._moves = Moves(constraints, problem.ranks, self._random)
-        self._starts = Starts(problem, constraints)
+        self._starts, self._rules = Starts(problem, constraints), priority_rules(problem)
         self._fitter = MemoryFitter.of(problem, constraints, self._charge)
         self._work = 0.0
         self.named = [self._simulate(candidate) for candidate in self._starts.named()]
@@ -168,7 +167,7 @@ class Search:
             partitions = list(dict.fromkeys([smallest, *partitions, *named]))
             starts += [self._simulate(Candidate(partition, ONE_AT_A_TIME)) for partition in partitions]
             self._update_nearest(starts)
-        for rule in PRIORITY_RULES:
+        for rule in self._rules:
             for partition in partitions:
                 if self._work >= until and starts:
                     return starts
@@ -206,9 +205,8 @@ class Search:
 
         if self.constraints.schedule == "auto":
             for partition in filter(self._could_fit, self._starts.even()):
-                stages, _ = self.problem.stages(partition, FUSED)
-                budget = self.problem.ranks * sum_by_rank(stages, stages.saved)
-                for rule in PRIORITY_RULES[:2]:
+                budget = self.problem.budget(partition, in_flight=self.problem.ranks)
+                for rule in self._rules[:2]:
                     yield Candidate(partition, rule, budget), 0.0
 
         if not any(start.fits for start in tried):  # smaller stages need less at once
@@ -231,7 +229,7 @@ class Search:
         nearest = self._reduce_memory(until)
         if not nearest.fits:
             return []
-        faster = [self._simulate_within_limit(replace(nearest.candidate, order=rule)) for rule in PRIORITY_RULES]
+        faster = [self._simulate_within_limit(replace(nearest.candidate, order=rule)) for rule in self._rules]
         return [start for start in (nearest, *faster) if start.fits]
 
     # Local searches

@@ -66,12 +66,15 @@ def cheapest_first(problem: Problem) -> RecomputeSteps:
 def least_recomputed(simulation: Simulation, steps: RecomputeSteps, target: Floats) -> Ints:
     """Each layer's level, such that each rank's activations stay within `target` in this order, or come nearest to it.
 
-    A step is worth more in a stage whose activations wait longer for their B, and nothing if they do not wait.
+    A step is worth more in a stage whose activations wait longer for their B, and nothing if they do not wait. With
+    a barrier all of them wait at once, so how long does not matter.
     """
     problem, candidate, stages = simulation.problem, simulation.candidate, simulation.stages
 
     # Sort the useful steps by rank, and within a rank by worth.
     waits = _tasks_between_f_and_b(simulation)
+    if problem.barrier:
+        waits = np.sign(waits)
     stage = np.searchsorted(candidate.partition.bounds, steps.layer, side="right") - 1
     useful = np.flatnonzero(waits[stage] > 0)
     useful = useful[np.lexsort((steps.price[useful] / waits[stage[useful]], stages.rank[stage[useful]]))]

@@ -60,6 +60,8 @@ class Stages(NamedTuple):
     first: Ints
     switch: Ints
     """For each rank, the first of those that share its path to the host."""
+    barrier: bool
+    """Whether the backward tasks wait for the last stage's last F, whatever their keys."""
 
 
 class Times(NamedTuple):
@@ -219,7 +221,9 @@ def _choose(
 ) -> tuple[int, int, float]:
     """The kind and stage of the task that a rank starts now; or a kind of -1, and when it should look again."""
     own = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
-    kinds, _, microbatches = keys.shape
+    kinds, count, microbatches = keys.shape
+    if stages.barrier and following[F, count - 1] < microbatches:
+        kinds = 1  # only F
 
     # A rank that may overtake keeps room for its oldest micro-batch's forward pass, or it could be stuck for ever.
     oldest, reserved = following[F, own[-1]], 0.0

@@ -40,8 +40,7 @@ class Starts:
                     yield Candidate(partition, FixedOrder(name, keys))
                     if schedule.in_flight is None:
                         continue
-                    stages, _ = problem.stages(partition, SPLIT)
-                    budget = schedule.in_flight(problem.ranks) * sum_by_rank(stages, stages.saved)
+                    budget = problem.budget(partition, schedule.in_flight(problem.ranks))
                     for policy in _GAP_FILLING:
                         yield Candidate(partition, FixedOrder(name, keys, policy), budget)
 
@@ -118,6 +117,8 @@ class Starts:
         if np.isinf(limits).all():
             return
         in_flight = list(map(_most_in_flight, keys[F], keys[B]))
+        if problem.barrier:
+            in_flight = [problem.microbatches] * len(placement)
         stages, fixed = problem.stages(balanced, SPLIT)
         if (fixed + sum_by_rank(stages, stages.saved * in_flight) > limits).any():
             fitting = balanced_cuts(problem, placement, self._constraints.forced, in_flight)
