@@ -13,50 +13,19 @@ memory, never exactness. To add one, put its name under a rule, and a call of it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
 
 from pipecompile.ir.graph import tensor_type
+from pipecompile.passes.analysis.axis_labels import AxisLabels, Dims, OperatorCall, broadcast
+from pipecompile.passes.analysis.matrix_rules import SIGNATURES, by_signature, solve, trilinear
 from pipecompile.passes.analysis.placements import ReduceOp, Shape
-
-Dims = Sequence[Hashable]
-"""The labels of a tensor's first dimensions. Any further dimensions are needed whole."""
-
-
-class TensorArgument(NamedTuple):
-    name: str
-    """In the operator's schema. The tensors of a list share it."""
-    node: Node
-    shape: Shape
-
-
-class OperatorCall(NamedTuple):
-    given: dict[str, Any]
-    """All the arguments, by name."""
-    operands: list[TensorArgument]
-    results: list[Shape]
-
-    @property
-    def rank(self) -> int:
-        """That of the first operand."""
-        return len(self.operands[0].shape)
-
-
-class AxisLabels(NamedTuple):
-    """One `Dims` for each operand and each result of a call."""
-
-    operands: Sequence[Dims]
-    results: Sequence[Dims]
-    reduce_op: ReduceOp | None = None
-    """What the operator does along an axis that no result has."""
-    addend: str | None = None
-    """The argument that is added after that reduction, such as a bias."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +33,6 @@ class AxisRule:
     labels: Callable[[OperatorCall], AxisLabels | None]
     shape_argument: str | None = None
     """The argument that spells out the result's shape, for which each shard must be given its own."""
-
-
-def _broadcast(shape: Shape, labels: Dims) -> Dims:
-    """The labels of a tensor that is broadcast to one with these."""
-    padded = [None] * len(shape) + list(labels)
-    aligned = padded[len(labels) :]
-    return [None if size == 1 else label for size, label in zip(shape, aligned, strict=True)]
 
 
 def _all_but(rank: int, dims: Collection[int]) -> list[int | None]:
@@ -93,7 +55,7 @@ def named_dims(given: dict[str, Any], rank: int) -> list[int]:
 def _pointwise(call: OperatorCall) -> AxisLabels:
     """A result of another shape is an empty buffer."""
     labels = range(len(call.results[0]))
-    operands = [_broadcast(operand.shape, labels) for operand in call.operands]
+    operands = [broadcast(operand.shape, labels) for operand in call.operands]
     return AxisLabels(operands, [labels if shape == call.results[0] else () for shape in call.results])
 
 
@@ -103,13 +65,13 @@ def _loss(call: OperatorCall) -> AxisLabels:
         return _pointwise(call)
     labels = range(max(len(operand.shape) for operand in call.operands))
     reduce_op: ReduceOp = "avg" if call.given["reduction"] == 1 else "sum"
-    return AxisLabels([_broadcast(operand.shape, labels) for operand in call.operands], [()], reduce_op)
+    return AxisLabels([broadcast(operand.shape, labels) for operand in call.operands], [()], reduce_op)
 
 
 def _product(left: str, right: str, result: str, call: OperatorCall) -> AxisLabels:
     """An operand before the two factors is added to their product."""
     addends = call.operands[:-2]
-    operands = [*(_broadcast(addend.shape, result) for addend in addends), left, right]
+    operands = [*(broadcast(addend.shape, result) for addend in addends), left, right]
     return AxisLabels(operands, [result], "sum", addends[0].name if addends else None)
 
 
@@ -133,7 +95,7 @@ def _reduction(reduce_op: ReduceOp, call: OperatorCall) -> AxisLabels:
 
 def _cross(call: OperatorCall) -> AxisLabels:
     labels = _all_but(call.rank, named_dims(call.given, call.rank))
-    return AxisLabels([_broadcast(operand.shape, labels) for operand in call.operands], [labels])
+    return AxisLabels([broadcast(operand.shape, labels) for operand in call.operands], [labels])
 
 
 def _unfold(call: OperatorCall) -> AxisLabels:
@@ -147,6 +109,12 @@ def _diagonal(call: OperatorCall) -> AxisLabels:
     if "src" in call.given:
         return AxisLabels([matrices, diagonals], [matrices])
     return AxisLabels([matrices], [diagonals])
+
+
+def _diag_embed(call: OperatorCall) -> AxisLabels:
+    rank = call.rank + 1
+    dims = named_dims(call.given, rank)
+    return AxisLabels([_without(rank, dims)], [_all_but(rank, dims)])
 
 
 def _permutation(call: OperatorCall) -> AxisLabels:
@@ -180,7 +148,7 @@ def reshaped_dim(before: Shape, dim: int, after: Shape) -> int | None:
 
 def _repeat(call: OperatorCall) -> AxisLabels:
     labels = [dim if count == 1 else None for dim, count in enumerate(call.given["repeats"])]
-    return AxisLabels([_broadcast(call.operands[0].shape, labels)], [labels])
+    return AxisLabels([broadcast(call.operands[0].shape, labels)], [labels])
 
 
 def _new_tensor(call: OperatorCall) -> AxisLabels:
@@ -220,6 +188,14 @@ def _per_sample(call: OperatorCall) -> AxisLabels | None:
     return _leading(1, call) if call.rank > 1 else None
 
 
+def _margin_loss(call: OperatorCall) -> AxisLabels | None:
+    """One loss for each sample, and then perhaps reduced."""
+    labels = _per_sample(call)
+    if labels is None or call.given["reduction"] == 0:
+        return labels
+    return labels._replace(reduce_op="avg" if call.given["reduction"] == 1 else "sum")
+
+
 def _layer_norm(call: OperatorCall) -> AxisLabels:
     return _all_but_last(len(call.given["normalized_shape"]), call)
 
@@ -236,11 +212,11 @@ def _batch_norm(call: OperatorCall) -> AxisLabels | None:
     return AxisLabels(operands, [channels, *statistics])
 
 
-def _batched_matrices(call: OperatorCall) -> AxisLabels:
-    """Attention and the like. The results of a low rank are seeds and empty buffers."""
+def _attention(call: OperatorCall) -> AxisLabels:
+    """The results of a low rank are seeds and empty buffers."""
     rank = len(call.results[0])
     labels = range(rank - 2)
-    operands = [_broadcast(operand.shape, [*labels, None, None]) for operand in call.operands]
+    operands = [broadcast(operand.shape, [*labels, None, None]) for operand in call.operands]
     return AxisLabels(operands, [labels if len(shape) >= rank - 1 else () for shape in call.results])
 
 
@@ -248,6 +224,10 @@ def _constant_pad(call: OperatorCall) -> AxisLabels:
     padded = [call.rank - 1 - index // 2 for index, width in enumerate(call.given["pad"]) if width != 0]
     labels = _all_but(call.rank, padded)
     return AxisLabels([labels], [labels])
+
+
+def _edge_pad(call: OperatorCall) -> AxisLabels:
+    return _all_but_last(len(call.given["padding"]) // 2, call)
 
 
 def _embedding(call: OperatorCall) -> AxisLabels | None:
@@ -265,6 +245,23 @@ def _gather(call: OperatorCall) -> AxisLabels:
 def _index_select(call: OperatorCall) -> AxisLabels:
     dims = named_dims(call.given, call.rank)
     return AxisLabels([_all_but(call.rank, dims), dims[: len(call.operands[1].shape)]], [range(call.rank)])
+
+
+def _index_write(call: OperatorCall) -> AxisLabels:
+    """`index_add` and its like, whose one index serves all the other dimensions."""
+    labels = _all_but(call.rank, named_dims(call.given, call.rank))
+    return AxisLabels([labels if operand.name in ("self", "source") else () for operand in call.operands], [labels])
+
+
+def _each_in_table(call: OperatorCall) -> AxisLabels:
+    """It looks up each element of one operand in the others."""
+    labels = range(len(call.results[0]))
+    return AxisLabels([labels if operand.name in ("self", "elements") else () for operand in call.operands], [labels])
+
+
+def _searchsorted(call: OperatorCall) -> AxisLabels:
+    """One sequence for all values, or one for each row of them."""
+    return _each_in_table(call) if call.rank == 1 else _all_but_last(1, call)
 
 
 def is_mask(index: Node | None) -> bool:
@@ -287,7 +284,7 @@ def _index(call: OperatorCall) -> AxisLabels | None:
     kept = _without(call.rank, indexed)
     start = indexed[0] if indexed[-1] - indexed[0] + 1 == len(indexed) else 0
     selected = [*kept[:start], *picked, *kept[start:]]
-    index_labels = [_broadcast(index.shape, picked) for index in indices]
+    index_labels = [broadcast(index.shape, picked) for index in indices]
     if not writes:
         return AxisLabels([table, *index_labels], [selected])
 
@@ -295,7 +292,7 @@ def _index(call: OperatorCall) -> AxisLabels | None:
     are_alike = len(values) <= len(kept) or all(size == 1 for size in values)
     if len(call.given["indices"]) == 1 and is_mask(indices[0].node) and are_alike:  # `x[mask] = 0` is `masked_fill`
         table, index_labels = range(call.rank), [indexed]
-    return AxisLabels([table, *index_labels, _broadcast(values, selected)], [table])
+    return AxisLabels([table, *index_labels, broadcast(values, selected)], [table])
 
 
 def _indexed_dims(indices: Sequence[Node | None]) -> list[int]:
@@ -324,7 +321,8 @@ RULES: dict[str, AxisRule] = {
         """clone copy _to_copy fill zero where masked_fill conj_physical complex polar zeros_like ones_like empty_like
         full_like rand_like randn_like randint_like native_dropout bernoulli uniform normal normal_functional
         exponential gelu mish hardswish hardsigmoid hardtanh leaky_relu elu celu softplus softshrink hardshrink
-        threshold log_sigmoid_forward _prelu_kernel floor_divide rsub rrelu_with_noise_functional""",
+        threshold log_sigmoid_forward _prelu_kernel floor_divide rsub rrelu_with_noise_functional
+        random cauchy geometric log_normal poisson binomial _standard_gamma""",
     ),
     **_rule(_pointwise, "expand full zeros ones empty empty_strided rand randn randint", "size"),
     **_rule(_new_tensor, "new_zeros new_ones new_empty new_full new_empty_strided", "size"),
@@ -333,11 +331,16 @@ RULES: dict[str, AxisRule] = {
     **_rule(_as_strided, "as_strided", "size"),
     **_rule(_permutation, "t transpose permute"),
     **_rule(partial(_all_but_last, 0), "view_as_real"),
-    **_rule(partial(_all_but_last, 1), "view_as_complex"),
-    **_rule(partial(_product, "mk", "kn", "mn"), "mm addmm addmm_ pipecompile::addmm_"),
+    **_rule(partial(_all_but_last, 1), "view_as_complex multinomial _sample_dirichlet"),
+    **_rule(partial(_product, "mk", "kn", "mn"), "mm _int_mm addmm addmm_ pipecompile::addmm_"),
     **_rule(partial(_product, "bmk", "bkn", "bmn"), "bmm baddbmm"),
     **_rule(partial(_product, "mk", "k", "m"), "mv addmv"),
-    **_rule(partial(_product, "k", "k", ""), "dot"),
+    **_rule(partial(_product, "k", "k", ""), "dot vdot"),
+    **_rule(partial(_product, "m", "n", "mn"), "addr"),
+    **_rule(partial(_product, "bmk", "bkn", "mn"), "addbmm"),
+    **_rule(trilinear, "_trilinear"),
+    **_rule(solve, "linalg_solve_triangular _linalg_solve_ex linalg_lu_solve"),
+    **{name: AxisRule(partial(by_signature, signature)) for name, signature in SIGNATURES.items()},
     **_rule(partial(_reduction, "sum"), "sum nansum"),
     **_rule(partial(_reduction, "avg"), "mean"),
     **_rule(
@@ -350,23 +353,32 @@ RULES: dict[str, AxisRule] = {
         linalg_vector_norm norm count_nonzero _softmax _log_softmax _safe_softmax cumsum cumprod cummax cummin
         logcumsumexp sort topk kthvalue flip roll glu cat stack unsqueeze slice select split split_with_sizes
         unsafe_split unbind slice_scatter select_scatter scatter scatter_add scatter_reduce _fft_r2c _fft_c2c _fft_c2r
-        _softmax_backward_data _log_softmax_backward_data""",
+        _softmax_backward_data _log_softmax_backward_data mode nanmedian rot90 unsafe_split_with_sizes""",
     ),
     **_rule(_along_dims, "slice_backward select_backward", "input_sizes"),
     **_rule(_cross, "linalg_cross"),
     **_rule(_unfold, "unfold"),
     **_rule(_diagonal, "diagonal diagonal_scatter"),
+    **_rule(_diag_embed, "diag_embed"),
     **_rule(_constant_pad, "constant_pad_nd"),
+    **_rule(
+        _edge_pad,
+        "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
+    ),
     **_rule(_embedding, "embedding"),
     **_rule(_gather, "gather"),
     **_rule(_index_select, "index_select"),
+    **_rule(_index_write, "index_add index_copy index_fill index_reduce"),
+    **_rule(_each_in_table, "bucketize isin"),
+    **_rule(_searchsorted, "searchsorted"),
     **_rule(_index, "index _unsafe_index index_put _unsafe_index_put"),
+    **_rule(_margin_loss, "multi_margin_loss"),
     **_rule(_layer_norm, "native_layer_norm _fused_rms_norm"),
     **_rule(_batch_norm, "_native_batch_norm_legit _native_batch_norm_legit_functional"),
     **_rule(_frozen_batch_norm, "_native_batch_norm_legit_no_training"),
     **_rule(
-        _batched_matrices,
-        """tril triu _cdist_forward _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+        _attention,
+        """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
         _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""",
     ),
     **_rule(
@@ -375,9 +387,9 @@ RULES: dict[str, AxisRule] = {
         _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d
         upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d upsample_linear1d
         upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
-        reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d im2col
-        col2im pixel_shuffle pixel_unshuffle channel_shuffle grid_sampler_2d grid_sampler_3d max_unpool2d max_unpool3d
-        nll_loss_forward nll_loss2d_forward""",
+        im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle grid_sampler_2d grid_sampler_3d max_unpool2d
+        max_unpool3d nll_loss_forward nll_loss2d_forward _upsample_nearest_exact3d fractional_max_pool2d
+        fractional_max_pool3d""",
     ),
 }
 

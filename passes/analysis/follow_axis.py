@@ -24,17 +24,8 @@ from torch.fx import Node
 from pipecompile.ir.graph import TensorType, info, result_types, tensor_type
 from pipecompile.ir.operators import arguments, has_tag, is_getitem, op_name
 from pipecompile.passes.analysis import index_rules
-from pipecompile.passes.analysis.axis_rules import (
-    ADDITIVE,
-    LINEAR,
-    POINTWISE,
-    RULES,
-    AxisLabels,
-    AxisRule,
-    Dims,
-    OperatorCall,
-    TensorArgument,
-)
+from pipecompile.passes.analysis.axis_labels import AxisLabels, Dims, OperatorCall, TensorArgument
+from pipecompile.passes.analysis.axis_rules import ADDITIVE, LINEAR, POINTWISE, RULES, AxisRule
 from pipecompile.passes.analysis.placements import (
     PARTIAL,
     REPLICATE,

@@ -56,6 +56,34 @@ def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None 
     return (points.expand(theta.shape[0], -1, -1) @ theta.mT).view(theta.shape[0], *size[2:], axes)
 
 
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """Look up each row's bag and reduce it, since the kernel flattens the rows and finds them again by offsets."""
+    is_plain = offsets is None and max_norm is None and not scale_grad_by_freq and not sparse
+    is_weighted = per_sample_weights is not None
+    if not is_plain or input.ndim != 2 or mode not in (("sum",) if is_weighted else ("sum", "mean", "max")):
+        return NotImplemented
+    vectors = F.embedding(input, weight, padding_idx=padding_idx)
+    is_padding = (input == (-1 if padding_idx is None else padding_idx % weight.shape[0]))[..., None]
+    if mode == "max":
+        return vectors.masked_fill(is_padding, -torch.inf).max(1).values.masked_fill(is_padding.all(1), 0)
+    if per_sample_weights is not None:
+        vectors = vectors * per_sample_weights[..., None]
+    total = _widened(vectors).masked_fill(is_padding, 0).sum(1)
+    return (total / (~is_padding).sum(1).clamp(min=1) if mode == "mean" else total).to(weight.dtype)
+
+
 def _without(library: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function with one of `torch.backends` turned off, so that it takes PyTorch's own kernels."""
     was_enabled, library.enabled = library.enabled, False
@@ -103,6 +131,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.masked_select: _masked_select,
     F.ctc_loss: _ctc_loss,
     F.affine_grid: _affine_grid,
+    F.embedding_bag: _embedding_bag,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     # oneDNN's kernel keeps what its backward needs only in grad mode, which ranks turn off.
