@@ -51,6 +51,10 @@ class Strategy:
     """Whether the number of micro-batches was dictated, and so not the planner's choice."""
     masks: int = 0
     """How many attention masks the graph that was planned keeps."""
+    is_coupled: bool = False
+    """Whether the plan was made with a barrier, for a coupled loss. A given plan never counts as that."""
+    is_memory_counted: bool = False
+    """Whether the limits hold for the generated programs' tensors, and not for sizes that the user gave."""
 
     @property
     def binding(self) -> Binding:
@@ -70,14 +74,22 @@ class Strategy:
     def cuts(self) -> list[Cut]:
         return [self.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
 
-    def memory_risks(self, sizes: Sizes, masks: int) -> Iterator[str]:
-        """Why micro-batches of these sizes, with this many attention masks, may need more memory than was planned."""
+    def memory_risks(self, sizes: Sizes, masks: int, held: int = 0) -> Iterator[str]:
+        """Why micro-batches of these sizes, with this many attention masks, may need more memory than was planned.
+
+        `held` is their number if a coupled loss holds them all.
+        """
         planned = self.sizes
         selections = [symbol for symbol in sizes if has_rows(symbol) and symbol != ROWS and symbol in planned]
         if _positions(sizes) > _positions(planned) or any(sizes[symbol] > planned[symbol] for symbol in selections):
             yield (
                 "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
                 "Plan with your largest batch as example_inputs."
+            )
+        elif (held - 1) * _positions(sizes) >= self.plan.microbatches * _positions(planned):  # the last may be smaller
+            yield (
+                "this batch is larger than the plan was made for, and its coupled loss holds all of its activations, "
+                "so it may break memory_limit. Plan with your largest batch as example_inputs."
             )
         if masks > self.masks:
             yield (
@@ -174,12 +186,14 @@ class _Variant:
             return peak_memory(joint, bound(plan), self._model, self._options, self._device)
 
         problems = (self._problem(count, hardware) for count in self._counts)
-        is_measured = joint.trains and not costs.has_given_sizes
+        is_counted = not costs.has_given_sizes
+        is_measured = joint.trains and is_counted
         slack = SLACK_WITH_SHARDS if self._splits else 0.0
         plan = best_plan(
             problems, self._constraints, True, measure if is_measured else None, self._is_count_kept, slack
         )
-        return Strategy(bound(plan), self._device.type, costs.sources, costs.uncosted)
+        strategy = Strategy(bound(plan), self._device.type, costs.sources, costs.uncosted)
+        return replace(strategy, is_coupled=joint.coupled is not None, is_memory_counted=is_counted)
 
 
 def _variants(
@@ -219,7 +233,7 @@ def _following(
     is_from_table = plan.binding is None  # its memory may be in any unit
     if is_from_table:
         plan = _bound(plan, joint, cut_points.name(_units_for(plan, cut_points).starts), model, options, {})
-    strategy = Strategy(plan, device.type)
+    strategy = Strategy(plan, device.type, is_memory_counted=not is_from_table)
     if missing := cut_points.unknown(strategy.cuts):
         raise PlanError(
             f"the plan cuts at {missing.operator} in {missing.module or 'the model'}, a place that this model "
@@ -236,8 +250,9 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
     """A given plan may have been made with other options, or by a release that counted less."""
     if all(each.memory == math.inf for each in strategy.plan.hardware):
         return None
-    plan = adapted(strategy.plan, strategy.plan.microbatches, training=True, barrier=joint.coupled is not None)
-    binding = strategy.binding
+    plan, binding = adapted(strategy.plan, strategy.plan.microbatches, training=True), strategy.binding
+    if joint.coupled is not None and not plan.has_barrier:  # `barriers.py` reorders it, and counts its memory then
+        return None
     if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
         limits = tuple(each.memory for each in plan.hardware)
         present = options.hardware or (this_machine(device, options.gpus),) * options.ranks
@@ -245,9 +260,15 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
     sizes = {symbol.name: size for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items()}
     sizes |= {name: min(size, sizes[name]) for name, size in binding.sizes if name in sizes}
     plan = replace(plan, binding=replace(binding, sizes=tuple(sizes.items())))
-    for rank, need in enumerate(peak_memory(joint, plan, model, options, device)):
-        if need > (limit := plan.hardware[rank].memory) * (1 + 1e-12):
-            return f"the given plan needs {format_bytes(need)} on rank {rank}, which has {format_bytes(limit)}"
+    excess = over_limit(peak_memory(joint, plan, model, options, device), plan.hardware)
+    return excess and f"the given plan {excess}"
+
+
+def over_limit(needs: Sequence[float], hardware: Sequence[Hardware]) -> str | None:
+    """In words, the first rank that needs more memory than it has."""
+    for rank, (need, device) in enumerate(zip(needs, hardware, strict=True)):
+        if need > device.memory * (1 + 1e-12):
+            return f"needs {format_bytes(need)} on rank {rank}, which has {format_bytes(device.memory)}"
     return None
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from pipecompile.planner.problem import KEPT, PARAMETERS, SAVED, Partition, Problem
-from pipecompile.planner.simulator import Floats
+from pipecompile.planner.simulator import F, Floats
 
 SpanCosts = Callable[[int], Floats]
 """For a stage's index, its cost for each span of a band."""
@@ -38,12 +38,17 @@ class _Band:
 
 
 def balanced_cuts(
-    problem: Problem, placement: Sequence[int], forced: Collection[int] = (), in_flight: Sequence[int] | None = None
+    problem: Problem,
+    placement: Sequence[int],
+    forced: Collection[int] = (),
+    in_flight: Sequence[int] | None = None,
+    forward_share: float | None = None,
 ) -> Partition | None:
     """The cuts for this placement whose slowest stage is fastest; among those, the most even. The result is exact.
 
     A stage's time is that of its layers on its rank, plus one transfer each way at each of its ends. A stage begins
     at each layer in `forced`. With `in_flight`, each stage must hold that many micro-batches in its share of memory.
+    With `forward_share`, a stage has only that share of its time for F, and only the rest for B and W.
     """
     transfers = np.array([0.0, *(2 * problem.transfer_time(size, 0, -1) for size in problem.input_bytes[1:]), 0.0])
     speeds, limits = problem.per_rank("speed"), problem.per_rank("memory")
@@ -51,6 +56,9 @@ def balanced_cuts(
 
     def times(band: _Band) -> SpanCosts:
         spans, ends = band.sums(problem.total_time), band.barred + band.at_ends(transfers)
+        if forward_share is not None:
+            forward = band.sums(problem.totals[F])
+            spans = np.maximum(forward / forward_share, (spans - forward) / (1 - forward_share))
 
         @lru_cache(maxsize=4)
         def table(speed: float, held: int | None, share: float) -> Floats:
@@ -74,13 +82,15 @@ def balanced_cuts(
     return Partition(bounds, tuple(placement))
 
 
-def smallest_cuts(problem: Problem, placement: Sequence[int], forced: Collection[int] = ()) -> Partition:
-    """The cuts that need the least share of any rank's memory, with one micro-batch in flight."""
+def smallest_cuts(
+    problem: Problem, placement: Sequence[int], forced: Collection[int] = (), in_flight: int = 1
+) -> Partition:
+    """The cuts that need the least share of any rank's memory, with so many micro-batches in flight."""
     limits = problem.per_rank("memory")
     limits = np.minimum(limits, 1e6 * limits.min()) if np.isfinite(limits.min()) else np.ones(problem.ranks)
 
     def shares(band: _Band) -> SpanCosts:
-        needs = _memory(problem, band, 1) + band.barred
+        needs = _memory(problem, band, in_flight) + band.barred
         return lambda stage: needs / limits[placement[stage]]
 
     floor = (problem.totals[PARAMETERS] + problem.totals[SAVED]) / limits.max()

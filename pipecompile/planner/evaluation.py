@@ -13,7 +13,7 @@ from pipecompile.ir.plan import HOST_ACTIONS, Event, HostStep, Plan, Task
 from pipecompile.planner.candidate import Candidate, FixedOrder
 from pipecompile.planner.engine import Engine
 from pipecompile.planner.problem import KIND_NAMES, Problem
-from pipecompile.planner.simulator import NO_STEPS, RELEASE, B, Floats, Ints, Policy, Stages, sum_by_rank
+from pipecompile.planner.simulator import NO_STEPS, RELEASE, B, F, Floats, Ints, Policy, Stages, sum_by_rank
 
 
 class Decisions(NamedTuple):
@@ -86,6 +86,14 @@ class Simulation:
         return sum_by_rank(self.stages, self.stages.duration.sum(axis=0) + np.maximum(self.stages.recompute, 0.0))
 
     @cached_property
+    def pass_loads(self) -> Floats:
+        """[pass, rank]: the load in the parts that have to be even each by itself. Only a barrier makes them two."""
+        if not self.problem.barrier:
+            return self.load[None]
+        forward = sum_by_rank(self.stages, self.stages.duration[F])
+        return np.array([forward, self.load - forward])
+
+    @cached_property
     def finish(self) -> Floats:
         """When each rank ends."""
         return self.max_by_rank(self.times.ends[:, :, -1].max(axis=0))
@@ -93,8 +101,8 @@ class Simulation:
     @cached_property
     def waiting_share(self) -> float:
         """Of the ranks' idle time, the share that would remain if their loads were even."""
-        work = self.problem.microbatches * self.load
-        uneven, waiting = work.max() - work.mean(), self.time - work.max()
+        busiest = self.problem.microbatches * self.pass_loads.max(axis=1).sum()
+        uneven, waiting = busiest - (self.problem.microbatches * self.load).mean(), self.time - busiest
         return waiting / (uneven + waiting) if 0 < waiting < math.inf else 0.0
 
     # Order

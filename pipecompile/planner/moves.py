@@ -49,7 +49,7 @@ class Moves:
         # Idle time that even loads would remove calls for another partition, and the rest for another order.
         weight = 0.8 if isinstance(candidate.order, FixedOrder) else 0.3
         if random.random() < 0.1 + weight * current.waiting_share:
-            return self._change_order(candidate)
+            return self._change_order(candidate, current.problem.barrier)
         return self._change_partition(current)
 
     # Which rank, which stage, how many layers
@@ -57,10 +57,14 @@ class Moves:
     def _busy_rank(self, current: Simulation) -> int:
         if not current.fits:
             return self._rank_with_low(current.room - current.activations)
-        return self._rank_with_low(-(current.load if self._random.random() < 0.5 else current.finish))
+        return self._rank_with_low(-(self._load(current) if self._random.random() < 0.5 else current.finish))
 
     def _idle_rank(self, current: Simulation) -> int:
-        return self._rank_with_low(current.load)
+        return self._rank_with_low(self._load(current))
+
+    def _load(self, current: Simulation) -> Floats:
+        """With a barrier, now the whole load and now one pass's."""
+        return self._random.choice([current.load, *current.pass_loads]) if current.problem.barrier else current.load
 
     def _rank_with_low(self, scores: Floats) -> int:
         """One of the ranks with the lowest scores, and now and then any."""
@@ -162,13 +166,15 @@ class Moves:
 
     # Order
 
-    def _change_order(self, candidate: Candidate) -> Candidate:
+    def _change_order(self, candidate: Candidate, barrier: bool) -> Candidate:
         order, random = candidate.order, self._random
         draw = random.random()
         if candidate.budget is not None and draw < 0.1:
             return replace(candidate, budget=None)
         w_gap = random.choice((0.0, 1.0, random.random(), 2 * random.random()))
         if isinstance(order, PriorityRule):
+            if barrier and random.random() < 0.5:  # `lag` then bounds how many Ws wait, which no budget can
+                w_gap = -1.0
             return replace(candidate, order=self._change_rule(order, w_gap))
         if draw > 0.2:
             return replace(candidate, order=FixedOrder("auto", self._shift_keys(order.keys), order.policy))
@@ -216,7 +222,7 @@ class Moves:
             if share == policy.recompute:
                 return None
             return replace(candidate, fit_policy=policy._replace(recompute=share))
-        if candidate.budget is None:
+        if candidate.budget is None or current.problem.barrier:
             return None
         ranks = self._busy_rank(current) if random.random() < 0.5 else slice(None)
         exponents = np.zeros(self._ranks)

@@ -149,7 +149,7 @@ class _Planner:
 
     def corrected(self, planned: Simulation, measure: Measure, work: float) -> Simulation:
         """Hold the plan's real programs to the limit, since layers' costs only roughly add up to their memory."""
-        measured = [_measured(planned, measure)]
+        measured = [with_measured_memory(planned, measure)]
         if planned.fits and measured[0].fits and all(named.fits for named in self._named):
             return measured[0]
 
@@ -157,7 +157,7 @@ class _Planner:
         nearly = [named for named in self._named if (named.excess <= 0.2 * named.problem.per_rank("memory")).all()]
         rival = min(nearly, key=lambda named: named.time, default=planned)
         is_worth_measuring = rival is not planned and (not planned.fits or rival.time <= planned.time)
-        rivals = [_measured(rival, measure)] if is_worth_measuring else []
+        rivals = [with_measured_memory(rival, measure)] if is_worth_measuring else []
 
         for attempt in range(CORRECTIONS):
             problem = measured[-1].problem
@@ -168,7 +168,7 @@ class _Planner:
             if resumed is None and not planned.fits and not measured[-1].fits:
                 break
             planned = resumed or self.search(work / 4, problem.correction)
-            measured.append(_measured(planned, measure))
+            measured.append(with_measured_memory(planned, measure))
             if any(result.fits for result in measured):
                 break
         return best_of([*measured, *rivals]) or min(measured, key=lambda result: result.excess.max())
@@ -177,7 +177,7 @@ class _Planner:
         return Search(problem, self._constraints, self._engine, self._on_work)
 
 
-def _measured(simulation: Simulation, measure: Measure) -> Simulation:
+def with_measured_memory(simulation: Simulation, measure: Measure) -> Simulation:
     """The same plan, with the correction that makes its peaks those of its programs."""
     plan = simulation.plan()
     correction = np.subtract(measure(plan), plan.peak_memory) + (plan.correction or 0.0)

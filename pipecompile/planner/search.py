@@ -162,7 +162,11 @@ class Search:
         partitions = list(self._starts.even())
         if not any(start.fits for start in self.named):
             count = self.constraints.stage_count(self.problem.ranks) or self.problem.ranks
-            smallest = smallest_cuts(self.problem, looped(self.problem.ranks, count), self.constraints.forced)
+            keeps_all = self.problem.barrier and not self.constraints.fit_policies
+            in_flight = self.problem.microbatches if keeps_all else 1
+            smallest = smallest_cuts(
+                self.problem, looped(self.problem.ranks, count), self.constraints.forced, in_flight
+            )
             named = [start.candidate.partition for start in self.named]
             partitions = list(dict.fromkeys([smallest, *partitions, *named]))
             starts += [self._simulate(Candidate(partition, ONE_AT_A_TIME)) for partition in partitions]
@@ -181,7 +185,7 @@ class Search:
         if self.constraints.offload and any(start.time < to_beat for start in plain):
             plain += map(self._simulate, self._starts.named(OFFLOAD_CHUNKS))
         faster = sorted((start for start in plain if start.time < to_beat), key=_time)
-        too_large = sorted(_fastest_of_each(faster, attrgetter("name", "candidate.partition")), key=_time)
+        too_large = sorted(_fastest_of_each(faster, _kind_of_order), key=_time)
 
         fitted: list[Simulation] = []
         for candidate, least_time in self._worth_fitting(too_large, fitted):
@@ -211,7 +215,7 @@ class Search:
 
         if not any(start.fits for start in tried):  # smaller stages need less at once
             simplest = [start for start in too_large if start.name in (self.constraints.schedule, "1f1b")]
-            for base in dict.fromkeys([*simplest[:1], min(too_large, key=_overflow)]):
+            for base in dict.fromkeys([*simplest[:1], nearest_of(too_large)]):
                 *coarser, finest = [base.candidate, *self._starts.subdivided(base)]
                 for candidate in coarser:
                     if self._could_fit(candidate.partition):
@@ -307,6 +311,11 @@ def best_of(simulations: Iterable[Simulation]) -> Simulation | None:
     return min(equals, key=_complexity, default=None)
 
 
+def nearest_of(simulations: Iterable[Simulation]) -> Simulation:
+    """The one that is least over the memory limit."""
+    return min(simulations, key=_overflow)
+
+
 def _fastest_of_each(by_time: list[Simulation], group: Callable[[Simulation], object]) -> list[Simulation]:
     return list({group(simulation): simulation for simulation in reversed(by_time)}.values())
 
@@ -315,6 +324,11 @@ def _kind_of_start(start: Simulation) -> tuple[Partition, type, bool]:
     """Starts that agree in this would anneal to much the same plan."""
     candidate = start.candidate
     return candidate.partition, type(candidate.order), candidate.fit_policy is None
+
+
+def _kind_of_order(start: Simulation) -> tuple[str, Partition, bool]:
+    """Starts that agree in this hold much the same. With a barrier, no budget limits the Ws that a policy puts off."""
+    return start.name, start.candidate.partition, start.problem.barrier and start.is_replay
 
 
 def _complexity(simulation: Simulation) -> tuple[bool, float, int, bool]:

@@ -9,6 +9,7 @@ from itertools import groupby, product
 import numpy as np
 
 from pipecompile.ir.plan import MAX_TASKS
+from pipecompile.planner.both_passes import cuts_for_both_passes, in_whole_rounds
 from pipecompile.planner.candidate import Candidate, FixedOrder
 from pipecompile.planner.constraints import USUAL_CHUNKS, Constraints
 from pipecompile.planner.cuts import balanced_cuts, subdivide
@@ -53,10 +54,14 @@ class Starts:
             yield from filter(None, map(self._balanced, placements))
             return
 
-        most_rounds = math.ceil(len(problem.layers) / ranks)
+        times, most_rounds = np.diff(problem.total_time), math.ceil(len(problem.layers) / ranks)
         partitions = [self._balanced(looped(ranks, ranks))]
         for rounds in sorted({min(rounds, most_rounds) for rounds in (1, 2, 3, 4, 6, 8, 12, 16)}):
-            partitions += [_deal_layers(problem, place(ranks, rounds * ranks)) for place in (looped, zigzag)]
+            partitions += [_deal_layers(problem, place(ranks, rounds * ranks), times) for place in (looped, zigzag)]
+            if problem.barrier and rounds > 1:
+                partitions.append(
+                    _deal_layers(problem, looped(ranks, rounds * ranks), in_whole_rounds(problem, rounds))
+                )
         for partition in filter(None, dict.fromkeys(partitions)):
             if len(set(partition.placement)) == ranks and self.is_possible(len(partition.placement)):
                 yield partition
@@ -105,9 +110,13 @@ class Starts:
     def _balanced(self, placement: tuple[int, ...]) -> Partition | None:
         speeds = tuple(self._problem.hardware[rank].speed for rank in placement)
         if speeds not in self._cuts_by_speeds:
-            self._cuts_by_speeds[speeds] = balanced_cuts(self._problem, placement, self._constraints.forced)
+            self._cuts_by_speeds[speeds] = self._cuts(placement)
         partition = self._cuts_by_speeds[speeds]
         return partition and partition._replace(placement=placement)
+
+    def _cuts(self, placement: tuple[int, ...], in_flight: Sequence[int] | None = None) -> Partition | None:
+        balance = cuts_for_both_passes if self._problem.barrier else balanced_cuts
+        return balance(self._problem, placement, self._constraints.forced, in_flight)
 
     def _partitions(self, placement: tuple[int, ...], keys: Floats) -> Iterator[Partition]:
         problem, limits = self._problem, self._problem.per_rank("memory")
@@ -121,7 +130,7 @@ class Starts:
             in_flight = [problem.microbatches] * len(placement)
         stages, fixed = problem.stages(balanced, SPLIT)
         if (fixed + sum_by_rank(stages, stages.saved * in_flight) > limits).any():
-            fitting = balanced_cuts(problem, placement, self._constraints.forced, in_flight)
+            fitting = self._cuts(placement, in_flight)
             if fitting not in (None, balanced):
                 yield fitting
 
@@ -132,9 +141,9 @@ def _most_in_flight(forward_keys: Floats, backward_keys: Floats) -> int:
     return int((begun - ended).max())
 
 
-def _deal_layers(problem: Problem, visits: Sequence[int]) -> Partition:
+def _deal_layers(problem: Problem, visits: Sequence[int], times: Floats) -> Partition:
     """Deal out the layers, like cards, to the ranks in the order of `visits`, so that all get the same load."""
-    times, speeds = np.diff(problem.total_time), problem.per_rank("speed")
+    speeds = problem.per_rank("speed")
     owners, loads = np.zeros(len(times), int), np.zeros(problem.ranks)
 
     # A layer that is too heavy for one visit goes first, to the rank that would end it soonest.
