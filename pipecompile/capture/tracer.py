@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from pipecompile.capture.attention import AttentionRewriter, Scope
+from pipecompile.capture.backward_writes import BackwardWrites
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.dispatch import RecordingMode
@@ -174,7 +175,10 @@ class Tracer:
                         self._record_outputs(result)
                         self._record_updates(fakes, contents())
                     if self._training:
-                        self._run_backward(result[0], fakes)
+                        writes = BackwardWrites(recorder, self._modules, fakes, contents)
+                        self._run_backward(result[0], fakes, writes)
+                        if complete:
+                            writes.record_updates()
             finally:
                 torch.clear_autocast_cache()
         return forward
@@ -214,21 +218,14 @@ class Tracer:
             )
         return output
 
-    def _run_backward(self, loss: Tensor, fakes: FakeTensors) -> None:
+    def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites) -> None:
         if not all(tracing.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
         self.recorder.phase = Phase.B
-        written = {source.name: tracing.unwrap(source.tensor) for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
-        with torch.autocast(self._model_and_loss.device.type, enabled=False), self._attention, fakes:
+        with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
             self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
             tracing.backward(loss, tracing.wrap(seed).to(loss.dtype).reshape(loss.shape))
-        for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER):
-            if tracing.unwrap(source.tensor) is not written[source.name]:
-                raise CaptureError(
-                    f"the backward pass writes to {source.name}. Make that change between steps, or in the forward "
-                    "pass if it is a buffer."
-                )
 
     def _record_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
