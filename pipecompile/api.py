@@ -17,6 +17,7 @@ from pipecompile.compiler.options import (
     Options,
     planning_options,
     with_call_options,
+    with_coupled_losses,
     with_model_options,
     with_split_layers,
 )
@@ -59,6 +60,7 @@ def compile(
     plan: Plan | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     batch_axes: Mapping[str, int | None] | None = None,
+    coupled_losses: str = "exact",
     device: str | None = None,
     backend: str = "eager",
     timeout: float = 600,
@@ -98,6 +100,8 @@ def compile(
         weights: A safetensors file, a folder or a hub name, from which each rank reads its own tensors. Without it
             the ranks initialize the tensors that are on the meta device.
         batch_axes: From an input's name to the axis that holds its rows, or to None. By default they are inferred.
+        coupled_losses: For the terms of a loss that mix the rows of a batch, such as a balance loss. "exact" gives the
+            whole batch's. "per_microbatch" computes those terms, and only those, within each micro-batch.
         device: "cuda" or "cpu". By default CUDA, if it is available.
         backend: "inductor" also compiles each stage's graphs.
         timeout: Seconds that a rank may wait for another.
@@ -113,6 +117,7 @@ def compile(
     )
     options = with_model_options(options, model, split_at, costs, optimizer_bytes, plan, timeout)
     options = with_call_options(options, model, autocast, batch_axes, backend)
+    options = with_coupled_losses(options, coupled_losses)
     options = with_split_layers(options, model, split_layers)
     options = replace(options, precision=Precision.of(master_weights, grad_dtype))
     if options.plan is not None:

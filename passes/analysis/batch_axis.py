@@ -19,10 +19,12 @@ import sympy
 from torch.fx import Node
 
 from pipecompile.ir.ctx import Op
+from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import (
     LOSS_GRADIENT,
     CrossSample,
     Joint,
+    Merge,
     TensorType,
     ancestors,
     body,
@@ -34,18 +36,21 @@ from pipecompile.ir.graph import (
     result_types,
     tensor_type,
 )
-from pipecompile.ir.operators import arguments, has_effect, is_getitem, op_name, weight_free
-from pipecompile.ir.sizes import ROWS, row_symbols
+from pipecompile.ir.operators import arguments, fill_value, has_effect, is_getitem, op_name, weight_free
+from pipecompile.ir.sizes import ROWS, has_rows, row_symbols
 from pipecompile.ops.running_statistics import is_pooled
 from pipecompile.passes.analysis.axis_rules import ADDITIVE
 from pipecompile.passes.analysis.follow_axis import keeps_partial, result_placement
 from pipecompile.passes.analysis.index_rules import (
     GroupSizes,
+    are_laid_out_alike,
     has_local_indices,
     moves_from_another_order,
     routed_placement,
 )
 from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard
+
+_SHAPE_ARGUMENTS = ("size", "shape", "sizes", "input_size", "input_sizes", "self_size", "repeats", "stride", "N")
 
 
 class OnlyIn(enum.Enum):
@@ -55,6 +60,8 @@ class OnlyIn(enum.Enum):
     """For the whole batch, before the step."""
     EPILOGUE = enum.auto()
     """For the whole batch, after the step."""
+    COUPLED = enum.auto()
+    """For the whole batch, between the forward and the backward pass. See `coupling.py`."""
     MICROBATCH = enum.auto()
     """Each micro-batch has a value of its own: batch norm's statistics, and what is only asserted."""
 
@@ -98,7 +105,7 @@ class BatchPlacements:
                 self._note_layout(node, placement)
 
     def _note_layout(self, node: Node, placement: Shard) -> None:
-        sizes = _sharded_sizes(node)
+        sizes = sharded_sizes(node)
         if placement.outer != 1 or placement.sorted_by is not None:
             self._rearranged_sizes |= sizes
         elif info(node).phase.is_backward and self._is_uniform(node, sizes):
@@ -108,7 +115,7 @@ class BatchPlacements:
         if ctx_op(node) or is_eager(node) or op_name(node) in ("arange", "repeat") or node in self.hoisted[-1:]:
             return False
         sharded = [operand for operand in operands(node) if isinstance(self.of[operand], Shard)]
-        return all(operand in self._uniform and _sharded_sizes(operand) == sizes for operand in sharded)
+        return all(operand in self._uniform and sharded_sizes(operand) == sizes for operand in sharded)
 
     def _place(self, node: Node) -> BatchPlacement:
         given = {operand: self.of[operand] for operand in operands(node)}
@@ -124,7 +131,7 @@ class BatchPlacements:
             placement = self._place_operator(node, given)
         if placement is not None:
             return placement
-        if node in self._urgent or is_eager(node) or is_getitem(node) or not all(map(_can_merge, given.values())):
+        if node in self._urgent or is_eager(node) or is_getitem(node) or not all(map(can_merge, given.values())):
             raise CrossSampleError(f"{_description(node)} may mix the rows of the batch")
         return OnlyIn.EPILOGUE
 
@@ -139,13 +146,13 @@ class BatchPlacements:
             return placement if placement == REPLICATE else None
         if ctx_op(node) is Op.ACCUMULATE:
             return placement if placement in (REPLICATE, PARTIAL) else None
-        return placement if _can_merge(placement) else None
+        return placement if can_merge(placement) else None
 
     def _place_weight_free(self, node: Node, given: Mapping[Node, BatchPlacement]) -> BatchPlacement:
         """What cannot be sharded moves to `prepare`. So does a sum, such as a count, which may then be a divisor."""
         placement = self._place_operator(node, given)
-        is_gradient = info(node).by_autograd and op_name(node) != "mean"  # large, and only used linearly
-        if placement is not None and (placement != PARTIAL or is_gradient):
+        is_derivative = info(node).by_autograd and op_name(node) != "mean"  # large, and only used linearly
+        if placement is not None and (placement != PARTIAL or is_derivative):
             return placement
         result = info(node).type
         if not isinstance(result, TensorType):
@@ -162,9 +169,11 @@ class BatchPlacements:
         sharded = {operand: placement for operand, placement in given.items() if isinstance(placement, Shard)}
         if is_eager(node):
             return self._place_eager(node, given, sharded)
-        if not info(node).by_autograd:
+        if not self._is_trusted(node):
             if (routed := routed_placement(node, given)) is not None:
                 return routed
+            if _is_histogram(node, given):
+                return PARTIAL
             if not all(isinstance(placement, Placement) for placement in given.values()):
                 return None
 
@@ -175,14 +184,18 @@ class BatchPlacements:
             return PARTIAL if not sharded and not gives_rows and self._is_linear(node, given) else None
         if not sharded and not gives_rows:
             return None if OnlyIn.MICROBATCH in given.values() else REPLICATE
-        if _is_batch_norm(node) and list(sharded) == [node.args[0]] and self._trains:
+        if is_batch_norm(node) and list(sharded) == [node.args[0]] and self._trains:
             return self._place_batch_norm(node, *sharded.values())
         if not result_types(node):
             return REPLICATE  # an assertion, which holds for the batch if it holds for each part
-        if info(node).by_autograd:
+        if self._is_trusted(node):
             return self._place_derivative(node, sharded)
         placement = result_placement(node, self._with_uniform_adapted(sharded), BATCH_AXIS)
         return PARTIAL if placement is not None and not gives_rows else placement
+
+    def _is_trusted(self, node: Node) -> bool:
+        """Whether it is PyTorch's derivative of an operator that keeps the rows apart."""
+        return info(node).by_autograd
 
     def _with_uniform_adapted(self, sharded: Mapping[Node, Shard]) -> Mapping[Node, Shard]:
         others = [layout for operand, layout in sharded.items() if operand not in self._uniform]
@@ -208,7 +221,7 @@ class BatchPlacements:
         if (dim := BATCH_AXIS.dim(result)) is None:
             return None
 
-        size, given_sizes = result.shape[dim], set().union(*map(_sharded_sizes, sharded))
+        size, given_sizes = result.shape[dim], set().union(*map(sharded_sizes, sharded))
         reads_rearranged = not self._rearranged_sizes.isdisjoint(given_sizes)
         is_uniform = bool(sharded) and self._uniform.issuperset(sharded)
         if is_uniform and given_sizes == {size}:
@@ -235,7 +248,7 @@ class BatchPlacements:
             return PARTIAL
         if is_eager(maker):
             return REPLICATE if self._joint.eager[ctx_key(maker)].shares_results else None
-        return OnlyIn.MICROBATCH if _is_batch_norm(maker) else REPLICATE
+        return OnlyIn.MICROBATCH if is_batch_norm(maker) else REPLICATE
 
     def _place_batch_norm(self, node: Node, layout: Shard) -> Shard | None:
         """Each micro-batch is normalized by its own statistics, once `pool_statistics` has taken the averages out."""
@@ -265,12 +278,15 @@ class BatchPlacements:
             return None
         if not sharded and not _has_rows(node):
             return REPLICATE if call.shares_results else None
-        if call.mixes_rows and not self._trains:
+        if not self._runs_by_microbatch(call):
             return None
         if call.mixes_rows and (self.cross_sample is None or self.cross_sample.scope == "statistics"):
             reason = f"{ctx_key(node)} runs eagerly, as {call.cause}, and may mix the rows of the batch"
             self.cross_sample = CrossSample(reason, "module", self.cross_sample.least_rows if self.cross_sample else 1)
         return Shard(0)
+
+    def _runs_by_microbatch(self, call: EagerCall) -> bool:
+        return self._trains or not call.mixes_rows
 
     def _is_linear(self, node: Node, given: Mapping[Node, BatchPlacement]) -> bool:
         partials = [operand for operand, placement in given.items() if placement == PARTIAL]
@@ -278,7 +294,7 @@ class BatchPlacements:
             return by_rule
         # PyTorch's derivative formulas are linear in the gradient, if that is all the gradient that they are given.
         # One that packs the gradient together with other values, as matrix_exp's does, is not linear in the pack.
-        if not info(node).by_autograd or any(_is_gradient(operand) for operand in given if operand not in partials):
+        if not self._is_trusted(node) or any(is_gradient(operand) for operand in given if operand not in partials):
             return False
         terms = ancestors(partials, skip=lambda operand: self.of[operand] != PARTIAL)
         return not any(map(self._packs_other_values, terms))
@@ -291,10 +307,10 @@ class BatchPlacements:
         if isinstance(terms[0], (list, tuple)):
             terms = list(terms[0])
         others = [term for term in terms if isinstance(term, Node) and self.of[term] != PARTIAL]
-        return any(map(ctx_op, ancestors(term for term in others if not _is_gradient(term))))
+        return any(map(ctx_op, ancestors(term for term in others if not is_gradient(term))))
 
 
-def _sharded_sizes(node: Node) -> set[sympy.Expr]:
+def sharded_sizes(node: Node) -> set[sympy.Expr]:
     return {result.shape[dim] for result in result_types(node) for dim in BATCH_AXIS.dims(result)}
 
 
@@ -325,20 +341,52 @@ def _is_plain_shard(placement: BatchPlacement) -> bool:
     return isinstance(placement, Shard) and placement == Shard(placement.dim)
 
 
-def _can_merge(placement: BatchPlacement) -> bool:
+def can_merge(placement: BatchPlacement) -> bool:
     """Whether the driver can put the whole batch's value together from the micro-batches'."""
     if isinstance(placement, Shard):
         return placement.index_range is None and placement.sorted_by is None
-    return placement in (REPLICATE, PARTIAL)
+    return placement in (REPLICATE, PARTIAL) or (isinstance(placement, GroupSizes) and not placement.are_ends)
 
 
-def _is_batch_norm(node: Node) -> bool:
+def merge_of(placement: BatchPlacement) -> Merge:
+    if isinstance(placement, Shard):
+        return Merge("concatenate", placement.dim, placement.outer)
+    return Merge("first" if placement == REPLICATE else "sum")
+
+
+def rows_as_numbers(node: Node, gives_rows: bool) -> dict[str, Any]:
+    """The arguments in which `b` is the whole batch's, as in `total / b`. In a shape it is the micro-batch's."""
+    if gives_rows and op_name(node) == "arange":
+        return {}
+    found = {}
+    for name, value in arguments(node).items():
+        values = value if isinstance(value, (list, tuple)) else [value]
+        if any(map(has_rows, values)) and not (gives_rows and name in _SHAPE_ARGUMENTS):
+            found[name] = value
+    return found
+
+
+def _is_histogram(node: Node, given: Mapping[Node, BatchPlacement]) -> bool:
+    """Whether it adds each row's values into bins that all rows share, as when tokens are counted by expert."""
+    if op_name(node) not in ("scatter_add", "index_add") or _has_rows(node):
+        return False
+    named = arguments(node)
+    bins, index, values = named["self"], named["index"], named.get("src", named.get("source"))
+    dim = named["dim"] % max(len(tensor_type(node).shape), 1)
+    sharded = {operand: layout for operand, layout in given.items() if isinstance(layout, Shard)}
+    dims = {index: dim if op_name(node) == "scatter_add" else 0, values: dim}
+    if {operand: layout.dim for operand, layout in sharded.items()} != dims or has_local_indices(sharded):
+        return False
+    return are_laid_out_alike(sharded) and (given[bins] == PARTIAL or fill_value(bins) == 0)
+
+
+def is_batch_norm(node: Node) -> bool:
     """In training, and not as instance norm, whose rows pose as channels."""
     if not op_name(node).startswith("_native_batch_norm_legit") or not arguments(node).get("training"):
         return False
     return BATCH_AXIS.dim(tensor_type(operands(node)[0])) != 1
 
 
-def _is_gradient(node: Node) -> bool:
+def is_gradient(node: Node) -> bool:
     reached = ancestors([node], skip=lambda operand: not info(operand).phase.is_backward)
     return any(ctx_op(source) is Op.INPUT and ctx_key(source) == LOSS_GRADIENT for source in reached)

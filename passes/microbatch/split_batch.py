@@ -2,43 +2,46 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-import sympy
-import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import (
+    CrossSample,
     Joint,
     Merge,
     Phase,
     amend,
     ancestors,
+    body,
     ctx_key,
     ctx_op,
-    info,
-    insert,
     is_eager,
     operands,
-    tensor_type,
 )
-from pipecompile.ir.operators import arguments, op_name, remove_dead_nodes, set_argument
-from pipecompile.ir.sizes import ROWS, for_whole_batch, has_rows
-from pipecompile.passes.analysis.axis_rules import ADDITIVE
-from pipecompile.passes.analysis.batch_axis import BatchPlacement, BatchPlacements, CrossSampleError, OnlyIn
-from pipecompile.passes.analysis.follow_axis import is_inexact
-from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Shard
-from pipecompile.passes.canonicalize.count_labels import MEAN
-from pipecompile.passes.microbatch.epilogue import move_to_epilogue
-from pipecompile.passes.microbatch.loop_over_microbatches import loop_over_microbatches, share_of
+from pipecompile.ir.operators import remove_dead_nodes, set_argument
+from pipecompile.ir.sizes import for_whole_batch
+from pipecompile.passes.analysis.batch_axis import (
+    BatchPlacement,
+    BatchPlacements,
+    CrossSampleError,
+    OnlyIn,
+    merge_of,
+    rows_as_numbers,
+)
+from pipecompile.passes.analysis.coupling import Coupling, LocalCoupling, WholeBatchCoupling
+from pipecompile.passes.analysis.placements import REPLICATE, Shard
+from pipecompile.passes.microbatch.coupled_graph import move_to_coupled_graph
+from pipecompile.passes.microbatch.epilogue import move_to_epilogue, pooled_and_after
+from pipecompile.passes.microbatch.local_terms import keep_terms_local
+from pipecompile.passes.microbatch.shares import take_shares
 
-aten = torch.ops.aten
-
-_SHAPE_ARGUMENTS = ("size", "shape", "sizes", "input_size", "input_sizes", "self_size", "repeats", "stride", "N")
+MOST_COUPLED_WEIGHTS, MOST_COUPLED_SHARE = 10**7, 0.02
+"""The coupled part runs on one rank, and its weights pass through the driver. It may have the larger of these."""
 
 
 def split_batch(joint: Joint) -> Joint:
@@ -48,38 +51,67 @@ def split_batch(joint: Joint) -> Joint:
     becomes   prepare: count = sum(whole mask)
               forward: loss = sum(errors * mask) / count + mean(x) * b/batch + penalty(w) * b/batch
 
-    If there is a cross-sample dependency, the result's `cross_sample` or `unsplittable` says where.
+    What mixes rows goes to `joint.coupled`, or stays within each micro-batch if `joint.coupled_losses` says so. Where
+    neither can be done, the result's `cross_sample` or `unsplittable` says why.
     """
     if joint.unsplittable is not None:
-        return loop_over_microbatches(joint, joint.unsplittable)
+        return _unsplit(joint)
     try:
-        found = BatchPlacements(joint)
+        found = _placements(joint)
     except CrossSampleError as error:
-        return loop_over_microbatches(joint, str(error))
+        return _unsplit(replace(joint, cross_sample=CrossSample(str(error), "step")))
 
-    placements = dict(found.of)
-    _hoist(found.hoisted, placements)
-    for node, placement in found.of.items():
-        if placement not in (OnlyIn.MICROBATCH, OnlyIn.EPILOGUE):
-            _use_whole_batch_size(node, gives_rows=isinstance(placement, Shard))
-    for node, placement in found.of.items():
-        if placement not in (OnlyIn.MICROBATCH, OnlyIn.EPILOGUE) and joint.split_inputs:
-            _take_shares(node, placements, may_average=node not in found.weight_free)
+    coupled = found.coupled if isinstance(found, Coupling) else set()
+    if isinstance(found, WholeBatchCoupling) and coupled:
+        joint = move_to_coupled_graph(joint, found)
+    elif isinstance(found, LocalCoupling) and coupled:
+        joint = keep_terms_local(joint, found)
+    placements = {node: found.of[node] for node in body(joint.graph) if node in found.of}
+    own = {node: placement for node, placement in placements.items() if node not in coupled}
 
-    late = {node for node, placement in placements.items() if placement is OnlyIn.EPILOGUE}
-    outputs = [node for node in found.of if ctx_op(node) is Op.OUTPUT and node not in late]
-    merges = {ctx_key(node): _merge_of(placements[operands(node)[0]]) for node in outputs}
-    eager = _with_replicated_results(joint, placements)
-    joint = replace(joint, merges=merges, cross_sample=found.cross_sample, eager=eager)
-    joint = move_to_epilogue(joint, late, lambda value: _merge_of(placements[value]))
+    _hoist([node for node in found.hoisted if node in own], placements)
+    shared_out = [node for node, placement in own.items() if placement not in (OnlyIn.MICROBATCH, OnlyIn.EPILOGUE)]
+    for node in shared_out:
+        for name, value in rows_as_numbers(node, isinstance(own[node], Shard)).items():
+            set_argument(node, name, map_aggregate(value, for_whole_batch))
+    for node in shared_out if joint.split_inputs else ():
+        take_shares(node, placements, may_average=node not in found.weight_free)
+
+    late = {node for node, placement in own.items() if placement is OnlyIn.EPILOGUE}
+    outputs = [node for node in own if ctx_op(node) is Op.OUTPUT and node not in late]
+    merges = {ctx_key(node): merge_of(placements[operands(node)[0]]) for node in outputs}
+    eager = _with_replicated_results(joint, own)
+    joint = replace(joint, merges={**joint.merges, **merges}, cross_sample=found.cross_sample, eager=eager)
+    joint = move_to_epilogue(joint, late, lambda value: merge_of(placements[value]))
     remove_dead_nodes(joint.graph)
     return joint
 
 
-def _merge_of(placement: BatchPlacement) -> Merge:
-    if isinstance(placement, Shard):
-        return Merge("concatenate", placement.dim, placement.outer)
-    return Merge("sum" if placement == PARTIAL else "first")
+def _placements(joint: Joint) -> BatchPlacements:
+    """Those of the first way that works. Terms that cannot be kept local are exact instead."""
+    if joint.coupled_losses is None:
+        return BatchPlacements(joint)
+    if joint.coupled_losses == "per_microbatch" and joint.trains:
+        with suppress(CrossSampleError):
+            return LocalCoupling(joint)
+    if any(call.mixes_rows for call in joint.eager.values()):
+        with suppress(CrossSampleError):
+            return _with_few_weights(joint, WholeBatchCoupling(joint, couples_modules=True))
+    return _with_few_weights(joint, WholeBatchCoupling(joint, couples_modules=False))
+
+
+def _with_few_weights(joint: Joint, found: WholeBatchCoupling) -> WholeBatchCoupling:
+    if found.weights > max(MOST_COUPLED_WEIGHTS, MOST_COUPLED_SHARE * joint.weights):
+        raise CrossSampleError(f"{found.reason}, and layers with {found.weights:,} parameters come after it")
+    return found
+
+
+def _unsplit(joint: Joint) -> Joint:
+    """The graph stays that of the whole batch, and so serves one micro-batch only."""
+    late = pooled_and_after(joint.graph)
+    outputs = [node for node in body(joint.graph) if ctx_op(node) is Op.OUTPUT and node not in late]
+    merges = {ctx_key(node): Merge("first") for node in outputs}
+    return move_to_epilogue(replace(joint, merges=merges), late, lambda node: Merge("first"))
 
 
 def _with_replicated_results(joint: Joint, placements: dict[Node, BatchPlacement]) -> dict[str, EagerCall]:
@@ -87,7 +119,7 @@ def _with_replicated_results(joint: Joint, placements: dict[Node, BatchPlacement
     calls = dict(joint.eager)
     for node in placements:
         if is_eager(node) and Op(node.target) is Op.EAGER:
-            replicated = tuple(int(str(result.args[1])) for result in node.users if placements[result] == REPLICATE)
+            replicated = tuple(int(str(result.args[1])) for result in node.users if placements.get(result) == REPLICATE)
             calls[ctx_key(node)] = replace(calls[ctx_key(node)], shared=replicated)
     return calls
 
@@ -103,74 +135,3 @@ def _hoist(nodes: list[Node], placements: dict[Node, BatchPlacement]) -> None:
     for node in nodes:
         node.replace_all_uses_with(copies[node])
         placements[copies[node]] = placements[node]
-
-
-def _use_whole_batch_size(node: Node, gives_rows: bool) -> None:
-    """In a shape `b` means the micro-batch's rows. As a number, as in `total / b`, it means the whole batch's."""
-    if gives_rows and op_name(node) == "arange":
-        return
-    for name, value in arguments(node).items():
-        values = value if isinstance(value, (list, tuple)) else [value]
-        if any(map(has_rows, values)) and not (gives_rows and name in _SHAPE_ARGUMENTS):
-            set_argument(node, name, map_aggregate(value, for_whole_batch))
-
-
-def _take_shares(node: Node, placements: dict[Node, BatchPlacement], may_average: bool) -> None:
-    """Scale what would otherwise be counted once for each micro-batch."""
-    name, placement = op_name(node), placements[node]
-    if ctx_op(node) is Op.ACCUMULATE and placement == REPLICATE:
-        node.update_arg(2, _scaled(operands(node)[0], node))
-        return
-    length = _sharded_length(node, placements)
-    if length is None:
-        if placement == PARTIAL and name in ADDITIVE and is_inexact(tensor_type(node)):
-            _make_terms_partial(node, placements)
-    elif may_average and (name == "mean" or arguments(node).get("reduction") == MEAN):
-        if placement == PARTIAL:
-            placements[_scale_mean(node, length)] = PARTIAL
-        elif name.endswith("backward") and "nll" not in name:  # that one divides by an operand, the count of labels
-            node.update_arg(0, _scaled(operands(node)[0], node, length))
-
-
-def _sharded_length(node: Node, placements: dict[Node, BatchPlacement]) -> sympy.Symbol | None:
-    """What an operator's sharded operands count: rows, or the elements that a mask selects. None if it has none."""
-    for operand in operands(node) if arguments(node) else ():
-        if isinstance(placement := placements[operand], Shard):
-            return BATCH_AXIS.length_in(tensor_type(operand).shape[placement.dim])
-    return None
-
-
-def _make_terms_partial(node: Node, placements: dict[Node, BatchPlacement]) -> None:
-    """Each micro-batch adds its share of a replicated term, or of a number."""
-
-    def as_partial(term: Any) -> Any:
-        if isinstance(term, Node):
-            return term if placements.get(term) == PARTIAL else _scaled(term, node)
-        return share_of(ROWS) * for_whole_batch(term) if term else term
-
-    given = arguments(node)
-    for name in ADDITIVE[op_name(node)]:
-        set_argument(node, name, map_aggregate(given[name], as_partial))
-
-
-def _scale_mean(mean: Node, length: sympy.Symbol) -> Node:
-    """A mean divides by its own number of elements. If a mask has selected those, there may be none."""
-    users, result, after = list(mean.users), tensor_type(mean), mean.next
-    scaled = _scaled(mean, after, length)
-    scaled.meta["info"] = info(mean)
-    if length != ROWS:
-        count_type = result.dense([], torch.long)
-        count = insert(scaled, aten.full.default, ([], length), count_type, dtype=torch.long, device=result.device)
-        is_empty = insert(scaled, aten.eq.Scalar, (count, 0), result.dense([], torch.bool))
-        scaled = insert(after, aten.masked_fill.Scalar, (scaled, is_empty, 0), result)
-        scaled.meta["info"] = info(mean)
-    for user in users:
-        user.replace_input_with(mean, scaled)
-    return scaled
-
-
-def _scaled(value: Node, before: Node, length: sympy.Symbol = ROWS) -> Node:
-    """A value times the micro-batch's share of the batch."""
-    result = tensor_type(value)
-    dtype = result.dtype if is_inexact(result) else torch.get_default_dtype()
-    return insert(before, aten.mul.Tensor, (value, share_of(length)), result.dense(dtype=dtype))

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from pipecompile.compat.tracing import python_source
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import Joint, Phase, ancestors, body, call_ctx, context, ctx_op, info, new_graph, tensor_type
+from pipecompile.ir.interpreter import copied
 from pipecompile.ir.operators import storage_of
 from pipecompile.ir.program import Channel, Endpoint, Payload
 from pipecompile.ir.stage import StageGraphs
@@ -127,6 +127,8 @@ class _Builder:
             channels.append(Channel(source.endpoint, target.endpoint, tuple(map(self._payload, nodes))))
         training = any(task.phase.is_backward for task in self.tasks.values())
         always = (Phase.F, Phase.B, Phase.W) if training else (Phase.F,)
+        if self._joint.coupled is not None:
+            self._graphs[_Task(self._count - 1, Phase.COUPLED)] = copied(body(self._joint.coupled.graph))
         stages = []
         for stage in range(self._count):
             phases = [phase for phase in Phase if phase in always or _Task(stage, phase) in self._graphs]
@@ -134,8 +136,4 @@ class _Builder:
         return tuple(stages), tuple(channels)
 
     def _payload(self, node: Node) -> Payload:
-        value = tensor_type(node)
-        shape = f"[{', '.join(map(python_source, value.shape))}]"
-        return Payload(
-            self._names[node], shape, value.order(self._joint.sizes), value.dtype, value.device.type == "cpu"
-        )
+        return Payload.of(self._names[node], tensor_type(node), self._joint.sizes)

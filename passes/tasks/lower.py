@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from pipecompile.ir.graph import Phase
 from pipecompile.ir.plan import HOST_ACTIONS, Event, Plan
-from pipecompile.ir.program import HOST_TRANSFERS, Channel, Compute, Endpoint, HostTransfer, Instruction, Transfer
+from pipecompile.ir.program import (
+    HOST_TRANSFERS,
+    Channel,
+    Compute,
+    Endpoint,
+    HostTransfer,
+    Instruction,
+    Pause,
+    Transfer,
+)
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.tasks.late_receives import late_receives
 
@@ -73,6 +82,7 @@ def _instructions(
     for _, position, (action, *task) in (step for step in plan.host_steps if step.rank == rank):
         host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *task))
 
+    last_forward = max(index for index, event in enumerate(plan.timeline) if event.kind == "F")
     for stage in stages:
         if plan.placement[stage.index] == rank and Phase.PREPARE in stage.graphs:
             yield Compute(Phase.PREPARE.value, stage.index, None)
@@ -84,6 +94,16 @@ def _instructions(
         yield from after.get(index, ())
         if is_mine and event.kind != "R":
             yield from host[next(positions)]
+        if index == last_forward and Phase.COUPLED in stages[-1].graphs:
+            yield from _coupled_part(stages[-1].index, is_mine)
+
+
+def _coupled_part(stage: int, is_mine: bool) -> Iterator[Instruction]:
+    """All ranks pause here. Every message of the forward pass has arrived, and none of the backward pass is posted."""
+    yield Pause("gather", stage)
+    if is_mine:
+        yield Compute(Phase.COUPLED.value, stage, None)
+    yield Pause("scatter", stage)
 
 
 def _calls(event: Event) -> Iterator[Compute]:

@@ -7,7 +7,16 @@ from collections.abc import Sequence
 
 from pipecompile.errors import PlanError
 from pipecompile.ir.graph import Phase
-from pipecompile.ir.program import HOST_TRANSFERS, Channel, Compute, Endpoint, HostTransfer, Instruction, Transfer
+from pipecompile.ir.program import (
+    HOST_TRANSFERS,
+    Channel,
+    Compute,
+    Endpoint,
+    HostTransfer,
+    Instruction,
+    Pause,
+    Transfer,
+)
 
 _OPPOSITE = {"post_send": "post_recv", "post_recv": "post_send"}
 _FOLLOWS = {Phase.R: (Phase.F,), Phase.B: (Phase.F, Phase.R), Phase.W: (Phase.B,)}
@@ -22,6 +31,7 @@ def verify(programs: Sequence[Sequence[Instruction]], channels: Sequence[Channel
     by_name = {channel.name: channel for channel in channels}
     for rank, program in enumerate(programs):
         _check_data_flow(rank, program, by_name, placement)
+        _check_pause(rank, program)
     _check_progress(programs, by_name, placement)
 
 
@@ -36,6 +46,8 @@ def _check_data_flow(
     listed = set(program)
 
     def prerequisites(step: Instruction) -> list[Instruction]:
+        if isinstance(step, Pause):
+            return []
         if isinstance(step, HostTransfer):
             turn = HOST_TRANSFERS.index(step.action)
             return [step._replace(action=HOST_TRANSFERS[turn - 1]) if turn else Compute(Phase.F.value, *step[1:])]
@@ -65,6 +77,20 @@ def _check_data_flow(
     for step in program:
         if isinstance(step, Transfer) and step._replace(action=step.action.replace("post", "wait")) not in done:
             raise PlanError(f"rank {rank} would never wait for {step}")
+
+
+def _check_pause(rank: int, program: Sequence[Instruction]) -> None:
+    """The coupled part needs every forward task, and every backward task needs it. No transfer may span a pause."""
+    pause = next((index for index, step in enumerate(program) if isinstance(step, Pause)), None)
+    for index, step in enumerate(program if pause is not None else ()):
+        if isinstance(step, Transfer):
+            is_early = step.channel.startswith(Phase.F.name)
+        elif isinstance(step, Compute) and Phase(step.function) in (Phase.F, Phase.B):
+            is_early = Phase(step.function) is Phase.F
+        else:
+            continue
+        if pause is not None and is_early != (index < pause):
+            raise PlanError(f"rank {rank} would run {step} on the wrong side of the coupled part")
 
 
 def _check_progress(

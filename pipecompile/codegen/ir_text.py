@@ -12,7 +12,8 @@ from pipecompile.ir.stage import StageGraphs
 
 def ir_text(graphs: Joint | StageGraphs) -> str:
     if isinstance(graphs, Joint):
-        return _graph_text("joint graph", graphs.graph)
+        coupled = "" if graphs.coupled is None else "\n" + _graph_text("coupled part", graphs.coupled.graph)
+        return _graph_text("joint graph", graphs.graph) + coupled
     texts = [_graph_text(f"stage {graphs.index}, {phase.value}", graph) for phase, graph in graphs.graphs.items()]
     return "\n".join(texts)
 

@@ -48,7 +48,7 @@ MAX_SINGLES = 10
 """More tensors go into a list, since CPython holds the arguments of a call that has over 30 until it returns."""
 
 _FETCHES = (*SOURCES, Op.LOAD, Op.PREPARED)
-_HANDOVERS = (*SAVES, Op.PUBLISH, Op.OUTPUT, Op.UPDATE)
+_HANDOVERS = (*SAVES, Op.PUBLISH, Op.OUTPUT, Op.UPDATE, Op.GATHER, Op.SCATTER)
 """`ctx` keeps their values beyond the function's end, so it costs no memory that they wait for a block to return."""
 _INPUTS = "inputs"
 _STATE = (Op.WEIGHT, Op.GRAD, Op.BUFFER, Op.CONSTANT)

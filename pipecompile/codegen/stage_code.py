@@ -32,6 +32,7 @@ _SELECTIONS = "\nn counts what a mask selects in the micro-batch, and all_n in t
 _PURPOSES = {
     Phase.PREPARE: "Once per step: what needs the whole batch.",
     Phase.F: "F: one micro-batch's activations.",
+    Phase.COUPLED: "Once per step, after every F: the part of the loss that mixes rows, with its derivative.",
     Phase.R: "R: the activations that F did not keep, from its checkpoints.",
     Phase.B: "B: the gradients that earlier layers wait for.",
     Phase.W: "W: the gradients of the weights, which nothing waits for.",

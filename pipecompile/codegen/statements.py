@@ -171,7 +171,7 @@ class Statements:
         return self._expression(node) if node in self._inlined else self.names[node]
 
     def type_name(self, tensor: TensorType) -> str:
-        is_whole = self._phase is Phase.PREPARE
+        is_whole = self._phase.sees_whole_batch
         return type_name(replace(tensor, shape=tuple(map(for_whole_batch, tensor.shape))) if is_whole else tensor)
 
     def _caption(self, node: Node, before: Origin) -> Iterator[str]:

@@ -30,7 +30,7 @@ from pipecompile.codegen.outline import outline_blocks
 from pipecompile.codegen.stage_code import stage_sources
 from pipecompile.compiler.cost_model import microbatch_sizes, preparing_planner
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
-from pipecompile.compiler.microbatches import fixed_microbatches, planned_microbatches
+from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatches, planned_microbatches
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.strategy import Strategy, choose_strategy
 from pipecompile.compiler.trace_cache import TraceCache
@@ -98,11 +98,12 @@ class Compiler:
         batch = trace.bind(batch)
 
         # 3: plan, at the first call. `count` is of each replica's micro-batches; None leaves it to the plan.
-        replicas, count = self._share_out(trace, batch, training, read)
+        replicas, count = self._share_out(trace, batch, training)
         if self._strategy is None:
             self._strategy = self._plan(trace, count, replicas)
         strategy = self._strategy
         count = count or planned_microbatches(strategy, batch.rows // replicas.working, self._options.ranks)
+        check_local_terms(trace, batch, count * replicas.working, read)
         sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
         if training and self._options.memory_limit is not None:
             for risk in strategy.memory_risks(sizes, masks=len(trace.kept_masks)):
@@ -126,13 +127,15 @@ class Compiler:
             return best_trace(self._model_and_loss, self._options, batch, training, read, self._rewrite)
 
     def _rewrite(self, joint: Joint) -> Joint:
-        gradient_dtypes = self._options.precision.gradient_dtypes(self._model_and_loss.model)
-        return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes))
+        options = self._options
+        gradient_dtypes = options.precision.gradient_dtypes(self._model_and_loss.model)
+        coupled_losses = options.coupled_losses if options.may_split else None
+        return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes, coupled_losses=coupled_losses))
 
-    def _share_out(self, trace: Trace, batch: Batch, training: bool, read: Reader) -> tuple[Replicas, int | None]:
+    def _share_out(self, trace: Trace, batch: Batch, training: bool) -> tuple[Replicas, int | None]:
         """The replicas that get rows, and each one's number of micro-batches if the user or the model dictates it."""
         options = self._options
-        total = fixed_microbatches(trace, batch, training, options, read, self._warn_once)
+        total = fixed_microbatches(trace, batch, training, options, self._warn_once)
         working = min(options.replicas, total or batch.rows)
         replicas = Replicas(depth=options.ranks, count=options.replicas, working=working)
         return replicas, None if total is None else total // working
@@ -168,7 +171,7 @@ class Compiler:
 
     def _lower(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
         """Step 6: put the transfers between the plan's tasks."""
-        plan = adapted(staged.strategy.plan, count, staged.training)
+        plan = adapted(staged.strategy.plan, count, staged.training, barrier=staged.trace.joint.coupled is not None)
         instructions = lower(plan, staged.stages, staged.channels)
         verify(instructions, staged.channels, plan.placement)
         return Executable(staged, plan, rank_programs(staged, plan, instructions), replicas)

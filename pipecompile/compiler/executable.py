@@ -14,10 +14,10 @@ from pipecompile.codegen.stage_code import StageSources
 from pipecompile.compiler.strategy import Strategy
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.fusion import BlockSpec
-from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, tensor_type
+from pipecompile.ir.graph import body, ctx_key, ctx_op, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
-from pipecompile.ir.program import Channel, Instruction, Program
+from pipecompile.ir.program import Channel, Instruction, Payload, Program
 from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.shards import shards_of
 from pipecompile.ir.stage import StageGraphs, ranks_using
@@ -60,8 +60,9 @@ class Executable:
         return {
             (ctx_key(node), rank)
             for stage, rank in zip(self.staged.stages, self.plan.placement, strict=True)
-            if Phase.PREPARE in stage.graphs
-            for node in body(stage.graphs[Phase.PREPARE])
+            for phase, graph in stage.graphs.items()
+            if phase.sees_whole_batch
+            for node in body(graph)
             if ctx_op(node) is Op.INPUT
         }
 
@@ -82,6 +83,7 @@ def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[In
     constants = [node for node in nodes if ctx_op(node) is Op.CONSTANT]
     cpu_constants = frozenset(ctx_key(node) for node in constants if tensor_type(node).device.type == "cpu")
     gradient_dtypes = gradient_dtypes_by_shard(staged.trace, staged.strategy)
+    exchanged = {} if joint.coupled is None else {**joint.coupled.gathered, **joint.coupled.scattered}
     saves_memory = bool(plan.recomputed or plan.host_steps)
     return tuple(
         Program(
@@ -91,6 +93,7 @@ def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[In
             block_code=staged.code.blocks,
             blocks={key: spec for key, spec in staged.blocks.items() if plan.placement[key[0]] == rank},
             channels={channel.name: channel for channel in staged.channels},
+            exchanged={name: Payload.of(name, value.type, joint.sizes) for name, value in exchanged.items()},
             placement=plan.placement,
             microbatches=plan.microbatches,
             split_inputs=joint.split_inputs,

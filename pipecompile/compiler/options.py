@@ -9,7 +9,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast, get_args
 
 import torch
 from torch import nn
@@ -17,6 +17,7 @@ from torch import nn
 from pipecompile.compiler.precision import Precision
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
+from pipecompile.ir.graph import CoupledLosses
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.ir.shards import MAX_SHARDS
 from pipecompile.planner.constraints import Constraints
@@ -50,6 +51,7 @@ class Options:
     autocast: torch.dtype | None = None
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
     backend: str = "eager"
+    coupled_losses: CoupledLosses = "exact"
     precision: Precision = field(default_factory=Precision)
     replicas: int = 1
     nodes: tuple[str, ...] = ()
@@ -58,6 +60,11 @@ class Options:
     @property
     def gpus(self) -> int:
         return self.ranks * self.replicas
+
+    @property
+    def may_split(self) -> bool:
+        """Whether a batch may become several micro-batches."""
+        return (self.microbatches, self.replicas) != (1, 1)
 
     @property
     def constraints(self) -> Constraints:
@@ -168,6 +175,12 @@ def with_call_options(options: Options, model: nn.Module, autocast: Any, batch_a
         if not takes_any and name.partition(".")[0] not in (*known, "target"):
             raise ValueError(f"batch_axes names {name!r}, but the model's forward takes {', '.join(known)}")
     return replace(options, autocast=autocast, batch_axes=dict(batch_axes or {}), backend=backend)
+
+
+def with_coupled_losses(options: Options, wish: Any) -> Options:
+    if not isinstance(wish, str) or wish not in get_args(CoupledLosses):
+        raise ValueError(f'coupled_losses must be "exact" or "per_microbatch", not {wish!r}')
+    return replace(options, coupled_losses=cast(CoupledLosses, wish))
 
 
 def _following(options: Options, plan: Any) -> Options:

@@ -151,8 +151,8 @@ class _Variant:
         split_backward(joint, units)
 
         self._counts = [count] if count else list(microbatch_counts(rows, options.ranks))
-        # Random numbers are drawn per micro-batch, so their count must not depend on a timing.
-        self._is_count_kept = any(map(is_random, body(joint.graph))) or bool(joint.eager)
+        # Random numbers and local terms are each micro-batch's own, so the count must not depend on a timing.
+        self._is_count_kept = any(map(is_random, body(joint.graph))) or bool(joint.eager or joint.local_terms)
         if self._is_count_kept:
             self._counts = [usual, *(larger for larger in self._counts if larger > usual)]
 

@@ -20,6 +20,8 @@ from pipecompile.ir.graph import Joint, Origin
 SMALL_MODULE = 10**7
 """A module with fewer parameters may run eagerly however unevenly that loads the ranks."""
 MOST_FIXING_PLACES = 3
+LAYERS_SHARE = 0.01
+"""A coupled loss that reads less of the parameters, such as a temperature, holds no layer of the model."""
 
 
 def best_trace(
@@ -44,12 +46,12 @@ def best_trace(
         raise
 
     disagreement = batch.disagreement()
-    may_be_split = (options.microbatches, options.replicas) != (1, 1) and not trace.selects_too_few
+    may_be_split = options.may_split and not trace.selects_too_few
     if disagreement or (may_be_split and _couples_samples(trace.joint)):
         for other in _alternatives(trace, model_and_loss, batch, training, read):
             with suppress(CaptureError):
                 other = rewritten(other)
-                if other.joint.unsplittable is None and other.joint.cross_sample is None:
+                if other.joint.cross_sample is None and not _couples_samples(other.joint):
                     return other
     if disagreement:
         raise disagreement
@@ -57,8 +59,9 @@ def best_trace(
 
 
 def _couples_samples(joint: Joint) -> bool:
-    """Batch norm does not count: no other trace would be rid of it."""
-    return bool(joint.unsplittable or (joint.cross_sample and joint.cross_sample.scope != "statistics"))
+    """Batch norm does not count, nor does a coupled loss that holds no layer: no other trace would be rid of those."""
+    is_inexact = joint.cross_sample is not None and joint.cross_sample.scope != "statistics"
+    return bool(joint.unsplittable) or is_inexact or joint.coupled_weights > LAYERS_SHARE * joint.weights
 
 
 def _alternatives(

@@ -11,9 +11,11 @@ from torch.fx import Graph, Node
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info, operands, result_types
 from pipecompile.ir.operators import is_getitem, is_view, storage_of
-from pipecompile.ir.program import Channel, Compute, HostTransfer, Instruction
+from pipecompile.ir.program import Channel, Compute, HostTransfer, Instruction, Transfer
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
+
+_KEEPING = (Op.SAVE, Op.CHECKPOINT, Op.SEND, Op.PUBLISH, Op.OUTPUT, Op.UPDATE, Op.GATHER, Op.SCATTER)
 
 
 def allocated(node: Node, sizes: Sizes) -> int:
@@ -50,7 +52,7 @@ class Footprint:
         for phase in Phase:
             for stage in stages[:: -1 if phase.is_backward else 1]:
                 if phase in stage.graphs:
-                    effect = self._effect(stage.graphs[phase], stage.index, whole if phase is Phase.PREPARE else sizes)
+                    effect = self._effect(stage.graphs[phase], stage.index, whole if phase.sees_whole_batch else sizes)
                     self._effects[phase.value, stage.index] = effect
 
     def peak(self, rank: int, program: Iterable[Instruction], channels: Mapping[str, Channel]) -> int:
@@ -79,7 +81,7 @@ class Footprint:
         if isinstance(step, HostTransfer):
             change = {"wait_offload": -1, "post_reload": 1}.get(step.action)
             return [(self._offloaded[step.stage], change)] if change else []
-        if step.action in ("post_recv", "wait_send"):
+        if isinstance(step, Transfer) and step.action in ("post_recv", "wait_send"):
             channel = channels[step.channel]
             buffers = [self._messages[payload.name, channel.target.stage, rank] for payload in channel.payloads]
             return [(buffers, 1 if step.action == "post_recv" else -1)]
@@ -106,7 +108,7 @@ class Footprint:
                     readers[memory[node]] -= 1
             elif call is Op.OFFLOAD:
                 self._offloaded[stage] = [saved[name] for name in ctx_key(node)]
-            elif call in (Op.SAVE, Op.CHECKPOINT, Op.SEND, Op.PUBLISH, Op.OUTPUT, Op.UPDATE):
+            elif call in _KEEPING:
                 buffer = memory[operands(node)[0]]
                 effect.gives.append(buffer)
                 if call is Op.SEND:

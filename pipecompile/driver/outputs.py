@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.replicas import split_rows
 from pipecompile.ir.sizes import concrete
 
+Key = TypeVar("Key")
+
 
 def merged_outputs(
     trace: Trace, batch: Batch, replies: Sequence[Mapping[int, list[Tensor]]], depth: int
@@ -24,15 +26,7 @@ def merged_outputs(
     """The output's leaves, and the buffers' values that the epilogue gives."""
     joint = trace.joint
     values = {index: concrete(size, batch.sizes) for index, size in trace.output_sizes.items()}
-    parts: dict[int, list[Tensor]] = defaultdict(list)
-    for first in range(0, len(replies), depth):
-        of_replica: dict[int, list[Tensor]] = {}
-        for reply in replies[first : first + depth]:
-            of_replica.update(reply)
-        for index, microbatches in of_replica.items():
-            parts[index] += microbatches
-    for index, microbatches in parts.items():
-        values[index] = _merge(microbatches, joint.merges[index], batch)
+    values |= merged_values(replies, joint.merges, batch, depth)
     updates: dict[str, Tensor] = {}
 
     def call(op: Op, key: Any, value: Any = None) -> Any:
@@ -47,6 +41,20 @@ def merged_outputs(
     if joint.epilogue is not None:
         interpret(body(joint.epilogue), call, batch.sizes)
     return [values[index] for index in range(len(values))], updates
+
+
+def merged_values(
+    replies: Sequence[Mapping[Key, list[Tensor]]], merges: Mapping[Key, Merge], batch: Batch, depth: int
+) -> dict[Key, Any]:
+    """Each rank's reply has the values of its replica's micro-batches."""
+    parts: dict[Key, list[Tensor]] = defaultdict(list)
+    for first in range(0, len(replies), depth):
+        of_replica: dict[Key, list[Tensor]] = {}
+        for reply in replies[first : first + depth]:
+            of_replica.update(reply)
+        for key, microbatches in of_replica.items():
+            parts[key] += microbatches
+    return {key: _merge(microbatches, merges[key], batch) for key, microbatches in parts.items()}
 
 
 def _merge(parts: list[Tensor], merge: Merge, batch: Batch) -> Any:

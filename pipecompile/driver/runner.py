@@ -16,6 +16,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver import agreement
 from pipecompile.driver.connections import Connections
+from pipecompile.driver.coupled import CoupledStep
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
 from pipecompile.driver.outputs import merged_outputs
@@ -28,7 +29,8 @@ from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.graph import LOSS_GRADIENT, ctx_key, is_eager
 from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
-from pipecompile.runtime.context import check_shared
+from pipecompile.runtime.context import Handed, check_shared
+from pipecompile.runtime.executor import StepSizes
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.rank import Rank, Share
 
@@ -63,6 +65,8 @@ class Runner:
             if self._cluster.device.type == "cuda":
                 self._index_check(executable, program)(batch)
             outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds, step), lambda: facts)
+            if trace.joint.coupled is not None:
+                outcomes = CoupledStep(self._cluster, executable, batch, _step_sizes(batch)).finish(outcomes)
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
                     check_shared(trace.joint.eager[name], results, outcomes[rank % depth].shared[name])
@@ -80,12 +84,20 @@ class Runner:
         return trace.outputs.fill(leaves)
 
     def profile(self, executable: Executable, batch: Batch) -> Profile:
-        share = self._shares(executable, executable.staged.trace.bind(batch), 1.0)
+        batch = executable.staged.trace.bind(batch)
+        share = self._shares(executable, batch, 1.0)
         trainers, depth = executable.ranks_using(Op.GRAD, Op.ACCUMULATE), executable.plan.ranks
-        measured = self._cluster.call(
-            Rank.profile, lambda rank: (share(rank), [name for name in trainers if rank % depth in trainers[name]])
-        )
-        return profile_of(executable.plan, measured)
+        handed = None
+        if executable.staged.trace.joint.coupled is not None:  # a rehearsal, which ends before any gradient is touched
+            step = next(self._keys)
+            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), Seeds(), step))
+            handed = CoupledStep(self._cluster, executable, batch, _step_sizes(batch)).exchange(outcomes)
+
+        def arguments(rank: int) -> tuple[Share, list[str], Handed]:
+            values = {**handed(rank, Op.GATHERED), **handed(rank, Op.SCATTERED)} if handed else {}
+            return share(rank), [name for name in trainers if rank % depth in trainers[name]], values
+
+        return profile_of(executable.plan, self._cluster.call(Rank.profile, arguments))
 
     def _index_check(self, executable: Executable, key: int) -> IndexCheck:
         if key not in self._index_checks:
@@ -111,7 +123,7 @@ class Runner:
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         self._adopt_eager_modules(executable)
         readers = executable.ranks_using(Op.INPUT)
-        sizes: dict[str, Any] = {symbol.name: size for symbol, size in {**batch.sizes, **batch.counts}.items()}
+        sizes = _step_sizes(batch)
         self._precompiler.prepare(executable, key, sizes)
         inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
         axes, prepared = executable.staged.trace.joint.split_inputs, executable.prepared_inputs
@@ -165,3 +177,8 @@ class Runner:
         self._connections.open_for([executable, *(loaded for loaded, _ in self._loaded)])
         self._loaded[executable, len(self.code_folders)] = key
         return key
+
+
+def _step_sizes(batch: Batch) -> StepSizes:
+    sizes: dict[Any, Any] = {**batch.sizes, **batch.counts}
+    return {symbol.name: size for symbol, size in sizes.items()}

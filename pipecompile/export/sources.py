@@ -42,8 +42,9 @@ def export_ir(folder: Path, trace: Trace, executable: Executable, once: Once) ->
         texts[name].append(ir_text(result))
 
     observe("capture", trace.joint)
-    gradient_dtypes = executable.staged.trace.joint.gradient_dtypes
-    joint = rewrite_graph(replace(trace.joint, gradient_dtypes=gradient_dtypes), observe)
+    compiled = executable.staged.trace.joint
+    joint = replace(trace.joint, gradient_dtypes=compiled.gradient_dtypes, coupled_losses=compiled.coupled_losses)
+    joint = rewrite_graph(joint, observe)
     joint = with_shards(joint, executable.staged.strategy.splits, observe)
     stage_graphs(joint, executable.plan, cost_sizes(executable), observe)
     files = {

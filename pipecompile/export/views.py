@@ -33,7 +33,7 @@ class Stage:
 
     @cached_property
     def graphs(self) -> dict[str, GraphModule]:
-        """ "forward", "backward_input" and "backward_weight"; also "prepare" and "recompute", if it has such work."""
+        """ "forward", "backward_input" and "backward_weight"; "prepare", "coupled" and "recompute" if it has them."""
         return {
             phase.value: graph_module(graph, self._symbols, f"Stage{self.index}{phase.name.title()}")
             for phase, graph in self._graphs.graphs.items()
@@ -46,7 +46,7 @@ class Stage:
     @cached_property
     def flops(self) -> sympy.Expr:
         """Floating-point operations per micro-batch, forward and backward, in the rows `b` and the length `s`."""
-        return sympy.Add(*(flops(node) for node in self._graphs.nodes() if info(node).phase is not Phase.PREPARE))
+        return sympy.Add(*(flops(node) for node in self._graphs.nodes() if not info(node).phase.sees_whole_batch))
 
     def __repr__(self) -> str:
         return f"Stage(index={self.index}, rank={self.rank}, parameters={len(self.parameter_names)})"

@@ -22,6 +22,12 @@ class Op(enum.Enum):
     ACCUMULATE = "accumulate"
     """Add to a weight's gradient."""
 
+    # From the micro-batches' forward passes to the coupled graph, and from that to their backward passes.
+    GATHER = "gather"
+    GATHERED = "gathered"
+    SCATTER = "scatter"
+    SCATTERED = "scattered"
+
     # Between stages.
     SEND = "send"
     RECV = "recv"
@@ -48,6 +54,6 @@ class Op(enum.Enum):
     EAGER_BACKWARD = "eager_backward"
 
 
-SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD})
-JOINT_OPS = SOURCES | {Op.OUTPUT, Op.UPDATE, Op.ACCUMULATE}
+SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD, Op.GATHERED, Op.SCATTERED})
+JOINT_OPS = SOURCES | {Op.OUTPUT, Op.UPDATE, Op.ACCUMULATE, Op.GATHER, Op.SCATTER}
 """All that a graph may call before it is cut into stages."""

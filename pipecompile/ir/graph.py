@@ -29,6 +29,7 @@ EAGER = (Op.EAGER.value, Op.EAGER_BACKWARD.value)
 _OPS: dict[object, Op] = {op.value: op for op in Op if op.value not in EAGER}
 LOSS_GRADIENT = "loss.grad"
 """The input with which the backward pass begins: 1, unless the step or its loss is scaled."""
+CoupledLosses = Literal["exact", "per_microbatch"]
 
 
 class Phase(enum.Enum):
@@ -37,6 +38,8 @@ class Phase(enum.Enum):
     PREPARE = "prepare"
     """Once per step, on the whole batch."""
     F = "forward"
+    COUPLED = "coupled"
+    """Once per step, on the whole batch, between the two passes."""
     R = "recompute"
     B = "backward_input"
     W = "backward_weight"
@@ -44,6 +47,10 @@ class Phase(enum.Enum):
     @property
     def is_backward(self) -> bool:
         return self in (Phase.B, Phase.W)
+
+    @property
+    def sees_whole_batch(self) -> bool:
+        return self in (Phase.PREPARE, Phase.COUPLED)
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,13 @@ class Joint:
     """How each output's values from the micro-batches combine."""
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     cross_sample: CrossSample | None = None
+    coupled_losses: CoupledLosses | None = None
+    """What `split_batch` is to do with operators that mix rows. With None it leaves such a batch whole."""
     coupled: Coupled | None = None
+    local_terms: str | None = None
+    """Where rows are mixed, if those terms of the loss are computed within each micro-batch."""
+    coupled_weights: int = 0
+    """How many elements of parameters the coupled part, or those terms, read."""
     epilogue: Graph | None = None
     """What the driver computes after a step, from the outputs with negative indices."""
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
@@ -137,6 +150,11 @@ class Joint:
     def trains(self) -> bool:
         return any(ctx_op(node) is Op.ACCUMULATE or info(node).phase.is_backward for node in body(self.graph))
 
+    @property
+    def weights(self) -> int:
+        """How many elements the parameters have that it reads."""
+        return sum(int(tensor_type(node).numel) for node in body(self.graph) if ctx_op(node) is Op.WEIGHT)
+
 
 @dataclass(frozen=True)
 class CrossSample:
@@ -144,7 +162,10 @@ class CrossSample:
 
     reason: str
     scope: Literal["statistics", "module", "step"]
-    """What sees a micro-batch as if it were the batch: batch norm, a module that runs eagerly, or everything."""
+    """What would see a micro-batch as if it were the batch: batch norm, a module that runs eagerly, or everything.
+
+    In the last case the batch is not split.
+    """
     least_rows: int = 1
 
 
@@ -157,6 +178,17 @@ class Coupled:
 
     graph: Graph
     reason: str
+    gathered: Mapping[str, Exchanged]
+    scattered: Mapping[str, Exchanged]
+
+
+@dataclass(frozen=True)
+class Exchanged:
+    """A value that passes through the driver, on its way into the coupled part or out of it."""
+
+    type: TensorType
+    merge: Merge
+    """How the micro-batches' values make the whole batch's."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pipecompile.compat.dispatcher import schema
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import body, ctx_op, is_eager, operands, tensor_type
 
+_FROM_WEIGHTS = (Op.WEIGHT, Op.GRAD, Op.GATHERED, Op.SCATTERED)
 _SAME_LAYOUT = (None, torch.preserve_format)
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
@@ -124,7 +125,7 @@ def weight_free(graph: Graph) -> set[Node]:
     """The nodes that depend on no parameter and on no random number: any rank can compute them at any time."""
     found: set[Node] = set()
     for node in body(graph):
-        if ctx_op(node) in (Op.WEIGHT, Op.GRAD) or has_effect(node) or is_random(node) or is_eager(node):
+        if ctx_op(node) in _FROM_WEIGHTS or has_effect(node) or is_random(node) or is_eager(node):
             continue
         if all(operand in found for operand in operands(node)):
             found.add(node)

@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from pipecompile.compat.tracing import python_source
 from pipecompile.ir.fusion import BlockSpec
+from pipecompile.ir.graph import TensorType
+from pipecompile.ir.sizes import Sizes
 
 BLOCKS_MODULE = "blocks"
 """The generated module from which the stages' code imports its blocks."""
@@ -25,6 +28,11 @@ class Payload:
     """The axes from outermost to innermost in memory, which the receiver's kernels rely on."""
     dtype: torch.dtype
     on_cpu: bool
+
+    @classmethod
+    def of(cls, name: str, value: TensorType, sizes: Sizes) -> Payload:
+        shape = f"[{', '.join(map(python_source, value.shape))}]"
+        return cls(name, shape, value.order(sizes), value.dtype, value.device.type == "cpu")
 
 
 class Endpoint(NamedTuple):
@@ -55,7 +63,15 @@ class Compute(NamedTuple):
     function: str
     stage: int
     microbatch: int | None
-    """None for `prepare`, which sees the whole batch."""
+    """None for `prepare` and `coupled`, which see the whole batch."""
+
+
+class Pause(NamedTuple):
+    """Return to the driver, which then does the `action`, "gather" or "scatter", for the coupled part on `stage`."""
+
+    action: str
+    stage: int
+    microbatch: None = None
 
 
 class Transfer(NamedTuple):
@@ -76,7 +92,7 @@ class HostTransfer(NamedTuple):
 
 HOST_TRANSFERS = ("post_offload", "wait_offload", "post_reload")
 """They carry out a plan's HOST_ACTIONS. The stage's own code waits for the reload."""
-Instruction = Compute | Transfer | HostTransfer
+Instruction = Compute | Transfer | HostTransfer | Pause
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,8 @@ class Program:
     blocks: Mapping[tuple[int, str], BlockSpec]
     """The functions that Inductor compiles, by stage and name. The eager backend has none."""
     channels: Mapping[str, Channel]
+    exchanged: Mapping[str, Payload]
+    """The values that the driver gathers for the coupled part, and scatters from it."""
     placement: tuple[int, ...]
     """Within a replica, as `rank` is."""
     microbatches: int

@@ -29,6 +29,8 @@ def verify_ir(ir: Joint | StageGraphs, after: str) -> None:
 
 def _joint_faults(joint: Joint) -> Iterator[tuple[Node, str]]:
     yield from _graph_faults(joint.graph, JOINT_OPS)
+    if joint.coupled is not None:
+        yield from _graph_faults(joint.coupled.graph, JOINT_OPS)
     for node in body(joint.graph):
         if not info(node).phase.is_backward:
             for operand in operands(node):

@@ -16,6 +16,9 @@ from pipecompile.ops import eager
 from pipecompile.runtime.host_memory import HostMemory, OffloadedBuffer
 from pipecompile.runtime.state import State
 
+Handed = Mapping[tuple[str, str], Mapping[int, Tensor]]
+"""What the driver sends in a pause: by the operation that reads it and its name, and then by its first row."""
+
 
 class BatchRows(NamedTuple):
     """A tensor that holds some of the batch's rows, on `axis`; or without one, the same for all of them."""
@@ -39,7 +42,7 @@ class StepData:
     state: State
     host: HostMemory
     constants: Mapping[str, Tensor]
-    inputs: Mapping[str, BatchRows]
+    inputs: dict[str, BatchRows]
     rows: int
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
@@ -48,6 +51,9 @@ class StepData:
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
     updates: dict[str, Tensor] = field(default_factory=dict)
+    for_driver: dict[str, list[Tensor]] = field(default_factory=dict)
+    """What it fetches at the next pause."""
+    from_driver: dict[tuple[str, str], Mapping[int, Tensor]] = field(default_factory=dict)
 
 
 class Context:
@@ -102,6 +108,22 @@ class Context:
     def update(self, name: str, value: Tensor) -> None:
         """A buffer takes its new value when the step has ended."""
         self._step.updates[name] = value
+
+    def gather(self, name: str, value: Tensor, once: bool = False) -> None:
+        """Hand a value to the coupled part. One that is the same in all micro-batches is needed only `once`."""
+        parts = self._step.for_driver.setdefault(name, [])
+        if not (once and parts):
+            parts.append(value)
+
+    def gathered(self, name: str) -> Tensor:
+        return self._step.from_driver["gathered", name][0]
+
+    def scatter(self, name: str, value: Tensor) -> None:
+        """Hand a value of the coupled part's to the micro-batches, each of which gets its own rows."""
+        self._step.for_driver[name] = [value]
+
+    def scattered(self, name: str) -> Tensor:
+        return self._step.from_driver["scattered", name][self._rows.start]
 
     def send(self, name: str, value: Tensor, to_stage: int) -> None:
         """The rank's program posts the transfer once the task has ended."""

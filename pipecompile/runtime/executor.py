@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.ir.program import Compute, Payload
-from pipecompile.runtime.context import Context, StepData
+from pipecompile.runtime.context import BatchRows, Context, Handed, StepData
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.places import instruction_at
 from pipecompile.runtime.profiling import Stopwatch
@@ -22,6 +22,8 @@ from pipecompile.runtime.transport import Transport, Wait
 
 StepSizes = Mapping[str, int | Sequence[int]]
 """By symbol: its value, or what each row adds to it."""
+_END = object()
+_CPU = torch.device("cpu")
 
 
 class TaskError(Exception):
@@ -46,9 +48,9 @@ class Executor:
         stopwatch: Stopwatch | None,
     ) -> None:
         self._stopwatch = stopwatch
-        self._loaded, self._program = loaded, loaded.program
-        self._data, self._transport = data, transport
-        self._ranks = [rank - self._program.rank + position for position in self._program.placement]
+        self._loaded, self.program = loaded, loaded.program
+        self.data, self._transport = data, transport
+        self._ranks = [rank - self.program.rank + position for position in self.program.placement]
         """Of each stage, in this replica."""
         self._rows: dict[int | None, range] = dict(enumerate(rows))
         self._rows[None] = range(data.rows)
@@ -57,6 +59,8 @@ class Executor:
         self._posted: dict[tuple[str, int], list[tuple[Tensor, Wait]]] = {}
         self._failure: TaskError | None = None
         self._thread = threading.get_ident()
+        self._parts: Iterator[None] | None = None
+        """The rest of a program that has paused."""
 
     @property
     def instruction(self) -> str | None:
@@ -66,18 +70,48 @@ class Executor:
             frame = frame.f_back
         return None if frame is None else instruction_at(frame)
 
-    def run(self, copy_inputs: Callable[[], None]) -> None:
-        """Copying counts as a task, for it may run out of memory."""
-        self._attempt(Compute("copying the inputs", min(self._loaded.stages), None), lambda ctx: copy_inputs())
+    def advance(self, inputs: Mapping[str, BatchRows], handed: Handed) -> bool:
+        """Take in what the driver has sent, and run the program until it ends or pauses. True if it has ended.
+
+        Copying counts as a task, for it may run out of memory.
+        """
+        self._attempt(
+            Compute("copying the inputs", min(self._loaded.stages), None), lambda ctx: self._take(inputs, handed)
+        )
+        self._thread, has_ended = threading.get_ident(), True
         try:
-            self._loaded.step(self)
+            self._parts = self._parts or self._loaded.step(self)  # one without pauses runs to its end here
+            has_ended = self._parts is None or next(self._parts, _END) is _END
         finally:
-            self._data.host.clear()
+            if has_ended or self._failure is not None:
+                self.abandon()
         if self._failure is not None:
             raise self._failure
+        return has_ended
+
+    def abandon(self) -> None:
+        """Free what a paused step holds. The program's frame and this object keep each other alive."""
+        self._parts = None
+        self._contexts.clear()
+        self.data.host.clear()
+
+    def _take(self, inputs: Mapping[str, BatchRows], handed: Handed) -> None:
+        device = self.data.state.device
+        for name, rows in inputs.items():
+            self.data.inputs[name] = rows._replace(tensor=_on_device(rows.tensor, device))
+        for (op, name), parts in handed.items():
+            payload, copies = self.program.exchanged[name], {}
+            for part in parts.values():  # the micro-batches may all have the same
+                if id(part) not in copies:
+                    packed = _on_device(_permuted(part, payload.order), _CPU if payload.on_cpu else device)
+                    copies[id(part)] = _unpacked(packed, payload)
+            self.data.from_driver[op, name] = {row: copies[id(part)] for row, part in parts.items()}
 
     def prepare(self, stage: int) -> None:
         self._compute(Compute("prepare", stage, None))
+
+    def coupled(self, stage: int) -> None:
+        self._compute(Compute("coupled", stage, None))
 
     def forward(self, stage: int, microbatch: int) -> None:
         self._compute(Compute("forward", stage, microbatch))
@@ -93,25 +127,25 @@ class Executor:
 
     def post_offload(self, stage: int, microbatch: int) -> None:
         def start(context: Context) -> None:
-            context.offloaded = self._data.host.offload(context.take_movable())
+            context.offloaded = self.data.host.offload(context.take_movable())
 
         self._attempt(Compute("the offload", stage, microbatch), start)
 
     def wait_offload(self, stage: int, microbatch: int) -> None:
-        self._attempt(Compute("the offload", stage, microbatch), lambda ctx: self._data.host.release(ctx.offloaded))
+        self._attempt(Compute("the offload", stage, microbatch), lambda ctx: self.data.host.release(ctx.offloaded))
 
     def post_reload(self, stage: int, microbatch: int) -> None:
-        self._attempt(Compute("the reload", stage, microbatch), lambda ctx: self._data.host.reload(ctx.offloaded))
+        self._attempt(Compute("the reload", stage, microbatch), lambda ctx: self.data.host.reload(ctx.offloaded))
 
     def hand_over(self, name: str, microbatch: int) -> None:
         if self._failure is None:
-            channel = self._program.channels[name]
+            channel = self.program.channels[name]
             source, target = (self._context(end.stage, microbatch) for end in (channel.source, channel.target))
             for payload in channel.payloads:
                 target.inbox[payload.name] = source.outbox.pop((payload.name, channel.target.stage))
 
     def post_send(self, name: str, microbatch: int) -> None:
-        channel = self._program.channels[name]
+        channel = self.program.channels[name]
         outbox = self._context(channel.source.stage, microbatch).outbox
         posted = self._posted[name, microbatch] = []
         for payload in channel.payloads:
@@ -129,7 +163,7 @@ class Executor:
             wait()
 
     def post_recv(self, name: str, microbatch: int) -> None:
-        channel = self._program.channels[name]
+        channel = self.program.channels[name]
         peer = self._ranks[channel.source.stage]
         try:
             buffers = [self._buffer(payload, microbatch) for payload in channel.payloads]
@@ -139,12 +173,12 @@ class Executor:
         self._posted[name, microbatch] = [(buffer, self._transport.recv(buffer, peer)) for buffer in buffers]
 
     def wait_recv(self, name: str, microbatch: int) -> None:
-        channel = self._program.channels[name]
+        channel = self.program.channels[name]
         inbox = self._context(channel.target.stage, microbatch).inbox
         for payload, (buffer, wait) in zip(channel.payloads, self._posted.pop((name, microbatch)), strict=True):
             wait()
             if self._failure is None:
-                value = _permuted(buffer, [payload.order.index(axis) for axis in range(buffer.ndim)])
+                value = _unpacked(buffer, payload)
                 inbox[payload.name] = value.cpu() if payload.on_cpu else value
 
     def _compute(self, task: Compute) -> None:
@@ -169,23 +203,36 @@ class Executor:
 
     def _context(self, stage: int, microbatch: int | None) -> Context:
         if (stage, microbatch) not in self._contexts:
-            self._contexts[stage, microbatch] = Context(self._data, self._rows[microbatch])
+            self._contexts[stage, microbatch] = Context(self.data, self._rows[microbatch])
         return self._contexts[stage, microbatch]
 
     def _buffer(self, payload: Payload, microbatch: int) -> Tensor:
         shape = self._loaded.shape(payload, self._sizes[microbatch])
-        return torch.empty([shape[axis] for axis in payload.order], dtype=payload.dtype, device=self._data.state.device)
+        return torch.empty([shape[axis] for axis in payload.order], dtype=payload.dtype, device=self.data.state.device)
 
     def _pack(self, value: Tensor, payload: Payload, microbatch: int) -> Tensor:
         """A message of the wrong size would abort the receiver, or be accepted in silence."""
         shape = self._loaded.shape(payload, self._sizes[microbatch])
         if list(value.shape) != shape or value.dtype != payload.dtype:
             raise RuntimeError(f"{payload.name} is {value.dtype}{list(value.shape)}, not {payload.dtype}{shape}")
-        return _permuted(value, payload.order).contiguous().to(self._data.state.device)
+        return _permuted(value, payload.order).contiguous().to(self.data.state.device)
 
 
 def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor if list(order) == sorted(order) else tensor.permute(list(order))
+
+
+def _unpacked(buffer: Tensor, payload: Payload) -> Tensor:
+    """The tensor whose axes the buffer has in the payload's order."""
+    return _permuted(buffer, [payload.order.index(axis) for axis in range(buffer.ndim)])
+
+
+def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, since a copy from any other would make the host wait for the last update."""
+    tensor = tensor.detach().contiguous()
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def sizes_for(rows: range, sizes: StepSizes) -> dict[str, int]:

@@ -16,7 +16,7 @@ from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.program import Program
 from pipecompile.ir.shards import WeightShard
 from pipecompile.ops.eager import adopt_globals
-from pipecompile.runtime.context import BatchRows, StepData
+from pipecompile.runtime.context import BatchRows, Handed, StepData
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
@@ -47,6 +47,8 @@ class StepOutputs(NamedTuple):
     """For each output that this rank computes, its value in each micro-batch."""
     shared: dict[str, list[Tensor]]
     """Results of modules that run eagerly, which must be the same in every replica."""
+    exchanged: dict[str, list[Tensor]]
+    """In place of those two at a pause: what goes to the coupled part, or comes from it."""
 
 
 class GradientNorms(NamedTuple):
@@ -78,6 +80,7 @@ class Rank:
         self._eager: Mapping[str, EagerCall] = {}
         self._replaced: dict[int, dict[str, Tensor]] = {}
         """The buffers from before the latest step, under its number."""
+        self._step = 0
         self._executor: Executor | None = None
         self._exchange = Exchange(index, self.state, transport)
         self._caught_up_to = 0
@@ -164,19 +167,32 @@ class Rank:
         return self._programs[key].compile_more(self.state.device, [sizes_for(part, sizes) for part in rows])
 
     def run(self, share: Share, seeds: Seeds, step: int) -> StepOutputs:
-        """Run one step."""
-        self._replaced = {}
-        if not share.rows:
-            return StepOutputs({}, {})
-        data = self._execute(share, seeds)
-        tensors = self.state.tensors
-        self._replaced[step] = {name: tensors[name] for name in data.updates}
+        """Run one step; or if its loss has a coupled part, as far as the first pause."""
+        self._replaced, self._step = {}, step
+        self._abandon_step()
+        return self._advance(self._begin(share, seeds), {}) if share.rows else StepOutputs({}, {}, {})
+
+    def resume(self, handed: Handed) -> StepOutputs:
+        """Go on to the next pause, or to the end. A replica that rests has no step to resume."""
+        return StepOutputs({}, {}, {}) if self._executor is None else self._advance({}, handed)
+
+    def _advance(self, inputs: Mapping[str, BatchRows], handed: Handed) -> StepOutputs:
+        assert self._executor is not None
+        data, tensors = self._executor.data, self.state.tensors
+        if not self._execute(inputs, handed):
+            exchanged, data.for_driver = data.for_driver, {}
+            return StepOutputs({}, {}, exchanged)
+        self._replaced[self._step] = {name: tensors[name] for name in data.updates}
         for name, value in data.updates.items():
             self.state.replace(name, torch.empty_like(tensors[name]).copy_(value))
-        return StepOutputs(data.outputs, data.shared)
+        return StepOutputs(data.outputs, data.shared, {})
 
-    def profile(self, share: Share, trained: Sequence[str]) -> tuple[list[Span], int]:
-        """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each."""
+    def profile(self, share: Share, trained: Sequence[str], handed: Handed) -> tuple[list[Span], int]:
+        """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each.
+
+        It does not stop at pauses, since all that the driver would send in them is `handed` now.
+        """
+        self._abandon_step()
         if not share.rows:
             return [], 0
         state, dtypes = self.state, self._programs[share.program].program.gradient_dtypes
@@ -187,46 +203,62 @@ class Rank:
             failure: TaskError | None = None
             try:
                 with MemoryGauge(state.device, [*held, *self._programs[share.program].constants.values()]) as gauge:
-                    self._execute(share, Seeds())
+                    self._run_through(share, handed)
             except TaskError as error:  # the other ranks go on to the second run
                 failure = error
             peak, stopwatch = gauge.peak, Stopwatch(state.device)
-            self._execute(share, Seeds(), stopwatch)
+            self._run_through(share, handed, stopwatch)
         if failure is not None:
             raise failure
         return stopwatch.spans(), peak
 
-    def _execute(self, share: Share, seeds: Seeds, stopwatch: Stopwatch | None = None) -> StepData:
-        device = self.state.device
+    def _run_through(self, share: Share, handed: Handed, stopwatch: Stopwatch | None = None) -> None:
+        has_ended = self._execute(self._begin(share, Seeds(), stopwatch), handed)
+        while not has_ended:
+            has_ended = self._execute({}, {})
+
+    def _begin(self, share: Share, seeds: Seeds, stopwatch: Stopwatch | None = None) -> dict[str, BatchRows]:
+        """Make the step's executor. Returns the inputs, which that has yet to copy."""
         with _fatal_on_error():
             loaded = self._programs[share.program]
             program, rows = loaded.program, share.sizes["batch"]
             assert isinstance(rows, int)
-            whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
-            inputs: dict[str, BatchRows] = {}
-
-            def copy_inputs() -> None:
-                for name, tensor in share.inputs.items():
-                    held = own if name in share.trimmed else whole
-                    inputs[name] = BatchRows(_on_device(tensor, device), program.split_inputs.get(name), held)
-
             data = StepData(
-                self.state, self._host, loaded.constants, inputs, rows, seeds, self._eager, program.gradient_dtypes
+                self.state, self._host, loaded.constants, {}, rows, seeds, self._eager, program.gradient_dtypes
             )
+            self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
+            whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
+            return {
+                name: BatchRows(tensor, program.split_inputs.get(name), own if name in share.trimmed else whole)
+                for name, tensor in share.inputs.items()
+            }
+
+    def _execute(self, inputs: Mapping[str, BatchRows], handed: Handed) -> bool:
+        """As `Executor.advance`."""
+        assert self._executor is not None
+        device, program = self.state.device, self._executor.program
+        with _fatal_on_error():
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
                 nullcontext() if self._eager else without_autograd(),
             ):
-                self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
-                self._executor.run(copy_inputs)
+                has_ended = self._executor.advance(inputs, handed)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
-        self._executor = None
-        return data
+        if has_ended:
+            self._executor = None
+        return has_ended
+
+    def _abandon_step(self) -> None:
+        """One that has paused, and that the driver has not resumed."""
+        if self._executor is not None:
+            self._executor.abandon()
+            self._executor = None
 
     def undo(self, step: int, gradients: bool) -> None:
         """After a step that failed on some rank: put the buffers back, and drop gradients that are incomplete."""
+        self._abandon_step()
         for name, value in self._replaced.get(step, {}).items():
             self.state.replace(name, value)
         if gradients:
@@ -327,14 +359,6 @@ def _norms(gradients: Mapping[str, Tensor], norm_type: float) -> dict[str, Tenso
 
 def _stacked(scalars: Mapping[str, Tensor]) -> Tensor:
     return torch.stack(list(scalars.values())) if scalars else torch.empty(0)
-
-
-def _on_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, since a copy from any other would make the host wait for the last update."""
-    tensor = tensor.detach().contiguous()
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 @contextmanager

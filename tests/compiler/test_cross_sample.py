@@ -1,6 +1,7 @@
-"""With a cross-sample dependency no split is exact: one warning says why, and the step loops over the micro-batches."""
+"""Batch norm, buffers that follow the rows, and sorted tokens. test_coupled_losses.py has the losses that mix rows."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -14,34 +15,6 @@ from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.models
-
-
-def contrastive(net, x):
-    return F.cross_entropy(net.chain(x) @ net.a(x).T, torch.arange(len(x), device=x.device))
-
-
-def balanced(net, x):
-    shares = net.b(x).softmax(1).mean(0)
-    return net.chain(x).square().mean() + (shares * shares).sum()
-
-
-@pytest.mark.parametrize(("body", "operator"), [(contrastive, "mm"), (balanced, "mul")])
-def test_a_loop_over_the_microbatches_with_one_warning(body, operator):
-    pipe, reference = compile_with_reference(Net(body), 3, microbatches=3)
-    with pytest.warns(PipeCompileWarning, match=rf"{operator} at .*test_cross_sample.py:\d+.*eager loop") as caught:
-        for count in (8, 4):
-            assert_loop_matches(pipe, reference, rows(count))
-    assert len(caught) == 1 and pipe.plan.microbatches == 3
-    torch.testing.assert_close(pipe(x := rows()), reference(x))
-
-
-def test_a_loop_is_refused_where_python_would_decide_otherwise_for_a_part():
-    def body(net, x, counts):
-        return net.chain(x).var() / counts.sum().item()
-
-    pipe = pipecompile.compile(Net(body), 2, microbatches=2)
-    with pytest.raises(pipecompile.PlanError, match=r"var at .*a value that Python reads.*microbatches=1"):
-        pipe.step(rows(4), torch.ones(4))
 
 
 NORMS = {
@@ -110,16 +83,6 @@ def test_buffers_that_follow_the_rows_are_exact(name):
     torch.testing.assert_close(pipe.state_dict(), reference.state_dict())
 
 
-def test_a_buffer_that_follows_a_cross_sample_loss_allows_no_loop():
-    def body(net, x):
-        net.kept.add_(net.a(x).detach().mean(0))
-        return net.chain(x).var()
-
-    pipe = pipecompile.compile(Net(body, kept=torch.zeros(WIDTH)), 2, microbatches=2)
-    with pytest.raises(pipecompile.PlanError, match="the buffer kept follows them"):
-        pipe.step(rows())
-
-
 def routed(net, h, place_as_weight=False):
     keys, order = net.a(h).topk(2).indices.flatten().sort()
     moved = h[order // 2] * net.c.weight[keys] * (order[:, None] if place_as_weight else 1)
@@ -141,5 +104,8 @@ def test_sorting_tokens_and_putting_them_back_is_exact():
     ids=["a place as a number", "two orders", "put back unsorted", "the groups' sizes"],
 )
 def test_any_other_use_of_a_sort_mixes_rows(middle):
-    with pytest.warns(PipeCompileWarning, match="may mix"):
-        assert_step_matches(*compile_with_reference(around(middle), 2), rows())
+    pipe, reference = compile_with_reference(around(middle), 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*most of the model runs on the whole batch")
+        assert_step_matches(pipe, reference, rows())
+    assert "may mix the rows of the batch" in str(pipe.report())

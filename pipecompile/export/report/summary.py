@@ -112,6 +112,10 @@ class Summary:
     unsplittable: str | None
     interaction: str | None
     """The cross-sample dependency that makes micro-batches inexact, if there is one."""
+    coupled: str | None
+    """Where the part of the loss begins that runs on the whole batch."""
+    local_terms: str | None
+    """Where that part begins, if it runs within each micro-batch instead."""
     guessed_inputs: str | None
 
     def as_json(self) -> dict[str, Any]:
@@ -160,6 +164,8 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         eager_modules=tuple(dict.fromkeys(call.module for call in joint.eager.values())),
         unsplittable=joint.unsplittable,
         interaction=joint.cross_sample.reason if joint.cross_sample else None,
+        coupled=joint.coupled.reason if joint.coupled else None,
+        local_terms=joint.local_terms,
         guessed_inputs=guess,
     )
 

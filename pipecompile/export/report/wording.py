@@ -72,6 +72,10 @@ def findings(summary: Summary) -> Iterator[str]:
         yield f"Sharing weights adds {seconds(summary.reduction_time)} to each update (simulated)."
     if summary.unsplittable:
         yield f"The batch cannot be split: {summary.unsplittable}."
+    if summary.coupled:
+        yield f"{summary.coupled}. That part runs once, on the whole batch, after all forward tasks."
+    if summary.local_terms:
+        yield f"{summary.local_terms}. That term of the loss is computed within each micro-batch."
     if summary.interaction:
         yield f"Only one micro-batch gives the whole batch's gradients: {summary.interaction}."
 

@@ -1,6 +1,6 @@
 """What each pass of microbatch/ does to a small graph."""
 
-from functools import partial
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from pipecompile.ir.graph import Merge, body
 from pipecompile.ir.operators import op_name
 from pipecompile.passes import pool_statistics, split_batch
-from pipecompile.passes.microbatch.loop_over_microbatches import loop_over_microbatches
 from tests.support.passes import Function, assert_rewrites, graph_before
 
 X = torch.ones(3, 4)
@@ -149,21 +148,44 @@ def test_split_batch_hands_batch_norms_statistics_to_the_epilogue():
     assert joint.cross_sample.scope == "statistics"
 
 
-def test_loop_over_microbatches_weights_the_gradient_by_the_rows():
+def root_of_sum(coupled_losses):
+    joint = graph_before(split_batch, Function(lambda m, x: (x @ m.w).sum().exp(), w=[4]), X)
+    return replace(joint, coupled_losses=coupled_losses)
+
+
+COUPLED = """
+    F: v0 = exp(sum(mv(input(x), weight(w))))
+    F: output(0, v0)
+    B: v1 = mul(_to_copy(input(loss.grad), dtype=float32), v0)
+    B: accumulate(w, mv(t(input(x)), expand(v1, [b])))
+"""
+
+
+def test_split_batch_moves_what_mixes_rows_to_the_coupled_graph():
     joint = assert_rewrites(
-        partial(loop_over_microbatches, reason="exp mixes the rows"),
-        graph_before(split_batch, Function(lambda m, x: (x @ m.w).sum().exp(), w=[4]), X),
-        before="""
-            F: v0 = exp(sum(mv(input(x), weight(w))))
-            F: output(0, v0)
-            B: v1 = mul(_to_copy(input(loss.grad), dtype=float32), v0)
-            B: accumulate(w, mv(t(input(x)), expand(v1, [b])))
+        split_batch,
+        root_of_sum("exact"),
+        before=COUPLED,
+        after="""
+            F: gather(sum, sum(mv(input(x), weight(w))))
+            B: v0 = mv(t(input(x)), expand(scattered(d_mul), [b]))
+            B: accumulate(w, v0)
         """,
+    )
+    operators = [op_name(node) for node in body(joint.coupled.graph) if node.op == "call_function"]
+    assert operators == ["exp", "_to_copy", "mul"] and joint.coupled.gathered["sum"].merge == Merge("sum")
+
+
+def test_split_batch_weights_a_local_terms_gradient_by_the_rows():
+    joint = assert_rewrites(
+        split_batch,
+        root_of_sum("per_microbatch"),
+        before=COUPLED,
         after="""
             F: v0 = exp(sum(mv(input(x), weight(w))))
             F: output(0, v0)
-            B: v1 = _to_copy(mul(input(loss.grad), b / batch), dtype=float32)
+            B: v1 = mul(_to_copy(input(loss.grad), dtype=float32), b / batch)
             B: accumulate(w, mv(t(input(x)), expand(mul(v1, v0), [b])))
         """,
     )
-    assert joint.merges == {0: Merge("mean")} and joint.cross_sample.scope == "step"
+    assert joint.merges == {0: Merge("mean")} and joint.coupled is None
