@@ -20,6 +20,7 @@ from pipecompile.capture.conditions import Reader
 from pipecompile.capture.dispatch import RecordingMode
 from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
+from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
@@ -221,6 +222,7 @@ class Tracer:
     def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites) -> None:
         if not all(tracing.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
+        keep_gradient_shapes(loss, self.shapes)
         self.recorder.phase = Phase.B
         with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:
             seed = self.shapes.empty((), None, torch.float64, loss.device)

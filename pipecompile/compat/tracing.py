@@ -254,6 +254,11 @@ def running_autograd_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def gradient_shape(function: Any, index: int) -> Sequence[Any]:
+    """The shape of the tensor whose gradient an autograd node takes at this index."""
+    return function._input_metadata[index].shape
+
+
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
     return list((parameter._backward_hooks or {}).values())
 

@@ -261,3 +261,9 @@ def test_a_size_expression_as_nodes():
     graph = torch.fx.Graph()
     tracing.trace_expression(tracing.IntTrueDiv(ROWS, 4), {ROWS: torch.fx.Proxy(graph.placeholder("b"))})
     assert [node.target for node in graph.nodes] == ["b", operator.truediv]
+
+
+def test_an_autograd_node_knows_the_symbolic_shape_of_its_gradient(shapes, fake):
+    with tracing.tracing(shapes):
+        result = tracing.wrap(fake).requires_grad_().sin()
+    assert list(map(shapes.expression, tracing.gradient_shape(result.grad_fn, 0))) == [ROWS, 4]
