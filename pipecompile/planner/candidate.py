@@ -63,12 +63,12 @@ PRIORITY_RULES = [
 ]
 """Those that the search starts from."""
 BARRIER_RULES = [
-    PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=-1.0),
     PriorityRule(pace=0.3, lag=0.0, window=math.inf, w_gap=-1.0),
+    PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=-1.0),
     PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=0.0),
-    PriorityRule(pace=0.01, lag=0.0, window=math.inf, w_gap=-1.0, kinds=FUSED),
+    PriorityRule(pace=0.3, lag=0.0, window=math.inf, w_gap=-1.0, kinds=FUSED),
 ]
-"""The same with a barrier. All micro-batches are held in any case, so a low pace costs little memory.
+"""The same with a barrier. All micro-batches are held in any case, so a low pace costs only messages that wait.
 
 The first two keep each W beside its B: where activations are recomputed, what waits for W is larger than what B frees.
 """
@@ -100,6 +100,10 @@ class FitPolicy(NamedTuple):
     """The share of the excess that recomputation removes."""
     offload: bool
     """Whether offload removes the rest."""
+
+
+NO_FITTING = FitPolicy(recompute=0.0, offload=False)
+"""The order may hold more than the limit, and nothing is done about it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pipecompile.ir.plan import RECOMPUTE_ALL, Plan
-from pipecompile.planner.candidate import Candidate, FitPolicy
+from pipecompile.planner.candidate import NO_FITTING, Candidate, FitPolicy
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine
 from pipecompile.planner.evaluation import Decisions, Simulation
@@ -66,7 +66,7 @@ class MemoryFitter:
     def fit(self, plain: Simulation) -> Simulation:
         """Follow the candidate's `fit_policy`. If the limit cannot be met, the result comes as near as it can."""
         given = plain.candidate.fit_policy
-        policy = given or FitPolicy(recompute=0.0, offload=False)
+        policy = given or NO_FITTING
         may_help = policy.recompute or policy.offload
         if plain.stuck or not (self.always_offloaded or (may_help and not plain.fits)):
             return plain

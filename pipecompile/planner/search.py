@@ -16,11 +16,11 @@ from random import Random
 
 import numpy as np
 
-from pipecompile.planner.candidate import ONE_AT_A_TIME, Candidate, PriorityRule, priority_rules
+from pipecompile.planner.candidate import NO_FITTING, ONE_AT_A_TIME, Candidate, PriorityRule, priority_rules
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.cuts import smallest_cuts
 from pipecompile.planner.engine import Engine
-from pipecompile.planner.evaluation import Simulation
+from pipecompile.planner.evaluation import Decisions, Simulation
 from pipecompile.planner.fitting import MemoryFitter
 from pipecompile.planner.moves import Moves
 from pipecompile.planner.problem import FUSED, Partition, Problem
@@ -188,7 +188,7 @@ class Search:
         too_large = sorted(_fastest_of_each(faster, _kind_of_order), key=_time)
 
         fitted: list[Simulation] = []
-        for candidate, least_time in self._worth_fitting(too_large, fitted):
+        for candidate, least_time in self._worth_fitting(too_large, fitted, until):
             for policy in self.constraints.fit_policies:
                 may_go_on = to_beat == math.inf or self._work < until or candidate.budget is None
                 if least_time < to_beat and may_go_on:
@@ -199,19 +199,19 @@ class Search:
         self._update_nearest(fitted)
         return fitted
 
-    def _worth_fitting(self, too_large: list[Simulation], tried: list[Simulation]) -> Iterator[tuple[Candidate, float]]:
+    def _worth_fitting(
+        self, too_large: list[Simulation], tried: list[Simulation], until: float
+    ) -> Iterator[tuple[Candidate, float]]:
         """Candidates, each with a time that it cannot beat. The caller adds to `tried` while it reads them."""
         if not too_large:
             return
+        if self.problem.barrier:
+            yield from self._fastest_rules_to_fit(until=(self._work + until) / 2)
         for start in too_large:
             if self._could_fit(start.candidate.partition):
                 yield start.candidate, start.time
-
-        if self.constraints.schedule == "auto":
-            for partition in filter(self._could_fit, self._starts.even()):
-                budget = self.problem.budget(partition, in_flight=self.problem.ranks)
-                for rule in self._rules[:2]:
-                    yield Candidate(partition, rule, budget), 0.0
+        if not self.problem.barrier:
+            yield from ((candidate, 0.0) for candidate in self._rules_to_fit())
 
         if not any(start.fits for start in tried):  # smaller stages need less at once
             simplest = [start for start in too_large if start.name in (self.constraints.schedule, "1f1b")]
@@ -221,6 +221,22 @@ class Search:
                     if self._could_fit(candidate.partition):
                         yield candidate, 0.0
                 yield finest, 0.0  # if it does not fit either, it shows how much would
+
+    def _rules_to_fit(self) -> Iterator[Candidate]:
+        if self.constraints.schedule == "auto":
+            for partition in filter(self._could_fit, self._starts.even()):
+                budget = self.problem.budget(partition, in_flight=self.problem.ranks)
+                for rule in self._rules[:2]:
+                    yield Candidate(partition, rule, budget)
+
+    def _fastest_rules_to_fit(self, until: float) -> list[tuple[Candidate, float]]:
+        """With a barrier every order has about as much to get rid of, so its time before that predicts the result."""
+        unfitted = []
+        for candidate in self._rules_to_fit():
+            if self._work >= until:
+                break
+            unfitted.append(self._simulate(replace(candidate, fit_policy=NO_FITTING)))
+        return [(start.candidate, start.time) for start in sorted(unfitted, key=_time)]
 
     def _could_fit(self, partition: Partition) -> bool:
         """Whatever is recomputed or offloaded, a stage's backward pass needs all of one micro-batch's activations."""
@@ -260,12 +276,27 @@ class Search:
                 continue
             temperature = 0.02 * idle * (until - self._work) / (until - began)
             acceptable = score + max(temperature, 0.0) * self._random.expovariate(1)
+            if self.problem.barrier and self._seems_worse(candidate, current, acceptable):
+                continue
             moved = self._simulate_within_limit(candidate, worst=acceptable)
             if not moved.stuck and _score(moved) <= acceptable and moved.fits:
                 current, score, idle = moved, _score(moved), _idle_time(moved)
                 if moved.time < best.time * (1 - EQUAL):
                     best = moved
         return best
+
+    def _seems_worse(self, candidate: Candidate, current: Simulation, acceptable: float) -> bool:
+        """With a barrier, neighbours recompute much the same layers. Trying those first spares most of them a fit."""
+        recomputed = current.decisions.recomputed
+        if (
+            recomputed is None
+            or candidate.fit_policy != current.candidate.fit_policy
+            or self._fitter.recomputed is not None
+        ):
+            return False
+        trial = Simulation(self.problem, candidate, self.engine, Decisions(recomputed))
+        self._charge(trial, 1)
+        return trial.stuck or _score(trial) > acceptable
 
     def _simplify(self, best: Simulation, allowed: float, until: float) -> Simulation:
         """Take away memory, and then stages, for as long as the step takes at most `allowed`."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 COPIES = ("offload", "reload")
 
 
-def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None, **_):
+def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None, barrier=False, **_):
     """Takes a plan and the arguments that `plan_layers` made it from. Raises AssertionError if a rule is broken."""
     assert [index for stage in plan.stages for index in stage] == list(range(len(layers))) and all(plan.stages)
     assert len(plan.placement) == len(plan.stages) and set(plan.placement) == set(range(gpus))
@@ -16,6 +16,7 @@ def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None,
     rules = Rules(plan, layers, hardware if isinstance(hardware, (list, tuple)) else [hardware] * gpus)
     rules.check_durations()
     rules.check_turns()
+    rules.check_barrier(barrier)
     peaks = rules.peaks(rules.check_dependencies())
     limits = memory_limit if isinstance(memory_limit, (list, tuple)) else [memory_limit] * gpus
     for rank, peak in enumerate(peaks):
@@ -84,6 +85,14 @@ class Rules:
                 switches[rank // self.spec(rank, "ranks_per_switch", 1), kind] += self.on(rank, [kind])
         for copies in switches.values():
             self._check_apart(sorted(copies, key=span))
+
+    def check_barrier(self, is_needed):
+        """The plan says whether its timeline has every F before every backward task. If so, they do not overlap."""
+        forward = [event for event in self.plan.timeline if event.kind == "F"]
+        backward = [event for event in self.plan.timeline if event.kind in ("B", "W", "BW")]
+        has_barrier = self.place[id(forward[-1])] < self.place[id(backward[0])]
+        assert self.plan.has_barrier == has_barrier and (has_barrier or not is_needed)
+        assert not is_needed or forward[-1].end <= min(event.start for event in backward) + self.slack
 
     def _check_apart(self, events):
         assert all(first.end <= second.start + self.slack for first, second in pairwise(events))
