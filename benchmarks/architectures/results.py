@@ -38,7 +38,8 @@ class Result:
     """The error, or what keeps the model from being pipelined."""
     compared: list[str] = field(default_factory=list)
     """How the comparison departed from a plain eager step, if it did."""
-    eager_modules: list[str] = field(default_factory=list)
+    eager_modules: dict[str, str] = field(default_factory=dict)
+    """Each with the cause."""
     traces: int = 0
     compile_seconds: float = 0.0
     compile_cpu_seconds: float = 0.0

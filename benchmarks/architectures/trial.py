@@ -80,7 +80,7 @@ def _train(result: Result, model: nn.Module, batches: list[Inputs], hardware: st
             actual = {"loss": pipe.step(**batch), **pipe.gradients()}
             joint, count = pipe._session.latest.staged.trace.joint, pipe.plan.microbatches
             result.traces = max(result.traces, pipe._compiler.traces)
-            result.eager_modules = sorted({*result.eager_modules, *(call.module for call in joint.eager.values())})
+            result.eager_modules |= {call.module: call.cause for call in joint.eager.values()}
             if reason := _why_not_split(joint, count):
                 result.outcome, result.detail = Outcome.ONE_MICROBATCH, reason
                 return None

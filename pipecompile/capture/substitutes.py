@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pipecompile.capture.strided_views import as_strided
 from pipecompile.ops.operators import ctc_loss
 
 
@@ -22,6 +23,29 @@ def _masked_select(input: Tensor, mask: Tensor, out: Tensor | None = None) -> An
         return NotImplemented
     values, mask = torch.broadcast_tensors(input, mask)
     return values[mask]
+
+
+def _assign(tensor: Tensor, mask: Any, value: Any) -> Any:
+    """`tensor[mask] = learned_vector` as a `where`, whose derivative need not know how many elements are selected."""
+    if not (
+        isinstance(mask, Tensor) and mask.dtype == torch.bool and isinstance(value, Tensor) and value.requires_grad
+    ):
+        return NotImplemented
+    free = tensor.ndim - mask.ndim
+    is_alike = (value.dtype, value.device, mask.device) == (tensor.dtype, tensor.device, tensor.device)
+    if value.ndim > free or not is_alike or mask.shape != tensor.shape[: mask.ndim]:
+        return NotImplemented
+    tensor.copy_(torch.where(mask[(..., *[None] * free)], value, tensor))
+    return None
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, out: Tensor | None = None) -> Any:
+    """Broadcast and gather, since the function's own broadcast would fix all sizes."""
+    if dim is None or out is not None or input.ndim != indices.ndim or not input.ndim:
+        return NotImplemented
+    sizes = [other if size == 1 else size for size, other in zip(input.shape, indices.shape, strict=True)]
+    sizes[dim] = -1
+    return input.expand(sizes).gather(dim, indices.expand(sizes) % input.shape[dim])
 
 
 def _ctc_loss(
@@ -129,6 +153,11 @@ def _widened(tensor: Tensor) -> Tensor:
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.masked_select: _masked_select,
     Tensor.masked_select: _masked_select,
+    Tensor.__setitem__: _assign,
+    torch.take_along_dim: _take_along_dim,
+    Tensor.take_along_dim: _take_along_dim,
+    torch.as_strided: as_strided,
+    Tensor.as_strided: as_strided,
     F.ctc_loss: _ctc_loss,
     F.affine_grid: _affine_grid,
     F.embedding_bag: _embedding_bag,
