@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from tests.support.custom_gradients import Reverse, Round, hooked
-from tests.support.eager import assert_step_matches, check, compile_with_reference
+from tests.support.eager import assert_mixing_step_matches, assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, mlp, rows
 from tests.support.sweeps import cases
 
@@ -85,8 +85,7 @@ def test_a_hook_that_needs_the_whole_batchs_gradient(on_parameter):
     pipe, reference = compile_with_reference(model, 3)
     for each in (model, reference) if on_parameter else ():
         each.b.weight.register_hook(normalize)
-    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
-        assert_step_matches(pipe, reference, rows())
+    assert_mixing_step_matches(pipe, reference, rows())
 
 
 @pytest.mark.parametrize(
@@ -101,8 +100,7 @@ def test_hooks_without_a_python_frame_of_their_own_are_checked_too(hook):
     pipe, reference = compile_with_reference(model := mlp(), 2)
     for each in (model, reference):
         each.b.weight.register_hook(hook)
-    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
-        assert_step_matches(pipe, reference, rows())
+    assert_mixing_step_matches(pipe, reference, rows())
 
 
 @pytest.mark.parametrize("reentrant", [pytest.param(False, marks=pytest.mark.slow), True])
@@ -129,8 +127,7 @@ def test_backward_code_that_reaches_a_parameter_through_a_list_sees_it_train(ree
 @pytest.mark.slow
 def test_a_derivative_that_packs_the_gradient_with_other_values():
     model = around(lambda net, h: h @ torch.matrix_exp(net.w), w=nn.Parameter(torch.randn(WIDTH, WIDTH) / 3))
-    with pytest.warns(pipecompile.PipeCompileWarning, match="matrix_exp"):
-        assert_step_matches(*compile_with_reference(model, 2), rows())
+    assert_mixing_step_matches(*compile_with_reference(model, 2), rows(), match="matrix_exp")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Batch norm, buffers that follow the rows, and sorted tokens. test_coupled_losses.py has the losses that mix rows."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,14 @@ from torch import nn
 
 import pipecompile
 from pipecompile import PipeCompileWarning
-from tests.support.eager import assert_loop_matches, assert_step_matches, check, compile_with_reference, gradients_of
+from tests.support.eager import (
+    assert_loop_matches,
+    assert_mixing_step_matches,
+    assert_step_matches,
+    check,
+    compile_with_reference,
+    gradients_of,
+)
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import sweep
 
@@ -104,8 +110,4 @@ def test_sorting_tokens_and_putting_them_back_is_exact():
     ids=["a place as a number", "two orders", "put back unsorted", "the groups' sizes"],
 )
 def test_any_other_use_of_a_sort_mixes_rows(middle):
-    pipe, reference = compile_with_reference(around(middle), 2)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*most of the model runs on the whole batch")
-        assert_step_matches(pipe, reference, rows())
-    assert "may mix the rows of the batch" in str(pipe.report())
+    assert_mixing_step_matches(*compile_with_reference(around(middle), 2), rows(), match="may mix")

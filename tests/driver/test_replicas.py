@@ -20,7 +20,7 @@ from tests.support.eager import (
     eager_loop,
     gradients_of,
 )
-from tests.support.models import WIDTH, Net, Tangle, TiedLM, around, mlp, rows, tangled_batch, text
+from tests.support.models import WIDTH, Tangle, TiedLM, around, mlp, rows, tangled_batch, text
 from tests.support.zoo import ZOO
 
 
@@ -120,8 +120,9 @@ def test_batch_norm_keeps_the_whole_batchs_running_statistics_in_every_replica()
     torch.testing.assert_close(pipe.eval()(x), whole.eval()(x))
 
 
-def test_rows_that_interact_stay_in_one_replica_by_default():
-    model = Net(lambda net, x: (net.chain(x) @ net.a(x).T).log_softmax(1).diagonal().mean())
+def test_rows_that_cannot_be_split_stay_in_one_replica(monkeypatch):
+    monkeypatch.setattr("pipecompile.passes.microbatch.split_batch.MOST_COUPLED_WEIGHTS", 10)
+    model = around(lambda net, h: h - h.mean(0))
     pipe, reference = compile_with_reference(model, 4, replicas=2)
     optimizers = [
         pipe.optimizer(torch.optim.SGD(model.parameters(), 0.1)),

@@ -1,5 +1,7 @@
 """The loss of a split batch is the whole batch's, however its terms are counted."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,14 +108,13 @@ def test_exact_in_microbatches(name):
 
 
 @pytest.mark.parametrize("name", sweep(NOT_A_SUM_OVER_ROWS, lambda name: name in QUICK_NOT_A_SUM))
-def test_exact_in_one_microbatch_with_a_warning(name):
+def test_exact_with_a_coupled_part(name):
     loss_fn = NOT_A_SUM_OVER_ROWS[name]
     pipe, reference = compile_with_reference(Net(Net.chain), 3, loss_fn=loss_fn, batch_axes={"inputs": 0})
-    with pytest.warns(pipecompile.PipeCompileWarning, match=r"test_losses.py:\d+ may mix") as caught:
-        for _ in range(2):
-            assert_step_matches(pipe, reference, rows(7, 3), target=labels(), loss_fn=loss_fn)
-    assert len(caught) == 1
-    assert pipe.plan.microbatches == 1
+    for _ in range(2):
+        assert_step_matches(pipe, reference, rows(7, 3), target=labels(), loss_fn=loss_fn)
+    assert re.search(r"test_losses.py:\d+ may mix", pipe.report_data()["coupled"])
+    assert pipe.plan.microbatches > 1
 
 
 def test_a_count_of_microbatches_is_refused_where_the_code_fixes_the_rows():

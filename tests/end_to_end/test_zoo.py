@@ -9,11 +9,16 @@ import transformers
 
 import pipecompile
 from tests.support.architectures import DenseNet, Recurrent, Translator, UNet
-from tests.support.eager import assert_loop_matches, assert_step_matches, compile_with_reference
+from tests.support.eager import (
+    assert_loop_matches,
+    assert_same_tensors,
+    assert_step_matches,
+    compile_with_reference,
+    gradients_of,
+)
 from tests.support.zoo import ZOO, causal_inputs
 
-LOOPED = ["resnet", "clip"]
-QUICK = ["llama", "mixtral", "t5", "vit"]
+QUICK = ["clip", "llama", "mixtral", "t5", "vit"]
 SMALLER = [("gpt2", 1), ("bert", 2)]
 SHALLOW = {
     "mamba2": {"num_hidden_layers": 1},
@@ -21,6 +26,7 @@ SHALLOW = {
     "t5": {"num_layers": 2},
     "whisper": {},
     "convnext": {},
+    "clip": {},
 }
 """To save time. `python -m benchmarks.zoo` checks all of them at their full depth."""
 
@@ -29,7 +35,7 @@ def on_four_ranks(name):
     return pytest.param(name, 4, marks=[] if name in QUICK else [pytest.mark.slow])
 
 
-@pytest.mark.parametrize(("name", "gpus"), [*(on_four_ranks(name) for name in ZOO if name not in LOOPED), *SMALLER])
+@pytest.mark.parametrize(("name", "gpus"), [*(on_four_ranks(name) for name in ZOO if name != "resnet"), *SMALLER])
 def test_loss_and_gradients_are_eagers(name, gpus):
     model, inputs = ZOO[name](**SHALLOW.get(name, {"num_hidden_layers": 2}))
     pipe, reference = compile_with_reference(model, gpus, microbatches=3)
@@ -38,12 +44,29 @@ def test_loss_and_gradients_are_eagers(name, gpus):
     assert_step_matches(pipe, reference, **ZOO[name](batch=5, seq=12)[1])
 
 
-@pytest.mark.parametrize("name", LOOPED)
-def test_models_with_a_cross_sample_dependency_follow_an_eager_loop(name):
-    model, inputs = ZOO[name](batch=8)
+@pytest.mark.parametrize("is_padded", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("coupled_losses", ["exact", pytest.param("per_microbatch", marks=pytest.mark.slow)])
+def test_a_balance_loss(coupled_losses, is_padded):
+    options = {"output_router_logits": True, "router_aux_loss_coef": 1.0, "num_hidden_layers": 2}
+    model, inputs = ZOO["mixtral"](batch=8, **options)
+    inputs = {name: tensor for name, tensor in inputs.items() if is_padded or name != "attention_mask"}
+    pipe, reference = compile_with_reference(model, 2, microbatches=4, coupled_losses=coupled_losses, hardware="a100")
+    loss, output = pipe.step(**inputs), reference(**inputs)
+    expected = output.loss
+    if coupled_losses == "per_microbatch":
+        parts = [{name: tensor[row : row + 2] for name, tensor in inputs.items()} for row in range(0, 8, 2)]
+        expected = expected - output.aux_loss + sum(reference(**part).aux_loss for part in parts) / 4
+    expected.backward()
+    torch.testing.assert_close(loss, expected.detach().cpu())
+    assert_same_tensors(pipe.gradients(), gradients_of(reference))
+    assert pipe.plan.microbatches == 4
+
+
+def test_batch_norm_follows_an_eager_loop():
+    model, inputs = ZOO["resnet"](batch=8)
     pipe, reference = compile_with_reference(model, 4, microbatches=2)
-    with pytest.warns(pipecompile.PipeCompileWarning, match=r"\.py:\d+\)? (may mix|mixes) the rows") as caught:
-        for batch in (inputs, ZOO[name](batch=11, seq=12)[1]):
+    with pytest.warns(pipecompile.PipeCompileWarning, match=r"\.py:\d+\)? mixes the rows") as caught:
+        for batch in (inputs, ZOO["resnet"](batch=11, seq=12)[1]):
             assert_loop_matches(pipe, reference, **batch)
     assert len(caught) == 1
 

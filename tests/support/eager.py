@@ -1,6 +1,8 @@
 """Compare a pipeline with the unsplit model."""
 
 import copy
+import re
+import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -44,6 +46,16 @@ def assert_step_matches(pipe, reference, *args, loss_fn=None, tolerance=TOLERANC
     expected = eager_step(reference, *args, loss_fn=loss_fn, **kwargs)
     torch.testing.assert_close(loss, expected.cpu(), rtol=tolerance, atol=0)
     assert_same_tensors(pipe.gradients(), gradients_of(reference), tolerance)
+
+
+def assert_mixing_step_matches(pipe, reference, *args, match="", **kwargs):
+    """The rows are found to mix, and the step is exact: by a coupled part, or else unsplit and with a warning."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", pipecompile.PipeCompileWarning)
+        assert_step_matches(pipe, reference, *args, **kwargs)
+    report, told = pipe.report_data(), " ".join(str(warning.message) for warning in caught)
+    assert report["coupled"] or (pipe.plan.microbatches == 1 and "one micro-batch" in told)
+    assert re.search(match, report["coupled"] or told)
 
 
 def compile_with_reference(model, gpus, **options):

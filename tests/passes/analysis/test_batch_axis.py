@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import pipecompile
-from tests.support.eager import assert_step_matches, check, compile_with_reference
+from tests.support.eager import assert_mixing_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import sweep
 
@@ -119,8 +118,7 @@ def test_rows_apart(name):
 @pytest.mark.parametrize("name", sweep(MIXED, lambda name: name in QUICK_MIXED))
 def test_rows_mixed(name):
     pipe, reference = compile_with_reference(around(lambda net, h: MIXED[name](h)), 3, batch_axes={"inputs": 0})
-    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
-        assert_step_matches(pipe, reference, rows(8, 8))
+    assert_mixing_step_matches(pipe, reference, rows(8, 8))
 
 
 def hooked_when_flat(h, hook):
@@ -134,8 +132,7 @@ def test_a_hook_that_takes_the_length_for_the_rows_mixes_them():
     model = around(
         lambda net, h: hooked_when_flat(h, lambda gradient: gradient.view(-1, h.shape[1], WIDTH).flip(1).flatten(0, 1))
     )
-    with pytest.warns(pipecompile.PipeCompileWarning, match="reshape at .*one micro-batch"):
-        assert_step_matches(*compile_with_reference(model, 2), rows(6, 5))
+    assert_mixing_step_matches(*compile_with_reference(model, 2), rows(6, 5), match="reshape at")
 
 
 def test_a_hook_that_leaves_the_flat_dimension_alone_is_split():
@@ -225,8 +222,7 @@ def ending_in(loss):
 
 @pytest.mark.parametrize("name", BACKWARD_MIXES)
 def test_backward_code_that_pairs_two_orders_of_the_rows_mixes_them(name):
-    with pytest.warns(pipecompile.PipeCompileWarning, match="one micro-batch"):
-        assert_step_matches(*compile_with_reference(ending_in(BACKWARD_MIXES[name]), 2), rows(6, 5))
+    assert_mixing_step_matches(*compile_with_reference(ending_in(BACKWARD_MIXES[name]), 2), rows(6, 5))
 
 
 @pytest.mark.parametrize("name", BACKWARD_KEEPS_APART)
@@ -246,15 +242,12 @@ def test_a_module_that_runs_eagerly_gets_no_gradient_in_another_order():
         flat.register_hook(lambda gradient: by_length(h) * 2)
         return flat.mean()
 
-    with pytest.warns(pipecompile.PipeCompileWarning) as caught:
-        assert_step_matches(*compile_with_reference(Net(loss, eager=Untraceable()), 2), rows(6, 5))
-    assert any("one micro-batch" in str(warning.message) for warning in caught)
+    assert_mixing_step_matches(*compile_with_reference(Net(loss, eager=Untraceable()), 2), rows(6, 5))
 
 
 def test_a_learned_table_per_row_is_not_split():
     model = around(lambda net, h: h + net.table[: h.shape[0]], table=nn.Parameter(torch.randn(20, WIDTH)))
-    with pytest.warns(pipecompile.PipeCompileWarning, match="slice at"):
-        assert_step_matches(*compile_with_reference(model, 2), rows())
+    assert_mixing_step_matches(*compile_with_reference(model, 2), rows(), match="slice at")
 
 
 def test_a_vector_that_happens_to_be_as_long_as_the_batch():
