@@ -28,6 +28,7 @@ from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.codegen.fusion import block_specs
 from pipecompile.codegen.outline import outline_blocks
 from pipecompile.codegen.stage_code import stage_sources
+from pipecompile.compiler.barriers import strategy_for
 from pipecompile.compiler.cost_model import microbatch_sizes, preparing_planner
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
 from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatches, planned_microbatches
@@ -106,12 +107,13 @@ class Compiler:
         check_local_terms(trace, batch, count * replicas.working, read)
         sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
         if training and self._options.memory_limit is not None:
-            for risk in strategy.memory_risks(sizes, masks=len(trace.kept_masks)):
+            held = 0 if trace.joint.coupled is None else count
+            for risk in strategy.memory_risks(sizes, masks=len(trace.kept_masks), held=held):
                 self._warn_once(risk)
 
         # 4 and 5: cut and generate, once for each trace.
         if cached.staged is None:
-            cached.staged = self._cut(trace, training, strategy, sizes)
+            cached.staged = self._cut(trace, training, self._reordered(strategy, trace, replicas), sizes)
 
         # 6: each rank's program, once for each number of micro-batches.
         if (count, replicas) not in cached.executables:
@@ -154,6 +156,13 @@ class Compiler:
             lambda: choose_strategy(joint, count, model, self._options, cluster.device, cluster.threads)
         )
         return replace(strategy, was_count_fixed=count is not None, masks=len(trace.kept_masks))
+
+    @without_gc()
+    def _reordered(self, strategy: Strategy, trace: Trace, replicas: Replicas) -> Strategy:
+        """Step 3 for a later trace, which may have a coupled loss where the planned one had none, or the reverse."""
+        joint = replace(trace.joint, sizes=sizes_for_replica(trace.joint.sizes, replicas.working))
+        model, device = self._model_and_loss.model, self._cluster.device
+        return strategy_for(joint, strategy, model, self._options, device, self._warn_once)
 
     @without_gc()
     def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes) -> Staged:

@@ -82,7 +82,7 @@ def bottleneck(plan: Plan, simulation: Simulation, busy: Sequence[float]) -> tup
     return rank, f"waiting {waits} and for the pipeline to fill and drain, with {microbatches}. {load}."
 
 
-def equal_cuts(plan: Plan, training: bool) -> Baseline:
+def equal_cuts(plan: Plan, training: bool, barrier: bool) -> Baseline:
     """Simulate the baseline. If it fits only with everything recomputed, it recomputes, as its users would."""
     ranks, count = plan.ranks, plan.microbatches
     problem = Problem(plan.layers, unlimited(plan.hardware), count, plan.ties)
@@ -94,9 +94,7 @@ def equal_cuts(plan: Plan, training: bool) -> Baseline:
 
     def baseline(recomputes: bool) -> Baseline:
         levels = [RECOMPUTE_ALL] * len(plan.layers) if recomputes else []
-        other = replay(problem, partition, orders, "1f1b", levels)
-        if not training:
-            other = adapted(other, count, training)
+        other = adapted(replay(problem, partition, orders, "1f1b", levels), count, training, barrier)
         fits = all(peak <= device.memory for peak, device in zip(other.peak_memory, plan.hardware, strict=True))
         return Baseline(other.step_time, max(other.peak_memory), recomputes, fits)
 

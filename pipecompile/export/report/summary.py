@@ -131,7 +131,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
     plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
     joint = staged.trace.joint
     simulation, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
-    baseline = equal_cuts(plan, staged.training)
+    baseline = equal_cuts(plan, staged.training, barrier=staged.trace.joint.coupled is not None)
     busiest, reason = bottleneck(plan, simulation, busy)
     nodes = [node for stage in staged.stages for node in stage.nodes()]
     users = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE)
