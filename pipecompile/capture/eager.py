@@ -36,6 +36,7 @@ from pipecompile.ops.eager import device_type_of, fresh_generator
 
 _Stripped = Collection[tuple[int, str]]
 """The attributes to leave out of a copy, by the id of their module and their name."""
+_RECURRENT = (nn.RNN, nn.LSTM, nn.GRU)
 
 
 class _Alias(NamedTuple):
@@ -139,6 +140,7 @@ class EagerModules:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise CannotRunEagerlyError(f"it or its arguments cannot be copied to a rank ({error})") from None
         operands = [fakes.swap(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        module = self._modules[name]
         device, has_grad_mode = device_type_of(operands), torch.is_grad_enabled()
         described = EagerCall(
             module=name,
@@ -148,6 +150,7 @@ class EagerModules:
             is_weight=tuple(map(self._is_weight, operands)),
             has_grad_mode=has_grad_mode,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+            keeps_rows_apart=type(module) in _RECURRENT and self._own_forwards[id(module)] is None,
             globals=_globals_read_by(structure, fakes),
             process=os.getpid(),
         )

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-import os
 from collections.abc import Callable, Iterator
-from functools import cache
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
@@ -51,8 +48,6 @@ def fixed_microbatches(
             warn(cost)
     reason = joint.unsplittable or (joint.cross_sample and joint.cross_sample.reason)
     if reason is None:
-        if training and joint.eager and is_split:
-            _note_trust(next(iter(joint.eager.values())).module, unsplit)
         return asked
     if not is_split or not training or trace.selects_too_few:
         return 1
@@ -110,17 +105,6 @@ def planned_microbatches(strategy: Strategy, rows: int, ranks: int) -> int:
     if strategy.was_count_fixed or had_too_few_rows:
         count = max(count, usual_microbatches(rows, ranks))
     return min(count, rows)
-
-
-@cache
-def _note_trust(module: str, unsplit: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        logging.getLogger("pipecompile").warning(
-            "pipecompile: %s runs eagerly, on one micro-batch at a time. A probe found that it keeps the rows apart; "
-            "if it ever mixes them, pass %s.",
-            module,
-            unsplit,
-        )
 
 
 def check_local_terms(trace: Trace, batch: Batch, count: int, read: Reader) -> None:

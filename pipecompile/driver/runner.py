@@ -17,16 +17,17 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.driver import agreement
 from pipecompile.driver.connections import Connections
 from pipecompile.driver.coupled import CoupledStep
+from pipecompile.driver.eager_modules import EagerChecks
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
 from pipecompile.driver.outputs import merged_outputs
 from pipecompile.driver.precompile import Precompiler
 from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.weights import Weights
-from pipecompile.errors import CaptureError, PipeCompileError, RankError
+from pipecompile.errors import CaptureError, PipeCompileError, PipeCompileWarning, RankError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.eager import EagerCall, Seeds
-from pipecompile.ir.graph import LOSS_GRADIENT, ctx_key, is_eager
+from pipecompile.ir.eager import Seeds
+from pipecompile.ir.graph import LOSS_GRADIENT
 from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.context import Handed, check_shared
@@ -48,7 +49,7 @@ class Runner:
         self.steps = 0
         """Calls so far, which seed the generators that the model has not been seen to use."""
         self._precompiler = Precompiler(cluster)
-        self._adopted: Executable | None = None
+        self._eager_checks = EagerChecks(cluster)
         self._index_checks: dict[int, IndexCheck] = {}
         self._connections = Connections(weights, gradients, cluster)
 
@@ -70,11 +71,14 @@ class Runner:
             for rank, outcome in enumerate(outcomes):
                 for name, results in outcome.shared.items():
                     check_shared(trace.joint.eager[name], results, outcomes[rank % depth].shared[name])
-        except (RankError, CaptureError):
+            self._eager_checks.check(executable, batch.sizes, seeds)
+        except (RankError, CaptureError, PipeCompileWarning) as error:
             with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
                 self._cluster.call(Rank.undo, lambda rank: (step, training))
             if training:
                 self._gradients.forget()
+            if isinstance(error, RankError):
+                self._eager_checks.explain(error, executable, batch.sizes, seeds)
             raise
         self._gradients.added_by(executable)
         self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using(Op.UPDATE).items()})
@@ -121,7 +125,7 @@ class Runner:
         depth = executable.plan.ranks
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
-        self._adopt_eager_modules(executable)
+        self._eager_checks.adopt(executable)
         readers = executable.ranks_using(Op.INPUT)
         sizes = _step_sizes(batch)
         self._precompiler.prepare(executable, key, sizes)
@@ -136,18 +140,6 @@ class Runner:
             return Share(key, mine, sizes, rows, trimmed)
 
         return share
-
-    def _adopt_eager_modules(self, executable: Executable) -> None:
-        """Send each rank the modules that it runs eagerly, unless it has those of this executable."""
-        calls, plan = executable.staged.trace.joint.eager, executable.plan
-        if not calls or executable is self._adopted:
-            return
-        by_rank: list[dict[str, EagerCall]] = [{} for _ in range(plan.ranks)]
-        for stage, rank in zip(executable.staged.stages, plan.placement, strict=True):
-            for node in filter(is_eager, stage.nodes()):
-                by_rank[rank][ctx_key(node)] = calls[ctx_key(node)]
-        self._cluster.call(Rank.adopt_modules, lambda rank: (by_rank[rank % plan.ranks],))
-        self._adopted = executable
 
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]

@@ -18,6 +18,13 @@ class Seeds(NamedTuple):
     numpy: int = 0
 
 
+class RowAxes(NamedTuple):
+    """For each operand and each result of a call, the axis that holds its rows, if any does."""
+
+    operands: tuple[int | None, ...]
+    results: tuple[int | None, ...]
+
+
 @dataclass(frozen=True)
 class EagerCall:
     """`ctx.eager(name, operands, shapes)` gives the leaves of `results`, and then the operands that are `written`."""
@@ -43,6 +50,11 @@ class EagerCall:
     draws_for_batch: bool = False
     """Its random numbers are for all rows alike, so every micro-batch must get the same."""
     mixes_rows: bool = False
+    """The probe has seen it do so."""
+    keeps_rows_apart: bool = False
+    """Its class guarantees that a probe which finds no mixing holds for all values."""
+    row_axes: RowAxes | None = None
+    """Set, on the ranks, for a call that each step checks against the whole batch."""
     shares_results: bool = True
     """Whether those of its results that have no rows are the same for every micro-batch."""
     shared: tuple[int, ...] = ()
@@ -51,3 +63,8 @@ class EagerCall:
     """The user's globals and class attributes that it reads, as (owner, name, value). A worker's import lacks them."""
     process: int = 0
     """The id of the process that traced it."""
+
+    @property
+    def trained(self) -> list[int]:
+        """The indices of the operands that need a gradient."""
+        return [index for index, needs in enumerate(self.needs_gradient) if needs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import pickle
 import random
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -81,14 +82,19 @@ def backward(
     call: EagerCall, operands: Sequence[Any], gradients: Sequence[Tensor | None], optional: Container[int]
 ) -> list[Tensor | None]:
     """Run the module again, under autograd. An operand that it did not use gets zeros, or None if it is `optional`."""
-    run = run_module(call, operands)
+    return differentiate(call, run_module(call, operands), gradients, optional)
+
+
+def differentiate(
+    call: EagerCall, run: ModuleRun, gradients: Sequence[Tensor | None], optional: Container[int]
+) -> list[Tensor | None]:
     roots: dict[Tensor, Tensor] = {}
     for result, gradient in zip(results_of(run, call.written), gradients, strict=True):
         if gradient is not None and result.requires_grad:
             roots[result] = roots[result] + gradient if result in roots else gradient
     torch.autograd.backward(list(roots), list(roots.values()))
 
-    wanted = [operand for operand, needs in zip(run.operands, call.needs_gradient, strict=True) if needs]
+    wanted = [run.operands[index] for index in call.trained]
     found: list[Tensor | None] = []
     for index, operand in enumerate(wanted):
         if operand.grad is not None:
@@ -191,6 +197,16 @@ def seeded(seeds: Seeds, device: torch.device, *salt: int) -> Iterator[None]:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+def generator_states(device: torch.device) -> dict[str, Any]:
+    """By the fields of `Seeds`."""
+    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    return {
+        "torch": (torch.get_rng_state().tolist(), on_gpu),
+        "python": random.getstate(),
+        "numpy": pickle.dumps(np.random.get_state()),
+    }
 
 
 def seed_torch(seed: int, device: torch.device, *salt: int) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ops import eager
+from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.host_memory import HostMemory, OffloadedBuffer
 from pipecompile.runtime.state import State
 
@@ -47,6 +48,7 @@ class StepData:
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    eager_log: EagerLog = field(default_factory=EagerLog)
     prepared: dict[str, BatchRows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
@@ -178,16 +180,18 @@ class Context:
     def eager(self, name: str, operands: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         call = self._step.eager[name]
         with self._seeded_for(name):
-            results = eager.forward(call, operands, shapes)
+            results = self._step.eager_log.forward(name, call, self._rows.start, operands, shapes)
         shared = [results[index] for index in call.shared] if len(self._rows) < self._step.rows else []
-        check_shared(call, shared, self._step.shared.setdefault(name, shared))
+        if not self._step.eager_log.errors:
+            check_shared(call, shared, self._step.shared.setdefault(name, shared))
         return results
 
     def eager_backward(
         self, name: str, operands: Sequence[Any], gradients: Sequence[Tensor | None], optional: Sequence[int] = ()
     ) -> list[Tensor | None]:
+        call = self._step.eager[name]
         with self._seeded_for(name):
-            return eager.backward(self._step.eager[name], operands, gradients, optional)
+            return self._step.eager_log.backward(name, call, self._rows.start, operands, gradients, optional)
 
     def _seeded_for(self, name: str) -> AbstractContextManager[None]:
         call = self._step.eager[name]

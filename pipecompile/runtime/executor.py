@@ -58,6 +58,8 @@ class Executor:
         self._contexts: dict[tuple[int, int | None], Context] = {}
         self._posted: dict[tuple[str, int], list[tuple[Tensor, Wait]]] = {}
         self._failure: TaskError | None = None
+        self._held_back: TaskError | None = None
+        """An eager module's error, after which the tasks go on. See `EagerLog`."""
         self._thread = threading.get_ident()
         self._parts: Iterator[None] | None = None
         """The rest of a program that has paused."""
@@ -83,10 +85,11 @@ class Executor:
             self._parts = self._parts or self._loaded.step(self)  # one without pauses runs to its end here
             has_ended = self._parts is None or next(self._parts, _END) is _END
         finally:
-            if has_ended or self._failure is not None:
+            failure = self._held_back or self._failure
+            if has_ended or failure is not None:
                 self.abandon()
-        if self._failure is not None:
-            raise self._failure
+        if failure is not None:
+            raise failure
         return has_ended
 
     def abandon(self) -> None:
@@ -193,6 +196,9 @@ class Executor:
             action(self._context(task.stage, task.microbatch))
         except Exception as error:
             self._fail(task, error)
+        if self._held_back is None and (errors := self.data.eager_log.errors):
+            self._held_back = TaskError(task)
+            self._held_back.__cause__ = next(iter(errors.values()))
 
     def _fail(self, task: Compute, error: Exception) -> None:
         if self._failure is None:

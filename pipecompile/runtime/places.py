@@ -24,8 +24,8 @@ _LAYER = "<layer>"
 def model_line(stack: Stack) -> str | None:
     """The module, file and line that the running stage code comes from, and on a further line its source."""
     stages = [at for at, (frame, _) in enumerate(stack) if _is_stage_code(frame)]
-    if not stages:
-        return None
+    if not stages:  # the traceback of an eager module's error that was held back starts below the stage
+        return user_line(stack) if stack and _file(stack[0][0]) == "eager_log.py" else None
     frame, number = stack[stages[-1]]
     lines = linecache.getlines(frame.f_code.co_filename)
     if "ctx.eager" in "".join(lines[number - 1 : number]):  # the module's own code runs

@@ -18,6 +18,7 @@ from pipecompile.ir.shards import WeightShard
 from pipecompile.ops.eager import adopt_globals
 from pipecompile.runtime.context import BatchRows, Handed, StepData
 from pipecompile.runtime.deferred import DeferredTensor
+from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
@@ -77,7 +78,9 @@ class Rank:
         self._host = HostMemory(device)
         self._programs: dict[int, LoadedProgram] = {}
         self.optimizers: dict[int, OptimizerShard] = {}
-        self._eager: Mapping[str, EagerCall] = {}
+        self.eager_calls: Mapping[str, EagerCall] = {}
+        self.eager_log = EagerLog()
+        """The latest step's, until the driver has had it checked."""
         self._replaced: dict[int, dict[str, Tensor]] = {}
         """The buffers from before the latest step, under its number."""
         self._step = 0
@@ -146,7 +149,7 @@ class Rank:
 
     def adopt_modules(self, calls: Mapping[str, EagerCall]) -> None:
         """Before another program runs: a worker has one copy of each of the script's classes, and of their globals."""
-        self._eager = calls
+        self.eager_calls = calls
         for call in calls.values():
             adopt_globals(call)
 
@@ -208,6 +211,7 @@ class Rank:
                 failure = error
             peak, stopwatch = gauge.peak, Stopwatch(state.device)
             self._run_through(share, handed, stopwatch)
+        self.eager_log = EagerLog()
         if failure is not None:
             raise failure
         return stopwatch.spans(), peak
@@ -224,8 +228,9 @@ class Rank:
             program, rows = loaded.program, share.sizes["batch"]
             assert isinstance(rows, int)
             data = StepData(
-                self.state, self._host, loaded.constants, {}, rows, seeds, self._eager, program.gradient_dtypes
+                self.state, self._host, loaded.constants, {}, rows, seeds, self.eager_calls, program.gradient_dtypes
             )
+            self.eager_log = data.eager_log
             self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
             return {
@@ -241,7 +246,7 @@ class Rank:
             with (
                 torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
                 heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
-                nullcontext() if self._eager else without_autograd(),
+                nullcontext() if self.eager_calls else without_autograd(),
             ):
                 has_ended = self._executor.advance(inputs, handed)
             if device.type == "cuda":

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import sympy
 import torch
 from torch import Tensor, nn
@@ -61,9 +58,9 @@ def observe_effects(
     outside = Snapshot({"its code": sample.call.call.references})
     try:
         with sample.seeded(), FlopCounterMode(display=False) as counter:
-            before = _generator_states(sample.device)
+            before = eager.generator_states(sample.device)
             run = eager.run_module(sample.call, sample.values, watch_attributes)
-            after = _generator_states(sample.device)
+            after = eager.generator_states(sample.device)
     except Exception as error:
         if lacks_attributes:
             raise CannotRunEagerlyError(f"{_CARRIES_STATE} ({error})") from error
@@ -133,13 +130,3 @@ def _scaled_flops(sample: Sample, counted: int) -> sympy.Expr:
     numels = [sympy.prod(shape) for shape in sample.shapes if row_axes(shape)]
     largest = max(numels, key=sample.size, default=sympy.S.One)
     return counted // max(sample.size(largest), 1) * largest
-
-
-def _generator_states(device: torch.device) -> dict[str, Any]:
-    """By the fields of `Seeds`."""
-    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
-    return {
-        "torch": (torch.get_rng_state().tolist(), on_gpu),
-        "python": random.getstate(),
-        "numpy": pickle.dumps(np.random.get_state()),
-    }

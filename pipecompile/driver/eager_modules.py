@@ -1,0 +1,149 @@
+"""Give the ranks the modules that they run eagerly, and have each step's calls checked against the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Node
+
+from pipecompile.compiler.executable import Executable
+from pipecompile.errors import CaptureError, PipeCompileError, RankError, warn
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.eager import EagerCall, RowAxes, Seeds
+from pipecompile.ir.graph import TensorType, ctx_key, is_eager, result_types, tensor_type
+from pipecompile.ir.sizes import Sizes, concrete, has_rows
+from pipecompile.launch.cluster import Cluster
+from pipecompile.runtime.eager_commands import check_eager_calls, failed_eager_call, logged_eager_calls
+from pipecompile.runtime.joined_call import Finding
+from pipecompile.runtime.rank import Rank
+
+_TOO_LARGE = Finding("its arguments are too large to be collected from several replicas", mixes_rows=False)
+
+
+class EagerChecks:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._adopted: Executable | None = None
+        self._checked: dict[str, Node] = {}
+        """The calls of that executable that are checked, by name, in the model's order."""
+        self._given_up: set[str] = set()
+        """The modules of which a warning has said that they cannot be checked."""
+
+    def adopt(self, executable: Executable) -> None:
+        """Send each rank the modules that it runs eagerly, unless it has those of this executable."""
+        if executable is self._adopted:
+            return
+        calls, plan = executable.staged.trace.joint.eager, executable.plan
+        self._adopted, self._checked = None, {}
+        by_rank: list[dict[str, EagerCall]] = [{} for _ in range(plan.ranks)]
+        for node, position in _eager_nodes(executable):
+            name = ctx_key(node)
+            if Op(node.target) is Op.EAGER and self._needs_check(executable, calls[name], _row_axes(node)):
+                self._checked[name] = node
+                by_rank[position][name] = replace(calls[name], row_axes=_row_axes(node))
+            else:
+                by_rank[position].setdefault(name, calls[name])
+        if calls:
+            self._cluster.call(Rank.adopt_modules, lambda rank: (by_rank[rank % plan.ranks],))
+        self._adopted = executable
+
+    def check(self, executable: Executable, sizes: Sizes, seeds: Seeds) -> None:
+        """After a step. Raises CaptureError if a module has mixed rows, and warns if one cannot be checked."""
+        if not self._checked:
+            return
+        findings = self._findings(executable, self._checked, sizes, seeds)
+        for name, finding in findings.items():
+            if finding.mixes_rows:
+                raise _mixing_error(executable, name, finding)
+        for name, finding in findings.items():
+            call = executable.staged.trace.joint.eager[name]
+            if call.module not in self._given_up:
+                warn(
+                    f"{call.module} runs eagerly, as {call.cause}, and may mix the rows of the batch. That cannot be "
+                    f"checked, since {finding.text}. If it does, pass {_unsplit(executable)}."
+                )
+                self._given_up.add(call.module)
+                self._adopted = None
+
+    def explain(self, error: RankError, executable: Executable, sizes: Sizes, seeds: Seeds) -> None:
+        """After a failed step. Raises CaptureError if a module failed only because it lacked the other rows."""
+        findings = {}
+        with suppress(PipeCompileError):  # after a fatal error there are no ranks left to ask
+            if self._checked:
+                name = self._cluster.call(failed_eager_call, lambda rank: ())[error.rank]
+                findings = self._findings(executable, [] if name is None else [name], sizes, seeds)
+        for name, finding in findings.items():
+            if finding.mixes_rows:
+                raise _mixing_error(executable, name, finding) from error
+
+    def _needs_check(self, executable: Executable, call: EagerCall, axes: RowAxes) -> bool:
+        """A module that is known to mix rows gets a part of the batch only where the user has accepted that."""
+        is_split = executable.plan.microbatches * executable.replicas.working > 1
+        sees_rows = any(axis is not None for axis in (*axes.operands, *axes.results))
+        return (
+            is_split and sees_rows and not (call.mixes_rows or call.keeps_rows_apart or call.module in self._given_up)
+        )
+
+    def _findings(
+        self, executable: Executable, names: Collection[str], sizes: Sizes, seeds: Seeds
+    ) -> dict[str, Finding]:
+        """In the model's order. The first replica does the work, with the others' calls."""
+        depth, working = executable.plan.ranks, executable.replicas.working
+        logs: list[Any] = []
+        if names and working > 1:
+            logs = self._cluster.call(logged_eager_calls, lambda rank: (rank >= depth,))
+        is_too_large = None in logs
+        numbers = {name: _numbers(self._checked[name], sizes) for name in names}
+        microbatches = executable.plan.microbatches * working
+
+        def arguments(rank: int) -> tuple[Any, ...]:
+            if rank >= depth or is_too_large:
+                return {}, [], microbatches, seeds
+            return numbers, logs[rank + depth :: depth], microbatches, seeds
+
+        replies = self._cluster.call(check_eager_calls, arguments)
+        if is_too_large:
+            return dict.fromkeys(names, _TOO_LARGE)
+        return {name: reply[name] for name in names for reply in replies if name in reply}
+
+
+def _eager_nodes(executable: Executable) -> Iterator[tuple[Node, int]]:
+    """Each with the position of its rank in a replica."""
+    for stage, position in zip(executable.staged.stages, executable.plan.placement, strict=True):
+        for node in filter(is_eager, stage.nodes()):
+            yield node, position
+
+
+def _operands(node: Node) -> list[Any]:
+    operands: Any = node.args[2]
+    return list(operands)
+
+
+def _row_axes(node: Node) -> RowAxes:
+    operands = [_row_axis(tensor_type(operand)) if isinstance(operand, Node) else None for operand in _operands(node)]
+    return RowAxes(tuple(operands), tuple(map(_row_axis, result_types(node))))
+
+
+def _row_axis(tensor: TensorType) -> int | None:
+    return next((axis for axis, size in enumerate(tensor.shape) if has_rows(size)), None)
+
+
+def _numbers(node: Node, sizes: Sizes) -> dict[int, Any]:
+    operands = enumerate(_operands(node))
+    return {index: concrete(operand, sizes) for index, operand in operands if not isinstance(operand, Node)}
+
+
+def _mixing_error(executable: Executable, name: str, finding: Finding) -> CaptureError:
+    call = executable.staged.trace.joint.eager[name]
+    dropped = " All gradients have been cleared." if executable.staged.training else ""
+    return CaptureError(
+        f"{call.module} mixes the rows of the batch: {finding.text}. It runs eagerly, on one micro-batch at a time, as "
+        f"{call.cause}. Pass {_unsplit(executable)}, or make each row's result depend on that row alone.{dropped}"
+    )
+
+
+def _unsplit(executable: Executable) -> str:
+    return "microbatches=1 and replicas=1" if executable.replicas.count > 1 else "microbatches=1"
