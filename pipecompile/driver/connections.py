@@ -36,8 +36,13 @@ class Connections:
             trained.update(shards[key] for key in executable.ranks_using(Op.GRAD, Op.ACCUMULATE) if key in shards)
         for shard in trained:
             pairs += _with_copies(shard, shard.owner)
-        pairs += self._between_shards(trained)
+        self._open_new([*pairs, *self._between_shards(trained)])
 
+    def open_to_copies(self, shards: Iterable[ShardRecord]) -> None:
+        """For weights that turn out to change although they are frozen."""
+        self._open_new([pair for shard in shards for pair in _with_copies(shard, shard.owner)])
+
+    def _open_new(self, pairs: Iterable[Pair]) -> None:
         new = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]} - self._open
         if new:
             ordered = _in_rounds(new)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.optimizer_spec import spec_for
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.session import Session
-from pipecompile.errors import RankError, warn
+from pipecompile.errors import PipeCompileError, RankError, warn
 from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.checkpoint_files import SavedTensor, value_of
 from pipecompile.runtime.checkpoints import optimizer_common
@@ -74,7 +75,9 @@ class PipelineOptimizer(Optimizer):
         session.begin()
         shards = [shard for shard in self._shards() if shard.gradient_ranks]
         optimized = (record for optimizer in session.optimizers for record in optimizer._records())
-        is_due = bool(shards) and session.gradients.may_apply(optimized)
+        # An optimizer that we do not know may change weights without any gradient.
+        has_work = bool(shards) or (not self._spec.is_elementwise and any(shard.ranks for shard in self._shards()))
+        is_due = has_work and session.gradients.may_apply(optimized)
         if not is_due or not self.is_on_ranks:  # otherwise the update's own round trip carries these facts
             session.commands.agree(lambda: {"call": "the optimizer's step", **self._facts()})
         if is_due:
@@ -248,16 +251,29 @@ class PipelineOptimizer(Optimizer):
 
         self._sent = unchanged  # a call that fails may or may not have delivered the rest
         try:
-            self._session.commands.call(
+            replies = self._session.commands.call(
                 Rank.step_optimizer, lambda rank: (self.key, groups(rank), gathered, broadcast), self._facts
             )
         except RankError:  # the other ranks have updated theirs
             self._mark_trained(shards)
+            if not self._spec.is_elementwise:
+                with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
+                    self._spread([shard for shard in self._shards() if shard.ranks and not shard.gradient_ranks])
             raise
         self._sent = settings
         self._mark_trained(shards)
+        if written := {key for reply in replies for key in reply}:
+            others = [shard for shard in self._shards() if not shard.gradient_ranks]
+            self._spread([shard for shard in others if {shard.key, shard.shard.name} & written])
         for shard in shards:
             shard.is_gradient_applied = True
+
+    def _spread(self, shards: Sequence[ShardRecord]) -> None:
+        """Broadcast shards that an optimizer has changed although they have no gradient, as in a moving average."""
+        self._mark_trained(shards)
+        if transfers := rank_copies.broadcast_from({shard: shard.owner for shard in shards}):
+            self._session.runner.connections.open_to_copies(shards)
+            self._session.commands.call(Rank.broadcast, lambda rank: (transfers,))
 
     def _mark_trained(self, shards: Sequence[ShardRecord]) -> None:
         for shard in shards:

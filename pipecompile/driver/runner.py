@@ -51,7 +51,7 @@ class Runner:
         self._precompiler = Precompiler(cluster)
         self._eager_checks = EagerChecks(cluster)
         self._index_checks: dict[int, IndexCheck] = {}
-        self._connections = Connections(weights, gradients, cluster)
+        self.connections = Connections(weights, gradients, cluster)
 
     def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
         trace, training = executable.staged.trace, executable.staged.training
@@ -166,7 +166,7 @@ class Runner:
                 drop,
             ),
         )
-        self._connections.open_for([executable, *(loaded for loaded, _ in self._loaded)])
+        self.connections.open_for([executable, *(loaded for loaded, _ in self._loaded)])
         self._loaded[executable, len(self.code_folders)] = key
         return key
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from pipecompile.runtime.checkpoint_files import value_of
 from pipecompile.runtime.state import State
+from pipecompile.runtime.writes import WriteWatch
 
 CHUNK_ELEMENTS = {"cuda": 2**25, "cpu": 2**20}
 """Parameters are stepped this many elements at a time, since a foreach step has a temporary for each of them."""
@@ -92,21 +94,26 @@ class OptimizerShard:
             target.update(group.settings, params=[tensors[key] for key in group.keys])
         self._parameters = {key: tensors[key] for group in groups for key in group.keys}
 
-    def step(self) -> None:
+    def step(self) -> list[str]:
+        """Returns the keys of the parameters that it has written to although they have no gradient."""
         keys = [key for key, parameter in self._parameters.items() if parameter.grad is not None]
         if self._spec.is_elementwise:
             self._step_in_chunks(keys)
         elif self._parameters:
-            self._step_at_once(keys)
+            return self._step_at_once(keys)
+        return []
 
-    def _step_at_once(self, keys: Sequence[str]) -> None:
+    def _step_at_once(self, keys: Sequence[str]) -> list[str]:
         """An optimizer that we do not know may count its steps, or write to a parameter that has no gradient."""
         held, others = self._held, self._parameters.keys() - keys
         with_masters = {key for key in others if held.master(key) is not None}
         for key in others - with_masters:
             held.written(key)
         with held.updating([*keys, *with_masters], self._spec.master_weights):
-            self.optimizer.step()
+            watch = WriteWatch({key: self._parameters[key] for key in others})
+            with watch if others else nullcontext():
+                self.optimizer.step()
+            return watch.written()
 
     def _step_in_chunks(self, keys: Sequence[str]) -> None:
         groups = self.optimizer.param_groups

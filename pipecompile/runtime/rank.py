@@ -315,8 +315,8 @@ class Rank:
         groups: Sequence[Group],
         gathered: Sequence[GatheredWeight],
         broadcast: Sequence[ShardTransfer],
-    ) -> None:
-        """Update the weights that this rank owns, and broadcast them.
+    ) -> list[str]:
+        """Update the weights that this rank owns, and broadcast them. Returns what `OptimizerShard.step` does.
 
         A rank whose optimizer raises still takes part in the transfers, so no peer waits and the copies stay equal.
         """
@@ -324,13 +324,14 @@ class Rank:
             with self._gathering(gathered):
                 shard = self.optimizers[key]
                 shard.set_groups(groups)
-                shard.step()
+                written = shard.step()
         except OutOfStepError:
             raise
         except Exception:
             self.broadcast(broadcast)
             raise
         self.broadcast(broadcast)
+        return written
 
     def optimizer_state(self, key: int) -> dict[str, Any]:
         return self.optimizers[key].state()

@@ -95,6 +95,34 @@ def test_optimizer_state_moves_between_eager_and_any_number_of_ranks():
     train_both(resumed, reference, optimizer, theirs)
 
 
+class Decay(optim.Optimizer):
+    """Shrinks every parameter, whether or not it has a gradient."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.5)
+
+
+@pytest.mark.parametrize("holds_all", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_an_optimizers_write_to_a_frozen_tied_weight_reaches_every_copy(holds_all):
+    model = TiedLM()
+    model.embed.requires_grad_(False)
+    pipe, reference = compile_with_reference(model, 2, **QUICK)
+    ours, theirs = (Decay((net if holds_all else net.embed).parameters()) for net in (model, reference))
+    ours = pipe.optimizer(ours)
+    for _ in range(2):
+        assert_step_matches(pipe, reference, **text())
+        for optimizer in (ours, theirs):
+            optimizer.step()
+        pipe.zero_grad()
+        reference.zero_grad()
+    pipe.copy_to_model()
+    assert_same_tensors(model.state_dict(), reference.state_dict())
+
+
 def test_a_group_added_later_and_two_optimizers():
     pipe, reference = compile_with_reference(model := mlp(), 3)
     ours = [pipe.optimizer(optim.Adam(layer.parameters())) for layer in (model.a, model.b)]
