@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch.fx import Node
 
+from pipecompile.capture.libraries import is_installed
 from pipecompile.compiler.executable import Executable
 from pipecompile.errors import CaptureError, PipeCompileError, RankError, warn
 from pipecompile.ir.ctx import Op
@@ -16,10 +18,18 @@ from pipecompile.ir.eager import EagerCall, RowAxes, Seeds
 from pipecompile.ir.graph import TensorType, ctx_key, is_eager, result_types, tensor_type
 from pipecompile.ir.sizes import Sizes, concrete, has_rows
 from pipecompile.launch.cluster import Cluster
-from pipecompile.runtime.eager_commands import check_eager_calls, failed_eager_call, logged_eager_calls
+from pipecompile.ops.bindings import bindings
+from pipecompile.runtime.eager_commands import (
+    EagerReport,
+    adopt_eager_calls,
+    check_eager_calls,
+    code_of,
+    failed_eager_call,
+    logged_eager_calls,
+)
 from pipecompile.runtime.joined_call import Finding
-from pipecompile.runtime.rank import Rank
 
+_LIBRARIES = frozenset({"pipecompile", "torch", *sys.stdlib_module_names})
 _TOO_LARGE = Finding("its arguments are too large to be collected from several replicas", mixes_rows=False)
 
 
@@ -31,6 +41,7 @@ class EagerChecks:
         """The calls of that executable that are checked, by name, in the model's order."""
         self._given_up: set[str] = set()
         """The modules of which a warning has said that they cannot be checked."""
+        self._warned: set[str] = set()
 
     def adopt(self, executable: Executable) -> None:
         """Send each rank the modules that it runs eagerly, unless it has those of this executable."""
@@ -40,33 +51,42 @@ class EagerChecks:
         self._adopted, self._checked = None, {}
         by_rank: list[dict[str, EagerCall]] = [{} for _ in range(plan.ranks)]
         for node, position in _eager_nodes(executable):
-            name = ctx_key(node)
-            if Op(node.target) is Op.EAGER and self._needs_check(executable, calls[name], _row_axes(node)):
-                self._checked[name] = node
-                by_rank[position][name] = replace(calls[name], row_axes=_row_axes(node))
+            if Op(node.target) is Op.EAGER:
+                name, axes = ctx_key(node), _row_axes(node)
+                call = replace(calls[name], users_modules=_users_modules(calls[name]))
+                if self._needs_check(executable, call, axes):
+                    self._checked[name], call = node, replace(call, row_axes=axes)
+                by_rank[position][name] = call
             else:
-                by_rank[position].setdefault(name, calls[name])
+                by_rank[position].setdefault(ctx_key(node), calls[ctx_key(node)])
         if calls:
-            self._cluster.call(Rank.adopt_modules, lambda rank: (by_rank[rank % plan.ranks],))
+            replies = self._cluster.call(adopt_eager_calls, lambda rank: (by_rank[rank % plan.ranks],))
+            for own, reply in zip(by_rank, replies, strict=False):
+                for name, call in own.items():
+                    self._compare_code(call, reply[name])
         self._adopted = executable
 
     def check(self, executable: Executable, sizes: Sizes, seeds: Seeds) -> None:
-        """After a step. Raises CaptureError if a module has mixed rows, and warns if one cannot be checked."""
-        if not self._checked:
+        """After a step. Raises CaptureError if a module has mixed rows, and warns of what cannot be ruled out."""
+        calls = executable.staged.trace.joint.eager
+        if not calls:
             return
-        findings = self._findings(executable, self._checked, sizes, seeds)
+        findings, changes = self._report(executable, self._checked, sizes, seeds)
+        for name, change in changes.items():  # first, since such a change may be why results differ
+            self._warn_once(
+                f"{calls[name].module} runs eagerly, as {calls[name].cause}, and on this batch it changed {change}. "
+                "The ranks do not keep Python state as eager would. If a result depends on it, hold it in a buffer."
+            )
         for name, finding in findings.items():
             if finding.mixes_rows:
                 raise _mixing_error(executable, name, finding)
         for name, finding in findings.items():
-            call = executable.staged.trace.joint.eager[name]
-            if call.module not in self._given_up:
-                warn(
-                    f"{call.module} runs eagerly, as {call.cause}, and may mix the rows of the batch. That cannot be "
-                    f"checked, since {finding.text}. If it does, pass {_unsplit(executable)}."
-                )
-                self._given_up.add(call.module)
-                self._adopted = None
+            self._warn_once(
+                f"{calls[name].module} runs eagerly, as {calls[name].cause}, and may mix the rows of the batch. That "
+                f"cannot be checked, since {finding.text}. If it does, pass {_unsplit(executable)}."
+            )
+            self._given_up.add(calls[name].module)
+            self._adopted = None
 
     def explain(self, error: RankError, executable: Executable, sizes: Sizes, seeds: Seeds) -> None:
         """After a failed step. Raises CaptureError if a module failed only because it lacked the other rows."""
@@ -74,10 +94,27 @@ class EagerChecks:
         with suppress(PipeCompileError):  # after a fatal error there are no ranks left to ask
             if self._checked:
                 name = self._cluster.call(failed_eager_call, lambda rank: ())[error.rank]
-                findings = self._findings(executable, [] if name is None else [name], sizes, seeds)
+                findings = self._report(executable, [] if name is None else [name], sizes, seeds).findings
         for name, finding in findings.items():
             if finding.mixes_rows:
                 raise _mixing_error(executable, name, finding) from error
+
+    def _compare_code(self, call: EagerCall, on_rank: Mapping[str, str | None]) -> None:
+        """A worker imports its modules afresh, so it lacks the patches that the script has made to them."""
+        if self._cluster.index is not None:  # under torchrun every process runs the script
+            return
+        for path, identity in code_of(call).items():
+            if identity is not None and on_rank.get(path) not in (None, identity):
+                self._warn_once(
+                    f"{call.module} runs eagerly, as {call.cause}. It calls {path}, which the script has replaced, and "
+                    "the workers run the original. Use a subclass, or launch with torchrun."
+                )
+
+    def _warn_once(self, message: str) -> None:
+        """As an error it is raised every time, so no step gets past it."""
+        if message not in self._warned:
+            warn(message)
+            self._warned.add(message)
 
     def _needs_check(self, executable: Executable, call: EagerCall, axes: RowAxes) -> bool:
         """A module that is known to mix rows gets a part of the batch only where the user has accepted that."""
@@ -87,10 +124,8 @@ class EagerChecks:
             is_split and sees_rows and not (call.mixes_rows or call.keeps_rows_apart or call.module in self._given_up)
         )
 
-    def _findings(
-        self, executable: Executable, names: Collection[str], sizes: Sizes, seeds: Seeds
-    ) -> dict[str, Finding]:
-        """In the model's order. The first replica does the work, with the others' calls."""
+    def _report(self, executable: Executable, names: Collection[str], sizes: Sizes, seeds: Seeds) -> EagerReport:
+        """Check these calls. The first replica does the work, with the others' calls."""
         depth, working = executable.plan.ranks, executable.replicas.working
         logs: list[Any] = []
         if names and working > 1:
@@ -105,9 +140,23 @@ class EagerChecks:
             return numbers, logs[rank + depth :: depth], microbatches, seeds
 
         replies = self._cluster.call(check_eager_calls, arguments)
-        if is_too_large:
-            return dict.fromkeys(names, _TOO_LARGE)
-        return {name: reply[name] for name in names for reply in replies if name in reply}
+        findings = {name: reply.findings[name] for name in names for reply in replies if name in reply.findings}
+        changes = {name: change for reply in replies for name, change in reply.changes.items()}
+        return EagerReport(dict.fromkeys(names, _TOO_LARGE) if is_too_large else findings, changes)
+
+
+def _users_modules(call: EagerCall) -> frozenset[str]:
+    found = set()
+
+    def is_users(name: str) -> bool:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        is_library = (name or "").partition(".")[0] in _LIBRARIES or (file is not None and is_installed(file))
+        if not is_library:
+            found.add(name)
+        return not is_library
+
+    bindings(call.call.references, is_users)
+    return frozenset(found)
 
 
 def _eager_nodes(executable: Executable) -> Iterator[tuple[Node, int]]:

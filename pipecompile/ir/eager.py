@@ -61,6 +61,8 @@ class EagerCall:
     """Those results, if the graph relies on that."""
     globals: tuple[tuple[Any, str, Any], ...] = ()
     """The user's globals and class attributes that it reads, as (owner, name, value). A worker's import lacks them."""
+    users_modules: frozenset[str] = frozenset()
+    """Set on the ranks: the names of the Python modules, among those that its code reaches, that are the user's own."""
     process: int = 0
     """The id of the process that traced it."""
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +24,8 @@ class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented  # by name, without cloudpickle's search for its module
         if (step := unhooked_step(value)) is not None:
             return _same, (step,)  # the wrapper would bring this process's global hooks along
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, and errors would not name the user's line
+            return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, Tensor):
             return super().reducer_override(value)
         tensor = value.detach().resolve_conj().resolve_neg()

@@ -51,9 +51,14 @@ def adopt_globals(call: EagerCall) -> None:
             setattr(owner, name, value)
 
 
-def forward(call: EagerCall, operands: Sequence[Any], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def forward(
+    call: EagerCall,
+    operands: Sequence[Any],
+    shapes: Sequence[Sequence[int]],
+    prepare: Callable[[nn.Module], object] | None = None,
+) -> list[Tensor]:
     """Run the module. The graph around it was traced for one kind of result, so any other is an error."""
-    run = run_module(call, operands)
+    run = run_module(call, operands, prepare)
     results = results_of(run, call.written)
     if difference := _difference_from_probe(call, run, results, shapes):
         raise CaptureError(

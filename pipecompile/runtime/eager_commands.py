@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pipecompile.ir.eager import Seeds
+from pipecompile.ir.eager import EagerCall, Seeds
+from pipecompile.ops.bindings import bindings, code_identity
 from pipecompile.runtime.eager_log import EagerLog, LoggedCall
 from pipecompile.runtime.joined_call import Finding, JoinedCall
 from pipecompile.runtime.rank import Rank
@@ -15,6 +16,26 @@ MOST_SENT_BYTES = 2**26
 
 LoggedCalls = Mapping[str, Mapping[int, LoggedCall]]
 """As `EagerLog.calls`."""
+
+
+class EagerReport(NamedTuple):
+    """By the calls' names."""
+
+    findings: dict[str, Finding]
+    changes: dict[str, str]
+    """As `EagerLog.changes`."""
+
+
+def code_of(call: EagerCall) -> dict[str, str | None]:
+    """The identity of each function that a module's code names, as this process has it."""
+    reached = bindings(call.call.references, call.users_modules.__contains__)
+    return {binding.path: code_identity(binding.read()) for binding in reached}
+
+
+def adopt_eager_calls(rank: Rank, calls: Mapping[str, EagerCall]) -> dict[str, dict[str, str | None]]:
+    """Returns `code_of` each."""
+    rank.adopt_modules(calls)
+    return {name: code_of(call) for name, call in calls.items()}
 
 
 def failed_eager_call(rank: Rank) -> str | None:
@@ -31,7 +52,7 @@ def logged_eager_calls(rank: Rank, is_wanted: bool) -> LoggedCalls | None:
 
 def check_eager_calls(
     rank: Rank, sizes: Mapping[str, Mapping[int, Any]], others: Sequence[LoggedCalls], microbatches: int, seeds: Seeds
-) -> dict[str, Finding]:
+) -> EagerReport:
     """Check those of this rank's calls that `sizes` names, together with other replicas', and drop the log.
 
     `sizes` has the whole batch's value of each operand that is a number. After a failed step a call may lack some of
@@ -46,4 +67,4 @@ def check_eager_calls(
             joined = JoinedCall(rank.eager_calls[name], parts, log.common[name], sizes[name], seeds, rank.state.device)
             if finding := joined.check():
                 findings[name] = finding
-    return findings
+    return EagerReport(findings, log.changes)

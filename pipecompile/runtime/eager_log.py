@@ -14,6 +14,7 @@ from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, RowAxes
 from pipecompile.ops import eager
 from pipecompile.ops.digests import digest
+from pipecompile.ops.state_watch import StateWatch
 from pipecompile.runtime.places import user_line
 
 
@@ -66,18 +67,20 @@ class EagerLog:
         """By the call's name and the operand's index: the tensors without rows, such as the weights."""
         self.errors: dict[str, Exception] = {}
         """Those that are held back, by the call's name, the earliest first."""
+        self.changes: dict[str, str] = {}
+        """By the call's name, the Python state that it has changed."""
 
     def forward(
         self, name: str, call: EagerCall, first_row: int, operands: Sequence[Any], shapes: Sequence[Sequence[int]]
     ) -> list[Tensor]:
         if call.row_axes is None:
-            return eager.forward(call, operands, shapes)
+            return self._watched(name, call, operands, shapes)
         calls = self.calls.setdefault(name, {})
         if first_row not in calls:  # otherwise this is a recomputation
             calls[first_row] = LoggedCall(self._keep_operands(name, call.row_axes, operands))
         if name not in self.errors:
             try:
-                results = eager.forward(call, operands, shapes)
+                results = self._watched(name, call, operands, shapes)
             except (CaptureError, torch.OutOfMemoryError, torch.AcceleratorError):
                 raise
             except Exception as error:
@@ -106,6 +109,15 @@ class EagerLog:
             logged.arriving = [None if gradient is None else HostCopy.of(gradient) for gradient in arriving]
             logged.gradients = gradient_digests(call, operands, gradients)
         return gradients
+
+    def _watched(
+        self, name: str, call: EagerCall, operands: Sequence[Any], shapes: Sequence[Sequence[int]]
+    ) -> list[Tensor]:
+        watch = StateWatch(call)
+        results = eager.forward(call, operands, shapes, watch.start)
+        if change := watch.change():
+            self.changes.setdefault(name, change)
+        return results
 
     def _keep_operands(self, name: str, axes: RowAxes, operands: Sequence[Any]) -> dict[int, HostCopy | int | float]:
         own: dict[int, HostCopy | int | float] = {}

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,12 @@ from torch import nn
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
+from pipecompile.driver import launch
 from pipecompile.runtime import eager_commands
 from tests.support.custom_gradients import experts, hooked
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import WIDTH, Net, rows
+from tests.support.strict import StrictCluster
 from tests.support.sweeps import cases
 
 pytestmark = pytest.mark.models
@@ -167,3 +170,60 @@ def test_a_loop_over_experts_stays_quiet(options):
     pipe = pipecompile.compile(model, 2, microbatches=4, **QUICK | options)
     for _ in range(3):
         pipe.step(torch.randn(8, 16, WIDTH))
+
+
+OVERFLOWS = {"count": 0}
+
+
+def counts_in_a_list(net, h, flags):
+    if len(flags.nonzero()):
+        net.history.append(1)
+    return h * (1 + len(net.history) // 9)
+
+
+def counts_in_a_global(net, h, flags):
+    if len(flags.nonzero()):
+        OVERFLOWS["count"] += 1
+    return h
+
+
+@pytest.mark.parametrize(
+    ("body", "changed"),
+    [(counts_in_a_list, "history"), pytest.param(counts_in_a_global, "OVERFLOWS", marks=pytest.mark.slow)],
+)
+def test_python_state_that_changes_only_in_a_later_batch(body, changed):
+    pipe = pipecompile.compile(flagged(body, history=[]), 1, microbatches=1, **QUICK)
+    pipe.step(with_flags())
+    with pytest.raises(PipeCompileWarning, match=rf"inner runs eagerly.*it changed .*{changed}"):
+        pipe.step(with_flags(1))
+
+
+def test_an_unseeded_generator_is_refused():
+    model = flagged(lambda net, h, flags: h * np.random.default_rng().random() * net.a.bias[0].item())
+    with pytest.raises(CaptureError, match="gives other results when it is run again"):
+        pipecompile.compile(model, 1, example_inputs=with_flags(), **QUICK)
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_workers_draw_as_this_process_does_name_the_users_line_and_notice_a_patch(monkeypatch):
+    def body(net, h, flags):
+        if len(flags.nonzero()):
+            raise ValueError("flagged")
+        return net.act(h) * random.random() * np.random.rand() * torch.rand([]).item()
+
+    def losses(pipe):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return [pipe.step(x) for _ in range(2)]
+
+    x, model = with_flags(), flagged(body, act=nn.Softsign())
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "open_cluster", lambda options, kind: StrictCluster(1, kind))
+        expected = losses(pipecompile.compile(model, 1, microbatches=2, device="cpu", **QUICK))
+    with pipecompile.compile(model, 1, microbatches=2, device="cpu", **QUICK) as pipe:
+        torch.testing.assert_close(losses(pipe), expected)
+        with pytest.raises(RankError, match=r"at test_eager_checks.py:\d+\n +raise ValueError"):
+            pipe.step(with_flags(1))
+        monkeypatch.setattr(F, "softsign", lambda h: h.tanh())
+        with pytest.raises(PipeCompileWarning, match=r"torch.nn.functional.softsign, which the script has replaced"):
+            pipe(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +11,16 @@ from torch import Tensor
 from pipecompile.capture.probing.effects import Effects, observe_effects
 from pipecompile.capture.probing.gpu import without_tf32
 from pipecompile.capture.probing.rows import RowBehavior, row_behavior
-from pipecompile.capture.probing.sample import Observation, Sample, Shape
+from pipecompile.capture.probing.sample import Observation, Sample, Shape, is_close
 from pipecompile.capture.probing.shapes import result_shapes
 from pipecompile.capture.retry_state import CannotRunEagerlyError
 from pipecompile.ir.dtypes import is_half
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.sizes import ROWS, lengths
+from pipecompile.ops.eager import ModuleRun
+
+REPEATS_WITHIN = 1e-4
+"""Kernels that add with atomics differ from run to run in their last bits."""
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,26 @@ def probe(sample: Sample, lacks_attributes: bool, rechecks_rounding: bool = True
     shorter = sample.try_part({symbol: size - 1 for symbol, size in lengths(sample.sizes).items() if size > 2})
     shapes = result_shapes(sample, [Observation(sample.sizes, whole), *parts], shorter)
     if not has_several_rows:
+        _check_repeats(sample, whole)
         return ProbeResult(effects, shapes)
 
     rows = row_behavior(sample, shapes, whole, [part.run for part in parts])
+    if not rows.draws_for_batch:  # otherwise the parts have repeated the whole
+        _check_repeats(sample, whole)
     parts_differ = bool(parts) and (rows.mixes_rows or not rows.shares_results)
     may_round = sample.call.autocast is not None or sample.device.type == "cuda"
     if parts_differ and may_round and rechecks_rounding:
         rows = _rows_in_float32(sample) or rows
     return ProbeResult(effects, shapes, rows)
+
+
+def _check_repeats(sample: Sample, first: ModuleRun) -> None:
+    """The backward pass runs the module again, and must find what the forward pass did."""
+    second = sample.try_run(sample.values)
+    if second is None or not all(map(is_close, second.leaves, first.leaves, repeat(REPEATS_WITHIN))):
+        raise CannotRunEagerlyError(
+            "it gives other results when it is run again with the same seeds, as with an unseeded generator"
+        )
 
 
 def _parts(sample: Sample) -> list[Observation]:
