@@ -36,6 +36,7 @@ from pipecompile.passes.optimize.fuse_accumulation import fuse_accumulation
 from pipecompile.passes.optimize.fuse_rms_norm import fuse_rms_norm
 from pipecompile.passes.optimize.hoist_casts import hoist_casts
 from pipecompile.passes.optimize.keep_alignment import keep_alignment
+from pipecompile.passes.optimize.reduce_early import reduce_early
 from pipecompile.passes.optimize.share_masks import share_masks
 from pipecompile.passes.optimize.trim_backward import trim_backward
 from pipecompile.passes.shard.split_layers import split_layers
@@ -62,6 +63,7 @@ GRAPH_PASSES: tuple[Pass[Joint], ...] = (
     pool_statistics,
     split_batch,
     # optimize/ comes after split_batch, so that the analysis of the batch sees the operators that were traced.
+    reduce_early,
     fuse_rms_norm,
     share_masks,
     trim_backward,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def simplify(joint: Joint) -> Joint:
         elif op_name(node) in ("as_strided", "as_strided_scatter"):
             _pin_strides(node)
     remove_dead_nodes(joint.graph)
-    _keep_gradients_flowing_back(joint)
+    keep_gradients_flowing_back(body(joint.graph))
     return joint
 
 
@@ -116,9 +117,10 @@ def _plain(sizes: tuple[Any, ...]) -> list[Any]:
     return [int(size) if size.is_Integer else size for size in sizes]
 
 
-def _keep_gradients_flowing_back(joint: Joint) -> None:
-    """Place no backward node later in the model than a backward node that it reads."""
-    for node in body(joint.graph):
-        earlier = [info(operand).position for operand in operands(node) if info(operand).phase.is_backward]
+def keep_gradients_flowing_back(nodes: Sequence[Node]) -> None:
+    """Place none of these nodes later in the model than a backward node among them that it reads."""
+    backward = {node for node in nodes if info(node).phase.is_backward}
+    for node in nodes:
+        earlier = [info(operand).position for operand in operands(node) if operand in backward]
         if earlier and min(earlier) < info(node).position:
             amend(node, position=min(earlier))

@@ -66,23 +66,27 @@ def _instructions(
     # What to do when the walk along the timeline passes each event.
     before: dict[int, list[Transfer]] = defaultdict(list)
     after: dict[int, list[Transfer]] = defaultdict(list)
+    last_forward = max(index for index, event in enumerate(plan.timeline) if event.kind == "F")
+    pause = last_forward if Phase.COUPLED in stages[-1].graphs else -1
+    before_pause: list[Transfer] = []
     for number, message in enumerate(messages):
         source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))
+        spans_pause = message.produced <= pause < message.consumed  # an activation that only a backward task reads
         if source == target == rank:
             after[message.produced].append(message.transfer("hand_over"))
         elif source == rank:
             after[message.produced].append(message.transfer("post_send"))
-            after[message.consumed].append(message.transfer("wait_send"))
+            (before_pause if spans_pause else after[message.consumed]).append(message.transfer("wait_send"))
         elif target == rank:
-            after[late.get(number, message.produced)].append(message.transfer("post_recv"))
-            before[message.consumed].append(message.transfer("wait_recv"))
+            posted = late.get(number, message.produced)
+            after[min(posted, pause) if spans_pause else posted].append(message.transfer("post_recv"))
+            (before_pause if spans_pause else before[message.consumed]).append(message.transfer("wait_recv"))
 
     positions = count(1)
     host: dict[int, list[HostTransfer]] = defaultdict(list)
     for _, position, (action, *task) in (step for step in plan.host_steps if step.rank == rank):
         host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *task))
 
-    last_forward = max(index for index, event in enumerate(plan.timeline) if event.kind == "F")
     for stage in stages:
         if plan.placement[stage.index] == rank and Phase.PREPARE in stage.graphs:
             yield Compute(Phase.PREPARE.value, stage.index, None)
@@ -94,7 +98,8 @@ def _instructions(
         yield from after.get(index, ())
         if is_mine and event.kind != "R":
             yield from host[next(positions)]
-        if index == last_forward and Phase.COUPLED in stages[-1].graphs:
+        if index == pause:
+            yield from before_pause
             yield from _coupled_part(stages[-1].index, is_mine)
 
 

@@ -102,6 +102,27 @@ def test_the_whole_batchs_gradients(name):
     assert "coupled" in pipe.stages[-1].graphs
 
 
+def test_an_activation_that_only_a_backward_task_reads_arrives_before_the_pause():
+    def body(net, x):
+        return checkpoint(lambda h: net.d(net.c(net.b(h).tanh())), net.a(x), use_reentrant=False).sin().var(0).sum()
+
+    pipe, reference = compile_with_reference(Net(body), 2, microbatches=3, split_at=["c"], schedule="gpipe")
+    assert_step_matches(pipe, reference, rows())
+    assert '"F0>B1"' in pipe.ranks[1].code
+
+
+@pytest.mark.parametrize("coupled_losses", ["exact", "per_microbatch"])
+def test_a_layers_statistics_are_summed_in_its_own_stage(coupled_losses):
+    def body(net, x):
+        loss = net.d(net.c(net.b(routed := net.a(x)))).square().mean()
+        return loss + routed.softmax(1).mean(0).square().sum()
+
+    options = {"microbatches": 3, "split_at": ["c"], "schedule": "gpipe", "coupled_losses": coupled_losses}
+    pipe, reference = compile_with_reference(Net(body), 2, **options)
+    (assert_step_matches if coupled_losses == "exact" else assert_loop_matches)(pipe, reference, rows())
+    assert "_softmax" in pipe.stages[0].code and "_softmax" not in pipe.stages[1].code
+
+
 OPTIONS = {
     "1f1b": {"schedule": "1f1b"},
     "a second forward": {"recompute": True},

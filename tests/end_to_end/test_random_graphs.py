@@ -23,3 +23,14 @@ def test_random_graphs_under_random_plans(seed):
     for inputs in (first, random_batch(3, 6)):
         assert_step_matches(pipe, reference, *inputs)
     assert pipe.state_dict()["calls"] == reference.calls
+
+
+@pytest.mark.parametrize("seed", sweep(range(8), quick=1))
+def test_random_graphs_with_coupled_terms(seed):
+    generator = random.Random(seed)
+    torch.manual_seed(seed)
+    options = {"microbatches": generator.randint(2, 5), "recompute": bool(seed % 2), "hardware": "h100"}
+    pipe, reference = compile_with_reference(RandomModel(generator, coupled_terms=2), 3, **options)
+    for inputs in (random_batch(6, 4), random_batch(3, 6)):
+        assert_step_matches(pipe, reference, *inputs)
+    assert pipe.plan.has_barrier and pipe.plan.microbatches > 1

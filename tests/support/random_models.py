@@ -48,23 +48,34 @@ LOSSES = [
     lambda y, labels: (y.square().sum(-1) * (labels > 4)).sum() / ((labels > 4).sum() + 1),
     lambda y, labels: y[labels >= 0].abs().mean(),
 ]
+COUPLED_LOSSES = [
+    lambda h, labels: (h.mean(1) @ h[:, 0].T).logsumexp(1).mean(),
+    lambda h, labels: h.softmax(-1).mean((0, 1)).square().sum(),
+    lambda h, labels: h.transpose(0, 1).flatten(0, 1).cumsum(0).sin().mean(),
+    lambda h, labels: h[labels >= 0].var(0).sum(),
+    lambda h, labels: (h.flip(0) * h).mean(),
+    lambda h, labels: (h.sum((1, 2)).softmax(0).detach()[:, None, None] * h).square().sum(),
+]
+"""Each may read any layer's result."""
 
 
 class RandomModel(nn.Module):
-    def __init__(self, generator):
+    def __init__(self, generator, coupled_terms=0):
         super().__init__()
         self.embed, self.shared, self.unused = nn.Embedding(11, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(2, 2)
         self.experts = Net(experts)
         self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH).requires_grad_(generator.random() > 0.2) for _ in range(5))
         self.steps = [(generator.choice(FEATURES), generator.randint(0, index)) for index in range(5)]
         self.losses = generator.sample(LOSSES, generator.randint(1, 2))
+        self.terms = [(generator.choice(COUPLED_LOSSES), generator.randint(0, 5)) for _ in range(coupled_terms)]
         self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, tokens, labels):
         seen = [self.embed(tokens)]
         for layer, (feature, earlier) in zip(self.layers, self.steps, strict=True):
             seen.append(feature(self, layer(seen[-1]).tanh(), seen[earlier], tokens))
-        return sum(loss(seen[-1] @ self.embed.weight.T, labels) for loss in self.losses)
+        exact = sum(loss(seen[-1] @ self.embed.weight.T, labels) for loss in self.losses)
+        return sum((term(seen[layer], labels) for term, layer in self.terms), exact)
 
 
 def random_batch(count, length):
