@@ -40,6 +40,7 @@ from pipecompile.passes.optimize.reduce_early import reduce_early
 from pipecompile.passes.optimize.share_masks import share_masks
 from pipecompile.passes.optimize.trim_backward import trim_backward
 from pipecompile.passes.shard.split_layers import split_layers
+from pipecompile.passes.stages.allow_empty import allow_empty
 from pipecompile.passes.stages.locate_plan import locate_plan
 from pipecompile.passes.stages.offload import offload
 from pipecompile.passes.stages.partition import partition
@@ -76,6 +77,7 @@ STAGE_PASSES: tuple[Pass[StageGraphs], ...] = (
     recompute,
     offload,
     seed_random,
+    allow_empty,
 )
 
 

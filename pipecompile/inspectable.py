@@ -107,7 +107,8 @@ class Inspectable:
         path, executable = checked_path(folder, "folder"), self._inspected()
         dtype = executable.staged.trace.autocast
         with torch.autocast(self._model_and_loss.device.type, dtype, enabled=dtype is not None):
-            trace = self._compiler.capture(self._model_and_loss, executable.staged.training, self._traced_batch())
+            batch = executable.staged.trace.as_traced(self._traced_batch())
+            trace = self._compiler.capture(self._model_and_loss, executable.staged.training, batch)
         sources.export_ir(path, trace, executable, self._once)
 
     def export_onnx(self, folder: PathLike, *, weights: bool | None = None) -> None:
@@ -160,12 +161,14 @@ class Inspectable:
 
     def _traced_batch(self, unlabelled: bool = False) -> Batch:
         """The batch that is shown, with its rows on the axes that compiling chose. Guessed labels may be left out."""
-        shapes = self._inspected().staged.trace.shapes
+        trace = self._inspected().staged.trace
         batch = self._compiler.latest_batch
         if self._guess is not None:
             batch = self._guess.unlabelled if unlabelled else self._guess.batch
         assert batch is not None
-        return batch.read_as({name: shapes[name] for name in batch.tensors}) or batch
+        if trace.ragged is not None and trace.ragged.lengths:
+            return batch.with_axes(trace.axes)
+        return batch.read_as({name: trace.shapes[name] for name in batch.tensors}) or batch
 
     def _profile(self) -> Profile | None:
         """The latest profile, if it followed the plan that is shown."""

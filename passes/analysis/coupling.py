@@ -48,6 +48,7 @@ from pipecompile.passes.analysis.batch_axis import (
     sharded_sizes,
 )
 from pipecompile.passes.analysis.follow_axis import is_inexact
+from pipecompile.passes.analysis.index_rules import hands_out_features
 from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Shard
 
 
@@ -238,6 +239,8 @@ class LocalCoupling(Coupling):
     def _check(self) -> None:
         """A buffer changes once per step. And a value that is repeated has one derivative, so it serves one side."""
         inside = self.coupled | self.repeated
+        if any(map(hands_out_features, self.coupled)):  # each micro-batch would begin again at the first image
+            raise CrossSampleError(self.reason)
         for node in inside:
             has_derivative = node not in self.weight_free and any(map(is_inexact, result_types(node)))
             is_shared = has_derivative and any(user in self._urgent and user not in inside for user in node.users)

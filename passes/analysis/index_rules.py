@@ -2,6 +2,8 @@
 
     x[arange(b), positions]    each shard counts from 0, and finds its own rows
     x[mask]                    each shard selects from its own rows, and so has a part of the whole selection
+    fill_placeholders          each shard has as many features as placeholders, which capture checks for each batch
+    segment_attention          no segment reaches into another shard, which is checked likewise
     sort, grouped_mm, ...      tokens are sorted by expert, multiplied group by group, and put back
 
 A shard sorts only its own tokens, so each token gets another place than in the whole batch. That cannot matter as long
@@ -16,18 +18,30 @@ from typing import Any
 
 from torch.fx import Node
 
-from pipecompile.ir.graph import operands, tensor_type
+from pipecompile.ir.graph import info, operands, tensor_type
 from pipecompile.ir.operators import arguments, is_getitem, op_name
 from pipecompile.passes.analysis.axis_rules import is_mask
 from pipecompile.passes.analysis.placements import REPLICATE, Shard, SymbolicAxis, quotient
 
 _LOOKUPS = ("index", "_unsafe_index", "index_put", "_unsafe_index_put")
 _MOVES = ("index", "index_select", "index_copy", "index_add", "index_put")
+_WITHIN_ROWS = ("pipecompile::fill_placeholders", "pipecompile::segment_attention")
+_LOCAL_ORDER = "pipecompile::local_order"
 _KEEP_VALUES = ("unsqueeze", "expand", "t", "transpose", "permute", "clone", "_to_copy", "repeat")
 
 
 def keeps_local_indices(node: Node) -> bool:
     return op_name(node) in _KEEP_VALUES
+
+
+def hands_out_features(node: Node) -> bool:
+    """Whether it writes values, one after the other, into the places that a mask selects."""
+    if op_name(node) != "index_put":
+        return op_name(node) in ("masked_scatter", "pipecompile::fill_placeholders")
+    given = arguments(node)
+    return (
+        not info(node).by_autograd and any(map(is_mask, given["indices"])) and tensor_type(given["values"]).numel != 1
+    )
 
 
 def has_local_indices(sharded: Mapping[Node, Shard]) -> bool:
@@ -49,6 +63,10 @@ def special_placement(node: Node, dim: int, sharded: Mapping[Node, Shard], axis:
     if name == "pipecompile::ctc_loss":  # its targets may be a selection, which its lengths divide among the rows
         placements = [sharded.get(operand) for operand in node.args[:4] if isinstance(operand, Node)]
         return Shard(0) if placements == [Shard(1), Shard(0), Shard(0), Shard(0)] else None
+    if name.removesuffix("_backward") in _WITHIN_ROWS:
+        return Shard(0) if all(sharded.get(operand) == Shard(0) for operand in operands(node)) else None
+    if name == _LOCAL_ORDER:
+        return Shard(0, index_range=tensor_type(node).shape[0]) if list(sharded.values()) == [Shard(0)] else None
     if name not in _LOOKUPS or (table := arguments(node)["self"]) not in sharded:
         return None
     layout = sharded[table]
@@ -107,6 +125,8 @@ def routed_placement(node: Node, placements: Mapping[Node, object]) -> Shard | G
         return _moved(given, placements)
     if not isinstance(placement, Shard) or placement.outer != 1:
         return None
+    if _inverts_local_order(source if is_getitem(node) else node):
+        return placement
     if is_getitem(node):
         is_order = placement.sorted_by is source and node.args[1] == 1
         return replace(placement, index_range=tensor_type(node).shape[0], target_sorted_by=None) if is_order else None
@@ -117,6 +137,11 @@ def routed_placement(node: Node, placements: Mapping[Node, object]) -> Shard | G
     if name == "sort" and placement.sorted_by is None and not given["descending"]:
         return Shard(0, sorted_by=node)
     return GroupSizes(_keys(source)) if name == "histc" and given["min"] != given["max"] else None
+
+
+def _inverts_local_order(node: Node) -> bool:
+    """`argsort(order)`. Each row's indices stay in that row's range, so sorting them moves none out of it."""
+    return op_name(node) == "sort" and op_name(operands(node)[0]) == _LOCAL_ORDER and not arguments(node)["descending"]
 
 
 def _token_indices(name: str, given: dict[str, Any], choices: Shard) -> Shard | None:

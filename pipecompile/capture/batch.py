@@ -6,6 +6,7 @@ import inspect
 import pickle
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -14,17 +15,31 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.errors import CaptureError
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, length_symbol
+from pipecompile.ir.replicas import entries_of
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, concrete, for_whole_batch, length_symbol, selection_symbols
 from pipecompile.ir.structure import Structure, take_apart
 
 NO_TARGET = Ellipsis
-Axis: TypeAlias = int | sympy.Symbol
+Axis: TypeAlias = int | sympy.Expr
+"""A number, a symbol, or a multiple of a symbol."""
 Shapes = Mapping[str, tuple[Axis, ...]]
 Axes = Mapping[str, int | None]
 """By an input's name, the axis that holds its rows; or None if it has none."""
 
 _OTHER_GUESSES = ((0, (0,)), (0, (0, 1, 2)), (0, (1, 0, 2)), (1, (1, 0, 2)), (1, (0, 1, 2)))
 """The first tensor's axis of rows, and the axes of the other tensors in which to look for as many, in order."""
+
+
+@dataclass(frozen=True)
+class RaggedReading:
+    """What earlier traces of a call have found out about its ragged inputs. See `placeholders.py`."""
+
+    lengths: Mapping[str, Axis] = field(default_factory=dict)
+    """By an input's name, the size of its first axis, which holds no rows. A number leaves the input whole."""
+    settled: frozenset[str] = frozenset()
+    """The inputs that have been seen to fill placeholders, however they are now read."""
+    declined: frozenset[str] = frozenset()
+    """The conventions of `vision_towers.py` that the model has turned out not to follow."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,8 @@ class Batch:
     """The fields of the model's output that a step returns beside the loss."""
     counts: Mapping[sympy.Symbol, list[int]] = field(default_factory=dict)
     """For each of a trace's masks, how many elements it selects in each row."""
+    ragged: RaggedReading | None = None
+    """None if the trace is not to follow placeholders, as one for an export is not."""
 
     @property
     def rows(self) -> int:
@@ -53,6 +70,40 @@ class Batch:
     @property
     def axes(self) -> dict[str, int]:
         return {name: shape.index(ROWS) for name, shape in self.shapes.items() if ROWS in shape}
+
+    @property
+    def split_axes(self) -> dict[str, int]:
+        """For each tensor of which a micro-batch gets a part, the axis: that of its rows, or a ragged first one."""
+        return self.axes | dict.fromkeys(self.ragged_counts, 0)
+
+    @property
+    def ragged_counts(self) -> dict[str, list[int]]:
+        """For each ragged tensor, how many entries of its first axis belong to each row."""
+        found = {}
+        for name, shape in self.shapes.items():
+            for symbol in selection_symbols(shape[0] if shape else 0) & self.counts.keys():
+                factor = concrete(shape[0], {symbol: 1})
+                found[name] = [factor * count for count in self.counts[symbol]]
+        return found
+
+    @property
+    def symbols(self) -> frozenset[sympy.Symbol]:
+        """Those in its shapes."""
+        axes = [axis for shape in self.shapes.values() for axis in shape if not isinstance(axis, int)]
+        return frozenset(symbol for axis in axes for symbol in axis.free_symbols)
+
+    @cached_property
+    def bindings(self) -> list[tuple[object, Batch]]:
+        """What each trace has made of this batch. A step asks several times, and the answer may run Python loops."""
+        return []
+
+    def shape_of(self, name: str, sizes: Mapping[sympy.Symbol, Any]) -> list[Any]:
+        """A tensor's shape, with these values for its symbols."""
+        shape = []
+        for axis in self.shapes[name]:
+            factor, symbol = _as_multiple(axis)
+            shape.append(factor if symbol is None else factor * sizes[symbol])
+        return shape
 
     @property
     def key(self) -> Hashable:
@@ -65,10 +116,14 @@ class Batch:
         sizes: dict[sympy.Symbol, int] = {}
         for name, shape in shapes.items():
             for axis, size in zip(shape, self.tensors[name].shape, strict=True):
-                expected = axis if isinstance(axis, int) else sizes.setdefault(axis, size)
-                if size != expected:
+                factor, symbol = _as_multiple(axis)
+                if size != (factor if symbol is None else factor * sizes.setdefault(symbol, size // factor)):
                     return None
-        return replace(self, shapes=shapes, sizes=_with_batch({ROWS: 1} | sizes))
+        return replace(self, shapes=shapes, sizes=_with_totals({ROWS: 1} | sizes))
+
+    def with_tensors(self, tensors: Mapping[str, Tensor], shapes: Shapes) -> Batch:
+        """With further inputs, which are computed from the others and have no place in the structure."""
+        return replace(self, tensors={**self.tensors, **tensors}, shapes={**self.shapes, **shapes})
 
     def with_counts(self, counts: Mapping[sympy.Symbol, list[int]]) -> Batch:
         sizes = dict(self.sizes)
@@ -84,12 +139,18 @@ class Batch:
     def with_axes(self, axes: Axes) -> Batch:
         return _with_axes(self, axes)
 
+    def with_rows_of(self, name: str) -> Batch:
+        """Guess the axes anew, now that this tensor's first axis is known to hold the rows."""
+        given = {**self.given_axes, name: 0}
+        return _with_axes(replace(self, given_axes=given), _guessed_axes(self.tensors, given))
+
     def part(self, rows: range) -> Batch:
         """Some of its rows, as a batch of their own."""
-        axes, sizes = self.axes, _with_batch({**self.sizes, ROWS: len(rows)})
-        tensors = dict(self.tensors)
-        for name, axis in axes.items():
+        tensors, sizes = dict(self.tensors), _with_totals({**self.sizes, ROWS: len(rows)})
+        for name, axis in self.axes.items():
             tensors[name] = tensors[name].narrow(axis, rows.start, len(rows))
+        for name, by_row in self.ragged_counts.items():
+            tensors[name] = tensors[name].narrow(0, *entries_of(rows, by_row))
         counts = {symbol: by_row[rows.start : rows.stop] for symbol, by_row in self.counts.items()}
         return replace(self, tensors=tensors, sizes=sizes).with_counts(counts)
 
@@ -113,6 +174,8 @@ class Batch:
         rows_first = [self.tensors[name] for name, axis in axes.items() if axis == 0]
         for name, tensor in self.tensors.items():
             if name in axes or name in self.given_axes or not tensor.ndim or len(tensor) == self.rows:
+                continue
+            if self.ragged is not None and name in self.ragged.lengths:
                 continue
             if insist or _looks_like_tokens(tensor, rows_first):
                 return ValueError(
@@ -218,10 +281,11 @@ def _with_axes(batch: Batch, axes: Axes) -> Batch:
     Sizes of 0 and 1 stay numbers, since they broadcast; so do an image's, which make slow expressions.
     """
     shapes: dict[str, list[Axis]] = {name: list(tensor.shape) for name, tensor in batch.tensors.items()}
+    ragged = {} if batch.ragged is None else batch.ragged.lengths
     rows = 1
     lengths: dict[int, sympy.Symbol] = {}
     for name, tensor in batch.tensors.items():
-        if (axis := axes.get(name)) is None:
+        if (axis := axes.get(name)) is None or name in ragged:
             continue
         rows = tensor.shape[axis]
         shapes[name][axis] = ROWS if rows > 1 else rows
@@ -229,10 +293,23 @@ def _with_axes(batch: Batch, axes: Axes) -> Batch:
         if tensor.ndim in (2, 3) and tensor.shape[along] > 1:
             shapes[name][along] = lengths.setdefault(tensor.shape[along], length_symbol(len(lengths)))
     for name, shape in shapes.items():  # masks and tables follow the lengths too
-        if axes.get(name) is None or _looks_like_attention_mask(batch.tensors[name]):
+        if name not in ragged and (axes.get(name) is None or _looks_like_attention_mask(batch.tensors[name])):
             shape[:] = [lengths.get(size, size) if isinstance(size, int) else size for size in shape]
     sizes = {ROWS: rows} | {symbol: length for length, symbol in lengths.items()}
-    return replace(batch, shapes={name: tuple(shape) for name, shape in shapes.items()}, sizes=_with_batch(sizes))
+    for name, length in ragged.items():
+        shapes[name][0] = length
+        factor, symbol = _as_multiple(length)
+        if symbol is not None:
+            sizes[symbol] = len(batch.tensors[name]) // factor
+    return replace(batch, shapes={name: tuple(shape) for name, shape in shapes.items()}, sizes=_with_totals(sizes))
+
+
+def _as_multiple(axis: Axis) -> tuple[int, sympy.Symbol | None]:
+    """4*n is (4, n), and 4 is (4, None)."""
+    if isinstance(axis, int):
+        return axis, None
+    factor, symbol = axis.as_coeff_Mul()
+    return int(factor), symbol
 
 
 def _length_axis(tensor: Tensor, row_axis: int) -> int:
@@ -249,9 +326,10 @@ def _looks_like_attention_mask(tensor: Tensor) -> bool:
     return is_square and (tensor.ndim == 4 or not tensor.is_floating_point())
 
 
-def _with_batch(sizes: Sizes) -> Sizes:
-    """With the symbol for the whole batch's rows."""
-    return {ROWS: sizes[ROWS], **sizes, BATCH: sizes[ROWS]}
+def _with_totals(sizes: Sizes) -> Sizes:
+    """With the symbols for the whole batch's rows and ragged entries."""
+    totals = {for_whole_batch(symbol): size for symbol, size in sizes.items() if selection_symbols(symbol)}
+    return {ROWS: sizes[ROWS], **sizes, BATCH: sizes[ROWS], **totals}
 
 
 def _check_input(name: str, tensor: Tensor) -> None:
@@ -275,9 +353,13 @@ def _leaf_names(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
     pending.append(("target", target))
 
     names: dict[int, str] = {}
+    seen: set[int] = set()  # a batch may refer to itself; `pending` keeps the objects, and so their ids
     for prefix, value in pending:  # grows as containers are opened
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
         if isinstance(value, Tensor):
-            names.setdefault(id(value), prefix)
+            names[id(value)] = prefix
         elif isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):
             items = value.items() if isinstance(value, Mapping) else vars(value).items()
             pending.extend((f"{prefix}.{key}", item) for key, item in items)

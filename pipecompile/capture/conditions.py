@@ -7,6 +7,7 @@ gives the same value, which is checked before each step.
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -94,6 +95,16 @@ def evaluate(graph: Graph, read: Reader, sizes: Sizes) -> Any:
     """A graph's last value."""
     nodes = body(graph)
     return interpret(nodes, read, sizes, nodes[-1:])[0]
+
+
+def inputs_of(nodes: Iterable[Node]) -> set[str]:
+    """The names of the inputs from which these values are computed."""
+    return {ctx_key(node) for node in ancestors(nodes) if ctx_op(node) is Op.INPUT}
+
+
+def follows_from_inputs(node: Node) -> bool:
+    """Whether the batch alone gives a value, with no weight, buffer or random number."""
+    return not any(unknown_source(earlier) or ctx_op(earlier) is Op.BUFFER for earlier in ancestors([node]))
 
 
 def count_by_row(mask: Graph, read: Reader, sizes: Sizes) -> list[int]:

@@ -73,7 +73,8 @@ class FakeTensors(TorchFunctionMode):
         tensor = tracing.wrap(fake)
         if isinstance(real, nn.Parameter):
             tracing.mark_as_parameter(tensor)
-        tensor.requires_grad_(kind is Op.WEIGHT and real.requires_grad)
+        if kind is Op.WEIGHT:
+            tensor.requires_grad_(real.requires_grad)
         source = FakeSource(kind, name, real, fake, tensor)
         if kind is not Op.INPUT:  # the model may hold this very tensor too, and will still hold it for the next batch
             self.by_id[id(real)] = source
@@ -115,7 +116,7 @@ class FakeTensors(TorchFunctionMode):
 def _is_swapped(value: Any) -> bool:
     """Whether a value surely holds no real tensor. Most arguments are so, and this is quicker than mapping them."""
     if isinstance(value, Tensor):
-        return tracing.is_wrapped(value) or isinstance(value, tracing.FakeTensor)
+        return tracing.is_wrapped(value) or isinstance(value, tracing.FakeTensor) or tracing.is_vmapped(value)
     if type(value) in (tuple, list):
         return all(map(_is_swapped, value))
     return isinstance(value, _WITHOUT_TENSORS)

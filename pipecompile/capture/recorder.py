@@ -36,6 +36,8 @@ class Recorder:
         self.phase = Phase.F
         self.shapes = shapes
         self.constants: dict[str, Tensor] = {}
+        self.host_inputs: dict[str, Tensor] = {}
+        """The inputs that `host.py` has computed from the batch."""
         self.fixed_at: Origin | None = None
         """Where the model turned the symbol for its rows into a number."""
         self._modules, self._read = modules, read
@@ -138,7 +140,9 @@ class Recorder:
         return node
 
     def read(self, kind: Query, name: str) -> Tensor:
-        """A `Reader` that also knows this graph's constants."""
+        """A `Reader` that also knows this graph's constants and host inputs."""
+        if kind is Op.INPUT and name in self.host_inputs:
+            return self.host_inputs[name]
         return self.constants[name] if kind is Op.CONSTANT else self._read(kind, name)
 
     def update_types(self) -> None:

@@ -41,7 +41,7 @@ from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin, body, ctx_key, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
-from pipecompile.ir.sizes import BATCH, ROWS, for_whole_batch, row_symbols
+from pipecompile.ir.sizes import ROWS, for_whole_batch, lengths, row_symbols
 
 _FAILURES = (CaptureError, CannotRunEagerlyError, ProbeError)
 _NO_VARIABLE_ROWS = "the model cannot be traced with a variable number of rows"
@@ -80,7 +80,7 @@ def trace_plainly(
     with suppress(CaptureError):
         if may_retry:
             return capture(model_and_loss, batch, training, read)
-        return _Capture(model_and_loss, batch, training, read).trace(_symbols(batch))
+        return _Capture(model_and_loss, batch, training, read).trace(batch.symbols)
     return None
 
 
@@ -91,10 +91,6 @@ def _final(error: UntraceableError) -> CaptureError:
     return CaptureError(
         f"{error.cause}. {error.way_out}; or move that code into a small submodule, which can run eagerly."
     )
-
-
-def _symbols(batch: Batch) -> frozenset[sympy.Symbol]:
-    return frozenset(axis for shape in batch.shapes.values() for axis in shape if isinstance(axis, sympy.Symbol))
 
 
 @dataclass
@@ -137,8 +133,10 @@ class _Capture:
 
     def _trace_with_most_symbols(self) -> Trace:
         """Keep all sizes symbolic; if the model fails so, only the rows; and at last none."""
-        symbols = _symbols(self.batch)
-        *choices, last = dict.fromkeys((symbols, symbols & {ROWS}, frozenset[sympy.Symbol]()))
+        symbols = self.batch.symbols
+        *choices, last = dict.fromkeys(
+            (symbols, symbols.difference(lengths(self.batch.sizes)), frozenset[sympy.Symbol]())
+        )
         for choice in choices:
             try:
                 trace = self.trace(choice)
@@ -220,10 +218,9 @@ class _Capture:
 
         unsplittable = self._why_unsplittable(tracer)
         eager = {ctx_key(node): tracer.eager.calls[ctx_key(node)] for node in nodes if is_eager(node)}
-        joint = Joint(
-            recorder.graph, values.batch.planning_sizes, batch.axes, unsplittable, tracer.call_shapes(), eager=eager
-        )
-        never_symbolic = [symbol for symbol in batch.sizes if symbol not in (*self._symbols, BATCH)]
+        sizes, axes = values.batch.planning_sizes, values.batch.split_axes
+        joint = Joint(recorder.graph, sizes, axes, unsplittable, tracer.call_shapes(), eager=eager)
+        never_symbolic = [symbol for symbol in batch.sizes if symbol in {ROWS, *batch.symbols} - {*self._symbols}]
         fixed = [sympy.Eq(symbol, batch.sizes[symbol]) for symbol in never_symbolic]
         output_sizes = {index: for_whole_batch(shapes.expression(size)) for index, size in tracer.output_sizes.items()}
         device = self.model_and_loss.device.type
@@ -238,6 +235,8 @@ class _Capture:
             guards=(*fixed, *shapes.guards()),
             conditions=tuple(values.conditions),
             masks=values.masks,
+            host_calls=values.host_calls,
+            ragged=batch.ragged,
             selects_too_few=values.selects_too_few,
             snapshot=snapshot,
             rows_fixed_at=recorder.fixed_at if unsplittable else None,

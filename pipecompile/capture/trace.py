@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.fx import Graph
 
 from pipecompile.capture.answers import Query
-from pipecompile.capture.batch import Batch, Shapes
+from pipecompile.capture.batch import Batch, RaggedReading, Shapes
 from pipecompile.capture.conditions import Condition, Reader, count_by_row
+from pipecompile.capture.host import HostCall
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, Origin
-from pipecompile.ir.sizes import concrete, has_rows
+from pipecompile.ir.sizes import ROWS, concrete, has_rows, row_symbols, selection_symbols
 from pipecompile.ir.structure import Structure
 
 
@@ -40,8 +41,11 @@ class Trace:
     """What it assumes of the sizes."""
     conditions: tuple[Condition | MaskCondition, ...]
     """What it assumes of the values."""
-    masks: Sequence[tuple[sympy.Symbol, Graph]]
-    """How the inputs give each mask, and the symbol that counts what it selects. Masks that share one must agree."""
+    masks: Sequence[tuple[sympy.Expr, Graph]]
+    """How the inputs give each mask, and the count of what it selects. Masks that share a symbol must agree."""
+    host_calls: Sequence[HostCall]
+    """The Python that gives the graph further inputs."""
+    ragged: RaggedReading | None
     selects_too_few: bool
     """Whether a mask selected under two elements, which made their number a constant."""
     snapshot: Snapshot
@@ -49,16 +53,36 @@ class Trace:
     rows_fixed_at: Origin | None
     """Where the model turned the symbol for its rows into a number, if that makes the batch unsplittable."""
 
+    @property
+    def axes(self) -> dict[str, int]:
+        """As `Batch.axes`."""
+        return {name: shape.index(ROWS) for name, shape in self.shapes.items() if ROWS in shape}
+
     def bind(self, batch: Batch) -> Batch:
-        """Give a batch that the graph is right for the values of all the graph's symbols."""
-        bound = batch.read_as(self.shapes)
+        """Give a batch that the graph is right for the values of all the graph's symbols, and all of its inputs."""
+        for trace, known in batch.bindings:
+            if trace is self:
+                return known
+        bound = replace(batch, counts={}).read_as(self.shapes)
         assert bound is not None
-        for symbol, mask in self.masks:
-            counts = count_by_row(mask, self._reader(batch, None), bound.sizes)
-            if bound.counts.get(symbol, counts) != counts:
-                raise IndexError(f"the masks that {symbol} counts differ")
-            bound = bound.with_counts({symbol: counts})
+        for call in self.host_calls:
+            bound = bound.with_tensors(call.run(self._reader(bound, None), bound.sizes), call.shapes)
+        for size, mask in self.masks:
+            bound = _with_mask(bound, size, count_by_row(mask, self._reader(bound, None), bound.sizes))
+        for symbol in filter(selection_symbols, bound.symbols - bound.counts.keys()):  # no mask ties them to rows
+            bound = bound.with_counts({symbol: [bound.sizes[symbol], *[0] * (bound.rows - 1)]})
+        for call in self.host_calls:
+            call.check(bound)
+        batch.bindings.append((self, bound))
         return bound
+
+    def as_traced(self, batch: Batch) -> Batch:
+        """A batch that the graph is right for, read so that a new trace of it gives the same graph."""
+        bound = self.bind(batch)
+        counts = {symbol: by_row for symbol, by_row in bound.counts.items() if symbol in bound.symbols}
+        plain = replace(batch, counts=counts, ragged=self.ragged).read_as(self.shapes)
+        assert plain is not None
+        return plain
 
     def mismatch(self, batch: Batch, read: Reader) -> str | None:
         """Why the graph is not right for this batch, which has the key of the traced one; None if it is."""
@@ -73,7 +97,7 @@ class Trace:
         try:
             batch = self.bind(batch)
         except (RuntimeError, IndexError):
-            return "a mask selects otherwise than it did"
+            return "a mask selects otherwise than it did, or the images do not fit the rows as they did"
         if self.masks and (reason := self._broken_guard(batch)):
             return reason
         return self._broken_condition(self.conditions, batch, read)
@@ -114,3 +138,13 @@ class Trace:
             return read(kind, name)
 
         return read_any
+
+
+def _with_mask(batch: Batch, size: sympy.Expr, selected: list[int]) -> Batch:
+    """The first mask with a symbol says what each row adds to it. The others, and the ragged inputs, must agree."""
+    (symbol,) = row_symbols(size)
+    factor = concrete(size / symbol, batch.sizes)
+    counts = [1] * batch.rows if symbol == ROWS else batch.counts.get(symbol, [count // factor for count in selected])
+    if selected != [factor * count for count in counts] or batch.sizes.get(symbol, sum(counts)) != sum(counts):
+        raise IndexError(f"a mask does not select {size} elements")
+    return batch if symbol == ROWS else batch.with_counts({symbol: counts})

@@ -22,6 +22,7 @@ from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.origins import ModuleStack
+from pipecompile.capture.placeholders import following_placeholders
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import RetryState
@@ -161,6 +162,7 @@ class Tracer:
             tracing.tracing(self.shapes),
             self._modules.following(),
             RecordingMode(recorder, self.values),
+            following_placeholders(model, self._batch, recorder, self.values),
         ):
             inputs = self._make_fakes(fakes, complete)
             state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
@@ -198,7 +200,7 @@ class Tracer:
             fakes.add(Op.BUFFER, name, buffer)
         inputs = []
         for name, tensor in batch.tensors.items():
-            shape = [self._sizes.get(axis, axis) for axis in batch.shapes[name]]
+            shape = batch.shape_of(name, self._sizes)
             inputs.append(fakes.add(Op.INPUT, name, tensor, shape).tensor)
         return inputs
 

@@ -12,14 +12,14 @@ from torch.fx import Graph, Node
 
 from pipecompile.capture import conditions
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.host import HostCall
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.origins import model_site
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import Assertion, BranchSurvived, RetryState
 from pipecompile.compat import tracing
-from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import ancestors, ctx_op, info
-from pipecompile.ir.sizes import ROWS, has_rows, row_symbols, selection_symbol
+from pipecompile.ir.graph import ancestors, info
+from pipecompile.ir.sizes import ROWS, concrete, has_rows, row_symbols, selection_symbol
 
 aten = torch.ops.aten
 SELECTING = (aten.index.Tensor, aten.nonzero.default)
@@ -39,8 +39,9 @@ class Values:
         self.batch = batch
         """The traced batch, with the counts of the masks so far."""
         self.conditions: list[conditions.Condition | MaskCondition] = []
-        self.masks: list[tuple[sympy.Symbol, Graph]] = []
+        self.masks: list[tuple[sympy.Expr, Graph]] = []
         """As in `Trace`."""
+        self.host_calls: list[HostCall] = []
         self.selects_too_few = False
         """Whether a mask selects under two elements, which makes their number a constant."""
         self._counts: dict[Node, Any] = {}
@@ -77,6 +78,13 @@ class Values:
             return func(source, indices)
         return shapes.empty([self._count(func, source), source.ndim], None, torch.long, source.device)
 
+    def link(self, mask: Tensor, size: sympy.Expr) -> bool:
+        """Whether a mask selects in each row what that row adds to `size`. If so, the trace assumes it."""
+        if self._count_by_row(mask) != self._by_row(size):
+            return False
+        self._assume_count(self._recorder.node_of(mask), size)
+        return True
+
     def end_forced_branch(self, now: bool = False) -> None:
         """Abandon the trace if a forced branch has run long enough without raising."""
         if self._forced_until is not None and (now or len(self._recorder.graph.nodes) > self._forced_until):
@@ -91,19 +99,24 @@ class Values:
         if node in self._counts:
             return self._counts[node]
 
-        graph = conditions.extract(node)
-        by_row: list[int] = []
-        reads_buffers = any(ctx_op(earlier) is Op.BUFFER for earlier in ancestors([node]))
-        if self._begins_with_rows(mask) and not reads_buffers:
-            by_row = tracing.for_real(lambda: conditions.count_by_row(graph, recorder.read, self.batch.sizes))
+        by_row = self._count_by_row(mask)
         if sum(by_row) < 2:
             self.selects_too_few |= bool(by_row)
             self._counts[node] = self.read(_ITEM, recorder.run(aten.count_nonzero.default, mask))
         else:
-            symbol = self._symbol_for(by_row)
-            self.masks.append((symbol, graph))
-            self._counts[node] = recorder.shapes.size(symbol)
+            self._assume_count(node, self._size_for(by_row))
         return self._counts[node]
+
+    def _assume_count(self, mask: Node, size: sympy.Expr) -> None:
+        self.masks.append((size, conditions.extract(mask)))
+        self._counts[mask] = self._recorder.shapes.size(size)
+
+    def _count_by_row(self, mask: Tensor) -> list[int]:
+        """How many elements a mask selects in each row. Empty unless it begins with the rows and follows from them."""
+        node, read = self._recorder.node_of(mask), self._recorder.read
+        if not self._begins_with_rows(mask) or not conditions.follows_from_inputs(node):
+            return []
+        return tracing.for_real(lambda: conditions.count_by_row(conditions.extract(node), read, self.batch.sizes))
 
     def _begins_with_rows(self, mask: Tensor) -> bool:
         """Whether its first axis is a whole multiple of the rows."""
@@ -113,11 +126,22 @@ class Values:
         per_row = first / ROWS
         return row_symbols(first) == {ROWS} and not has_rows(per_row) and bool(per_row.is_integer)
 
-    def _symbol_for(self, by_row: list[int]) -> sympy.Symbol:
-        """Masks that select equally many elements in each row share a symbol."""
+    def _by_row(self, size: sympy.Expr) -> list[int] | None:
+        """What each row adds to a size. None unless that is a multiple of one row symbol."""
+        if len(row_symbols(size)) != 1:
+            return None
+        (symbol,) = row_symbols(size)
+        if has_rows(size / symbol) or not (size / symbol).is_integer:
+            return None
+        factor = concrete(size / symbol, self.batch.sizes)
+        return [factor * count for count in self.batch.counts.get(symbol, [1] * self.batch.rows)]
+
+    def _size_for(self, by_row: list[int]) -> sympy.Expr:
+        """Masks that select equally many elements in each row share a symbol, as do images and their placeholders."""
         for symbol, known in self.batch.counts.items():
-            if known == by_row:
-                return symbol
+            factor = sum(by_row) // sum(known) if symbol in self.batch.symbols else 1
+            if self._by_row(factor * symbol) == by_row:
+                return factor * symbol
         symbol = selection_symbol(len(self.batch.counts))
         self._recorder.shapes.variable(symbol, sum(by_row))
         self.batch = self.batch.with_counts({symbol: by_row})

@@ -229,6 +229,11 @@ def is_wrapped(tensor: Tensor) -> bool:
     return torch._is_functional_tensor(tensor)
 
 
+def is_vmapped(tensor: Tensor) -> bool:
+    """Whether it is the view that `torch.vmap` gives its function of a larger tensor."""
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
 def unwrap(tensor: Tensor) -> Tensor:
     """The fake tensor that holds a wrapped tensor's present value."""
     if not is_wrapped(tensor):

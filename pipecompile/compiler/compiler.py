@@ -33,6 +33,7 @@ from pipecompile.compiler.cost_model import microbatch_sizes, preparing_planner
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
 from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatches, planned_microbatches
 from pipecompile.compiler.options import Options
+from pipecompile.compiler.readings import best_reading
 from pipecompile.compiler.strategy import Strategy, choose_strategy
 from pipecompile.compiler.trace_cache import TraceCache
 from pipecompile.compiler.tracing import best_trace
@@ -125,8 +126,12 @@ class Compiler:
         """Steps 1 and 2. If the result cannot be split into micro-batches, `best_trace` tries them in other ways."""
         _progress.info("tracing the model")
         self._before_tracing()
+
+        def trace(reading: Batch) -> Trace:
+            return best_trace(self._model_and_loss, self._options, reading, training, read, self._rewrite)
+
         with preparing_planner(self._model_and_loss.model, self._options, self._cluster):
-            return best_trace(self._model_and_loss, self._options, batch, training, read, self._rewrite)
+            return best_reading(batch, trace, self._options, self._warn_once)
 
     def _rewrite(self, joint: Joint) -> Joint:
         options = self._options

@@ -59,8 +59,8 @@ class TraceCache:
 
         guess = self._with_known_axes(batch)
         trace = trace_call(guess, training, read)
-        if trace.joint.split_inputs != guess.axes:
-            self._batch_axes[batch.key] = trace.joint.split_inputs
+        if trace.axes != guess.axes:
+            self._batch_axes[batch.key] = trace.axes
         # A process's first attention on CUDA may itself reorder the kernels' priority, so the key is made again.
         entry = CachedTrace(self._key(batch, training), trace)
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]

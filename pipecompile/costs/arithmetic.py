@@ -105,6 +105,13 @@ def _attention(node: Node, length_axis: int) -> sympy.Expr | None:
     return 2 * heads * scores * (query[-1] + value[-1])
 
 
+def _segment_attention(node: Node) -> sympy.Expr:
+    """The segments' lengths are values, so the traced batch's stand for them. The derivative repeats the forward."""
+    given = arguments(node)
+    products = 2 + 5 if op_name(node).endswith("backward") else 2
+    return 2 * products * tensor_type(given["query"]).numel * given["usual_length"]
+
+
 def _causal_scores(queries: sympy.Expr, keys: sympy.Expr, is_bottom_right: bool) -> sympy.Expr:
     """A triangle, and beside it the keys that all queries see, or below it the queries that see all keys."""
     side = sympy.Min(queries, keys)
@@ -189,4 +196,5 @@ _FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bags),
     **dict.fromkeys(("_embedding_bag_backward", "_embedding_bag_dense_backward"), _bags),
     "pipecompile::ctc_loss": _ctc_loss,
+    **dict.fromkeys(("pipecompile::segment_attention", "pipecompile::segment_attention_backward"), _segment_attention),
 }

@@ -136,8 +136,10 @@ class Runner:
             rows = executable.replicas.rows(rank, batch.rows, executable.plan.microbatches)
             mine = {name: inputs[name] for name in readers if rows and rank % depth in readers[name]}
             trimmed = frozenset(name for name in mine if name in axes and (name, rank % depth) not in prepared)
-            mine |= {name: mine[name].narrow(axes[name], rows[0].start, sum(map(len, rows))) for name in trimmed}
-            return Share(key, mine, sizes, rows, trimmed)
+            if trimmed:
+                own = batch.part(range(rows[0].start, rows[-1].stop)).tensors
+                mine |= {name: own[name] for name in trimmed}
+            return Share(key, mine, sizes, rows, trimmed, batch.ragged_counts)
 
         return share
 

@@ -6,7 +6,7 @@ Copy r has the ranks from r * depth on. Launchers number a node's ranks in a row
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -35,6 +35,11 @@ def split_rows(rows: int, parts: int) -> list[range]:
     """As `torch.tensor_split` does: the first parts take what is left over."""
     sizes = [rows // parts + (index < rows % parts) for index in range(parts)]
     return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def entries_of(rows: range, by_row: Sequence[int], first_row: int = 0) -> tuple[int, int]:
+    """The start and the length of some rows' entries, in a ragged tensor that begins with those of `first_row`."""
+    return sum(by_row[first_row : rows.start]), sum(by_row[rows.start : rows.stop])
 
 
 def sizes_for_replica(sizes: Sizes, working: int) -> Sizes:

@@ -29,8 +29,16 @@ def length_symbol(index: int) -> sympy.Symbol:
 
 
 def selection_symbol(index: int) -> sympy.Symbol:
-    """n, n2, ...: how many elements a mask selects in a micro-batch. In the whole batch they are all_n, all_n2, ..."""
+    """n, n2, ...: how many elements a mask selects in a micro-batch, or how many images it has.
+
+    In the whole batch they are all_n, all_n2, ...
+    """
     return size_symbol("n" if index == 0 else f"n{index + 1}")
+
+
+def entries_symbol(index: int) -> sympy.Symbol:
+    """entries, entries2, ...: the length of a table that describes the whole batch's images, such as their sizes."""
+    return size_symbol("entries" if index == 0 else f"entries{index + 1}")
 
 
 def concrete(value: Any, sizes: Sizes) -> Any:
@@ -55,6 +63,11 @@ def has_rows(value: Any) -> bool:
 def row_symbols(value: Any) -> frozenset[sympy.Symbol]:
     """Those of its symbols that count something of which each micro-batch has a part."""
     return _row_symbols(value) if isinstance(value, sympy.Basic) else frozenset()
+
+
+def selection_symbols(value: Any) -> frozenset[sympy.Symbol]:
+    """Those of its row symbols that differ from row to row, and may be 0 in a micro-batch."""
+    return row_symbols(value) - {ROWS}
 
 
 @lru_cache(maxsize=8192)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall, Seeds
+from pipecompile.ir.replicas import entries_of
 from pipecompile.ops import eager
 from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.host_memory import HostMemory, OffloadedBuffer
@@ -27,12 +28,18 @@ class BatchRows(NamedTuple):
     tensor: Tensor
     axis: int | None
     held: range
+    by_row: Sequence[int] | None = None
+    """If it is ragged, how many entries each row of the batch has."""
 
     def part(self, rows: range) -> Tensor:
         if self.axis is None:
             return self.tensor
-        per_row = self.tensor.shape[self.axis] // len(self.held)
-        part = self.tensor.narrow(self.axis, (rows.start - self.held.start) * per_row, len(rows) * per_row)
+        if self.by_row is None:
+            per_row = self.tensor.shape[self.axis] // len(self.held)
+            start, length = (rows.start - self.held.start) * per_row, len(rows) * per_row
+        else:
+            start, length = entries_of(rows, self.by_row, self.held.start)
+        part = self.tensor.narrow(self.axis, start, length)
         return part.contiguous() if self.tensor.is_contiguous() else part
 
 

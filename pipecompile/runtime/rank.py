@@ -41,6 +41,8 @@ class Share(NamedTuple):
     """Of each micro-batch. None at all for a replica that rests."""
     trimmed: frozenset[str]
     """The inputs that hold only those rows."""
+    ragged: Mapping[str, Sequence[int]]
+    """For the ragged inputs, how many entries each row of the batch has."""
 
 
 class StepOutputs(NamedTuple):
@@ -233,8 +235,9 @@ class Rank:
             self.eager_log = data.eager_log
             self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
+            axes = program.split_inputs
             return {
-                name: BatchRows(tensor, program.split_inputs.get(name), own if name in share.trimmed else whole)
+                name: BatchRows(tensor, axes.get(name), own if name in share.trimmed else whole, share.ragged.get(name))
                 for name, tensor in share.inputs.items()
             }
 

@@ -1,0 +1,39 @@
+"""Twins of the kernels that refuse, or mishandle, a batch of no samples. A micro-batch without images is one."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipecompile.compat.dispatcher import schema, tree_map_only
+
+_ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+_NAMES = (
+    *(f"_scaled_dot_product_{kernel}{suffix}" for kernel in _ATTENTION for suffix in ("", "_backward")),
+    *("native_group_norm", "native_group_norm_backward"),
+    *("_native_batch_norm_legit_no_training", "native_batch_norm_backward"),
+)
+_library = torch.library.Library("pipecompile", "FRAGMENT")
+
+
+def _run(operator: Any, first: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Without samples a result is empty, or else a sum over them."""
+    if first.numel():
+        return operator(first, *args, **kwargs)
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), ((first, *args), kwargs))
+    return tree_map_only(Tensor, partial(torch.zeros_like, device=first.device), operator(*args, **kwargs))
+
+
+def _twin_of(operator: Any) -> Any:
+    qualified, _, signature = str(schema(operator)).partition("(")
+    name = "unless_empty_" + qualified.removeprefix("aten::").lstrip("_")
+    tags = [tag for tag in operator.tags if tag == torch.Tag.nondeterministic_seeded]
+    _library.define(f"{name}({signature}", tags=tags)
+    _library.impl(name, partial(_run, operator), "CompositeExplicitAutograd")
+    return getattr(torch.ops.pipecompile, name).default
+
+
+UNLESS_EMPTY = {operator: _twin_of(operator) for operator in (getattr(torch.ops.aten, name).default for name in _NAMES)}
