@@ -18,7 +18,7 @@ from torch import nn
 import pipecompile
 from pipecompile.runtime.rank import Rank
 from tests.support.eager import assert_same_tensors, assert_step_matches
-from tests.support.models import TiedLM, mlp, rows, text
+from tests.support.models import Net, TiedLM, mlp, rows, text
 from tests.support.resuming import Run, assert_identical
 
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -54,6 +54,10 @@ for topic, options in {
         pipecompile.compile(**{"model": model, "gpus": ranks, "device": "cpu"} | (options if is_odd_one else {}))
 with differing(r"code for blocks.0.2 .*0\.1, .* and .*0\.2, "):
     pipecompile.compile(TiedLM(dropout=0.2 if is_odd_one else 0.1), ranks, hardware="a100", device="cpu").step(**text())
+
+coupled = Net(lambda net, x: (net.chain(x) @ net.a(x).T).logsumexp(1).mean())
+with pipecompile.compile(coupled, ranks, hardware="a100", device="cpu") as pipe:
+    assert_step_matches(pipe, copy.deepcopy(coupled), rows())
 
 with pipecompile.compile(model, ranks, schedule="zbv", device="cpu") as pipe:
     assert_same_tensors(pipe.state_dict(), reference.state_dict())
