@@ -107,7 +107,7 @@ def _why_not_split(joint: Joint, microbatches: int) -> str | None:
 
 def _whole_batch_layer(joint: Joint, model: nn.Module) -> str | None:
     """The first submodule with weights that runs on the whole batch. A loss may, with the model's own temperature."""
-    if getattr(joint, "coupled", None) is None:
+    if joint.coupled is None:
         return None
     layers = {name for name, module in model.named_modules() if name and list(module.parameters(recurse=False))}
     modules = (info(node).origin.module for node in body(joint.coupled.graph))
