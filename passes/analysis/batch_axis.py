@@ -128,7 +128,7 @@ class BatchPlacements:
         elif node not in self._used and OnlyIn.PREPARE not in given.values():
             return OnlyIn.MICROBATCH
         else:
-            placement = self._place_operator(node, given)
+            placement = self._place_operator(node, given) or self._place_after_hoisting(node, given)
         if placement is not None:
             return placement
         if node in self._urgent or is_eager(node) or is_getitem(node) or not all(map(can_merge, given.values())):
@@ -162,6 +162,25 @@ class BatchPlacements:
             return OnlyIn.PREPARE
         self.hoisted.append(node)
         return REPLICATE if dim is None else Shard(dim)
+
+    def _place_after_hoisting(self, node: Node, given: Mapping[Node, BatchPlacement]) -> BatchPlacement | None:
+        """A table that needs no weight may be flattened in another order than the activations that it goes with.
+
+        If `prepare` makes it whole, each micro-batch can take the block that lies beside its own activations.
+        """
+        in_blocks: dict[Node, BatchPlacement] = {}
+        for operand, layout in given.items():
+            is_free = operand in self.weight_free and not any(user in self.of for user in operand.users)
+            if not (is_free and isinstance(layout, Shard) and layout.outer != 1 and can_merge(layout)):
+                continue
+            if row_symbols(tensor_type(operand).shape[layout.dim]) == {ROWS} and not is_getitem(operand):
+                in_blocks[operand] = Shard(layout.dim)
+        if not in_blocks or info(node).phase.is_backward:
+            return None
+        if (placement := self._place_operator(node, {**given, **in_blocks})) is not None:
+            self.of.update(in_blocks)
+            self.hoisted.extend(in_blocks)
+        return placement
 
     def _place_operator(self, node: Node, given: Mapping[Node, BatchPlacement]) -> BatchPlacement | None:
         if OnlyIn.PREPARE in given.values():

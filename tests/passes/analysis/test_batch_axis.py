@@ -72,6 +72,9 @@ APART = {
     "the batch size as a number": lambda h: h.roll(h.shape[0] - 1, 1) / h.shape[0],
     "the row's number as a weight": lambda h: h * (numbers(h)[:, None, None] + 1.0),
     "a table per row": lambda h: h + torch.linspace(0, 1, 20)[: h.shape[0], None, None],
+    "a table in another order": lambda h: (
+        h.flatten(0, 1) * (numbers(h) + torch.arange(h.shape[1])[:, None] / 9).reshape(-1, 1)
+    ).view_as(h),
     "pooling": lambda h: F.interpolate(F.max_pool2d(image(h), 2), scale_factor=2).view_as(h),
     "bilinear": lambda h: F.avg_pool2d(F.interpolate(image(h), scale_factor=2, mode="bilinear"), 2).view_as(h),
     "restrided": lambda h: h * h.sum(1).as_strided((h.shape[0], 2, 4), (8, 1, 2)).reshape(-1, 1, 8),
@@ -105,6 +108,7 @@ QUICK_APART = [
     "assigned at own row's position",
     "the batch size as a number",
     "the row's number as a weight",
+    "a table in another order",
     "instance_norm",
 ]
 QUICK_MIXED = ["softmax", "reshaped across rows", "two orders added", "the next row", "tiled", "an unlisted operator"]
