@@ -62,7 +62,8 @@ def shrunk(config_class: type, sizes: Mapping[str, int], changes: Mapping[str, A
     """
     default, given = config_class(), {}
     for field in dataclasses.fields(config_class):
-        name, value = field.name, getattr(default, field.name, None)
+        name = field.name
+        value = getattr(default, name, None) if sizes is GENERIC else vars(default).get(name)  # some vary by layer
         if name in changes:
             given[name] = changes[name]
         elif isinstance(value, transformers.PreTrainedConfig):
