@@ -81,7 +81,7 @@ def _pool(norm: Node) -> None:
 def _is_only_kept(average: Node) -> bool:
     """Whether a running average is read by nothing but its buffer, and the layer's next call."""
     for user in average.users:
-        hands_it_on = is_pooled(user) or op_name(user) in ("copy", "_to_copy")
+        hands_it_on = is_pooled(user) or op_name(user) in ("copy", "_to_copy", "where")
         if ctx_op(user) is not Op.UPDATE and not (hands_it_on and _is_only_kept(user)):
             return False
     return True

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from pipecompile.capture.answers import AnswerCache
 from pipecompile.capture.answers import Reader as Reader
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, is_eager, operands
+from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, is_drawn, is_eager, operands
 from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
 from pipecompile.ir.sizes import ROWS, Sizes
@@ -66,7 +66,7 @@ def unknown_source(node: Node) -> str | None:
     """Words for a node whose value is not known before the step, even if its operands are. None for other nodes."""
     if ctx_op(node) is Op.WEIGHT:
         return f"the parameter {ctx_key(node)}"
-    if is_random(node):
+    if is_random(node) or is_drawn(node):
         return "a random number"
     if is_eager(node):
         return f"the result of {ctx_key(node)}"

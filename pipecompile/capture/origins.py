@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -74,6 +75,19 @@ def model_site() -> tuple[CodeType, int] | None:
         if _package(frame) not in ("torch", "pipecompile"):
             return frame.f_code, frame.f_lasti
     return None
+
+
+def was_raised_under(error: BaseException, site: tuple[CodeType, int]) -> bool:
+    """Whether a `raise` or an `assert` of the model's raised it, before the function that holds the site returned."""
+    step, codes = error.__traceback__, []
+    while step is not None and step.tb_next is not None:
+        codes.append(step.tb_frame.f_code)
+        step = step.tb_next
+    assert step is not None
+    code = step.tb_frame.f_code
+    is_models = not step.tb_frame.f_globals.get("__name__", "").startswith(("torch.", "pipecompile."))
+    is_statement = dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    return is_models and is_statement and site[0] in (*codes, code)
 
 
 def in_models_backward() -> bool:

@@ -8,7 +8,6 @@ anything else that a graph cannot hold        the innermost module runs eagerly,
 from __future__ import annotations
 
 import builtins
-import dis
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,12 +21,13 @@ from torch import Tensor
 from pipecompile.capture import checks
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.origins import model_line
+from pipecompile.capture.origins import model_line, was_raised_under
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.retry_state import (
     Assertion,
     BranchSurvived,
     CannotRunEagerlyError,
+    DrawAnotherWay,
     ForcedBranch,
     ProbeError,
     RetryState,
@@ -177,14 +177,20 @@ class _Capture:
                 forcing.trace(self._symbols)
             except RunFailedError as failure:
                 error = failure.__cause__
-                if error is not None and _was_raised_under(error, site):
+                if error is not None and was_raised_under(error, site):
                     return Assertion(not value, f"{type(error).__name__} at {_place_of(error)}: {error}".rstrip(": "))
             except (BranchSurvived, *_FAILURES):
                 pass
         return None
 
     def trace(self, symbols: Collection[sympy.Symbol]) -> Trace:
-        """Trace once, with these symbols, and undo what the model did to Python's state."""
+        """Trace with these symbols, and again for each random draw that has to be made in another way."""
+        while True:
+            with suppress(DrawAnotherWay):
+                return self._trace_once(symbols)
+
+    def _trace_once(self, symbols: Collection[sympy.Symbol]) -> Trace:
+        """Also undo what the model did to Python's state."""
         model_and_loss, self._symbols = self.model_and_loss, symbols
         roots = {
             "model": model_and_loss.model,
@@ -232,13 +238,14 @@ class _Capture:
             output_sizes=output_sizes,
             constants=recorder.constants,
             constant_versions=tuple(map(tracing.version, recorder.constants.values())),
-            guards=(*fixed, *shapes.guards()),
+            guards=tuple(dict.fromkeys((*fixed, *shapes.guards(), *tracer.draws.guards()))),
             conditions=tuple(values.conditions),
             masks=values.masks,
             host_calls=values.host_calls,
             ragged=batch.ragged,
             selects_too_few=values.selects_too_few,
             snapshot=snapshot,
+            prologue=tracer.draws.prologue(),
             rows_fixed_at=recorder.fixed_at if unsplittable else None,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
         )
@@ -277,19 +284,6 @@ def _explained(tracer: Tracer) -> Iterator[None]:
 
 def _place_of(error: BaseException) -> Origin:
     return Origin((), *model_line(reversed(list(traceback.walk_tb(error.__traceback__)))))
-
-
-def _was_raised_under(error: BaseException, site: Site) -> bool:
-    """Whether a `raise` or an `assert` of the model's raised it, before the function that holds the site returned."""
-    step, codes = error.__traceback__, []
-    while step is not None and step.tb_next is not None:
-        codes.append(step.tb_frame.f_code)
-        step = step.tb_next
-    assert step is not None
-    code = step.tb_frame.f_code
-    is_models = not step.tb_frame.f_globals.get("__name__", "").startswith(("torch.", "pipecompile."))
-    is_statement = dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
-    return is_models and is_statement and site[0] in (*codes, code)
 
 
 @contextmanager

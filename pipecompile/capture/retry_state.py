@@ -44,6 +44,20 @@ class BranchSurvived(BaseException):
     """A forced branch has not raised. This is no `Exception`, so that the model's own handlers do not catch it."""
 
 
+class DrawAnotherWay(BaseException):
+    """A random draw could not be followed, and the retry state now says what to do instead."""
+
+
+class GlobalName(NamedTuple):
+    """Where Python finds a function: a module's globals, and a name there."""
+
+    scope: dict[str, Any]
+    name: str
+
+    def is_same(self, other: GlobalName) -> bool:
+        return self.scope is other.scope and self.name == other.name
+
+
 class Assertion(NamedTuple):
     """A branch whose other side only raises: the truth value to assume, and the message for when it is wrong."""
 
@@ -68,3 +82,7 @@ class RetryState:
     probe_results: dict[Hashable, Any] = field(default_factory=dict)
     """The `ProbeResult` of each kind of call to those modules, so that no later attempt probes it again."""
     forced_branch: ForcedBranch | None = None
+    host_functions: list[GlobalName] = field(default_factory=list)
+    """The model's functions that draw random numbers in Python, and that the driver calls for each batch."""
+    unfollowed_draws: set[Site] = field(default_factory=set)
+    """Where the model uses a random number in a way that the driver cannot take over."""

@@ -13,6 +13,7 @@ from torch.fx import Graph
 from pipecompile.capture.answers import Query
 from pipecompile.capture.batch import Batch, RaggedReading, Shapes
 from pipecompile.capture.conditions import Condition, Reader, count_by_row
+from pipecompile.capture.draws.prologue import Prologue
 from pipecompile.capture.host import HostCall
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.python_state import Snapshot
@@ -49,6 +50,8 @@ class Trace:
     selects_too_few: bool
     """Whether a mask selected under two elements, which made their number a constant."""
     snapshot: Snapshot
+    prologue: Prologue | None
+    """The random numbers that the model's Python code uses, which the driver draws before each call."""
     autocast: torch.dtype | None
     rows_fixed_at: Origin | None
     """Where the model turned the symbol for its rows into a number, if that makes the batch unsplittable."""
@@ -83,6 +86,10 @@ class Trace:
         plain = replace(batch, counts=counts, ragged=self.ragged).read_as(self.shapes)
         assert plain is not None
         return plain
+
+    def draw(self, batch: Batch, read: Reader) -> dict[str, Tensor]:
+        """The graph's drawn inputs, for a bound batch. This advances the generators, as calling the model would."""
+        return {} if self.prologue is None else self.prologue.run(self._reader(batch, read), batch.sizes)
 
     def mismatch(self, batch: Batch, read: Reader) -> str | None:
         """Why the graph is not right for this batch, which has the key of the traced one; None if it is."""

@@ -18,6 +18,8 @@ from pipecompile.capture.backward_writes import BackwardWrites
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.dispatch import RecordingMode
+from pipecompile.capture.draws.follower import Draws, follow_draws
+from pipecompile.capture.draws.trials import Script
 from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
@@ -72,10 +74,11 @@ class Tracer:
         """Of the batch's symbols only those in `symbols` stay symbolic."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
         self._symbols, self._read, self._retry, self._meta_constants = symbols, read, retry, meta_constants
-        self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING)
+        self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING, Script())
 
-    def _start(self, scope: Scope) -> None:
+    def _start(self, scope: Scope, script: Script) -> None:
         """Begin with an empty graph."""
+        self._scope = scope
         model_and_loss, batch, symbols, retry = self._model_and_loss, self._batch, self._symbols, self._retry
         self.shapes = tracing.SymbolicShapes()
         self._sizes = {
@@ -85,6 +88,7 @@ class Tracer:
         self._modules = ModuleStack(model_and_loss.model)
         self.recorder = Recorder(self.shapes, self._modules, self._read)
         self.values = Values(self.recorder, batch, retry)
+        self.draws = Draws(self.recorder, self.values, retry, script, model_and_loss.device)
         self._attention = AttentionRewriter(self.recorder, self.values, scope)
         self.eager = EagerModules(model_and_loss.model, retry, self.recorder, self.values, self._modules)
         self._calls: dict[str, list[list[torch.Size]]] = {}
@@ -115,9 +119,16 @@ class Tracer:
         state = Snapshot(
             {"model": model_and_loss.model, "loss": model_and_loss.loss_fn, "batch": self._batch.structure.references}
         )
+
+        def record(script: Script) -> tuple[list[Node], Draws]:
+            if script is not self.draws.script:
+                state.restore()
+                self._start(self._scope, script)
+            return self._record_call(complete=True), self.draws
+
         while True:
             try:
-                forward = self._record_call(complete=True)
+                forward = follow_draws(record, self.draws.script)
                 if not self._attention.has_gone_too_far():
                     return forward
             except (RuntimeError, ValueError) as error:  # a fake tensor's `view` raises the latter
@@ -125,7 +136,7 @@ class Tracer:
                     raise
                 traceback.clear_frames(error.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
             state.restore()
-            self._start(Scope(self._attention.used - 1))
+            self._start(Scope(self._attention.used - 1), Script())
 
     def repeat(self) -> list[Node]:
         """Record the call once more, with nothing reading its results. Returns the nodes of its forward pass."""
@@ -154,6 +165,7 @@ class Tracer:
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
         fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._meta_constants)
+        draws = self.draws if complete else self.draws.again()
         with (
             recorder.watching_seed(),
             torch.inference_mode(False),
@@ -163,12 +175,13 @@ class Tracer:
             self._modules.following(),
             RecordingMode(recorder, self.values),
             following_placeholders(model, self._batch, recorder, self.values),
+            draws.following(model),
         ):
             inputs = self._make_fakes(fakes, complete)
             state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
                 with tracing.swapped(model, state) as contents, self.eager.intercepted(fakes):
-                    with self._attention, fakes:
+                    with self._attention, fakes, draws:
                         result = self._run_model(inputs)
                     self.values.end_forced_branch(now=True)
                     self.eager.check_aliases()
@@ -177,9 +190,10 @@ class Tracer:
                         self._calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self._record_outputs(result)
                         self._record_updates(fakes, contents())
-                    if self._training:
+                        draws.end_forward(self.outputs, self.eager.calls)
+                    if self._training and not draws.is_trial:
                         writes = BackwardWrites(recorder, self._modules, fakes, contents)
-                        self._run_backward(result[0], fakes, writes)
+                        self._run_backward(result[0], fakes, writes, draws)
                         if complete:
                             writes.record_updates()
             finally:
@@ -221,10 +235,11 @@ class Tracer:
             )
         return output
 
-    def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites) -> None:
+    def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites, draws: Draws) -> None:
         if not all(tracing.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
             raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
         keep_gradient_shapes(loss, self.shapes)
+        draws.before_backward(loss, fakes)
         self.recorder.phase = Phase.B
         with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:
             seed = self.shapes.empty((), None, torch.float64, loss.device)

@@ -93,6 +93,6 @@ def _check_eager_modules(joint: Joint, model: nn.Module, ranks: int) -> None:
         if held > max(SMALL_MODULE, total / 2, 1.5 * total / ranks):
             raise CaptureError(
                 f"{call.cause}. So {call.module} would have to run eagerly, on one rank, and it holds "
-                f"{held / total:.0%} of the parameters. Turn that feature off, as layer drop can be, or move that "
+                f"{held / total:.0%} of the parameters. Turn that feature off, or move that "
                 "code into a small submodule."
             )

@@ -53,9 +53,10 @@ class Gradients:
             shard.gradient_peak = None
         return self._factor
 
-    def added_by(self, executable: Executable) -> None:
+    def added_by(self, executable: Executable, skipped: frozenset[str]) -> None:
         for key, positions in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
-            self._weights.shards[key].gradient_ranks.update(executable.replicas.ranks(positions, working=True))
+            if key not in skipped:
+                self._weights.shards[key].gradient_ranks.update(executable.replicas.ranks(positions, working=True))
 
     def forget(self) -> None:
         """After a failed step, when the ranks have dropped them all."""

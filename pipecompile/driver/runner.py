@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.draws.prologue import keeping_generators
+from pipecompile.capture.trace import Trace
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver import agreement
 from pipecompile.driver.connections import Connections
@@ -55,17 +57,20 @@ class Runner:
 
     def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
         trace, training = executable.staged.trace, executable.staged.training
-        batch, seeds = trace.bind(batch), self._seeds(executable.programs[0].draws)
+        batch = self._with_draws(trace, trace.bind(batch))
+        seeds = self._seeds(executable.programs[0].draws)
         if training:
             scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
         share, depth = self._shares(executable, batch, scale), executable.plan.ranks
         program = self._loaded[executable, len(self.code_folders)]
-        step = next(self._keys)
+        step, skipped = next(self._keys), self._skipped_shards(trace, batch)
         facts = {"model's modes or other arguments (compiled version)": program, "scale": scale}
         try:
             if self._cluster.device.type == "cuda":
                 self._index_check(executable, program)(batch)
-            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), seeds, step), lambda: facts)
+            outcomes = self._cluster.call(
+                Rank.run, lambda rank: (share(rank)._replace(skipped=skipped), seeds, step), lambda: facts
+            )
             if trace.joint.coupled is not None:
                 outcomes = CoupledStep(self._cluster, executable, batch, _step_sizes(batch)).finish(outcomes)
             for rank, outcome in enumerate(outcomes):
@@ -80,7 +85,7 @@ class Runner:
             if isinstance(error, RankError):
                 self._eager_checks.explain(error, executable, batch.sizes, seeds)
             raise
-        self._gradients.added_by(executable)
+        self._gradients.added_by(executable, skipped)
         self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using(Op.UPDATE).items()})
 
         leaves, updates = merged_outputs(trace, batch, [outcome.outputs for outcome in outcomes], depth)
@@ -88,7 +93,9 @@ class Runner:
         return trace.outputs.fill(leaves)
 
     def profile(self, executable: Executable, batch: Batch) -> Profile:
-        batch = executable.staged.trace.bind(batch)
+        trace = executable.staged.trace
+        with keeping_generators():
+            batch = self._with_draws(trace, trace.bind(batch))
         share = self._shares(executable, batch, 1.0)
         trainers, depth = executable.ranks_using(Op.GRAD, Op.ACCUMULATE), executable.plan.ranks
         handed = None
@@ -109,6 +116,19 @@ class Runner:
                 del self._index_checks[dropped]
             self._index_checks[key] = IndexCheck(executable)
         return self._index_checks[key]
+
+    def _with_draws(self, trace: Trace, batch: Batch) -> Batch:
+        """Add the drawn inputs. Under torchrun every process draws, and the first one's numbers count."""
+        if trace.prologue is None:
+            return batch
+        own = trace.draw(batch, lambda kind, name: self._weights.read([name])[name])
+        drawn = self._cluster.from_first(lambda: own)
+        return batch.with_tensors(drawn, trace.prologue.shapes)
+
+    def _skipped_shards(self, trace: Trace, batch: Batch) -> frozenset[str]:
+        """Those of the weights that only the layers use which this step drops."""
+        names = trace.prologue.skipped_weights(batch.tensors) if trace.prologue else []
+        return frozenset(key for name in names for key in self._weights[name].keys)
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
         """A generator that the model has not been seen to use is left alone, but its seed still changes."""

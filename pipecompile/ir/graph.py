@@ -29,6 +29,8 @@ EAGER = (Op.EAGER.value, Op.EAGER_BACKWARD.value)
 _OPS: dict[object, Op] = {op.value: op for op in Op if op.value not in EAGER}
 LOSS_GRADIENT = "loss.grad"
 """The input with which the backward pass begins: 1, unless the step or its loss is scaled."""
+DRAWN = "drawn #"
+"""Begins the name of an input that the driver draws for each call, such as a decision of layer drop."""
 CoupledLosses = Literal["exact", "per_microbatch"]
 
 
@@ -251,6 +253,10 @@ def call_ctx(graph: Graph, op: Op, /, *args: Any, **kwargs: Any) -> Node:
 
 def is_eager(node: Node) -> bool:
     return node.op == "call_method" and node.target in EAGER
+
+
+def is_drawn(node: Node) -> bool:
+    return ctx_op(node) is Op.INPUT and ctx_key(node).startswith(DRAWN)
 
 
 def ctx_key(node: Node) -> Any:

@@ -16,6 +16,7 @@ from pipecompile.ir.replicas import entries_of
 from pipecompile.ops import eager
 from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.host_memory import HostMemory, OffloadedBuffer
+from pipecompile.runtime.scratch import Scratch
 from pipecompile.runtime.state import State
 
 Handed = Mapping[tuple[str, str], Mapping[int, Tensor]]
@@ -56,6 +57,9 @@ class StepData:
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     eager_log: EagerLog = field(default_factory=EagerLog)
+    skipped: frozenset[str] = frozenset()
+    """The weights whose gradients go to `scratch`."""
+    scratch: Scratch = field(default_factory=Scratch)
     prepared: dict[str, BatchRows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
@@ -92,7 +96,10 @@ class Context:
         return self._step.constants[name]
 
     def grad(self, name: str) -> Tensor:
-        return self._step.state.grad(name, self._step.gradient_dtypes.get(name))
+        step, dtype = self._step, self._step.gradient_dtypes.get(name)
+        if name in step.skipped:
+            return step.scratch.gradient_of(step.state.tensors[name], dtype)
+        return step.state.grad(name, dtype)
 
     def weights(self, prefix: str, names: Sequence[str | tuple[str, torch.dtype]]) -> list[Tensor]:
         """A layer's, for a block. A name may come with the dtype to which the weight is cast."""
@@ -108,7 +115,7 @@ class Context:
         return [self.grad(prefix + name) for name in names]
 
     def accumulate(self, name: str, gradient: Tensor | None) -> None:
-        if gradient is not None:
+        if gradient is not None and name not in self._step.skipped:
             self._step.state.accumulate(name, gradient, self._step.gradient_dtypes.get(name))
 
     def output(self, index: int, value: Tensor) -> None:

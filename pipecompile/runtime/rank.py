@@ -43,6 +43,8 @@ class Share(NamedTuple):
     """The inputs that hold only those rows."""
     ragged: Mapping[str, Sequence[int]]
     """For the ragged inputs, how many entries each row of the batch has."""
+    skipped: frozenset[str] = frozenset()
+    """The weights that get no gradient, since the step drops their layers."""
 
 
 class StepOutputs(NamedTuple):
@@ -232,7 +234,7 @@ class Rank:
             data = StepData(
                 self.state, self._host, loaded.constants, {}, rows, seeds, self.eager_calls, program.gradient_dtypes
             )
-            self.eager_log = data.eager_log
+            self.eager_log, data.skipped = data.eager_log, share.skipped
             self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
             axes = program.split_inputs

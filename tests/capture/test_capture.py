@@ -238,7 +238,7 @@ REFUSED = {
     "a branch on an activation": (lambda net, h: h if h.sum() > 0 else -h, r"parameter \w.\w+, at .*test_capture.py"),
     "item": (lambda net, h: h / h.max().item(), "Python code reads a value"),
     "numpy": (lambda net, h: h * h.detach().numpy().max(), "Python code reads a value"),
-    "layer drop": (lambda net, h: h if torch.rand([]) < 0.1 else -h, "depends on a random number"),
+    "a random choice": (lambda net, h: h.sin() if torch.rand([]) < 0.1 else -h, "depends on a random number"),
     "selection": (lambda net, h: h * h[h > 0].mean(), r"shape .* depends on the parameter .*, at .*test_capture.py"),
     "python randomness": (lambda net, h: h * random.random(), "changes random"),
     "numpy randomness": (lambda net, h: h * np.random.rand(), "changes numpy.random"),
@@ -260,7 +260,15 @@ REFUSED = {
     "a sparse gradient": (lambda net, h: h + F.embedding(h.argmax(1), net.a.weight, sparse=True), "sparse"),
     "a mistake in the model": (lambda net, h: h @ h, r"RuntimeError at .*test_capture.py:\d+"),
 }
-ALIKE = {"numpy", "layer drop", "numpy randomness", "own randomness", "a log", "replaced data", "randomness in a hook"}
+ALIKE = {
+    "numpy",
+    "a random choice",
+    "numpy randomness",
+    "own randomness",
+    "a log",
+    "replaced data",
+    "randomness in a hook",
+}
 """These are refused by the same check as another case."""
 
 

@@ -180,13 +180,13 @@ def test_a_weight_that_an_eager_module_reaches_through_a_closure_is_refused():
 
 @pytest.mark.slow
 def test_a_module_that_is_too_large_to_balance():
-    def drop_layers(net, h):
+    def scale_layers(net, h):
         for layer in net.layers:
-            h = h if random.random() < 0.1 else h + layer(h.repeat(1, 256))[:, :WIDTH]
+            h = h + random.random() * layer(h.repeat(1, 256))[:, :WIDTH]
         return h
 
-    model = inside(drop_layers, layers=nn.ModuleList(nn.Linear(2048, 2048) for _ in range(3)))
-    with pytest.raises(CaptureError, match=r"changes random.*inner would have to run eagerly.*100%.*layer drop"):
+    model = inside(scale_layers, layers=nn.ModuleList(nn.Linear(2048, 2048) for _ in range(3)))
+    with pytest.raises(CaptureError, match=r"changes random.*inner would have to run eagerly.*100%"):
         pipecompile.compile(model, 2, example_inputs=rows())
 
 

@@ -16,7 +16,7 @@ from pipecompile.compat.logs import quiet_logs
 from pipecompile.compat.onnx import exporting
 from pipecompile.errors import CaptureError
 from pipecompile.export.guessing.resizing import resized
-from pipecompile.ir.graph import body, result_types
+from pipecompile.ir.graph import body, info, is_drawn, result_types
 from pipecompile.ir.sizes import BATCH, ROWS, concrete
 from pipecompile.passes.canonicalize.simplify import simplify
 
@@ -29,6 +29,11 @@ def eval_trace(model: nn.Module, batch: Batch, capture: Callable[[Batch], Trace]
 
     def trace_of(example: Batch) -> Trace:
         trace = capture(example)
+        if drawn := next(filter(is_drawn, body(trace.joint.graph)), None):
+            raise CaptureError(
+                f"in eval mode the model's Python code uses a random number, at {info(drawn).origin}, which an ONNX "
+                "file cannot draw. Draw it only while training."
+            )
         return replace(trace, joint=simplify(trace.joint))
 
     with _evaluating(model), exporting(), quiet_logs():
