@@ -116,6 +116,13 @@ class AttentionRewriter(TorchFunctionMode):
         live = ancestors(node for node in body(self._recorder.graph) if has_effect(node))
         return not self._fused_products.isdisjoint(live)
 
+    def pattern_of(self, mask: Tensor, query: Tensor, key: Tensor) -> Pattern:
+        """That of a boolean mask in this batch, if the graph may rely on it."""
+        if self._scope is Scope.NOTHING:
+            return Pattern.OTHER
+        self._recorder.update_types()
+        return self._pattern(Mask(self._recorder.node_of(mask), "shows"), _AttentionCall(query, key, key))
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._scope is Scope.NOTHING:
@@ -214,9 +221,9 @@ class AttentionRewriter(TorchFunctionMode):
         once = source.reshape([self._recorder.shapes.size(size) for size in repetition.shape]).permute(repetition.axes)
         for dtype in repetition.dtypes:
             once = once.to(dtype)
-        return _Unrepeated(self._aligned(once), bypassed)
+        return _Unrepeated(self.aligned(once), bypassed)
 
-    def _aligned(self, operand: Tensor) -> Tensor:
+    def aligned(self, operand: Tensor) -> Tensor:
         """The operand, copied if a fused kernel could fail on its layout. PyTorch does not always check that."""
         fake, expression = tracing.unwrap(operand), self._recorder.shapes.expression
         *outer, inner = map(expression, fake.stride())
@@ -245,7 +252,7 @@ class AttentionRewriter(TorchFunctionMode):
             self._has_own_derivative = True
             return None
         query, key, value = (
-            self._aligned(_as_heads(operand, probabilities).to(result.dtype)) for operand in (query, key.mT, value)
+            self.aligned(_as_heads(operand, probabilities).to(result.dtype)) for operand in (query, key.mT, value)
         )
         plain = _AttentionCall(query, key, value, dropout_p=softmax.dropout, scale=softmax.scale)
         if (call := self._with_patterns(plain, softmax.masks)) is None:

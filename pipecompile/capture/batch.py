@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.errors import CaptureError
+from pipecompile.ir.closures import tensors_within
 from pipecompile.ir.replicas import entries_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, concrete, for_whole_batch, length_symbol, selection_symbols
 from pipecompile.ir.structure import Structure, take_apart
@@ -207,7 +208,7 @@ def read_batch(
     """
     names = _leaf_names(model, args, kwargs, target)
     try:
-        structure, leaves = take_apart((args, dict(kwargs), target), _without_encodings)
+        structure, leaves = take_apart((args, dict(kwargs), target), _without_encodings, model=model)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TypeError(f"the batch holds an object that cannot be copied ({error}); leave it out") from error
 
@@ -365,4 +366,6 @@ def _leaf_names(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
             pending.extend((f"{prefix}.{key}", item) for key, item in items)
         elif isinstance(value, (list, tuple)):
             pending.extend((f"{prefix}.{index}", item) for index, item in enumerate(value))
+        else:
+            pending.extend((f"{prefix}.{key}", item) for key, item in tensors_within(value))
     return names

@@ -22,6 +22,7 @@ from pipecompile.capture.draws.follower import Draws, follow_draws
 from pipecompile.capture.draws.trials import Script
 from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
+from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.placeholders import following_placeholders
@@ -166,7 +167,9 @@ class Tracer:
         start = len(body(recorder.graph))
         fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._meta_constants)
         draws = self.draws if complete else self.draws.again()
+        flex = FlexAttention(recorder, self.values, fakes, self._attention)
         with (
+            flex.intercepted(),
             recorder.watching_seed(),
             torch.inference_mode(False),
             torch.set_grad_enabled(self._training),
