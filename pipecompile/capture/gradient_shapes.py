@@ -38,13 +38,13 @@ def _reshaped(
             wanted = tracing.gradient_shape(receiver, index)
             with tracing.without_function_modes():
                 given = gradient.shape
-            if any(map(_differ_in_rows, map(shapes.expression, given), map(shapes.expression, wanted))):
+            if any(map(differ_in_rows, map(shapes.expression, given), map(shapes.expression, wanted))):
                 gradient = gradient.expand(wanted)  # the result of a view would keep its operand's sizes
         results.append(gradient)
     return tuple(results)
 
 
 @lru_cache(maxsize=8192)
-def _differ_in_rows(given: sympy.Expr, wanted: sympy.Expr) -> bool:
+def differ_in_rows(given: sympy.Expr | int, wanted: sympy.Expr) -> bool:
     """Two multiples of the rows do not, however their factors are written."""
     return given != wanted and (has_rows(given) or has_rows(wanted)) and has_rows(sympy.cancel(given / wanted))

@@ -6,8 +6,10 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -15,17 +17,18 @@ from torch.fx.node import map_aggregate
 
 from pipecompile.capture.answers import Query
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.origins import ModuleStack, in_models_backward
+from pipecompile.capture.gradient_shapes import differ_in_rows
+from pipecompile.capture.origins import ModuleStack, in_models_backward, model_site
 from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.shape_cache import ShapeCache
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, call_ctx, info, new_graph
+from pipecompile.ir.graph import Info, Origin, Phase, TensorType, amend, body, call_ctx, info, new_graph, tensor_type
 from pipecompile.ir.operators import is_random
-from pipecompile.ir.sizes import ROWS
+from pipecompile.ir.sizes import ROWS, has_rows
 
-_PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 class Recorder:
@@ -53,6 +56,13 @@ class Recorder:
         self._draws: dict[int, int] = {}
         self._seed = 0
         self._replacements = shapes.replacements()
+        shapes.on_read = self._note_read
+        self.symbols_read: set[sympy.Symbol] = set()
+        """Those of the sizes that were turned into numbers."""
+        self.row_readers: set[CodeType] = set()
+        """The model's functions in which that happened to a size with rows, as by `len`, `range` or `split`."""
+        self._fixes_rows: set[int | None] = set()
+        """The autograd nodes whose formulas have read the rows as a number, and so serve the whole batch only."""
 
     @contextmanager
     def watching_seed(self) -> Iterator[None]:
@@ -120,6 +130,8 @@ class Recorder:
         with tracing.without_function_modes():
             node = self.operator(func, args, kwargs)
             self._bind(node, result)
+            if func in _VIEWS:
+                _spell_rows_as_result(node)
         if is_random(node):
             amend(node, draw=self.draw())
 
@@ -183,6 +195,14 @@ class Recorder:
             self.fixed_at = self._anchor.origin
         return node
 
+    def _note_read(self, size: sympy.Basic) -> None:
+        self.symbols_read |= size.free_symbols
+        if has_rows(size):
+            if self.phase is Phase.B:
+                self._fixes_rows.add(tracing.running_autograd_number())
+            if site := model_site():
+                self.row_readers.add(site[0])
+
     def _forward_info(self) -> Info:
         self._anchor = Info(None, self._modules.origin(), Phase.F, len(self._forward))
         self._forward.append(self._anchor)
@@ -200,7 +220,8 @@ class Recorder:
             index = bisect_right(self._autograd_numbers, number)
             if index < len(self._forward):
                 self._anchor = self._forward[index]
-        return Info(None, self._anchor.origin, Phase.B, self._anchor.position, by_autograd=not in_models_backward())
+        by_autograd = not in_models_backward() and number not in self._fixes_rows
+        return Info(None, self._anchor.origin, Phase.B, self._anchor.position, by_autograd)
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Tensor):
@@ -210,7 +231,7 @@ class Recorder:
         expression = self.shapes.expression(argument)
         if expression.free_symbols:
             return expression
-        return _PLAIN_TYPES[type(argument)](expression)
+        return tracing.example_value(argument)
 
     def _set_type(self, node: Node) -> None:
         value = self._fakes.get(node)
@@ -225,3 +246,13 @@ class Recorder:
         shape = tuple(map(self.shapes.expression, value.shape))
         strides = tuple(map(self.shapes.expression, value.stride()))
         return TensorType(shape, strides, value.dtype, value.device)
+
+
+def _spell_rows_as_result(view: Node) -> None:
+    """`x.view(8, -1)` may have the type [b, 4], since b is 8. A micro-batch then needs `x.view(b, -1)`."""
+    given: Any = view.args[1]
+    shape = []
+    for asked, size in zip(given, tensor_type(view).shape, strict=True):
+        is_right = asked == -1 or not differ_in_rows(asked, size)
+        shape.append(asked if is_right else int(size) if size.is_Integer else size)
+    view.update_arg(1, shape)

@@ -7,16 +7,13 @@ anything else that a graph cannot hold        the innermost module runs eagerly,
 
 from __future__ import annotations
 
-import builtins
 import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
 
 from pipecompile.capture import checks
 from pipecompile.capture.batch import Batch
@@ -143,9 +140,9 @@ class _Capture:
             except RunFailedError as error:
                 self._why_rows_are_fixed = f"{_NO_VARIABLE_ROWS} ({error.summary})"
                 continue
-            if trace.joint.unsplittable:
-                with suppress(*_FAILURES), _symbolic_len():
-                    return self.trace(choice)
+            if trace.joint.unsplittable or any("len" in code.co_names for code in trace.row_readers):
+                with suppress(*_FAILURES):
+                    return replace(self, retry=replace(self.retry, keeps_rows=True)).trace(choice)
             return trace
         return self.trace(last)
 
@@ -246,7 +243,8 @@ class _Capture:
             selects_too_few=values.selects_too_few,
             snapshot=snapshot,
             prologue=tracer.draws.prologue(),
-            rows_fixed_at=recorder.fixed_at if unsplittable else None,
+            rows_fixed_at=recorder.fixed_at,
+            row_readers=frozenset(recorder.row_readers),
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
         )
 
@@ -284,18 +282,3 @@ def _explained(tracer: Tracer) -> Iterator[None]:
 
 def _place_of(error: BaseException) -> Origin:
     return Origin((), *model_line(reversed(list(traceback.walk_tb(error.__traceback__)))))
-
-
-@contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Let `len(tensor)` stay symbolic. Python forces it to an int, which fixes the number of rows."""
-    plain_len = builtins.len
-
-    def symbolic_len(value: Any, /) -> Any:
-        return value.__len__() if isinstance(value, Tensor) else plain_len(value)
-
-    builtins.len = symbolic_len
-    try:
-        yield
-    finally:
-        builtins.len = plain_len

@@ -86,3 +86,5 @@ class RetryState:
     """The model's functions that draw random numbers in Python, and that the driver calls for each batch."""
     unfollowed_draws: set[Site] = field(default_factory=set)
     """Where the model uses a random number in a way that the driver cannot take over."""
+    keeps_rows: bool = False
+    """Whether tensors keep the symbol for their rows after Python has read its value, and `len` gives that symbol."""

@@ -30,9 +30,11 @@ class ShapeCache:
             key = self._key(func, args, kwargs)
             if (repeat := self._known.get(key)) is not None:
                 return repeat()
+        reads = self._shapes.read_count
         result = func(*args, **kwargs)
         with tracing.without_function_modes():
-            if key is not None and _is_repeatable(result, args):
+            reads_number = self._shapes.read_count > reads  # the recorder must see that every time
+            if key is not None and not reads_number and _is_repeatable(result, args):
                 self._known[key] = self._copier(result)
         return result
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import CodeType
 
 import sympy
 import torch
@@ -54,7 +55,9 @@ class Trace:
     """The random numbers that the model's Python code uses, which the driver draws before each call."""
     autocast: torch.dtype | None
     rows_fixed_at: Origin | None
-    """Where the model turned the symbol for its rows into a number, if that makes the batch unsplittable."""
+    """Where the model turned the symbol for its rows into a number, if it did."""
+    row_readers: frozenset[CodeType]
+    """The model's functions that turned a size with rows into a number."""
 
     @property
     def axes(self) -> dict[str, int]:

@@ -26,6 +26,7 @@ from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.placeholders import following_placeholders
+from pipecompile.capture.python_sizes.as_numbers import SizesAsNumbers
 from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import RetryState
@@ -34,6 +35,7 @@ from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, Phase, body
+from pipecompile.ir.sizes import ROWS
 from pipecompile.ir.structure import Structure, take_apart
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -81,7 +83,8 @@ class Tracer:
         """Begin with an empty graph."""
         self._scope = scope
         model_and_loss, batch, symbols, retry = self._model_and_loss, self._batch, self._symbols, self._retry
-        self.shapes = tracing.SymbolicShapes()
+        self.shapes = tracing.SymbolicShapes(kept=[ROWS] if retry.keeps_rows and self._training else [])
+        self._numbers = SizesAsNumbers(self.shapes, has_symbolic_len=retry.keeps_rows)
         self._sizes = {
             symbol: self.shapes.variable(symbol, size) if symbol in symbols else size
             for symbol, size in batch.sizes.items()
@@ -176,6 +179,7 @@ class Tracer:
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
             self._modules.following(),
+            self._numbers.acting(model, self._model_and_loss.loss_fn),
             RecordingMode(recorder, self.values),
             following_placeholders(model, self._batch, recorder, self.values),
             draws.following(model),

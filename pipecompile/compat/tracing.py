@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from types import FunctionType
@@ -43,11 +43,44 @@ class Fixed(sympy.Function):  # type: ignore[misc]
     """A size that several expressions fit. It stands for its first argument, and fixes the others' further symbols."""
 
 
+class _Environment(ShapeEnv):
+    """Tells us what is read as a number, and can assume a symbol's value without putting that in the symbol's place."""
+
+    def __init__(self, on_read: Callable[[sympy.Basic], None]) -> None:
+        self.kept: set[sympy.Symbol] = set()
+        """These stay in all sizes. A guard still says which value they have."""
+        self.fixed: set[sympy.Symbol] = set()
+        """Those of `kept` that would have been replaced."""
+        self.unconstrained: set[sympy.Symbol] = set()
+        """Nothing is concluded from a guard that has one of these, as it will be dropped."""
+        self.on_read = on_read
+        super().__init__(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> sympy.Basic:
+        if sym_node.pytype is not bool and sym_node.expr.free_symbols:
+            self.on_read(sym_node.expr)
+        return super().evaluate_sym_node(sym_node, *args, **kwargs)
+
+    def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
+        if a in self.kept and not tgt.free_symbols:
+            self.fixed.add(a)
+        else:
+            super()._set_replacement(a, tgt, msg)
+
+    def _maybe_guard_rel(self, expr: sympy.Expr) -> None:  # type: ignore[override]
+        if self.unconstrained.isdisjoint(expr.free_symbols):
+            super()._maybe_guard_rel(expr)
+
+
 class SymbolicShapes:
     """Fake tensors whose sizes are our own symbols, and the guards that tracing puts on those."""
 
-    def __init__(self) -> None:
-        self._env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    def __init__(self, kept: Collection[sympy.Symbol] = ()) -> None:
+        """The sizes keep the symbols in `kept` even after Python has read their values."""
+        self._env, self._kept = _Environment(self._note_read), kept
+        self.read_count = 0
+        self.on_read: Callable[[sympy.Basic], None] = lambda size: None
+        """Is called with each size that is about to be turned into a number, in Python or in C++."""
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.mode.cache_enabled = False  # it is slow to fill, and capture has a cache of its own in front of it
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
@@ -62,15 +95,25 @@ class SymbolicShapes:
         source = ConstantSource(symbol.name)
         theirs = self._env.create_symbol(value, source, DimDynamic.DYNAMIC)
         self._ours[theirs] = symbol
+        if symbol in self._kept:
+            self._env.kept.add(theirs)
         self._variables[symbol] = self._env.create_symintnode(theirs, hint=value, source=source)
         return self._variables[symbol]
+
+    def temporary(self, symbol: sympy.Symbol, value: int) -> Any:
+        """As `variable`, for a symbol that will be gone from the finished graph. `guards` leaves out those on it."""
+        size = self.variable(symbol, value)
+        self._env.unconstrained.add(size.node.expr)
+        return size
 
     def size(self, expression: sympy.Basic) -> Any:
         """An expression in our symbols as a size that a fake tensor can have: the reverse of `expression`."""
         if isinstance(expression, Fixed):
             chosen = expression.args[0]
             for symbol in (expression.free_symbols - chosen.free_symbols) & self._variables.keys():
-                int(self._variables[symbol])  # reading a size fixes it
+                size = self._variables[symbol]
+                self._env.kept.discard(size.node.expr)
+                self._env._set_replacement(size.node._expr, sympy.Integer(int(size)), "ambiguous")
             expression = chosen
         return sympy_interp(PythonReferenceAnalysis, self._variables, expression)
 
@@ -113,14 +156,28 @@ class SymbolicShapes:
             found.append(symbol >= bounds.lower)
             if bounds.upper.is_Integer:
                 found.append(symbol <= bounds.upper)
-        return tuple(dict.fromkeys(map(self._rename, found)))
+        lasting = [guard for guard in found if env.unconstrained.isdisjoint(guard.free_symbols)]
+        return tuple(dict.fromkeys(map(self._rename, lasting)))
+
+    def temporary_guards(self) -> list[sympy.Basic]:
+        env = self._env
+        return [self._rename(guard.expr) for guard in env.guards if env.unconstrained & guard.expr.free_symbols]
+
+    def _note_read(self, size: sympy.Basic) -> None:
+        self.read_count += 1
+        self.on_read(self._rename(size))
 
     def replacements(self) -> dict[sympy.Symbol, sympy.Basic]:
         """The symbols that tracing has replaced by numbers or by other symbols. Sizes change only when these do."""
         return dict(self._env.replacements)
 
     def is_fixed(self, symbol: sympy.Symbol) -> bool:
-        return any(self._ours.get(theirs) == symbol for theirs in self._env.replacements)
+        return any(self._ours.get(theirs) == symbol for theirs in (*self._env.replacements, *self._env.fixed))
+
+
+def example_value(size: Any) -> Any:
+    """A size's value in the traced batch. The trace learns nothing of this, so it must not decide what is computed."""
+    return size.node.pytype(size.node.hint) if isinstance(size, SYMBOLIC) else size
 
 
 @contextmanager

@@ -267,3 +267,19 @@ def test_an_autograd_node_knows_the_symbolic_shape_of_its_gradient(shapes, fake)
     with tracing.tracing(shapes):
         result = tracing.wrap(fake).requires_grad_().sin()
     assert list(map(shapes.expression, tracing.gradient_shape(result.grad_fn, 0))) == [ROWS, 4]
+
+
+def test_a_kept_symbol_stays_in_the_sizes_when_its_value_is_read():
+    shapes, reads = tracing.SymbolicShapes(kept=[ROWS]), []
+    shapes.on_read = reads.append
+    size = shapes.variable(ROWS, 6)
+    assert tracing.example_value(size + 1) == 7 and not shapes.is_fixed(ROWS)
+    assert (int(size), int(2 * size)) == (6, 12) and reads == [ROWS, 2 * ROWS]
+    assert shapes.is_fixed(ROWS) and shapes.expression(size) == ROWS and sympy.Eq(ROWS, 6) in shapes.guards()
+    assert shapes.size(tracing.Fixed(sympy.Integer(6), ROWS)) == 6 and shapes.expression(size) == 6
+
+
+def test_a_guard_on_a_temporary_symbol_says_nothing_about_the_others(shapes, fake):
+    symbol, guards = sympy.Symbol("c", integer=True, positive=True), shapes.guards()
+    assert fake.shape[0] == 2 * shapes.temporary(symbol, 3)
+    assert shapes.guards() == guards and shapes.temporary_guards() == [sympy.Eq(ROWS, 2 * symbol)]

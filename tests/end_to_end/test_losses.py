@@ -117,9 +117,9 @@ def test_exact_with_a_coupled_part(name):
     assert pipe.plan.microbatches > 1
 
 
-def test_a_count_of_microbatches_is_refused_where_the_code_fixes_the_rows():
-    pipe = pipecompile.compile(Net(lambda net, x: sum(row.square().sum() for row in net.chain(x))), 2, microbatches=2)
-    with pytest.raises(pipecompile.PlanError, match=r"fixes the number of rows.*test_losses.py.*microbatches=1"):
+def test_a_count_of_microbatches_is_refused_where_the_code_needs_a_plain_number_of_rows():
+    pipe = pipecompile.compile(Net(lambda net, x: net.chain(x).sum() * int.bit_length(x.size(0))), 2, microbatches=2)
+    with pytest.raises(pipecompile.PlanError, match=r"variable number of rows.*test_losses.py.*microbatches=1"):
         pipe.step(rows())
 
 

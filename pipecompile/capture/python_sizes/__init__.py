@@ -1,0 +1,6 @@
+"""What happens where a symbolic size meets the model's Python, which was written for an `int`.
+
+as_numbers.py   a size answers as the number that it stands for, and the trace learns what it gave away
+source.py       what the model's source says about the line that is running
+patching.py     replacing builtins and methods while a trace runs
+"""
