@@ -20,24 +20,29 @@ from pipecompile.compat import tracing
 from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.checkpoint_files import SavedTensor
 from pipecompile.runtime.deferred import DeferredTensor
+from pipecompile.utils.sampling import sampled_bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Stamp:
-    """A tensor of the model at one moment. It shows any later write, except one through `.data`."""
+    """A tensor of the model at one moment. It shows any later write that raises the tensor's version.
+
+    One through `.data` or NumPy does not, and shows only if it changes the sampled bytes.
+    """
 
     tensor: Tensor
     address: int
     version: int
     dtype: torch.dtype
+    sample: bytes
 
     @classmethod
     def of(cls, tensor: Tensor) -> Stamp:
-        return cls(tensor, tensor.data_ptr(), tracing.version(tensor), tensor.dtype)
+        return cls(tensor, tensor.data_ptr(), tracing.version(tensor), tensor.dtype, sampled_bytes(tensor))
 
     def matches(self, tensor: Tensor) -> bool:
-        now = tensor.data_ptr(), tracing.version(tensor), tensor.dtype
-        return tensor is self.tensor and now == (self.address, self.version, self.dtype)
+        now = tensor.data_ptr(), tracing.version(tensor), tensor.dtype, sampled_bytes(tensor)
+        return tensor is self.tensor and now == (self.address, self.version, self.dtype, self.sample)
 
 
 @dataclass(eq=False)

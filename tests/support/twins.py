@@ -18,19 +18,28 @@ class Twins:
     """A pipeline and its eager twin, with tied weights. Each method acts on both, and compares what it can see."""
 
     def __init__(self, gpus=4, replicas=2, kind=torch.optim.SGD, **options):
-        self.model = TiedLM()
-        self.reference = copy.deepcopy(self.model)
+        self.model, self.reference = self.build()
         self.pipe = pipecompile.compile(self.model, gpus, replicas=replicas, device="cpu", **QUICK | options)
-        self.ours = self.pipe.optimizer(kind(self.model.parameters(), lr=0.1))
-        self.theirs = kind(self.reference.parameters(), lr=0.1)
+        self.use_optimizer(kind)
         self.pipe._warned_of_old_gradients = True  # these tests add to applied gradients on purpose
 
+    def build(self):
+        model = TiedLM()
+        return model, copy.deepcopy(model)
+
+    def batch(self):
+        return text()
+
+    def use_optimizer(self, kind):
+        self.ours = self.pipe.optimizer(kind(self.model.parameters(), lr=0.1))
+        self.theirs = kind(self.reference.parameters(), lr=0.1)
+
     def step(self):
-        batch = text()
+        batch = self.batch()
         torch.testing.assert_close(self.pipe.step(**batch), eager_step(self.reference, **batch))
 
     def forward(self):
-        batch = text()
+        batch = self.batch()
         torch.testing.assert_close(self.pipe(**batch), self.reference(**batch))
 
     def clip(self, limit=0.05):
