@@ -16,7 +16,7 @@ from random import Random
 
 import numpy as np
 
-from pipecompile.planner.candidate import NO_FITTING, ONE_AT_A_TIME, Candidate, PriorityRule, priority_rules
+from pipecompile.planner.candidate import NO_FITTING, ONE_AT_A_TIME, Candidate, FitPolicy, PriorityRule, priority_rules
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.cuts import smallest_cuts
 from pipecompile.planner.engine import Engine
@@ -189,7 +189,7 @@ class Search:
 
         fitted: list[Simulation] = []
         for candidate, least_time in self._worth_fitting(too_large, fitted, until):
-            for policy in self.constraints.fit_policies:
+            for policy in self._policies_to_try(fitted):
                 may_go_on = to_beat == math.inf or self._work < until or candidate.budget is None
                 if least_time < to_beat and may_go_on:
                     start = self._simulate(replace(candidate, fit_policy=policy), to_beat)
@@ -198,6 +198,18 @@ class Search:
                         to_beat = min(to_beat, start.time)
         self._update_nearest(fitted)
         return fitted
+
+    def _policies_to_try(self, fitted: list[Simulation]) -> list[FitPolicy]:
+        """With a barrier all orders have as much to get rid of and as long for it, so one mix serves them all.
+
+        Little can be copied to the host within the forward pass, so the mixes that offload little go first.
+        """
+        policies = self.constraints.fit_policies
+        if not self.problem.barrier or len(policies) == 1:
+            return policies
+        if self.constraints.schedule == "auto" and (best := best_of(fitted)):
+            return [best.candidate.fit_policy or NO_FITTING]
+        return sorted([*policies, FitPolicy(recompute=0.9, offload=True)], reverse=True)
 
     def _worth_fitting(
         self, too_large: list[Simulation], tried: list[Simulation], until: float
