@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from pipecompile import PipeCompileError, PipeCompileWarning
-from tests.support import random_models
 from tests.support.eager import assert_same_tensors, eager_step, gradients_of
 from tests.support.models import WIDTH
-from tests.support.random_models import Block, RandomBlocks, multiplier, random_batch
+from tests.support.random_blocks import BLOCK_FEATURES, SETTINGS, Block, RandomBlocks, multiplier
+from tests.support.random_models import COUPLED_LOSSES, random_batch
 from tests.support.twins import Twins
 
 ONLY_SLOW = re.compile("exact, but|which is slow|weights are behind")
@@ -85,9 +85,9 @@ EDITS = {
     "a closure's variable": set_closure_variable,
     "a class attribute": lambda model, block, rng: setattr(Block, "GAIN", rng.random()),
     "an attribute over the class's": lambda model, block, rng: setattr(block, "GAIN", rng.random()),
-    "a global": lambda model, block, rng: random_models.SETTINGS.update(offset=rng.random()),
-    "a feature": lambda model, block, rng: setattr(block, "feature", rng.choice(random_models.STATEFUL_FEATURES)),
-    "a loss": lambda model, block, rng: model.losses.append(rng.choice(random_models.COUPLED_LOSSES)),
+    "a global": lambda model, block, rng: SETTINGS.update(offset=rng.random()),
+    "a feature": lambda model, block, rng: setattr(block, "feature", rng.choice(BLOCK_FEATURES)),
+    "a loss": lambda model, block, rng: model.losses.append(rng.choice(COUPLED_LOSSES)),
     "a skip": lambda model, block, rng: model.skips.__setitem__(-1, rng.randrange(3)),
     "write a plain tensor": lambda model, block, rng: block.table.mul_(2),
     "write a plain tensor's data": lambda model, block, rng: block.table.data.mul_(2),
@@ -173,7 +173,7 @@ class EditedTwins(Twins):
 
     def build(self):
         """Twice from one seed, since a copy would share the closures."""
-        Block.GAIN, random_models.SETTINGS["offset"] = 1.0, 0.0
+        Block.GAIN, SETTINGS["offset"] = 1.0, 0.0
         models = []
         for _ in range(2):
             torch.manual_seed(self._seed)
@@ -240,12 +240,15 @@ class EditedTwins(Twins):
                 EDITS[name](model, model.blocks[index % len(model.blocks)], random.Random(seed))
 
     def play(self, rounds):
-        """Each round is a few calls and edits in any order, and then a step."""
+        """Each round is a few calls and edits in any order, and then a step.
+
+        Most have one edit, since a second one that causes a new trace would hide that the first was missed.
+        """
         others = [self.update, self.update, self.zero, self.zero, self.fill_with_zeros, self.change_batches]
         others += [self.forward, self.new_optimizer, self.check_weights]
         actions = [self.step]
         for _ in range(rounds):
-            between = [self.edit] * self.rng.randint(1, 3) + self.rng.sample(others, 2)
+            between = [self.edit] * self.rng.choice([1, 1, 2]) + self.rng.sample(others, 2)
             actions += [*self.rng.sample(between, len(between)), self.step]
         for action in [*actions, self.update, self.check_weights]:
             self.history.append(action.__name__)
