@@ -122,8 +122,8 @@ def result_placement(node: Node, sharded: Mapping[Node, Shard], axis: SymbolicAx
         return Shard(dim, parent.outer, sorted_by=parent.sorted_by)
     if op_name(node) == "reshape" and sharded:
         return _reshaped_placement(node, dim, sharded, axis)
-    if op_name(node) == "repeat" and not sharded:  # each index of the axis gets the same copies
-        return Shard(dim)
+    if op_name(node) == "repeat":
+        return _repeated_placement(node, dim, sharded, axis)
     if (placement := index_rules.special_placement(node, dim, sharded, axis)) is not None:
         return placement
 
@@ -168,6 +168,17 @@ def _reshaped_placement(node: Node, dim: int, sharded: Mapping[Node, Shard], axi
     if layout.sorted_by is not None and (after[dim] != before[layout.dim] or outer != 1):
         return None
     return replace(layout, dim=dim, outer=outer)
+
+
+def _repeated_placement(node: Node, dim: int, sharded: Mapping[Node, Shard], axis: SymbolicAxis) -> Shard | None:
+    """Copies of a sharded dimension lie outside the axis. Those of a replicated tensor are the same for each index."""
+    if not sharded:
+        return Shard(dim)
+    (layout,) = sharded.values()
+    copies = sympy.sympify(arguments(node)["repeats"][dim])
+    if axis.symbols_in(copies) or (copies != 1 and (layout.sorted_by is not None or layout.index_range is not None)):
+        return None
+    return replace(layout, dim=dim, outer=copies * layout.outer)
 
 
 def keeps_partial(node: Node, partials: Collection[Node]) -> bool | None:

@@ -35,6 +35,7 @@ CASES = {  # x is [b, s, 4]. For each: the result's placement along the batch, a
     "a projection": (lambda m, x: F.layer_norm(x @ m.w, [4]), Shard(0), Shard(1)),
     "merged": (lambda m, x: (x @ m.w).flatten(0, 1), Shard(0), Shard(0, outer=ROWS)),
     "merged the other way": (lambda m, x: (x @ m.w).transpose(0, 1).flatten(), Shard(0, outer=LENGTH), Shard(0)),
+    "tiled": (lambda m, x: (x @ m.w).repeat(2, 3, 1), Shard(0, outer=2), Shard(1, outer=3)),
     "along the length": (lambda m, x: (x @ m.w).cumsum(1), Shard(0), None),
     "along the batch": (lambda m, x: (x @ m.w).softmax(0), None, Shard(1)),
     "attention's scores": (lambda m, x: x @ m.w @ x.mT, Shard(0), None),
