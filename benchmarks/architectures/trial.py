@@ -6,6 +6,7 @@ import copy
 import time
 import traceback
 import warnings
+from collections.abc import Iterable
 from contextlib import nullcontext
 
 from torch import Tensor, nn
@@ -86,6 +87,8 @@ def _train(result: Result, model: nn.Module, batches: list[Inputs], hardware: st
                 return None
             if layer := _whole_batch_layer(joint, model):
                 result.outcome, result.detail = Outcome.WHOLE_BATCH_LAYERS, f"{joint.coupled.reason}; {layer} follows"
+            if module := _dominant_module(result.eager_modules, model):
+                result.outcome, result.detail = Outcome.MOSTLY_EAGER, f"{module}: {result.eager_modules[module]}"
             if not all(tensor.isfinite().all() for tensor in actual.values()):
                 raise ArithmeticError("the loss or a gradient is not finite")
 
@@ -103,6 +106,15 @@ def _why_not_split(joint: Joint, microbatches: int) -> str | None:
     if joint.cross_sample and joint.cross_sample.scope != "statistics":
         return joint.cross_sample.reason
     return None if microbatches > 1 else joint.unsplittable or "the batch was not split"
+
+
+def _dominant_module(names: Iterable[str], model: nn.Module) -> str | None:
+    """The first that has over half of the parameters."""
+
+    def size(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    return next((name for name in names if 2 * size(model.get_submodule(name)) > size(model)), None)
 
 
 def _whole_batch_layer(joint: Joint, model: nn.Module) -> str | None:
