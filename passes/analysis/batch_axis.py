@@ -288,8 +288,10 @@ class BatchPlacements:
             arriving: Any = node.args[3]
             gradients = {given[gradient] for gradient in arriving if gradient is not None}
             if sharded:
+                known = [layout for operand, layout in sharded.items() if self._is_known(operand, layout)]
+                is_sorted = any(layout.sorted_by is not None for layout in known)
                 is_interleaved = any(layout.outer != 1 for layout in sharded.values())
-                return None if is_interleaved or gradients & {REPLICATE, PARTIAL} else Shard(0)
+                return None if is_sorted or is_interleaved or gradients & {REPLICATE, PARTIAL} else Shard(0)
             return gradients.pop() if len(gradients) == 1 else None
 
         call = self._joint.eager[ctx_key(node)]

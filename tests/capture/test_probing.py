@@ -7,7 +7,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
-from tests.support.custom_gradients import experts, hooked
+from tests.support.custom_gradients import Round, experts, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import cases
@@ -154,3 +154,41 @@ def test_a_module_is_probed_under_the_scripts_settings_and_they_are_kept(mixing,
     pipe = pipecompile.compile(inside(body), 2, example_inputs=rows())
     assert (pipe.plan.microbatches == 1) == mixing
     assert torch.backends.cudnn.allow_tf32
+
+
+class Sort(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tokens, order, restores):
+        ctx.save_for_backward(order)
+        ctx.restores = restores
+        return tokens[order]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.restores:
+            gradient = torch.zeros_like(gradient).index_copy(0, ctx.saved_tensors[0], gradient)
+        return gradient, None, None
+
+
+SORTING = {
+    "autograd restores the order": lambda tokens, order: tokens[order],
+    "a custom backward restores it": lambda tokens, order: Sort.apply(tokens, order, True),
+    "it stays sorted": lambda tokens, order: Sort.apply(tokens, order, False),
+    "it stays sorted and is scaled": lambda tokens, order: Sort.apply(2 * tokens, order, False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*exact, but")
+@pytest.mark.parametrize("is_eager", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", cases(SORTING, ["it stays sorted"]))
+def test_a_gradient_in_the_order_of_sorted_tokens(name, is_eager):
+    def middle(net, h):
+        order = h.flatten(0, 1)[:, 0].detach().sort().indices
+        tokens = net.inner(h.flatten(0, 1)) if is_eager else Round.apply(h.flatten(0, 1))
+        return torch.zeros_like(tokens).index_copy(0, order, SORTING[name](tokens, order).sin()).view_as(h)
+
+    model = around(middle, inner=untraceable(lambda net, h: net.b(h).tanh()))
+    pipe, reference = compile_with_reference(model, 1, microbatches=3, hardware="a100")
+    assert_step_matches(pipe, reference, rows(6, 3))
+    if is_eager and "restores" in name:
+        assert pipe._inspected().staged.trace.joint.coupled is None and pipe.plan.microbatches == 3
