@@ -288,6 +288,16 @@ def test_weights_copied_back_are_quiet_and_training_goes_on():
     assert not model._forward_pre_hooks
 
 
+@pytest.mark.parametrize("width", [8, pytest.param(4096, marks=pytest.mark.slow)])
+def test_a_write_through_data_is_followed(width):
+    model = nn.Sequential(nn.Linear(WIDTH, width), nn.Linear(width, WIDTH))
+    pipe, reference = compile_with_reference(model, 1, **QUICK)
+    for _ in range(2):
+        torch.testing.assert_close(pipe(x := rows()), reference(x))
+        for net in (model, reference):
+            net[0].weight.data.clamp_(-0.1, 0.1)
+
+
 def test_writing_to_the_stale_model_raises_until_one_side_is_chosen():
     pipe, _ = trained(model := mlp())
     nn.init.zeros_(model.a.weight)
