@@ -74,17 +74,22 @@ class _Comparison:
                 self.skips[segments[value]].handed_on.setdefault(value, self._buffers[ctx_key(effect)])
 
     def _twin(self, trial: ForwardPass, node: Node, operands: list[Node], skipped: Collection[int]) -> Node | None:
-        numbers, segments = self._numbers, self._full.segments
+        """The node at the same address; or else one that computes the same, as when another layer fills a cache."""
+        full, numbers = self._full, self._numbers
+        same = self._by_number.get(self._numbering.number(trial.signature(node), map(numbers.__getitem__, operands)))
         twin = self._by_address.get(trial.addresses.get(node))
-        if twin is not None and len(reads(twin)) == len(operands):
-            pairs = zip(reads(twin), operands, strict=True)
-            replaced = {result: earlier for result, earlier in pairs if numbers[result] != numbers[earlier]}
-            if all(segments[result] in skipped and ctx_op(result) not in SOURCES for result in replaced):
-                if twin in self._live:
-                    for result, earlier in replaced.items():
-                        self.skips[segments[result]].handed_on.setdefault(result, self._as_held(earlier))
-                return twin
-        return self._by_number.get(self._numbering.number(trial.signature(node), map(numbers.__getitem__, operands)))
+        if twin is None:
+            return same
+        pairs = zip(reads(twin), operands, strict=True)
+        replaced = {result: earlier for result, earlier in pairs if numbers[result] != numbers[earlier]}
+        if not all(full.segments[result] in skipped and ctx_op(result) not in SOURCES for result in replaced):
+            return same
+        if same is not None and not full.held.issuperset(replaced):  # the model hands on only what it holds
+            return same
+        if twin in self._live:
+            for result, earlier in replaced.items():
+                self.skips[full.segments[result]].handed_on.setdefault(result, self._as_held(earlier))
+        return twin
 
     def _as_held(self, value: Node) -> Node:
         """A view of a tensor that was written to is made several times over, and the model holds one of those."""
