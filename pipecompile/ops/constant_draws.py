@@ -31,11 +31,17 @@ _DROPOUT_RATES = ("dropout_p", "dropout")
 class ConstantDraws(TorchDispatchMode):
     """Single numbers, and operators such as `randperm`, are drawn as usual. Only those advance the generator."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.held = 0
+        """How many numbers it has kept from being drawn, roughly."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
         formals = schema(func).arguments if func.namespace == "aten" else []
         for position, formal in enumerate(formals):
             if formal.name in _DROPOUT_RATES and position < len(args):
+                self.held += args[0].numel() if args[position] else 0
                 args[position] = 0.0
         if not formals or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
@@ -44,11 +50,13 @@ class ConstantDraws(TorchDispatchMode):
         given |= dict(zip(given, args, strict=False)) | kwargs
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
+            self.held += given["input"].numel()
             return given["input"] / (1 - given["p"]), torch.ones_like(given["input"], dtype=torch.bool)
         if name not in _TYPICAL or _draws_one_number(given):
             return func(*args, **kwargs)
         with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
             result = func(*args, **kwargs)
+        self.held += result.numel()
         value = _TYPICAL[name](given)
         return result.copy_(value) if isinstance(value, Tensor) else result.fill_(value)
 

@@ -62,7 +62,7 @@ def check_eager_calls(
     findings = {}
     for name in sizes:
         by_row = {row: logged for calls in (log.calls, *others) for row, logged in calls.get(name, {}).items()}
-        if name in log.calls and len(by_row) == microbatches:
+        if name in log.calls and name not in log.local and len(by_row) == microbatches:
             parts = [by_row[row] for row in sorted(by_row)]
             joined = JoinedCall(rank.eager_calls[name], parts, log.common[name], sizes[name], seeds, rank.state.device)
             if finding := joined.check():

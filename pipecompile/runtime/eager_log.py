@@ -67,6 +67,8 @@ class EagerLog:
         """By the call's name and the operand's index: the tensors without rows, such as the weights."""
         self.errors: dict[str, Exception] = {}
         """Those that are held back, by the call's name, the earliest first."""
+        self.local: set[str] = set()
+        """The calls that are given a summary of their micro-batch, as `coupled_losses="per_microbatch"` allows."""
         self.changes: dict[str, str] = {}
         """By the call's name, the Python state that it has changed."""
 
@@ -127,8 +129,8 @@ class EagerLog:
                 own[index] = operand
             elif axis is not None:
                 own[index] = HostCopy.of(operand)
-            else:
-                common.setdefault(index, operand)
+            elif (first := common.setdefault(index, operand)) is not operand and eager.differ(first, operand):
+                self.local.add(name)
         return own
 
 

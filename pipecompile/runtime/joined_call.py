@@ -50,6 +50,13 @@ class _Digests(NamedTuple):
     gradients: list[Tensor]
 
 
+class _Draws(NamedTuple):
+    """Which random numbers a run draws: those that `ConstantDraws` holds constant, and any others."""
+
+    has_tensors: bool
+    has_others: bool
+
+
 @dataclass(frozen=True)
 class JoinedCall:
     call: EagerCall
@@ -76,6 +83,8 @@ class JoinedCall:
         if self.call.draws_for_batch:
             logged = [_Digests(part.results, part.gradients) for part in self.parts]
             difference = self._difference(logged, self._run([self.parts], None)[0], None)
+            if difference and self._draws().has_tensors:  # in a branch that the probe did not take
+                return replace(self, call=replace(self.call, draws_for_batch=False))._compare()
         else:  # the step's own random numbers cannot be drawn again in another order
             difference = self._rerun(None)
         for dtype in self._wider_dtypes():
@@ -87,7 +96,7 @@ class JoinedCall:
                 break
         if difference is None:
             return None
-        if not self.call.draws_for_batch and self._draws_freely():
+        if not self.call.draws_for_batch and self._draws().has_others:
             return Finding("it draws random numbers for each row that cannot be repeated on the whole batch", False)
         return Finding(f"on this batch its {difference} for the micro-batches differ from the whole batch's", True)
 
@@ -160,12 +169,11 @@ class JoinedCall:
     def _joined(self, copies: Sequence[Any], axis: int) -> Tensor:
         return torch.cat([copy.restored(self.device) for copy in copies], axis)
 
-    def _draws_freely(self) -> bool:
-        """Whether it draws numbers that `ConstantDraws` does not hold constant."""
-        with self._seeded(), ConstantDraws():
+    def _draws(self) -> _Draws:
+        with self._seeded(), ConstantDraws() as constant:
             before = eager.generator_states(self.device)
             eager.run_module(self.call, self._operands(self.parts, None))
-            return eager.generator_states(self.device) != before
+            return _Draws(constant.held > 0, eager.generator_states(self.device) != before)
 
     def _seeded(self) -> Any:
         return eager.seeded(self.seeds, self.device, self.call.draw, 0)

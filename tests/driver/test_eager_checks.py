@@ -128,6 +128,8 @@ def noisy(draw):
 
 
 NOISE = {
+    "inside the experts": lambda net, h, flags: experts(net, h).index_put((h[:, 0] > 0,), F.dropout(h[h[:, 0] > 0])),
+    "before a layer that is zero": noisy(lambda h: F.dropout(h) * 0),
     "dropout": noisy(lambda h: F.dropout(h, 0.2)),
     "jitter": noisy(lambda h: h * torch.empty_like(h).uniform_(0.9, 1.1) + torch.randn_like(h) * torch.rand(len(h), 1)),
     "attention": noisy(lambda h: F.scaled_dot_product_attention(*[h.view(-1, 1, 2, 4)] * 3, dropout_p=0.2).view_as(h)),
@@ -138,7 +140,15 @@ NOISE = {
 def test_random_numbers_for_each_row_are_no_mixing(name):
     pipe = pipecompile.compile(flagged(NOISE[name]), 2, microbatches=3, **QUICK)
     pipe.step(with_flags())
-    assert pipe.plan.microbatches == 3
+    assert pipe.plan.microbatches == 3 and pipe._inspected().staged.trace.joint.coupled is None
+
+
+@pytest.mark.slow
+def test_dropout_in_a_branch_that_the_probe_did_not_take_is_no_mixing():
+    model = flagged(lambda net, h, flags: h.index_put((flags,), F.dropout(h[flags.nonzero()[:, 0]])))
+    pipe = pipecompile.compile(model, 2, microbatches=3, **QUICK)
+    pipe.step(with_flags())
+    pipe.step(with_flags(0, 2, 5))
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from pipecompile.capture.retry_state import CannotRunEagerlyError
 from pipecompile.ir.dtypes import is_half
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.sizes import ROWS, lengths
+from pipecompile.ops.constant_draws import ConstantDraws
 from pipecompile.ops.eager import ModuleRun
 
 REPEATS_WITHIN = 1e-4
@@ -69,6 +70,8 @@ def probe(sample: Sample, lacks_attributes: bool, rechecks_rounding: bool = True
     rows = row_behavior(sample, shapes, whole, [part.run for part in parts])
     if not rows.draws_for_batch:  # otherwise the parts have repeated the whole
         _check_repeats(sample, whole)
+    if parts and "torch" in effects.draws:
+        rows = _with_constant_draws(sample, shapes, rows)
     parts_differ = bool(parts) and (rows.mixes_rows or not rows.shares_results)
     may_round = sample.call.autocast is not None or sample.device.type == "cuda"
     if parts_differ and may_round and rechecks_rounding:
@@ -92,6 +95,21 @@ def _parts(sample: Sample) -> list[Observation]:
     first = sample.try_part({ROWS: 1})
     others = sample.try_part({ROWS: sample.sizes[ROWS] - 1}, first_row=1)
     return [] if first is None or others is None else [first, others]
+
+
+def _with_constant_draws(sample: Sample, shapes: tuple[Shape, ...], rows: RowBehavior) -> RowBehavior:
+    """Dropout looks like mixing inside a loop over experts, and like no draw at all before a layer that is zero."""
+    with ConstantDraws() as for_whole:
+        whole = sample.try_run(sample.values)
+    with ConstantDraws() as for_one_row:
+        sample.try_part({ROWS: 1})
+    if whole is None or for_whole.held == for_one_row.held:
+        return rows
+    if not rows.mixes_rows:
+        return rows._replace(draws_for_batch=False)
+    with ConstantDraws():
+        constant = row_behavior(sample, shapes, whole, [part.run for part in _parts(sample)])
+    return rows._replace(mixes_rows=constant.mixes_rows, draws_for_batch=False)
 
 
 def _rows_in_float32(sample: Sample) -> RowBehavior | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,7 +56,7 @@ def _gradients_add_up(sample: Sample, runs: Sequence[ModuleRun], axes: _Axes) ->
         terms = []
         for axis, whole, *parts in zip(axes, *map(sample.results_of, runs), strict=True):
             if axis is not None and whole.requires_grad:
-                weights = torch.randn_like(whole)
+                weights = torch.from_numpy(np.random.standard_normal(whole.shape)).to(whole)  # torch's may be held
                 terms += [(whole * weights).sum(), (torch.cat(parts, axis) * weights).sum()]
         torch.autograd.backward(terms)
 
