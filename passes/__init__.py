@@ -1,6 +1,7 @@
 """The passes, in the order in which they run. This folder installs as `pipecompile.passes`.
 
 canonicalize/   bring the captured graph into a few forms          |
+loops/          roll loops over chunks of the rows into one pass   |
 microbatch/     turn the whole batch's graph into a micro-batch's  | GRAPH_PASSES, the same for any plan
 optimize/       make it faster or smaller                          |
 shard/          cut layers that are too large into shards, if the plan says so
@@ -30,6 +31,7 @@ from pipecompile.passes.canonicalize.count_labels import count_labels
 from pipecompile.passes.canonicalize.separate_gradients import separate_gradients
 from pipecompile.passes.canonicalize.simplify import simplify
 from pipecompile.passes.canonicalize.split_convolutions import split_convolutions
+from pipecompile.passes.loops.roll_loops import roll_loops
 from pipecompile.passes.microbatch.epilogue import pool_statistics
 from pipecompile.passes.microbatch.split_batch import split_batch
 from pipecompile.passes.optimize.fuse_accumulation import fuse_accumulation
@@ -57,6 +59,7 @@ Observer = Callable[[str, Joint | StageGraphs], object]
 GRAPH_PASSES: tuple[Pass[Joint], ...] = (
     # canonicalize/ is first, since the others match its forms.
     simplify,
+    roll_loops,
     count_labels,
     separate_gradients,
     split_convolutions,

@@ -50,7 +50,7 @@ from pipecompile.passes.analysis.index_rules import (
 )
 from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Placement, Shard
 
-_SHAPE_ARGUMENTS = ("size", "shape", "sizes", "input_size", "input_sizes", "self_size", "repeats", "stride", "N")
+SHAPE_ARGUMENTS = ("size", "shape", "sizes", "input_size", "input_sizes", "self_size", "repeats", "stride", "N")
 
 
 class OnlyIn(enum.Enum):
@@ -382,7 +382,7 @@ def rows_as_numbers(node: Node, gives_rows: bool) -> dict[str, Any]:
     found = {}
     for name, value in arguments(node).items():
         values = value if isinstance(value, (list, tuple)) else [value]
-        if any(map(has_rows, values)) and not (gives_rows and name in _SHAPE_ARGUMENTS):
+        if any(map(has_rows, values)) and not (gives_rows and name in SHAPE_ARGUMENTS):
             found[name] = value
     return found
 

@@ -8,7 +8,7 @@ anything else that a graph cannot hold        the innermost module runs eagerly,
 from __future__ import annotations
 
 import traceback
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -36,6 +36,7 @@ from pipecompile.capture.tracer import ModelAndLoss, Tracer, UnknownFieldError
 from pipecompile.capture.values import KEEP_SHAPES_FIXED
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
+from pipecompile.ir.chunks import Line, LoopMode
 from pipecompile.ir.graph import Joint, Origin, body, ctx_key, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
 from pipecompile.ir.sizes import ROWS, for_whole_batch, lengths, row_symbols
@@ -57,14 +58,20 @@ class RunFailedError(UntraceableError):
 
 
 def capture(
-    model_and_loss: ModelAndLoss, batch: Batch, training: bool, read: Reader, eager: Iterable[Origin] = ()
+    model_and_loss: ModelAndLoss,
+    batch: Batch,
+    training: bool,
+    read: Reader,
+    eager: Iterable[Origin] = (),
+    loops: Mapping[Line, LoopMode] | None = None,
 ) -> Trace:
     """Trace as much of the model as can be, with as many symbolic sizes as it can take. It is left as it was.
 
-    The modules in which the places in `eager` lie run eagerly in any case.
+    The modules in which the places in `eager` lie run eagerly in any case. `loops` is as in `RetryState`.
     """
     checks.check_tensors(model_and_loss.model, batch, training)
-    return _Capture(model_and_loss, batch, training, read).run(eager)
+    retry = RetryState(keeps_rows=loops is not None, loops=loops)
+    return _Capture(model_and_loss, batch, training, read, retry).run(eager)
 
 
 def trace_plainly(
@@ -140,7 +147,8 @@ class _Capture:
             except RunFailedError as error:
                 self._why_rows_are_fixed = f"{_NO_VARIABLE_ROWS} ({error.summary})"
                 continue
-            if trace.joint.unsplittable or any("len" in code.co_names for code in trace.row_readers):
+            calls_len = any("len" in code.co_names for code in trace.row_readers)
+            if (trace.joint.unsplittable or calls_len) and not self.retry.keeps_rows:
                 with suppress(*_FAILURES):
                     return replace(self, retry=replace(self.retry, keeps_rows=True)).trace(choice)
             return trace
@@ -229,7 +237,7 @@ class _Capture:
         device = self.model_and_loss.device.type
         assert tracer.outputs is not None
         return Trace(
-            joint=joint,
+            joint=replace(joint, chunkings=tracer.loops.chunkings),
             shapes=batch.shapes,
             outputs=tracer.outputs,
             output_sizes=output_sizes,

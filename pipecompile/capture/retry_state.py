@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
 from pipecompile.errors import CaptureError
+from pipecompile.ir.chunks import Line, LoopMode
 
 Site = tuple[CodeType, int]
 """An instruction of the model's code."""
@@ -88,3 +89,5 @@ class RetryState:
     """Where the model uses a random number in a way that the driver cannot take over."""
     keeps_rows: bool = False
     """Whether tensors keep the symbol for their rows after Python has read its value, and `len` gives that symbol."""
+    loops: Mapping[Line, LoopMode] | None = None
+    """If set, loops over the rows are traced on symbolic chunks, as far as this allows."""

@@ -24,6 +24,7 @@ from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
 from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
+from pipecompile.capture.loops.interception import Loops
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.placeholders import following_placeholders
 from pipecompile.capture.python_sizes.as_numbers import SizesAsNumbers
@@ -91,6 +92,7 @@ class Tracer:
         }
         self._modules = ModuleStack(model_and_loss.model)
         self.recorder = Recorder(self.shapes, self._modules, self._read)
+        self.loops = Loops(self.recorder, retry.loops)
         self.values = Values(self.recorder, batch, retry)
         self.draws = Draws(self.recorder, self.values, retry, script, model_and_loss.device)
         self._attention = AttentionRewriter(self.recorder, self.values, scope)
@@ -181,6 +183,7 @@ class Tracer:
             self._modules.following(),
             self._numbers.acting(model, self._model_and_loss.loss_fn),
             RecordingMode(recorder, self.values),
+            self.loops.following(self._numbers.compared, lambda: self.values.batch.sizes),
             following_placeholders(model, self._batch, recorder, self.values),
             draws.following(model),
         ):

@@ -23,7 +23,7 @@ from torch.distributions import Distribution
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._sympy.functions import IntTrueDiv
+from torch.utils._sympy.functions import IntTrueDiv, Min
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
@@ -173,6 +173,15 @@ class SymbolicShapes:
 
     def is_fixed(self, symbol: sympy.Symbol) -> bool:
         return any(self._ours.get(theirs) == symbol for theirs in (*self._env.replacements, *self._env.fixed))
+
+
+def alternatives_of_minimum(size: sympy.Expr) -> set[sympy.Expr]:
+    """The expressions of which a size is the least: `x + Min(4, y)` gives `x + 4` and `x + y`."""
+    for minimum in size.atoms(Min, sympy.Min):
+        rest = sympy.expand(size - minimum)
+        if not rest.has(minimum):
+            return {sympy.expand(rest + choice) for choice in minimum.args}
+    return {sympy.expand(size)}
 
 
 def example_value(size: Any) -> Any:

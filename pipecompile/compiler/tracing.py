@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -13,6 +14,7 @@ from pipecompile.capture.conditions import Reader
 from pipecompile.capture.retry import RunFailedError, capture, trace_plainly
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss
+from pipecompile.compiler.loops import may_loop_over_rows, with_loops_rolled
 from pipecompile.compiler.options import Options
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin
@@ -44,6 +46,10 @@ def best_trace(
         if suspicion := batch.disagreement(insist=True):
             raise ValueError(f"{suspicion} As it is, the model fails with {error.summary}") from error.__cause__
         raise
+
+    if options.may_split and may_loop_over_rows(trace):
+        rolled = with_loops_rolled(partial(capture, model_and_loss, batch, training, read, ()), rewritten)
+        trace = trace if rolled is None or rolled.joint.unsplittable else rolled
 
     disagreement = batch.disagreement()
     may_be_split = options.may_split and not trace.selects_too_few

@@ -21,6 +21,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
+from pipecompile.ir.chunks import Chunking
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.sizes import Sizes, concrete
@@ -135,6 +136,8 @@ class Joint:
     merges: Mapping[int, Merge] = field(default_factory=dict)
     """How each output's values from the micro-batches combine."""
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
+    chunkings: tuple[Chunking, ...] = ()
+    """The loops that were traced on symbolic chunks, until `roll_loops` has replaced them."""
     cross_sample: CrossSample | None = None
     coupled_losses: CoupledLosses | None = None
     """What `split_batch` is to do with operators that mix rows. With None it leaves such a batch whole."""
