@@ -72,7 +72,7 @@ def test_a_checkpoint_writes_twice(name, reentrant):
 
 @pytest.mark.parametrize("reentrant", cases([False, True], [False]))
 def test_the_second_run_reads_what_the_first_wrote(reentrant):
-    assert_steps_match(checkpointed(Codebook(), reentrant), microbatches=1)
+    assert_steps_match(checkpointed(Codebook(), reentrant), microbatches=3)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ class FlexAttention:
             query = query.to(torch.get_autocast_dtype(device.type))
         with torch.autocast(device.type, enabled=False):
             key, value = (_for_each_query_head(operand.to(query.dtype), query) for operand in (key, value))
-            indices = [torch.arange(size, device=device) for size in (*query.shape[:3], key.shape[2])]
+            indices = _indices((*query.shape[:3], key.shape[2]), device)
             visible = self._visible_keys(blocks, indices, query, key)
 
             before = self._last_node()
@@ -151,10 +151,11 @@ class FlexAttention:
 
     def _create_mask(self, mod: Mod, *arguments: Tensor) -> Tensor:
         """For `create_mask`. The arguments are the four indices, after the scores for a `score_mod`."""
-        indices = arguments[-4:]
+        shape = [index.shape[0] for index in arguments[-4:]]
+        indices = _indices(shape, arguments[-1].device)  # as `_attend` makes them, so that the masks are found equal
         result = apply_mod(mod, indices, self._fakes, *arguments[:-4])
         self._latest_mask = self._number_of(result)
-        return result.expand([index.shape[0] for index in indices])
+        return result.expand(shape)
 
     def _note_blocks(self, blocks: BlockLists) -> None:
         self._sources[self._key_of(blocks)] = self._latest_mask
@@ -182,6 +183,10 @@ class FlexAttention:
         order = tensor_type(self._recorder.node_of(query)).order(self._values.batch.sizes)
         order = (*(axis for axis in order if axis != 3), 3)
         return result.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+
+
+def _indices(shape: Sequence[Any], device: torch.device) -> list[Tensor]:
+    return [torch.arange(size, device=device) for size in shape]
 
 
 def _for_each_query_head(operand: Tensor, query: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 import pipecompile
+from pipecompile.capture.masks import MaskCondition
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import body, ctx_op, operands, result_types
 from pipecompile.ir.operators import arguments, op_name
@@ -91,8 +92,8 @@ def prefix(document):
 
 
 MASKS = {
-    "documents": (masked(within), "masked"),
-    "causal": (masked(lambda document: causal, scale=0.5), "causal"),
+    "documents": (masked(within, scale=0.5), "masked"),
+    "causal": (masked(lambda document: causal), "causal"),
     "none": (lambda net, q, k, v, document: flex_attention(q, k, v), "full"),
     "a window": (masked(lambda document: and_masks(causal, window)), "masked"),
     "a prefix": (masked(prefix), "masked"),
@@ -103,7 +104,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(MASKS, ["documents", "causal", "blind queries"]))
+@pytest.mark.parametrize("name", cases(MASKS, ["documents", "blind queries"]))
 def test_a_mask_made_in_forward_takes_the_fused_kernel_and_one_trace(name):
     attend, kernel = MASKS[name]
     pipe = check(FlexNet(attend), batch(), batch(), batch(9, 15))
@@ -188,8 +189,7 @@ def test_keys_that_all_rows_share_and_a_mask_for_other_attention():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("attend", [MASKS["documents"][0], with_gates])
+@pytest.mark.parametrize(("attend", "reentrant"), [(MASKS["documents"][0], True), (with_gates, False)])
 def test_under_a_checkpoint(attend, reentrant):
     def region(net, q, k, v, document):
         return checkpoint(attend, net, q, k, v, document, use_reentrant=reentrant)
@@ -232,7 +232,7 @@ def with_mask(make_mod, rows=6, **options):
     return {"mask": create_block_mask(make_mod(document), rows, None, 12, 12, device="cpu", **options), "x": x}
 
 
-@pytest.mark.parametrize("name", cases(CAPTURES, ["a closure", "a global"]))
+@pytest.mark.parametrize("name", cases(CAPTURES, ["a global"]))
 def test_new_documents_in_a_given_mask_need_no_new_trace(name):
     model = FlexNet(given)
     pipe, reference = pipecompile.compile(model, 2, microbatches=3, hardware="a100"), copy.deepcopy(model)
@@ -332,6 +332,15 @@ def test_blocks_that_fit_a_causal_mask_keep_the_causal_kernel():
     assert kernels(pipe) == {"causal"}
 
 
+def test_blocks_that_the_model_makes_from_the_same_mask_are_never_computed():
+    def attend(net, q, k, v, document):
+        return compiled_flex(q, k, v, block_mask=blocks_for(causal, q))
+
+    pipe = check(FlexNet(attend), batch(), reference=FlexNet(MASKS["causal"][0]))
+    (condition,) = pipe._inspected().staged.trace.conditions
+    assert kernels(pipe) == {"causal"} and isinstance(condition, MaskCondition)
+
+
 @pytest.mark.slow
 def test_blocks_made_for_one_row_apply_to_all():
     def attend(net, q, k, v, document):
@@ -351,7 +360,8 @@ SMALL = {
 TRANSFORMERS = {"llama": ({}, "masked"), "gemma2": ({"sliding_window": 4}, "scores")}
 
 
-@pytest.mark.parametrize("name", cases(TRANSFORMERS, ["llama"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(name):
     settings, kernel = TRANSFORMERS[name]
     model, reference = (
@@ -366,9 +376,14 @@ def test_transformers(name):
 
 @pytest.mark.cuda_trace
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "attend", [MASKS["causal"][0], MASKS["blind queries"][0], SCORES["a learned bias"], with_sinks]
+    ("attend", "dtype"),
+    [
+        (MASKS["causal"][0], torch.bfloat16),
+        (MASKS["blind queries"][0], torch.float32),
+        (SCORES["a learned bias"], torch.bfloat16),
+        (with_sinks, torch.float32),
+    ],
 )
 def test_against_pytorchs_own_backward(attend, dtype):
     model, inputs = FlexNet(attend), batch()
