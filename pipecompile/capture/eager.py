@@ -148,6 +148,7 @@ class EagerModules:
             call=structure,
             needs_gradient=tuple(has_grad_mode and _requires_grad(operand) for operand in operands),
             is_weight=tuple(map(self._is_weight, operands)),
+            is_trainable=tuple(self._is_weight(operand) and operand.requires_grad for operand in operands),
             has_grad_mode=has_grad_mode,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             keeps_rows_apart=type(module) in _RECURRENT and self._own_forwards[id(module)] is None,

@@ -36,6 +36,8 @@ class EagerCall:
     """Of (module, args, kwargs). Its leaves are the operands, the module's own tensors among them."""
     needs_gradient: tuple[bool, ...]
     is_weight: tuple[bool, ...]
+    is_trainable: tuple[bool, ...]
+    """Whether an operand is a weight that requires a gradient, which it does under `no_grad` too."""
     has_grad_mode: bool
     autocast: torch.dtype | None
     results: Structure | None = None

@@ -113,10 +113,7 @@ def run_module(
     call: EagerCall, operands: Sequence[Any], prepare: Callable[[nn.Module], object] | None = None
 ) -> ModuleRun:
     """Make a copy of the module around the operands, and call it. `prepare(module)` may change the copy first."""
-    roots = [
-        operand.detach().requires_grad_(needs) if isinstance(operand, Tensor) else operand
-        for operand, needs in zip(operands, call.needs_gradient, strict=True)
-    ]
+    roots = [_root(call, index, operand) for index, operand in enumerate(operands)]
     autocast = torch.autocast(device_type_of(operands), call.autocast, enabled=call.autocast is not None)
     with torch.set_grad_enabled(call.has_grad_mode), autocast:
         given = [  # other nodes may read the operands too, so the module must not write to them
@@ -146,6 +143,13 @@ def run_module(
     results, result_leaves = take_apart((output, attributes), as_tree=True)
     buffer_indices = [index_of[id(buffer)] for buffer in buffers.values()]
     return ModuleRun(roots, given, results, result_leaves, written, buffer_indices, attributes, changes_arguments)
+
+
+def _root(call: EagerCall, index: int, operand: Any) -> Any:
+    """A leaf for the autograd graph. A weight looks as it does in the model."""
+    if call.is_weight[index]:
+        return nn.Parameter(operand.detach(), call.is_trainable[index])
+    return operand.detach().requires_grad_(call.needs_gradient[index]) if isinstance(operand, Tensor) else operand
 
 
 def results_of(run: ModuleRun, written: Sequence[int]) -> list[Tensor]:

@@ -36,6 +36,10 @@ def with_buffer(net, h):
     return h * net.calls * net.a.bias[0].item()
 
 
+def is_parameter(net):
+    return isinstance(net.b.bias, nn.Parameter)
+
+
 def packed(net, h):
     lengths = (h[:, :, 0] > 0).sum(1).clamp(min=1)
     sequences = nn.utils.rnn.pack_padded_sequence(h, lengths.cpu(), batch_first=True, enforce_sorted=False)
@@ -57,6 +61,7 @@ EXACT = {
     "a loop over experts": experts,
     "item of a parameter": lambda net, h: net.b(h) * net.a.bias[0].item(),
     "nonzero": lambda net, h: h.index_put(tuple((h > 0).nonzero().T), h[h > 0].sin()),
+    "a parameter's kind": lambda net, h: h * net.a.bias[0].item() * (net.b.bias.requires_grad + is_parameter(net)),
     "numpy": lambda net, h: h * torch.from_numpy(np.sin(h.detach().cpu().numpy())).to(h.device),
     "a written argument": in_place,
     "a buffer": with_buffer,
