@@ -127,6 +127,7 @@ class Draws(TorchFunctionMode):
         recorder, values = self._recorder, self._values
         recorder.update_types()
         assumptions = [graph for _, graph in values.masks]
+        assumptions += [graph for call in values.host_calls for graph in call.graphs]
         for condition in values.conditions:
             assumptions.append(
                 condition.check.mask.node.graph if isinstance(condition, MaskCondition) else condition.graph

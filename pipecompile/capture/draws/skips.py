@@ -32,6 +32,9 @@ def find_skips(full: ForwardPass, trials: Sequence[ForwardPass]) -> list[Skip]:
     comparison = _Comparison(full)
     for trial in trials:
         check_same_branches(full, trial)
+        if trial.outputs != full.outputs:
+            skipped = full.branches[comparison.skipped_in(trial)[0]]
+            raise NotSkippableError(skipped, "which outputs the model returns depends on it")
     for trial in trials[:2]:  # no two neighbours are skipped there
         comparison.learn(trial)
     for skip in comparison.skips:
@@ -56,7 +59,7 @@ class _Comparison:
 
     def learn(self, trial: ForwardPass) -> None:
         """Pair the trial's nodes with the full pass's. Where a pair reads different values, one was handed on."""
-        skipped = self._skipped_in(trial)
+        skipped = self.skipped_in(trial)
         twins: dict[Node, Node] = {}
         for node in trial.nodes:
             if all(operand in twins for operand in reads(node)):
@@ -106,7 +109,7 @@ class _Comparison:
 
     def check(self, trial: ForwardPass) -> None:
         """The trial must have the effects that the skips predict, and its Python must have read nothing new."""
-        full, numbering, skipped = self._full, self._numbering, self._skipped_in(trial)
+        full, numbering, skipped = self._full, self._numbering, self.skipped_in(trial)
         skips = [self.skips[index] for index in skipped]
         replaced = {result: earlier for skip in skips for result, earlier in skip.handed_on.items()}
         predicted, found = numbering.of(full, full.nodes, replaced), numbering.of(trial, trial.nodes, {})
@@ -118,8 +121,6 @@ class _Comparison:
             and self._draws(full) == self._draws(trial)
             and numbering.of_results(trial, trial.assumptions) <= numbering.of_results(full, full.assumptions)
         )
-        if trial.outputs != full.outputs:
-            raise NotSkippableError(skips[0].branch, "which outputs the model returns depends on it")
         if not is_alike:
             known = set(predicted.values())
             unknown = (trial.segments[node] for node in ancestors(effects) if found[node] not in known)
@@ -139,6 +140,6 @@ class _Comparison:
         numbers = self._numbering.of(forward, body(forward.branches[0].question.graph), {})
         return [numbers[node] for node in (*(branch.question for branch in forward.branches), *forward.arrays)]
 
-    def _skipped_in(self, trial: ForwardPass) -> list[int]:
+    def skipped_in(self, trial: ForwardPass) -> list[int]:
         answers = zip(self._full.branches, trial.branches, strict=True)
         return [index for index, (running, tried) in enumerate(answers) if running.answer != tried.answer]

@@ -14,6 +14,7 @@ import pipecompile
 from pipecompile.capture.draws.trials import skip_patterns
 from tests.support.draws import assert_seeded_step_matches, assert_seeded_steps_match, seed_all
 from tests.support.eager import compile_with_reference
+from tests.support.inductor import run_graphs_uncompiled
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import cases
 
@@ -335,3 +336,70 @@ def test_the_trials_show_every_two_branches_in_all_combinations(branches):
     assert len(patterns) <= 12
     for first, second in permutations(range(branches), 2):
         assert len({(first in pattern, second in pattern) for pattern in patterns}) == 4
+
+
+def test_a_deep_model_is_traced_once():
+    assert len(assert_gated(stack(dropping(lambda: torch.rand([]) < 0.2), depth=24), steps=10, gpus=4)) == 10
+
+
+OPTIONS = {
+    "recomputation": {"recompute": True, "offload": True},
+    "shards": {"split_layers": {"layers.1.0": 2}},
+    "one micro-batch": {"microbatches": 1},
+}
+
+
+@pytest.mark.parametrize("name", cases(OPTIONS, []))
+def test_with_other_options(name):
+    assert_gated(stack(dropping(coin)), **OPTIONS[name])
+
+
+@pytest.mark.slow
+def test_with_fused_blocks(monkeypatch):
+    run_graphs_uncompiled(monkeypatch)
+    assert_gated(stack(dropping(coin), depth=4), backend="inductor")
+
+
+def test_with_a_coupled_loss():
+    def body(net, x):
+        h = dropping(coin)(net, net.a(x))
+        return (h @ h.T).logsumexp(1).mean()
+
+    assert_gated(Net(body, layers=nn.ModuleList([layer(), layer()])))
+
+
+def test_autocast_shares_one_cast_among_layers_that_are_dropped_apart():
+    model = stack(dropping(coin), shared(layer()))
+    pipe, reference = pipeline(model, autocast=torch.bfloat16)
+    for seed in range(4):
+        with torch.autocast("cpu", torch.bfloat16):
+            assert_seeded_step_matches(pipe, reference, seed, rows(), tolerance=0.05)
+
+
+def test_dropout_leaves_the_decisions_as_they_are():
+    pipe, _ = pipeline(stack(dropping(coin), lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout())))
+    torch.manual_seed(seed_that_drops(True, False, True))
+    pipe.step(torch.ones(6, WIDTH))
+    assert [f"layers.{index}.0.bias" in pipe.gradients() for index in range(3)] == [False, True, False]
+
+
+def test_outputs_that_depend_on_the_decisions_are_refused():
+    def body(net, x):
+        return [layer(x) for layer in net.layers if coin()]
+
+    with pytest.raises(pipecompile.CaptureError, match="which outputs the model returns"):
+        pipecompile.compile(Net(body, layers=nn.ModuleList([layer(), layer()])), 2)(rows())
+
+
+def test_onnx_cannot_draw(tmp_path):
+    model = Net(lambda net, x: dropping(coin)(net, net.chain(x)), layers=nn.ModuleList([layer()]))
+    with pytest.raises(pipecompile.CaptureError, match=r"test_layer_drop.py:\d+, which an ONNX file cannot draw"):
+        pipecompile.compile(model, 2, example_inputs=rows()).export_onnx(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.processes
+def test_on_real_workers():
+    pipe, reference = pipeline(stack(dropping(coin)))
+    with pipe:
+        assert_seeded_steps_match(pipe, reference, rows())
