@@ -141,7 +141,9 @@ class Pipeline(Inspectable):
         return read_batch(self._model_and_loss.model, args, kwargs, target, self._options.batch_axes)
 
     def _run(self, batch: Batch, training: bool, scale: float = 1.0) -> Any:
-        result = self._session.runner.run(self._executable(batch, training), batch, scale)
+        executable = self._executable(batch, training)
+        with self._compiler.side_effects(executable, batch):
+            result = self._session.runner.run(executable, batch, scale)
         self._session.model_guard.arm()
         return result
 

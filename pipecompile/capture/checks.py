@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations, groupby
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.capture.batch import Batch
-from pipecompile.capture.python_state import Snapshot
+from pipecompile.capture.bytecode import line_changing
+from pipecompile.capture.leftovers import Leftover, Leftovers, have_equal_tables
+from pipecompile.capture.python_state import Place, Snapshot
 from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.tracer import Tracer
 from pipecompile.compat import tracing
@@ -24,37 +26,69 @@ from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes, concrete
 
 
-def check_repeatable(tracer: Tracer, first: list[Node], path: str, after_first: Snapshot) -> None:
+def check_repeatable(
+    tracer: Tracer,
+    first: list[Node],
+    path: str,
+    snapshot_now: Callable[[], Snapshot],
+    leftovers_now: Callable[[], dict[Place, Leftover]],
+) -> Leftovers:
     """Check a call that changed the Python state at `path`: a second call must do the same, and change no more.
 
     So a model may fill a cache of constants or keep its last activations, but not count calls or carry values over.
-    `first` is the first call's forward pass. The second call's nodes are erased again.
+    `first` is the first call's forward pass. The second call's nodes are erased again. Returns the first's leftovers.
     """
     graph, sizes = tracer.recorder.graph, tracer.values.batch.sizes
+    leftovers, after_first = leftovers_now(), snapshot_now()
     kept = set(graph.nodes)
     second = tracer.repeat()
 
     earlier = set(first)
     reused = [operand for node in second for operand in operands(node) if operand in earlier]
     computed = [node for node in reused if ctx_op(node) is not Op.WEIGHT]
-    carries_values = any(map(_varies_between_calls, ancestors(computed)))
+    updated = updated_buffers(kept)
+    carries_values = any(_varies_between_calls(node, updated) for node in ancestors(computed))
     steps, repeated = _steps(first, sizes), _steps(second, sizes)
     is_alike = _is_subsequence(repeated, steps) if reused else repeated == steps  # a cache saves some steps
     changed_again = after_first.change(loosely=True)
-    if changed_again or carries_values or not is_alike:
+    if reused and not changed_again:  # a counter in a tensor, as in `self.calls = self.calls + 1`
+        again, read = leftovers_now(), tracer.recorder.read
+        replaced = [place for place in after_first.changed_places() if place in leftovers and place in again]
+        moved = (place.path for place in replaced if not have_equal_tables(leftovers[place], again[place], read, sizes))
+        changed_again = next(moved, None)
+    is_alike_but_for_tables = _steps(_varying(first), sizes) == _steps(_varying(second), sizes)
+    if changed_again or carries_values or not (is_alike or is_alike_but_for_tables):
+        path = changed_again or path
+        line = line_changing(path, tracer.codes)
         raise UntraceableError(
-            f"each call of the model changes {changed_again or path}, and a compiled graph would freeze that Python "
-            "state",
+            f"each call of the model changes {path}{f', at {line}' if line else ''}, and a compiled graph would freeze "
+            "that Python state",
             "Keep state in a buffer, draw random numbers with torch, and log outside the forward pass",
-            tracer.modules_changing(changed_again) if changed_again else (),
+            tracer.modules_changing(changed_again, snapshot_now()) if changed_again else (),
         )
     for node in reversed(list(graph.nodes)):
         if node not in kept:
             graph.erase_node(node)
+    return Leftovers(leftovers, is_alike)
 
 
-def _varies_between_calls(node: Node) -> bool:
+def updated_buffers(nodes: Iterable[Node]) -> frozenset[str]:
+    return frozenset(ctx_key(node) for node in nodes if ctx_op(node) is Op.UPDATE)
+
+
+def _varies_between_calls(node: Node, updated: frozenset[str]) -> bool:
+    if ctx_op(node) is Op.BUFFER:
+        return ctx_key(node) in updated
     return ctx_op(node) in (Op.INPUT, Op.WEIGHT) or is_random(node) or is_eager(node)
+
+
+def _varying(nodes: list[Node]) -> list[Node]:
+    """Those that depend on an input, a parameter or a random number."""
+    found: set[Node] = set()
+    for node in nodes:
+        if _varies_between_calls(node, frozenset()) or not found.isdisjoint(operands(node)):
+            found.add(node)
+    return [node for node in nodes if node in found]
 
 
 def _is_subsequence(some: list[str], steps: list[str]) -> bool:
@@ -100,7 +134,7 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
 def check_shared_memory(model: nn.Module, constants: Mapping[str, Tensor], nodes: list[Node]) -> None:
     """Refuse tensors that overlap, if one of them changes. On the ranks each has memory of its own."""
     read = {ctx_key(node) for node in nodes if ctx_op(node) is Op.CONSTANT}
-    changing = {ctx_key(node) for node in nodes if ctx_op(node) is Op.UPDATE}
+    changing = updated_buffers(nodes)
     changing |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     named: list[tuple[str, Tensor]] = [*model.named_parameters(), *model.named_buffers()]
     named += [(name, constants[name]) for name in sorted(read)]

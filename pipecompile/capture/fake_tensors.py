@@ -10,15 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pipecompile.capture.origins import is_called_by_model
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.substitutes import SUBSTITUTES
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
+from pipecompile.compat.failures import tracks_gradient
 from pipecompile.ir.ctx import Op
 
 FOREIGN_GRADIENT = "the loss uses a tensor that requires a gradient but is not one of the model's parameters"
 FOREIGN_GRADIENT_WAY_OUT = "Make it an nn.Parameter of the model and read it from there, or detach it"
 _READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_READ_MEMORY = (Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
+"""They would follow a fake tensor's null pointer."""
+_ADDRESSES = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
+_ADOPTS_DATA = torch.ops.aten.lift_fresh.default
+"""`torch.from_numpy` and `torch.Tensor([...])` hand it the real tensor that they have made."""
 _WITHOUT_TENSORS = (int, float, str, type(None), torch.Size, torch.dtype, torch.device, *tracing.SYMBOLIC)
 
 
@@ -58,6 +65,7 @@ class FakeTensors(TorchFunctionMode):
         self._meta_constants = meta_constants
         self.by_id: dict[int, FakeSource] = {}
         """By the id of the real tensor."""
+        self.inputs: list[FakeSource] = []
 
     def add(self, kind: Op, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> FakeSource:
         """Inputs come with a symbolic `shape` and are contiguous; the others keep their layout."""
@@ -76,7 +84,9 @@ class FakeTensors(TorchFunctionMode):
         if kind is Op.WEIGHT:
             tensor.requires_grad_(real.requires_grad)
         source = FakeSource(kind, name, real, fake, tensor)
-        if kind is not Op.INPUT:  # the model may hold this very tensor too, and will still hold it for the next batch
+        if kind is Op.INPUT:  # the model may hold this very tensor too, and will still hold it for the next batch
+            self.inputs.append(source)
+        else:
             self.by_id[id(real)] = source
         return source
 
@@ -85,14 +95,30 @@ class FakeTensors(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is _ADOPTS_DATA:
+            return func(*args)
         if not (_is_swapped(args) and _is_swapped(tuple(kwargs.values()))):
             args, kwargs = dispatcher.tree_map_only(Tensor, self.swap, (args, kwargs))
         if func in _READ_IN_PYTHON:
-            value = self._values.read(torch.clone, args[0])
-            return tracing.for_real(lambda: func(value.clone(), *args[1:], **kwargs))
+            return self._read_in_python(func, *args, **kwargs)
+        if func is Tensor.__repr__:
+            return f"tensor(..., size={tuple(map(tracing.example_value, args[0].shape))})"
+        if func is Tensor.__deepcopy__ and not args[0].requires_grad:
+            return args[0].clone()
+        if func in _READ_MEMORY or (func in _ADDRESSES and is_called_by_model()):
+            raise self._recorder.untraceable(f"{func.__name__}() needs a tensor's memory", "Use PyTorch operators")
         if func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
             return result
         return func(*args, **kwargs)
+
+    def _read_in_python(self, func: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        dtype, requires_grad = tensor.dtype, tensor.requires_grad
+        # First raise what eager would, as for `numpy()` of a tensor that requires a gradient.
+        tracing.for_real(
+            lambda: func(torch.empty(0, dtype=dtype, device="cpu", requires_grad=requires_grad), *args, **kwargs)
+        )
+        value = self._values.read(torch.clone, tensor)
+        return tracing.for_real(lambda: func(value.clone(), *args, **kwargs))
 
     def swap(self, tensor: Tensor) -> Tensor:
         """The tensor to trace with in place of this one. A real tensor that is new becomes a constant."""
@@ -116,7 +142,8 @@ class FakeTensors(TorchFunctionMode):
 def _is_swapped(value: Any) -> bool:
     """Whether a value surely holds no real tensor. Most arguments are so, and this is quicker than mapping them."""
     if isinstance(value, Tensor):
-        return tracing.is_wrapped(value) or isinstance(value, tracing.FakeTensor) or tracing.is_vmapped(value)
+        is_fake = tracing.is_wrapped(value) or isinstance(value, tracing.FakeTensor)
+        return is_fake or tracing.is_vmapped(value) or tracks_gradient(value)
     if type(value) in (tuple, list):
         return all(map(_is_swapped, value))
     return isinstance(value, _WITHOUT_TENSORS)

@@ -18,7 +18,8 @@ from pipecompile.ir.graph import Origin
 
 _TRACING_FUNCTION = "_record_call"
 """The method of `Tracer` that calls the model."""
-_DISPATCHER = (*DISPATCHER_MODULES, "pipecompile.capture.dispatch")
+_BETWEEN = frozenset({"torch", "pipecompile", "numpy", "sympy", *sys.stdlib_module_names})
+"""The packages whose code may run between the model's line and an operator."""
 
 
 class ModuleStack:
@@ -90,20 +91,27 @@ def was_raised_under(error: BaseException, site: tuple[CodeType, int]) -> bool:
     return is_models and is_statement and site[0] in (*codes, code)
 
 
+def is_called_by_model() -> bool:
+    """Whether the running torch function was called by other code than PyTorch's."""
+    packages = (_package(frame) for frame, _ in _frames_within(_TRACING_FUNCTION, "pipecompile"))
+    return next((package for package in packages if package != "pipecompile"), "torch") != "torch"
+
+
 def in_models_backward() -> bool:
     """Whether the running backward operator comes from a hook, a custom function or a checkpoint's recomputation.
 
     Autograd's own formulas are C++, so the first Python that they enter is that of the dispatcher.
     """
     *_, (entered, _) = _frames_within(BACKWARD_FUNCTION, "torch")
-    return not entered.f_globals.get("__name__", "").startswith(_DISPATCHER)
+    is_dispatch_mode = entered.f_code.co_name == "__torch_dispatch__"
+    return not is_dispatch_mode and not entered.f_globals.get("__name__", "").startswith(DISPATCHER_MODULES)
 
 
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     """The first line outside PyTorch among frames that are listed innermost first; or else the first in torch.nn."""
     fallback = ("", 0)
     for frame, line in frames:
-        if _package(frame) not in ("torch", "pipecompile", "contextlib"):
+        if _package(frame) not in _BETWEEN:
             return frame.f_code.co_filename, line
         if not fallback[0] and frame.f_code.co_name == "forward":
             fallback = frame.f_code.co_filename, line

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import dis
+import array
+import contextvars
+import ctypes
 import enum
 import functools
 import logging
@@ -11,26 +13,39 @@ import pickle
 import random
 import sys
 import types
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.libraries import is_installed
 from pipecompile.compat.modules import TABLES
-from pipecompile.compat.tracing import SYMBOLIC, gradient_hooks, has_accumulation_hooks, is_wrapped, version
+from pipecompile.compat.tracing import SYMBOLIC, for_real, gradient_hooks, has_accumulation_hooks, is_wrapped, version
 
 MAX_DEPTH = 3
-"""How many objects other than modules, functions and containers a path may pass through."""
-MAX_ITEMS = 10_000
-"""Of a larger container only the length is watched."""
+"""How many objects other than modules, functions and containers a path may pass through.
 
-_PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
+Beyond that, only the attributes are watched that the running code names.
+"""
+MAX_ITEMS = 10_000
+"""The contents of a larger container or array are watched only if the running code names it."""
+MAX_BYTES = 2**24
+"""Even then they are not if it is larger than this, as a check before each step would take too long."""
+MISSING: Any = object()
+"""What a place holds that does not exist."""
+
+_BYTES_PER_ITEM = 64
+"""Comparing an item of a container takes about as long as a checksum of this many bytes."""
+
+PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
+_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])
 _CODE: tuple[type, ...] = (nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, *_RANDOM)
 
 # The functions of both modules are the bound methods of one generator.
@@ -54,6 +69,46 @@ class _Holder:
     read: Callable[[], Contents]
     write: Callable[[Contents], Any] | None
     saved: Contents
+    owner: Any = None
+    """The object that holds it, by which two snapshots know the same holder."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """One attribute, item or variable. The places of different snapshots are equal if they are the same in memory."""
+
+    owner: int
+    key: Any
+    holder: _Holder = field(compare=False)
+
+    @property
+    def path(self) -> str:
+        return _join(self.holder.path, self.key)
+
+    def get(self) -> Any:
+        return self.holder.read().get(self.key, MISSING)
+
+    def holds(self, value: Any) -> bool:
+        return _same(self.get(), value, loosely=False)
+
+
+def assign(values: Mapping[Place, Any]) -> None:
+    """Put values in places. Those of one container go in together, since a list's keys are its indices."""
+    contents: dict[int, tuple[_Holder, Contents]] = {}
+    for place, value in values.items():
+        holder = place.holder
+        key = place.owner if isinstance(holder.owner, (list, deque)) else id(holder)
+        contents.setdefault(key, (holder, dict(holder.read())))[1][place.key] = value
+    for holder, items in contents.values():
+        assert holder.write is not None
+        holder.write({key: item for key, item in items.items() if item is not MISSING})
+
+
+class _Deferred(NamedTuple):
+    """Something deep or large, which is watched once running code mentions this name."""
+
+    name: str
+    watch: Callable[[], Iterable[_Reached]]
 
 
 class Snapshot:
@@ -76,13 +131,44 @@ class Snapshot:
         if (model := roots.get("model")) is not None:
             self._state.update(map(id, (*model.parameters(), *model.buffers())))
 
-        ignored: tuple[type, ...] = (*_PLAIN, *SYMBOLIC, Unwatched, logging.Logger)
+        self._deferred: list[_Deferred] = []
+        self._mentioned: set[str] = set()
+        self._watched_names: dict[int, set[str]] = {}
+        """By the id of their scope."""
+        self.too_large: list[str] = []
+        """The paths of the containers and arrays that the running code names, and whose contents are not watched."""
+
+        self._ignored: tuple[type, ...] = (*PLAIN, *SYMBOLIC, Unwatched, logging.Logger)
         if not follows_code:
-            ignored += _CODE
-        pending = deque((path, value, 0) for path, value in roots.items())
+            self._ignored += _CODE
+        self._walk((path, value, 0) for path, value in roots.items())
+
+    def extend(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        """Also watch what code with these globals can reach. Call this before it runs for the first time."""
+
+        def walk() -> None:
+            self._mentioned |= names_in(code).mentioned
+            if id(code) not in self._seen:
+                self._walk(self._visit_code(code, scope, 0))
+            while named := [entry for entry in self._deferred if entry.name in self._mentioned]:
+                self._deferred = [entry for entry in self._deferred if entry.name not in self._mentioned]
+                for entry in named:
+                    self._walk(entry.watch())
+
+        for_real(walk)
+
+    def watch(self, path: str, read: Callable[[], Contents]) -> None:
+        """Also report a change in what this function returns."""
+        self._watch(path, read, None, 0)
+
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def _walk(self, roots: Iterable[_Reached]) -> None:
+        pending = deque(roots)
         while pending:
             path, value, depth = pending.popleft()
-            if not isinstance(value, ignored) and id(value) not in self._seen:
+            if not isinstance(value, self._ignored) and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 pending.extend(self._visit(path, value, depth))
 
@@ -95,7 +181,7 @@ class Snapshot:
         found = []
         for owner, scope, names in self._names:
             if owner is not None and not isinstance(owner, enum.EnumType):
-                found += [(owner, name, scope[name]) for name in names if _is_data(scope[name])]
+                found += [(owner, name, scope[name]) for name in names if name in scope and _is_data(scope[name])]
         return tuple(found)
 
     def change(self, loosely: bool = False, within: str | None = None) -> str | None:
@@ -106,28 +192,29 @@ class Snapshot:
         holders = self._holders
         if within is not None:
             holders = [holder for holder in holders if within.startswith(holder.path)]
-        for holder in holders:
-            now, saved = holder.read(), holder.saved
-            if len(now) == len(saved) and (not now or _identical(now, saved)):
-                continue
-            now = _visible(now)
-            for key in (*saved, *now):
-                if key not in now or key not in saved or not _same(now[key], saved[key], loosely):
-                    return _join(holder.path, key)
-        return None
+        return next((place.path for place in _changed(holders, loosely)), None)
+
+    def changed_places(self) -> list[Place]:
+        """All that are no longer as they were, and that `restore` would put back."""
+        return list(dict.fromkeys(_changed([holder for holder in self._holders if holder.write], loosely=False)))
 
     def restore(self) -> None:
-        for holder in self._holders:
+        for holder in reversed(self._holders):  # where two overlap, the first knows the oldest value
             if holder.write is not None and not _identical(holder.read(), holder.saved):
                 holder.write(holder.saved)
 
     def _watch(
-        self, path: str, read: Callable[[], Contents], write: Callable[[Contents], Any] | None, depth: int
+        self,
+        path: str,
+        read: Callable[[], Contents],
+        write: Callable[[Contents], Any] | None,
+        depth: int,
+        owner: Any = None,
     ) -> Iterator[_Reached]:
         """Note what something mutable holds now, and return what that leads to."""
         saved = dict(read())
-        self._holders.append(_Holder(path, read, write, saved))
-        return ((_join(path, key), item, depth) for key, item in saved.items() if not isinstance(item, _PLAIN))
+        self._holders.append(_Holder(path, read, write, saved, owner))
+        return ((_join(path, key), item, depth) for key, item in saved.items() if not isinstance(item, PLAIN))
 
     def _visit(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         """Start watching one object, and return what it leads to."""
@@ -138,12 +225,14 @@ class Snapshot:
             traits = _state_traits if id(value) in self._state else _constant_traits
             return self._watch(path, functools.partial(traits, value), None, depth)
         if isinstance(value, _RANDOM):
-            self._watch(path, lambda: {"state": _random_state(value)}, functools.partial(_reseed, value), depth)
+            self._watch(path, lambda: {"state": _random_state(value)}, functools.partial(_reseed, value), depth, value)
             return ()
         if isinstance(value, np.ndarray):
-            if value.size >= MAX_ITEMS:
-                return ()
-            return self._watch(path, lambda: {"values": value.tobytes()}, None, depth)
+            return self._visit_array(path, value)
+        if isinstance(value, _BUFFERS):  # a `multiprocessing.Value` holds one
+            return self._defer(path, lambda: {"values": zlib.crc32(value)}, memoryview(value).nbytes)
+        if isinstance(value, contextvars.ContextVar):
+            return self._watch(path, lambda: {"value": value.get(None)}, None, depth)
         if isinstance(value, (dict, list, deque, set, tuple, frozenset)):
             return self._visit_container(path, value, depth)
         if isinstance(value, types.FunctionType):
@@ -162,64 +251,124 @@ class Snapshot:
 
     def _visit_object(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         depth = 0 if isinstance(value, nn.Module) else depth + 1
-        if isinstance(value, types.ModuleType) or depth > MAX_DEPTH:
+        if isinstance(value, types.ModuleType):
             return ()
-        found = [(path, vars(value), depth)] if isinstance(getattr(value, "__dict__", None), dict) else []
-        if slots := _slots(type(value)):
-            found += self._watch(path, lambda: _read_slots(value, slots), functools.partial(_write_slots, value), depth)
+        has_dict, slots = isinstance(getattr(value, "__dict__", None), dict), _slots(type(value))
+        if depth > MAX_DEPTH:
+            for name in vars(value) if has_dict else ():
+                watch = functools.partial(self._watch_names, path, vars(value), [name], depth)
+                self._deferred.append(_Deferred(name, watch))
+            for name in slots:
+                self._deferred.append(_Deferred(name, functools.partial(self._watch_slots, path, value, [name], depth)))
+            return ()
+        found = [(path, vars(value), depth)] if has_dict else []
+        if slots:
+            found += self._watch_slots(path, value, slots, depth)
         return [*found, (path, type(value), depth)]
 
+    def _watch_slots(self, path: str, value: Any, slots: list[str], depth: int) -> Iterator[_Reached]:
+        write = functools.partial(_write_slots, value)
+        return self._watch(path, lambda: _read_slots(value, slots), write, depth, value)
+
+    def _visit_array(self, path: str, value: np.ndarray) -> Iterable[_Reached]:
+        if value.size >= MAX_ITEMS:
+            return self._defer(path, lambda: {"values": zlib.crc32(value.tobytes())}, value.nbytes)
+        write = None if value.dtype.hasobject else functools.partial(_write_array, value)
+        return self._watch(path, lambda: {"values": value.tobytes()}, write, 0, value)
+
+    def _defer(self, path: str, read: Callable[[], Contents], size: int) -> Iterable[_Reached]:
+        """Watch the contents of something of `size` bytes, if the running code names it."""
+
+        def watch() -> Iterable[_Reached]:
+            if size > MAX_BYTES:
+                self.too_large.append(path)
+            else:
+                self.watch(path, read)
+            return ()
+
+        names = [name for name in path.split(".") if not name.isdigit() and name != "_obj"]
+        self._deferred.append(_Deferred(names[-1] if names else "", watch))
+        return ()
+
     def _visit_container(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
-        if len(value) > MAX_ITEMS:
-            return self._watch(path, lambda: {"length": len(value)}, None, depth)
+        is_large = len(value) > MAX_ITEMS
         if isinstance(value, (tuple, frozenset)):
-            return [(_join(path, index), item, depth) for index, item in enumerate(value)]
-        if isinstance(value, dict):
-            return self._watch(path, lambda: value, functools.partial(_refill, value), depth)
-        return self._watch(path, lambda: dict(enumerate(value)), functools.partial(_refill, value), depth)
+            return [] if is_large else [(_join(path, index), item, depth) for index, item in enumerate(value)]
+        read = (lambda: value) if isinstance(value, dict) else (lambda: dict(enumerate(value)))
+        if is_large:
+            self.watch(path, lambda: {"length": len(value)})
+            return self._defer(path, read, _BYTES_PER_ITEM * len(value))
+        return self._watch(path, read, functools.partial(_refill, value), depth, value)
 
     def _visit_class(self, cls: type, depth: int) -> Iterator[_Reached]:
         if _is_users_class(cls):
-            names = [name for name in vars(cls) if name == "__call__" or not name.startswith(("__", "_abc"))]
-            yield from self._watch_names(cls.__name__, vars(cls), names, functools.partial(setattr, cls), depth, cls)
+            read = functools.partial(_class_attributes, cls)
+            self._names.append((cls, vars(cls), list(read())))
+            yield from self._watch(cls.__name__, read, functools.partial(_write_class, cls), depth, cls)
             yield from ((base.__name__, base, depth) for base in cls.__bases__)
 
     def _visit_function(self, path: str, function: types.FunctionType, depth: int) -> Iterator[_Reached]:
         if hasattr(function, "__wrapped__"):
             yield path, function.__wrapped__, depth
-        code, scope = function.__code__, function.__globals__
+        code = function.__code__
         if not _is_users(code.co_filename, function.__module__):
             return
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        if cells:
-            yield from self._watch(
-                "", functools.partial(_read_cells, cells), functools.partial(_write_cells, cells), depth
-            )
-        yield path, function.__defaults__, depth
-        loaded, attributes = _names_used(code)
-        yield from self._watch_names("", scope, loaded, scope.__setitem__, depth, _importable_home(function))
-        for name in loaded:
-            module = scope.get(name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            read, write = functools.partial(_read_cell, name, cell), functools.partial(_write_cell, name, cell)
+            yield from self._watch("", read, write, depth, cell)
+        yield from ((path, part, depth) for part in (function.__defaults__, function.__kwdefaults__))
+        if vars(function):
+            yield function.__name__, vars(function), depth
+        yield from self._visit_code(code, function.__globals__, depth, _importable_home(function))
+
+    def _visit_code(
+        self, code: types.CodeType, scope: dict[str, Any], depth: int, home: types.ModuleType | None = None
+    ) -> Iterator[_Reached]:
+        """Of a library's globals this takes only its counters, and `lookups.py` the others."""
+        names = names_in(code)
+        if not _is_users(code.co_filename, scope.get("__name__")):
+            if counters := [name for name in names.stored if type(scope.get(name)) in (int, float)]:
+                yield from self._watch_names(scope.get("__name__") or "", scope, counters, depth)
+            return
+        self._seen[id(code)] = code
+        used = [name for name in names.globals if name in scope or name in names.stored]
+        yield from self._watch_names("", scope, used, depth, home)
+        modules = {name: scope.get(name) for name in used} | {name: sys.modules.get(name) for name in names.imported}
+        for name, module in modules.items():
             if isinstance(module, types.ModuleType) and _is_users(vars(module).get("__file__", ""), module.__name__):
-                yield from self._watch_names(name, vars(module), attributes, vars(module).__setitem__, depth, module)
+                attributes = [attribute for attribute in names.mentioned if attribute in vars(module)]
+                yield from self._watch_names(name, vars(module), attributes, depth, module)
 
     def _watch_names(
-        self,
-        path: str,
-        scope: Mapping[str, Any],
-        names: Iterable[str],
-        assign: Callable[[str, Any], None],
-        depth: int,
-        owner: Any,
+        self, path: str, scope: dict[str, Any], names: list[str], depth: int, home: types.ModuleType | None = None
     ) -> Iterator[_Reached]:
-        present = [name for name in names if name in scope]
-        self._names.append((owner, scope, present))
+        """Watch some of the entries of a module or of an object. `home` is the module, if a worker would import it."""
+        self._names.append((home, scope, names))
+        watched = self._watched_names.setdefault(id(scope), set())
+        names = [name for name in names if name not in watched and not _is_our_patch(scope.get(name))]
+        watched.update(names)
+        if not names:
+            return iter(())
 
         def write(saved: Contents) -> None:
-            for name, item in saved.items():
-                assign(name, item)
+            for name in names:
+                if name in saved:
+                    scope[name] = saved[name]
+                else:
+                    scope.pop(name, None)
 
-        return self._watch(path, lambda: {name: scope.get(name) for name in present}, write, depth)
+        return self._watch(path, lambda: {name: scope[name] for name in names if name in scope}, write, depth, scope)
+
+
+def _changed(holders: Iterable[_Holder], loosely: bool) -> Iterator[Place]:
+    for holder in holders:
+        now, saved = holder.read(), holder.saved
+        if len(now) == len(saved) and (not now or _identical(now, saved)):
+            continue
+        now, saved = _visible(now), _visible(saved)
+        for key in saved | now:
+            if key not in now or key not in saved or not _same(now[key], saved[key], loosely):
+                yield Place(id(holder.owner), key, holder)
 
 
 def global_random_state() -> dict[str, Any]:
@@ -233,6 +382,13 @@ def _importable_home(function: types.FunctionType) -> types.ModuleType | None:
     if module is None or function.__module__ == "__main__" or vars(module) is not function.__globals__:
         return None
     return module
+
+
+def _is_our_patch(value: Any) -> bool:
+    """Whether it takes the place of a global only while the model is traced."""
+    is_function = type(value) is types.FunctionType
+    home = value.__globals__.get("__name__") if is_function else type(value).__module__
+    return (home or "").startswith("pipecompile.capture.")
 
 
 def _is_data(value: Any) -> bool:
@@ -255,7 +411,7 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
         return True
     if type(new) is not type(old):
         return False
-    if isinstance(new, _PLAIN):
+    if isinstance(new, PLAIN):
         return bool(new == old)
     if isinstance(new, _RandomState):
         return pickle.dumps(new.state) == pickle.dumps(old.state)  # it may hold arrays
@@ -337,13 +493,34 @@ def _refill(container: Any, saved: Contents) -> None:
         container.extend(saved.values())
 
 
-def _read_cells(cells: Mapping[str, types.CellType]) -> Contents:
-    return {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
+def _write_array(value: np.ndarray, saved: Contents) -> None:
+    if value.tobytes() != saved["values"]:
+        value[...] = np.frombuffer(saved["values"], value.dtype).reshape(value.shape)
 
 
-def _write_cells(cells: Mapping[str, types.CellType], saved: Contents) -> None:
+def _read_cell(name: str, cell: types.CellType) -> Contents:
+    try:
+        return {name: cell.cell_contents}
+    except ValueError:  # the variable is not bound
+        return {}
+
+
+def _write_cell(name: str, cell: types.CellType, saved: Contents) -> None:
+    if name in saved:
+        cell.cell_contents = saved[name]
+
+
+def _class_attributes(cls: type) -> Contents:
+    return {name: item for name, item in vars(cls).items() if name == "__call__" or not name.startswith(("__", "_abc"))}
+
+
+def _write_class(cls: type, saved: Contents) -> None:
+    now = _class_attributes(cls)
+    for name in now.keys() - saved.keys():
+        delattr(cls, name)
     for name, item in saved.items():
-        cells[name].cell_contents = item
+        if now.get(name, MISSING) is not item:
+            setattr(cls, name, item)
 
 
 def _is_users_class(cls: type) -> bool:
@@ -355,16 +532,3 @@ def _is_users(file: str | None, module: str | None) -> bool:
     if (module or "").split(".")[0] in ("pipecompile", "torch", *sys.stdlib_module_names):
         return False
     return file is None or not is_installed(file)
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_used(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that code loads, and all the names in it, nested functions included."""
-    loaded = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner_loaded, inner_names = _names_used(constant)
-            loaded |= inner_loaded
-            names |= inner_names
-    return frozenset(loaded), frozenset(names)

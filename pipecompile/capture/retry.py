@@ -11,16 +11,22 @@ import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
 
 import sympy
 import torch
 
 from pipecompile.capture import checks
 from pipecompile.capture.batch import Batch
-from pipecompile.capture.conditions import Reader
+from pipecompile.capture.bytecode import line_testing_identity
+from pipecompile.capture.conditions import Condition, Reader
+from pipecompile.capture.leftovers import Leftover, Leftovers, leftovers_in
+from pipecompile.capture.lookups import watch_constants, watch_lookups
 from pipecompile.capture.origins import model_line, was_raised_under
-from pipecompile.capture.python_state import Snapshot, global_random_state
+from pipecompile.capture.python_state import Place, Snapshot, global_random_state
 from pipecompile.capture.retry_state import (
+    SIGNALS,
     Assertion,
     BranchSurvived,
     CannotRunEagerlyError,
@@ -31,30 +37,39 @@ from pipecompile.capture.retry_state import (
     Site,
     UntraceableError,
 )
+from pipecompile.capture.side_effects import SideEffects, unfollowed
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss, Tracer, UnknownFieldError
 from pipecompile.capture.values import KEEP_SHAPES_FIXED
-from pipecompile.compat import tracing
+from pipecompile.compat import surroundings, tracing
+from pipecompile.compat.failures import speaks_of_internals
 from pipecompile.errors import CaptureError
 from pipecompile.ir.chunks import Line, LoopMode
-from pipecompile.ir.graph import Joint, Origin, body, ctx_key, is_eager
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import Joint, Origin, body, ctx_key, ctx_op, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
 from pipecompile.ir.sizes import ROWS, for_whole_batch, lengths, row_symbols
 
-_FAILURES = (CaptureError, CannotRunEagerlyError, ProbeError)
 _NO_VARIABLE_ROWS = "the model cannot be traced with a variable number of rows"
 
 
 class RunFailedError(UntraceableError):
     """The model's code raised. It may still run with fewer symbolic sizes, or on real tensors."""
 
-    def __init__(self, error: Exception, modules: tuple[str, ...], on: str = "fake tensors") -> None:
-        first_line = str(error).strip().partition("\n")[0]
-        self.summary = f"{type(error).__name__} at {_place_of(error)}: {first_line}"
-        way_out = (
-            "Check that it runs on this batch without pipecompile. If it does, rewrite that line with PyTorch operators"
-        )
-        super().__init__(f"the model failed on {on} with {self.summary.rstrip('.')}", way_out, modules)
+    def __init__(self, error: Exception, modules: tuple[str, ...], on: str = "", operation: str | None = None) -> None:
+        """`operation` is given if only tracing raises this error. It is the function's name, if that is known."""
+        self.is_eagers = operation is None and not speaks_of_internals(error)
+        """Whether the model may well fail so without pipecompile."""
+        if self.is_eagers:
+            first_line = str(error).strip().partition("\n")[0].rstrip(".")
+            self.summary = f"{type(error).__name__} at {_place_of(error)}: {first_line}"
+            cause = f"the model failed{on} with {self.summary}"
+            way_out = "Check that it runs on this batch without pipecompile. If it does, rewrite that line"
+        else:
+            what = f"{operation}()" if operation else "the code"
+            self.summary = cause = f"{what} at {_place_of(error)} cannot be traced, as it needs real tensors"
+            way_out = "Rewrite that line"
+        super().__init__(cause, f"{way_out} with other PyTorch operators", modules)
 
 
 def capture(
@@ -90,7 +105,7 @@ def trace_plainly(
 
 def _final(error: UntraceableError) -> CaptureError:
     """The error for the user. Code outside any submodule has one more way out."""
-    if isinstance(error, RunFailedError) or error.modules:
+    if error.modules or (isinstance(error, RunFailedError) and error.is_eagers):
         return error
     return CaptureError(
         f"{error.cause}. {error.way_out}; or move that code into a small submodule, which can run eagerly."
@@ -133,7 +148,7 @@ class _Capture:
                 self._run_eagerly(outer[-1], first)
             except ProbeError as failure:
                 assert isinstance(failure.__cause__, Exception)
-                raise RunFailedError(failure.__cause__, (), "a few rows of the batch") from failure.__cause__
+                raise RunFailedError(failure.__cause__, (), " on a few rows of the batch") from failure.__cause__
 
     def _trace_with_most_symbols(self) -> Trace:
         """Keep all sizes symbolic; if the model fails so, only the rows; and at last none."""
@@ -149,7 +164,7 @@ class _Capture:
                 continue
             calls_len = any("len" in code.co_names for code in trace.row_readers)
             if (trace.joint.unsplittable or calls_len) and not self.retry.keeps_rows:
-                with suppress(*_FAILURES):
+                with suppress(*SIGNALS):
                     return replace(self, retry=replace(self.retry, keeps_rows=True)).trace(choice)
             return trace
         return self.trace(last)
@@ -184,7 +199,7 @@ class _Capture:
                 error = failure.__cause__
                 if error is not None and was_raised_under(error, site):
                     return Assertion(not value, f"{type(error).__name__} at {_place_of(error)}: {error}".rstrip(": "))
-            except (BranchSurvived, *_FAILURES):
+            except (BranchSurvived, *SIGNALS):
                 pass
         return None
 
@@ -201,16 +216,27 @@ class _Capture:
             "model": model_and_loss.model,
             "loss_fn": model_and_loss.loss_fn,
             "batch": self.batch.structure.references,
+            "global hooks": [hook for hook in surroundings.global_module_hooks() if not _is_pytorchs_hook(hook)],
         }
         snapshot, generators = Snapshot(roots), Snapshot(global_random_state())
-        tracer = Tracer(
-            model_and_loss, self.batch, self.training, symbols, self.read, snapshot.meta_constants, self.retry
-        )
+        tracer = Tracer(model_and_loss, self.batch, self.training, symbols, self.read, snapshot, self.retry)
+
+        def snapshot_now() -> Snapshot:
+            now = Snapshot(roots | global_random_state())
+            for function in tracer.observer.functions:
+                if function.package != "torch":
+                    now.extend(*function)
+            return now
+
+        def leftovers_now() -> dict[Place, Leftover]:
+            return leftovers_in(snapshot.changed_places(), tracer.recorder, model_and_loss.model, tracer.codes)
+
+        leftovers = Leftovers()
         try:
             with _explained(tracer):
                 forward = tracer.trace()
                 if path := snapshot.change() or generators.change():
-                    checks.check_repeatable(tracer, forward, path, Snapshot(roots | global_random_state()))
+                    leftovers = checks.check_repeatable(tracer, forward, path, snapshot_now, leftovers_now)
         except BaseException as error:
             for raised in filter(None, (error, error.__cause__, error.__context__)):
                 traceback.clear_frames(raised.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
@@ -218,14 +244,16 @@ class _Capture:
         finally:
             snapshot.restore()
             generators.restore()
-        return self._finished(tracer, snapshot)
+        return self._finished(tracer, snapshot, leftovers)
 
-    def _finished(self, tracer: Tracer, snapshot: Snapshot) -> Trace:
+    def _finished(self, tracer: Tracer, snapshot: Snapshot, leftovers: Leftovers) -> Trace:
         recorder, values, shapes, batch = tracer.recorder, tracer.values, tracer.shapes, self.batch
         recorder.update_types()
         remove_dead_nodes(recorder.graph)
         nodes = body(recorder.graph)
         checks.check_shared_memory(self.model_and_loss.model, recorder.constants, nodes)
+        watch_lookups(snapshot, tracer.observer, self.model_and_loss.model)
+        watch_constants(snapshot, recorder.constants.values())
 
         unsplittable = self._why_unsplittable(tracer)
         eager = {ctx_key(node): tracer.eager.calls[ctx_key(node)] for node in nodes if is_eager(node)}
@@ -250,10 +278,28 @@ class _Capture:
             ragged=batch.ragged,
             selects_too_few=values.selects_too_few,
             snapshot=snapshot,
+            effects=self._side_effects(tracer, snapshot, leftovers),
             prologue=tracer.draws.prologue(),
             rows_fixed_at=recorder.fixed_at,
             row_readers=frozenset(recorder.row_readers),
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
+        )
+
+    def _side_effects(self, tracer: Tracer, snapshot: Snapshot, leftovers: Leftovers) -> SideEffects:
+        nodes = body(tracer.recorder.graph)
+        graphs = [condition.graph for condition in tracer.values.conditions if isinstance(condition, Condition)]
+        sources = [node for node in (*nodes, *chain(*map(body, graphs))) if ctx_op(node) is Op.INPUT]
+        eager = {
+            call.module: self.model_and_loss.model.get_submodule(call.module) for call in tracer.eager.calls.values()
+        }
+        users = (function.code for function in tracer.observer.functions if function.is_users)
+        return SideEffects(
+            leftovers=leftovers,
+            written_inputs=tracer.written_inputs,
+            read_inputs=frozenset(map(ctx_key, sources)).intersection(self.batch.tensors),
+            updated_buffers=checks.updated_buffers(nodes),
+            tests_identity=line_testing_identity(users),
+            warnings=tuple(unfollowed(snapshot, tracer.observer, eager)),
         )
 
     def _why_unsplittable(self, tracer: Tracer) -> str | None:
@@ -271,21 +317,32 @@ def _is_pytorchs(module: torch.nn.Module) -> bool:
     return type(module).__module__.startswith("torch.")
 
 
+def _is_pytorchs_hook(hook: Any) -> bool:
+    """Such as those by which a profiler tracks the modules."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.")
+
+
 @contextmanager
 def _explained(tracer: Tracer) -> Iterator[None]:
     """Turn what the model raises into an error that says where, and in which modules."""
     try:
         yield
-    except (*_FAILURES, UnknownFieldError):
+    except (*SIGNALS, UnknownFieldError):
         raise
     except tracing.DEPENDS_ON_VALUES as error:
+        operation = _operation(tracer, error) or error.func.overloadpacket.__name__
         raise UntraceableError(
-            f"the shape that {error.func} gives depends on a tensor's values, at {_place_of(error)}",
+            f"the shape that {operation}() gives depends on a tensor's values, at {_place_of(error)}",
             KEEP_SHAPES_FIXED,
             tracer.failed_in,
         ) from error
     except Exception as error:
-        raise RunFailedError(error, tracer.failed_in) from error
+        raise RunFailedError(error, tracer.failed_in, operation=_operation(tracer, error)) from error
+
+
+def _operation(tracer: Tracer, error: Exception) -> str | None:
+    failure = tracer.boundary.failure
+    return failure.operation if failure is not None and failure.error is error else None
 
 
 def _place_of(error: BaseException) -> Origin:

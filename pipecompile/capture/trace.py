@@ -18,6 +18,7 @@ from pipecompile.capture.draws.prologue import Prologue
 from pipecompile.capture.host import HostCall
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.python_state import Snapshot
+from pipecompile.capture.side_effects import SideEffects
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, Origin
@@ -51,6 +52,7 @@ class Trace:
     selects_too_few: bool
     """Whether a mask selected under two elements, which made their number a constant."""
     snapshot: Snapshot
+    effects: SideEffects
     prologue: Prologue | None
     """The random numbers that the model's Python code uses, which the driver draws before each call."""
     autocast: torch.dtype | None

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import sympy
@@ -16,8 +17,9 @@ from torch.fx import Node
 from pipecompile.capture.attention import AttentionRewriter, Scope
 from pipecompile.capture.backward_writes import BackwardWrites
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.boundary import Boundary, BoundedRecordingMode
+from pipecompile.capture.bytecode import line_changing
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.dispatch import RecordingMode
 from pipecompile.capture.draws.follower import Draws, follow_draws
 from pipecompile.capture.draws.trials import Script
 from pipecompile.capture.eager import EagerModules
@@ -25,17 +27,19 @@ from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_
 from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.loops.interception import Loops
+from pipecompile.capture.observer import Function, Observer
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.placeholders import following_placeholders
 from pipecompile.capture.python_sizes.as_numbers import SizesAsNumbers
-from pipecompile.capture.python_state import Snapshot, global_random_state
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import RetryState
+from pipecompile.capture.side_effects import InputWrite, input_write, where_computed
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import LOSS_GRADIENT, Phase, body
+from pipecompile.ir.graph import LOSS_GRADIENT, Origin, Phase, body
 from pipecompile.ir.sizes import ROWS
 from pipecompile.ir.structure import Structure, take_apart
 
@@ -60,6 +64,8 @@ class ModelAndLoss:
     device: torch.device
     rewrites_attention: bool = True
     """Off for a graph that must serve every mask, as an exported one must."""
+    buffers: frozenset[str] | None = None
+    """The names of those that the ranks have, if that is not all. The others are traced as constants."""
 
 
 class Tracer:
@@ -72,12 +78,13 @@ class Tracer:
         training: bool,
         symbols: Collection[sympy.Symbol],
         read: Reader,
-        meta_constants: Mapping[int, str],
+        snapshot: Snapshot,
         retry: RetryState,
     ) -> None:
-        """Of the batch's symbols only those in `symbols` stay symbolic."""
+        """Of the batch's symbols only those in `symbols` stay symbolic. The snapshot grows as the model runs."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
-        self._symbols, self._read, self._retry, self._meta_constants = symbols, read, retry, meta_constants
+        self._symbols, self._read, self._retry, self._snapshot = symbols, read, retry, snapshot
+        self.observer = Observer(self._watch)
         self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING, Script())
 
     def _start(self, scope: Scope, script: Script) -> None:
@@ -97,7 +104,9 @@ class Tracer:
         self.draws = Draws(self.recorder, self.values, retry, script, model_and_loss.device)
         self._attention = AttentionRewriter(self.recorder, self.values, scope)
         self.eager = EagerModules(model_and_loss.model, retry, self.recorder, self.values, self._modules)
+        self.boundary = Boundary(self.recorder, self.observer)
         self._calls: dict[str, list[list[torch.Size]]] = {}
+        self.written_inputs: dict[str, InputWrite] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
@@ -121,14 +130,10 @@ class Tracer:
         the result in a way that a fused kernel's layout does not allow, or take a second derivative, which fused
         kernels lack. Then this starts again, and rewrites less.
         """
-        model_and_loss = self._model_and_loss
-        state = Snapshot(
-            {"model": model_and_loss.model, "loss": model_and_loss.loss_fn, "batch": self._batch.structure.references}
-        )
 
         def record(script: Script) -> tuple[list[Node], Draws]:
             if script is not self.draws.script:
-                state.restore()
+                self._snapshot.restore()
                 self._start(self._scope, script)
             return self._record_call(complete=True), self.draws
 
@@ -141,16 +146,15 @@ class Tracer:
                 if self._attention.used is Scope.NOTHING or isinstance(error, _NOT_FROM_REWRITING):
                     raise
                 traceback.clear_frames(error.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
-            state.restore()
+            self._snapshot.restore()
             self._start(Scope(self._attention.used - 1), Script())
 
     def repeat(self) -> list[Node]:
         """Record the call once more, with nothing reading its results. Returns the nodes of its forward pass."""
         return self._record_call(complete=False)
 
-    def modules_changing(self, path: str) -> tuple[str, ...]:
+    def modules_changing(self, path: str, snapshot: Snapshot) -> tuple[str, ...]:
         """Run the call once more, and return the modules that are being called when that Python state first changes."""
-        snapshot = Snapshot({"model": self._model_and_loss.model} | global_random_state())
         found: list[tuple[str, ...]] = []
 
         def look() -> None:
@@ -163,14 +167,26 @@ class Tracer:
 
     @property
     def failed_in(self) -> tuple[str, ...]:
+        if self.boundary.failure is not None:
+            return self.boundary.failure.modules
         return self._modules.failed or self.recorder.modules
+
+    @property
+    def codes(self) -> list[CodeType]:
+        """The functions that have run, other than PyTorch's. The user's come first."""
+        functions = [function for function in self.observer.functions if function.package != "torch"]
+        return [function.code for function in sorted(functions, key=lambda function: not function.is_users)]
+
+    def _watch(self, function: Function) -> None:
+        if function.package != "torch":
+            self._snapshot.extend(*function)
 
     def _record_call(self, complete: bool) -> list[Node]:
         """Run the forward pass, and when training the backward pass. Only a `complete` call hands out its results."""
         model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._meta_constants)
+        fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._snapshot.meta_constants)
         draws = self.draws if complete else self.draws.again()
         flex = FlexAttention(recorder, self.values, fakes, self._attention)
         with (
@@ -182,7 +198,7 @@ class Tracer:
             tracing.tracing(self.shapes),
             self._modules.following(),
             self._numbers.acting(model, self._model_and_loss.loss_fn),
-            RecordingMode(recorder, self.values),
+            BoundedRecordingMode(recorder, self.values, self.boundary),
             self.loops.following(self._numbers.compared, lambda: self.values.batch.sizes),
             following_placeholders(model, self._batch, recorder, self.values),
             draws.following(model),
@@ -191,7 +207,8 @@ class Tracer:
             state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
                 with tracing.swapped(model, state) as contents, self.eager.intercepted(fakes):
-                    with self._attention, fakes, draws:
+                    self.boundary.surround(map(model.get_submodule, self._retry.eager))
+                    with self._attention, fakes, draws, self.boundary.guarding():
                         result = self._run_model(inputs)
                     self.values.end_forced_branch(now=True)
                     self.eager.check_aliases()
@@ -221,7 +238,9 @@ class Tracer:
                 if complete:
                     source.tensor.register_hook(partial(self._record_gradient, name))
         for name, buffer in model.named_buffers():
-            fakes.add(Op.BUFFER, name, buffer)
+            is_known = self._model_and_loss.buffers is None or name in self._model_and_loss.buffers
+            if is_known and not tracing.is_wrapped(buffer):  # or else the first traced call has registered it
+                fakes.add(Op.BUFFER, name, buffer)
         inputs = []
         for name, tensor in batch.tensors.items():
             shape = batch.shape_of(name, self._sizes)
@@ -238,23 +257,26 @@ class Tracer:
             _check_loss(loss, loss_fn)
             return loss, {name: _field_of(output, name) for name in self._batch.outputs}
         _, leaves = take_apart(arguments)
-        if not set(map(id, leaves)) <= set(map(id, inputs)):
+        if new := [leaf for leaf in leaves if all(leaf is not given for given in inputs)]:
             raise CaptureError(
-                "the model stores new tensors in an argument, such as a key-value cache, and the caller's copy would "
-                "not get them. Call it without that argument."
+                f"the model stores new tensors in an argument, such as a key-value cache{self._at(new[0])}, and the "
+                "caller's copy would not get them. Call it without that argument."
             )
         return output
 
     def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites, draws: Draws) -> None:
-        if not all(tracing.is_wrapped(leaf) for leaf in _autograd_leaves(loss)):
-            raise CaptureError(f"{FOREIGN_GRADIENT}. {FOREIGN_GRADIENT_WAY_OUT}.")
+        for leaf in _autograd_leaves(loss):
+            if not tracing.is_wrapped(leaf):
+                raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
         keep_gradient_shapes(loss, self.shapes)
         draws.before_backward(loss, fakes)
         self.recorder.phase = Phase.B
         with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
             self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
-            tracing.backward(loss, tracing.wrap(seed).to(loss.dtype).reshape(loss.shape))
+            gradient = tracing.wrap(seed).to(loss.dtype).reshape(loss.shape)
+            with self.boundary.guarding():
+                tracing.backward(loss, gradient)
 
     def _record_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -269,34 +291,45 @@ class Tracer:
                 self.output_sizes[index] = leaf
 
     def _record_updates(self, fakes: FakeTensors, contents: Mapping[int, list[Any]]) -> None:
-        """Record the buffers that were written or replaced, and refuse such a change to a parameter or a constant.
-
-        A write to an input is allowed, but does not reach the caller's tensor.
-        """
+        """Record the inputs and buffers that were written, and refuse such a change to a parameter or a constant."""
+        for source in fakes.inputs:
+            if source.was_written:
+                self.written_inputs[source.name] = input_write(source, self.recorder)
         for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER, Op.CONSTANT):
             held = contents.get(id(source.real), [source.tensor])
             if source.was_written or any(tensor is not source.tensor for tensor in held):
-                _check_update(source, held)
+                _check_update(source, held, partial(self._at, held[0], source.name))
                 self.recorder.call(Op.UPDATE, source.name, held[0])
 
+    def _at(self, value: Any, name: str = "") -> str:
+        """For a message: the line that computed a value, or else one that sets the attribute of this name."""
+        origin = where_computed(value, self.recorder) if isinstance(value, Tensor) else Origin()
+        found = origin if origin.file else line_changing(name, self.codes)
+        return f", at {found}" if found else ""
 
-def _check_update(source: FakeSource, held: list[Any]) -> None:
+    def _describe(self, real: Tensor) -> str:
+        """For a message: how the model reaches a tensor, and the line that does."""
+        path = next((path for path, tensor in self._snapshot.tensors() if tensor is real), "")
+        return (f"namely {path}" if path else f"of shape {list(real.shape)}") + self._at(None, path)
+
+
+def _check_update(source: FakeSource, held: list[Any], at: Callable[[], str]) -> None:
     if source.kind is Op.WEIGHT:
         raise CaptureError(
-            f"the forward pass changes the parameter {source.name}. Make that change between steps, with "
+            f"the forward pass changes the parameter {source.name}{at()}. Make that change between steps, with "
             "pipe.load_state_dict(), or compute with a changed copy."
         )
     if source.kind is Op.CONSTANT:
         raise CaptureError(
             f"the forward pass writes to a tensor of shape {list(source.real.shape)} that is neither a parameter "
-            "nor a buffer. Register it with register_buffer()."
+            f"nor a buffer{at()}. Register it with register_buffer()."
         )
     new, old = held[0], source.fake
     is_alike = isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
     if not is_alike or any(other is not new for other in held):
         raise CaptureError(
-            f"the forward pass replaces the buffer {source.name} by something of another shape or dtype. Give it "
-            "its final shape beforehand, for example by running the model once on the longest input."
+            f"the forward pass replaces the buffer {source.name} by something of another shape or dtype{at()}. Give "
+            "it its final shape beforehand, for example by running the model once on the longest input."
         )
 
 

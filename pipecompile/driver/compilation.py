@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from pipecompile.capture.answers import REVISION, Query
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.leftovers import Leftovers
 from pipecompile.capture.retry import capture
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss, NoLossError
@@ -16,8 +19,11 @@ from pipecompile.compiler.compiler import Compiler
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.driver import agreement
+from pipecompile.driver.carried_state import CarriedState
+from pipecompile.driver.input_memory import InputWrites, check_aliases
 from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
+from pipecompile.errors import warn
 from pipecompile.ir.ctx import Op
 
 
@@ -29,6 +35,11 @@ class SessionCompiler:
         self._revisions = Revisions(session.weights)
         free_gradients = partial(session.commands.flush, lambda: {"call": agreement.COMPILING})
         self._compiler = Compiler(model_and_loss, options, session.cluster, before_tracing=free_gradients)
+        self._carried = CarriedState(model_and_loss)
+        self._leftovers = Leftovers()
+        """What the call that was compiled last leaves in Python's state."""
+        self._input_writes = InputWrites()
+        self._warned: set[str] = set()
         self.latest_batch: Batch | None = None
         """The batch of `session.latest`, for exports that trace again."""
 
@@ -48,7 +59,32 @@ class SessionCompiler:
         ignored_backward = latest is not None and not latest.staged.training
         if training and ignored_backward and not self._session.weights.shards:
             self._compiler.start_over()  # the example had no loss, and no rank holds a weight yet
-        return self._compile(batch, training)
+        read = partial(self.read, batch)
+        with self._carried.hidden():
+            while True:
+                executable = self._compile(batch, training)
+                trace = executable.staged.trace
+                if (leftovers := self._carried.leftovers(trace, batch, training, read)) is not None:
+                    self._leftovers = leftovers
+                    return executable
+                self._carried.commit(read)
+                self._session.begin()  # the state may include new buffers
+
+    @contextmanager
+    def side_effects(self, executable: Executable, batch: Batch) -> Iterator[None]:
+        """Run the call that was compiled last in here. If it succeeds, it has the effects that eager's would have."""
+        trace = executable.staged.trace
+        check_aliases(trace, batch, self._session.weights)
+        for message in (*trace.effects.warnings, *self._input_writes.warnings(batch)):
+            if message not in self._warned:
+                warn(message)
+                self._warned.add(message)
+        if self._leftovers.values or trace.effects.written_inputs:
+            batch = trace.bind(batch)
+        values = self._input_writes.new_values(trace, batch, partial(self.read, batch))
+        yield
+        self._input_writes.apply(trace, batch, values)
+        self._carried.keep(self._leftovers, batch.sizes)
 
     def capture(self, model_and_loss: ModelAndLoss, training: bool, batch: Batch) -> Trace:
         """A fresh trace, before any pass."""

@@ -1,0 +1,36 @@
+"""What a script can put around a call of any model: global module hooks, saved-tensor hooks and modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules import module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+def global_module_hooks() -> tuple[Callable[..., Any], ...]:
+    """Those of `register_module_forward_hook` and its like."""
+    return (
+        *module._global_forward_pre_hooks.values(),
+        *module._global_forward_hooks.values(),
+        *module._global_backward_pre_hooks.values(),
+        *module._global_backward_hooks.values(),
+    )
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], ...]:
+    """The innermost pair, which alone is in force; or nothing."""
+    return tuple(torch._C._autograd._top_saved_tensors_default_hooks(True) or ())
+
+
+def function_modes() -> tuple[Any, ...]:
+    """All but the one behind `torch.set_default_device`."""
+    return tuple(mode for mode in _get_current_function_mode_stack() if not isinstance(mode, DeviceContext))
+
+
+def dispatch_modes() -> tuple[Any, ...]:
+    return tuple(_get_current_dispatch_mode_stack())

@@ -1,0 +1,29 @@
+"""What we rely on to see the hooks and modes around a step."""
+
+import torch
+from torch.nn.modules import module
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from pipecompile.compat import surroundings
+
+
+def test_every_kind_of_global_module_hook_is_seen(monkeypatch):
+    monkeypatch.setattr(module, "_global_is_full_backward_hook", None)  # removing a hook leaves it set
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        with getattr(module, f"register_module_{kind}_hook")(print):
+            assert surroundings.global_module_hooks() == (print,)
+    assert surroundings.global_module_hooks() == ()
+
+
+def test_saved_tensors_hooks_are_seen():
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.abs):
+        assert surroundings.saved_tensors_hooks() == (torch.neg, torch.abs)
+    assert surroundings.saved_tensors_hooks() == ()
+
+
+def test_modes_are_seen_but_not_the_default_device():
+    with torch.device("cpu"), BaseTorchFunctionMode() as mode, FlopCounterMode(display=False):
+        assert surroundings.function_modes() == (mode,)
+        assert len(surroundings.dispatch_modes()) == 1
+    assert surroundings.function_modes() == surroundings.dispatch_modes() == ()
