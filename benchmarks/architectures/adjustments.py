@@ -7,20 +7,21 @@ from typing import Any
 _MAMBA_AND_ATTENTION = ["linear_attention", "full_attention"] * 2
 _BY_NAMES: dict[str, dict[str, Any]] = {
     # Hybrids, which in four layers would otherwise have no attention
-    "bailing_hybrid": dict(layer_group_size=2),
+    "bailing_hybrid": dict(layer_group_size=2, num_experts=4),
     "bamba": dict(attn_layer_indices=[1, 3]),
     "granitemoehybrid": dict(layer_types=_MAMBA_AND_ATTENTION),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
-    "kimi_linear": dict(layer_types=_MAMBA_AND_ATTENTION),
+    "kimi_linear": dict(num_local_experts=4, layer_types=_MAMBA_AND_ATTENTION),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
     "zamba": dict(layers_block_type=["linear_attention", "hybrid"] * 2),
     "zamba2": dict(layers_block_type=["linear_attention", "hybrid"] * 2),
     # Other text models
     "dory": dict(n_input_layers=1, n_output_layers=1),
     "dots1": dict(n_shared_experts=1),
-    "dots3_note_text": dict(shared_experts_intermediate_size=32),
+    "gpt_neo": dict(num_layers=4, attention_types=[[["global", "local"], 2]]),
     "glm5_next": dict(index_kpool=2, qk_rope_head_dim=0, head_dim=0),
     "hunyuan_v1_dense hunyuan_v1_moe hunyuan_vl ministral": dict(head_dim=16),
+    "longcat_flash": dict(num_layers=2, head_dim=8),
     "luke": dict(entity_vocab_size=10),
     "qwen4_exp qwen4_exp_text": dict(
         ngram_vocab_size_base=200,

@@ -28,6 +28,7 @@ _SMALL = {
     0: "pad_token_id num_kv_shared_layers",
 }
 _FURTHER = {
+    VOCAB: "unpadded_vocab_size",
     128: "num_position_embeddings",
     64: "out_hidden_size output_dim vision_output_dim projector_input_dim projector_output_dim projector_hidden_size "
     "projection_dim projection_size encoder_hidden_size text_hidden_size output_hidden_size image_text_hidden_size "
@@ -35,12 +36,13 @@ _FURTHER = {
     96: "mlp_dim projection_intermediate_size adapter_intermediate_size speech_encoder_intermediate_size "
     "t2u_encoder_ffn_dim t2u_decoder_ffn_dim expert_ffn_hidden_size prefix_dense_intermediate_size",
     32: "classifier_proj_size moe_shared_expert_intermediate_size subsampling_conv_channels conv_channels "
-    "o_lora_rank expert_intermediate_size",
+    "o_lora_rank expert_intermediate_size shared_experts_intermediate_size",
     16: "patch_size index_head_dim global_head_dim linear_head_dim mamba_head_dim mamba_d_head max_source_positions "
-    "num_conv_pos_embeddings mm_tokens_per_image",
+    "swa_head_dim num_conv_pos_embeddings mm_tokens_per_image",
     8: "mamba_n_heads mamba_num_heads index_topk",
     4: "depth index_n_heads linear_num_heads num_query_tokens num_conv_pos_embedding_groups zero_expert_num "
-    "speech_encoder_attention_heads encoder_num_attention_heads decoder_num_attention_heads",
+    "swa_num_attention_heads swa_num_key_value_heads index_num_heads speech_encoder_attention_heads "
+    "encoder_num_attention_heads decoder_num_attention_heads",
     2: "n_groups o_groups top_k_experts moe_top_k speech_encoder_layers encoder_num_hidden_layers "
     "decoder_num_hidden_layers",
 }
@@ -52,6 +54,8 @@ FURTHER = GENERIC | {name: size for size, names in _FURTHER.items() for name in 
 SHALLOW = FURTHER | dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth"), 2)
 
 IMAGE_TOKEN = 3
+_NEEDED = ("vocab_size", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+"""Some configs leave these at None, with which their models fail."""
 _WIDTHS = ("conv_dim", "hidden_sizes", "embed_dims", "conv_channels")
 
 
@@ -98,7 +102,7 @@ def _smaller(name: str, value: Any, sizes: Mapping[str, int]) -> Any:
         return [32] * len(value)
     if name == "depths" and isinstance(value, (list, tuple)):
         return [1] * len(value)
-    if value is None and name in ("vocab_size", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
+    if value is None and name in _NEEDED:
         return sizes[name]
     return None
 
