@@ -4,6 +4,8 @@ import sys
 import warnings
 from types import FrameType
 
+_LIBRARIES = ("pipecompile", "torch", "contextlib")
+
 
 class PipeCompileError(Exception):
     """The base of every error of this library. A bad argument raises ValueError or TypeError instead."""
@@ -40,6 +42,6 @@ def warn(message: str) -> None:
     """Warn at the line of the caller's code that entered the library."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in ("pipecompile", "torch"):
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PipeCompileWarning, stacklevel=level)

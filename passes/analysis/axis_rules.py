@@ -242,6 +242,12 @@ def _gather(call: OperatorCall) -> AxisLabels:
     return AxisLabels([_all_but(call.rank, named_dims(call.given, call.rank)), labels], [labels])
 
 
+def _grid_sample(call: OperatorCall) -> AxisLabels:
+    """Each point of the grid looks up its own value, anywhere in its sample."""
+    points = range(2, call.rank)
+    return AxisLabels([[0, 1], [0, *points]], [[0, 1, *points]])
+
+
 def _index_select(call: OperatorCall) -> AxisLabels:
     dims = named_dims(call.given, call.rank)
     return AxisLabels([_all_but(call.rank, dims), dims[: len(call.operands[1].shape)]], [range(call.rank)])
@@ -367,6 +373,7 @@ RULES: dict[str, AxisRule] = {
     ),
     **_rule(_embedding, "embedding"),
     **_rule(_gather, "gather"),
+    **_rule(_grid_sample, "grid_sampler_2d grid_sampler_3d"),
     **_rule(_index_select, "index_select"),
     **_rule(_index_write, "index_add index_copy index_fill index_reduce"),
     **_rule(_each_in_table, "bucketize isin"),
@@ -387,7 +394,7 @@ RULES: dict[str, AxisRule] = {
         _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d upsample_nearest1d
         upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d upsample_linear1d
         upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
-        im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle grid_sampler_2d grid_sampler_3d max_unpool2d
+        im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d
         max_unpool3d nll_loss_forward nll_loss2d_forward _upsample_nearest_exact3d fractional_max_pool2d
         fractional_max_pool3d""",
     ),
@@ -396,7 +403,19 @@ RULES: dict[str, AxisRule] = {
 # A `Partial` value may pass only through these.
 LINEAR = frozenset(
     {"reshape", "t", "transpose", "permute", "unsqueeze", "expand", "select", "slice", "unbind", "clone"}
-    | {"_to_copy", "neg", "sum", "mean", "mul", "div", "mm", "bmm", "mv", "dot"}
+    | {
+        "_to_copy",
+        "neg",
+        "sum",
+        "mean",
+        "mul",
+        "div",
+        "mm",
+        "bmm",
+        "mv",
+        "dot",
+        "pipecompile::segment_attention_backward",
+    }
 )
 """Linear in one operand while the others are held fixed."""
 ADDITIVE = {

@@ -158,7 +158,7 @@ class BatchPlacements:
         if not isinstance(result, TensorType):
             return OnlyIn.PREPARE
         dim = BATCH_AXIS.dim(result)
-        if BATCH_AXIS.dims(result) and (dim is None or row_symbols(result.shape[dim]) != {ROWS}):
+        if BATCH_AXIS.dims(result) and dim is None:
             return OnlyIn.PREPARE
         self.hoisted.append(node)
         return REPLICATE if dim is None else Shard(dim)

@@ -11,10 +11,23 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from pipecompile.ir.ctx import SOURCES, Op
-from pipecompile.ir.graph import Joint, Phase, ancestors, body, call_ctx, context, ctx_op, info, new_graph, tensor_type
+from pipecompile.ir.graph import (
+    Joint,
+    Phase,
+    TensorType,
+    ancestors,
+    body,
+    call_ctx,
+    context,
+    ctx_op,
+    info,
+    new_graph,
+    tensor_type,
+)
 from pipecompile.ir.interpreter import copied
 from pipecompile.ir.operators import storage_of
 from pipecompile.ir.program import Channel, Endpoint, Payload
+from pipecompile.ir.sizes import selection_symbols
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.passes.analysis.placements import BATCH_AXIS
 from pipecompile.passes.analysis.units import floating_nodes
@@ -50,6 +63,14 @@ def partition(joint: Joint, cuts: Sequence[int]) -> tuple[tuple[StageGraphs, ...
             if task.phase is phase:
                 builder.place(node, task)
     return builder.finish()
+
+
+def _rows_in(value: TensorType) -> dict[str, Any]:
+    """The keywords of `ctx.publish` that say which part of a value is whose."""
+    keywords: dict[str, Any] = {"axis": BATCH_AXIS.dim(value)}
+    for symbol in selection_symbols(value.numel):
+        keywords["counted_by"] = symbol.name
+    return keywords
 
 
 class _Builder:
@@ -104,7 +125,7 @@ class _Builder:
         if node not in self._values[prepare]:
             self.place(node, prepare)
         if not any(ctx_op(user) is Op.PUBLISH for user in self._values[prepare][node].users):
-            self._hand_over(node, prepare, Op.PUBLISH, axis=BATCH_AXIS.dim(tensor_type(node)))
+            self._hand_over(node, prepare, Op.PUBLISH, **_rows_in(tensor_type(node)))
         self._bring(node, task, Op.PREPARED)
 
     def _bring(self, node: Node, task: _Task, op: Op, **keywords: Any) -> None:

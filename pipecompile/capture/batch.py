@@ -124,7 +124,12 @@ class Batch:
 
     def with_tensors(self, tensors: Mapping[str, Tensor], shapes: Shapes) -> Batch:
         """With further inputs, which are computed from the others and have no place in the structure."""
-        return replace(self, tensors={**self.tensors, **tensors}, shapes={**self.shapes, **shapes})
+        sizes = dict(self.sizes)
+        for name, shape in shapes.items():
+            for axis, size in zip(shape, tensors[name].shape, strict=False):
+                if isinstance(axis, sympy.Symbol):
+                    sizes.setdefault(axis, size)
+        return replace(self, tensors={**self.tensors, **tensors}, shapes={**self.shapes, **shapes}, sizes=sizes)
 
     def with_counts(self, counts: Mapping[sympy.Symbol, list[int]]) -> Batch:
         sizes = dict(self.sizes)

@@ -7,7 +7,7 @@ gives the same value, which is checked before each step.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from pipecompile.capture.answers import AnswerCache
 from pipecompile.capture.answers import Reader as Reader
@@ -89,6 +90,16 @@ def foregone(node: Node) -> bool | None:
 def extract(node: Node) -> Graph:
     """Copy a node and all that it reads into a graph of their own."""
     return copied(ancestors([node]))
+
+
+def signature(graph: Graph) -> Hashable:
+    """Equal for graphs that compute the same, whatever their nodes' names."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    steps = []
+    for node in positions:
+        arguments = map_arg((node.args, node.kwargs), lambda operand: [positions[operand]])
+        steps.append((node.target, repr(arguments)))
+    return tuple(steps)
 
 
 def evaluate(graph: Graph, read: Reader, sizes: Sizes) -> Any:

@@ -6,8 +6,9 @@ real batch before each step instead, exactly as in eager. Each micro-batch then 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from pipecompile.capture.batch import Batch, Shapes
-from pipecompile.capture.conditions import Reader, evaluate
+from pipecompile.capture.conditions import Reader, evaluate, signature
 from pipecompile.compat import tracing
 from pipecompile.ir.sizes import Sizes
 
@@ -37,6 +38,17 @@ class HostCall:
     @property
     def graphs(self) -> list[Graph]:
         return [argument for argument in (*self.args, *self.kwargs.values()) if isinstance(argument, Graph)]
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for calls that give the same for every batch."""
+
+        def key(argument: Any) -> Hashable:
+            if isinstance(argument, Graph):
+                return signature(argument)
+            return repr(argument) if isinstance(argument, (int, float, str)) else id(argument)
+
+        return self.function, tuple(self.kwargs), tuple(map(key, (*self.args, *self.kwargs.values())))
 
     def results(self, read: Reader, sizes: Sizes) -> Sequence[Tensor]:
         def real(argument: Any) -> Any:

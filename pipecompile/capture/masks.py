@@ -11,10 +11,9 @@ from typing import Literal, NamedTuple
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from pipecompile.capture.answers import AnswerCache, Reader
-from pipecompile.capture.conditions import unknown_source
+from pipecompile.capture.conditions import signature, unknown_source
 from pipecompile.capture.mask_bounds import FUTURE, PAST, UnboundedError, mask_bounds
 from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.ir.graph import context, new_graph, operands, tensor_type
@@ -59,12 +58,7 @@ class MaskCheck:
     @cached_property
     def signature(self) -> Hashable:
         """Equal for the masks of layers that each make the same one."""
-        positions = {node: position for position, node in enumerate(self.mask.node.graph.nodes)}
-        steps = []
-        for node in positions:
-            arguments = map_arg((node.args, node.kwargs), lambda operand: [positions[operand]])
-            steps.append((node.target, repr(arguments)))
-        return tuple(steps), self.mask.form, self.mask.limit, self.queries, self.keys
+        return signature(self.mask.node.graph), self.mask.form, self.mask.limit, self.queries, self.keys
 
     def pattern(self, read: Reader, sizes: Sizes) -> Pattern:
         return self._answers.find(self._find, read, sizes)

@@ -14,13 +14,14 @@ its number in the whole batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture import conditions
@@ -31,8 +32,8 @@ from pipecompile.capture.rereading import OtherReadings, WrongReading
 from pipecompile.capture.values import Values
 from pipecompile.capture.vision_towers import VisionTowers
 from pipecompile.compat import tracing
-from pipecompile.ir.graph import body, info
-from pipecompile.ir.sizes import ROWS, concrete, entries_symbol, has_rows, selection_symbol, selection_symbols
+from pipecompile.ir.graph import ancestors, body, info
+from pipecompile.ir.sizes import ROWS, concrete, has_rows, new_entries_symbol, selection_symbol, selection_symbols
 from pipecompile.ops.ragged import fill_placeholders
 
 
@@ -71,11 +72,19 @@ class _Placeholders(TorchFunctionMode):
             return
         for symbol in self._batch.counts:
             if shapes.is_fixed(symbol):
-                raise WrongReading(f"the model's code fixes their number{self._where_fixed()}")
+                raise WrongReading(
+                    f"the model's code fixes their number{self._where_fixed(body(self._recorder.graph))}"
+                )
 
-    def _where_fixed(self) -> str:
-        """Just after the last operator that was recorded with a ragged size."""
-        for node in reversed(body(self._recorder.graph)):
+    def _check_whole(self, features: Tensor) -> None:
+        """Features without a ragged axis must not come from a ragged input."""
+        node = self._recorder.node_of(features)
+        if not conditions.inputs_of([node]).isdisjoint(self._batch.ragged_counts):
+            raise WrongReading(f"the model's code fixes their number{self._where_fixed(ancestors([node]))}")
+
+    def _where_fixed(self, nodes: Sequence[Node]) -> str:
+        """Just after the last of these that was recorded with a ragged size."""
+        for node in reversed(nodes):
             if any(map(selection_symbols, getattr(info(node).type, "shape", ()))):
                 return f", at or just after {info(node).origin}"
         return ""
@@ -92,6 +101,7 @@ class _Placeholders(TorchFunctionMode):
         if not any(has_rows(expression(size)) for size in write.mask.shape):
             return None
         if not has_rows(expression(write.features.numel())):
+            self._check_whole(write.features)
             return _looked_up(write)
         if self._values.link(write.mask, expression(write.features.shape[0])):
             return fill_placeholders(write.target, write.mask, write.features)
@@ -149,7 +159,7 @@ class _Placeholders(TorchFunctionMode):
         lengths = {**self._reading.lengths, **lengths}
         for name in tables:
             length = len(batch.tensors[name])
-            lengths[name] = entries_symbol(len(lengths) - len(settled & lengths.keys())) if length > 1 else length
+            lengths[name] = new_entries_symbol(list(lengths.values())) if length > 1 else length
         return replace(batch, ragged=replace(self._reading, lengths=lengths, settled=settled)).with_axes(batch.axes)
 
     def _read_on_host(self, results: Collection[str]) -> set[str]:

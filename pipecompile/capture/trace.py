@@ -66,6 +66,12 @@ class Trace:
         """As `Batch.axes`."""
         return {name: shape.index(ROWS) for name, shape in self.shapes.items() if ROWS in shape}
 
+    @property
+    def repeated_inputs(self) -> list[str]:
+        """The inputs with several images or the like, all of which every micro-batch encodes."""
+        settled = () if self.ragged is None or not self.axes else sorted(self.ragged.settled)
+        return [name for name in settled if isinstance(length := self.shapes[name][0], int) and length > 1]
+
     def bind(self, batch: Batch) -> Batch:
         """Give a batch that the graph is right for the values of all the graph's symbols, and all of its inputs."""
         for trace, known in batch.bindings:
@@ -110,7 +116,7 @@ class Trace:
             batch = self.bind(batch)
         except (RuntimeError, IndexError):
             return "a mask selects otherwise than it did, or the images do not fit the rows as they did"
-        if self.masks and (reason := self._broken_guard(batch)):
+        if (self.masks or self.host_calls) and (reason := self._broken_guard(batch)):
             return reason
         return self._broken_condition(self.conditions, batch, read)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -45,6 +45,7 @@ class Values:
         self.selects_too_few = False
         """Whether a mask selects under two elements, which makes their number a constant."""
         self._counts: dict[Node, Any] = {}
+        self._assumed: set[Hashable] = set()
         self._forced_until: int | None = None
         """While a forced branch runs, the number of nodes at which it has survived."""
 
@@ -108,7 +109,10 @@ class Values:
         return self._counts[node]
 
     def _assume_count(self, mask: Node, size: sympy.Expr) -> None:
-        self.masks.append((size, conditions.extract(mask)))
+        graph = conditions.extract(mask)
+        if (key := (size, conditions.signature(graph))) not in self._assumed:
+            self._assumed.add(key)
+            self.masks.append((size, graph))
         self._counts[mask] = self._recorder.shapes.size(size)
 
     def _count_by_row(self, mask: Tensor) -> list[int]:

@@ -26,15 +26,11 @@ class _Choice(NamedTuple):
 def best_reading(batch: Batch, trace_with: Tracing, options: Options, warn: Callable[[str], None]) -> Trace:
     """Most models fill no placeholders, and so are traced once."""
     trace, obstacle = _choose(replace(batch, ragged=RaggedReading()), trace_with)
-    assert trace.ragged is not None
-    if options.may_split and _obstacle(trace) is None:
-        for name in sorted(trace.ragged.settled):
-            if isinstance(entries := trace.shapes[name][0], int) and entries > 1 and trace.joint.split_inputs:
-                warn(
-                    f"the entries of {name!r} cannot be shared out among the rows: {obstacle}. So every micro-batch "
-                    "encodes them all, which is exact but repeats that work. Pass microbatches=1 to do it once."
-                )
-                break
+    if options.may_split and trace.repeated_inputs and _obstacle(trace) is None:
+        warn(
+            f"the entries of {trace.repeated_inputs[0]!r} cannot be shared out among the rows: {obstacle}. So every "
+            "micro-batch encodes them all, which is exact but repeats that work. Pass microbatches=1 to do it once."
+        )
     return trace
 
 

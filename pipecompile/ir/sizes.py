@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -36,9 +37,10 @@ def selection_symbol(index: int) -> sympy.Symbol:
     return size_symbol("n" if index == 0 else f"n{index + 1}")
 
 
-def entries_symbol(index: int) -> sympy.Symbol:
+def new_entries_symbol(taken: Container[object]) -> sympy.Symbol:
     """entries, entries2, ...: the length of a table that describes the whole batch's images, such as their sizes."""
-    return size_symbol("entries" if index == 0 else f"entries{index + 1}")
+    symbols = (size_symbol("entries" if index == 0 else f"entries{index + 1}") for index in itertools.count())
+    return next(symbol for symbol in symbols if symbol not in taken)
 
 
 def concrete(value: Any, sizes: Sizes) -> Any:

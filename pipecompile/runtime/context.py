@@ -60,6 +60,8 @@ class StepData:
     skipped: frozenset[str] = frozenset()
     """The weights whose gradients go to `scratch`."""
     scratch: Scratch = field(default_factory=Scratch)
+    counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By symbol, what each row adds to it."""
     prepared: dict[str, BatchRows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] = field(default_factory=dict)
@@ -211,9 +213,16 @@ class Context:
         call = self._step.eager[name]
         return eager.seeded(self._step.seeds, self.device, call.draw, 0 if call.draws_for_batch else self._rows.start)
 
-    def publish(self, name: str, value: Tensor, axis: int | None) -> None:
-        """Offer a value of the whole batch to every micro-batch. `axis` holds its rows, if it has any."""
-        self._step.prepared[name] = BatchRows(value, axis, self._rows)
+    def publish(self, name: str, value: Tensor, axis: int | None, counted_by: str | None = None) -> None:
+        """Offer a value of the whole batch to every micro-batch.
+
+        `axis` holds its rows, if it has any. If that is ragged, its size is a multiple of the symbol `counted_by`.
+        """
+        by_row = None
+        if axis is not None and counted_by is not None:
+            counts = self._step.counts[counted_by]
+            by_row = [count * value.shape[axis] // sum(counts) for count in counts]
+        self._step.prepared[name] = BatchRows(value, axis, self._rows, by_row)
 
     def prepared(self, name: str) -> Tensor:
         return self._step.prepared[name].part(self._rows)

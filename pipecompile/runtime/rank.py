@@ -235,6 +235,7 @@ class Rank:
                 self.state, self._host, loaded.constants, {}, rows, seeds, self.eager_calls, program.gradient_dtypes
             )
             self.eager_log, data.skipped = data.eager_log, share.skipped
+            data.counts = {name: size for name, size in share.sizes.items() if not isinstance(size, int)}
             self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
             axes = program.split_inputs
