@@ -7,11 +7,11 @@ from typing import Any
 _MAMBA_AND_ATTENTION = ["linear_attention", "full_attention"] * 2
 _BY_NAMES: dict[str, dict[str, Any]] = {
     # Hybrids, which in four layers would otherwise have no attention
-    "bailing_hybrid": dict(layer_group_size=2, num_experts=4),
+    "bailing_hybrid": dict(layer_group_size=2),
     "bamba": dict(attn_layer_indices=[1, 3]),
     "granitemoehybrid": dict(layer_types=_MAMBA_AND_ATTENTION),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
-    "kimi_linear": dict(num_local_experts=4, layer_types=_MAMBA_AND_ATTENTION),
+    "kimi_linear": dict(layer_types=_MAMBA_AND_ATTENTION),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"] * 2),
     "zamba": dict(layers_block_type=["linear_attention", "hybrid"] * 2),
     "zamba2": dict(layers_block_type=["linear_attention", "hybrid"] * 2),

@@ -67,7 +67,8 @@ def shrunk(config_class: type, sizes: Mapping[str, int], changes: Mapping[str, A
     default, given = config_class(), {}
     for field in dataclasses.fields(config_class):
         name = field.name
-        value = getattr(default, name, None) if sizes is GENERIC else vars(default).get(name)  # some vary by layer
+        stored = vars(default).get(default.attribute_map.get(name, name))  # getattr raises for one that varies by layer
+        value = getattr(default, name, None) if sizes is GENERIC else stored
         if name in changes:
             given[name] = changes[name]
         elif isinstance(value, transformers.PreTrainedConfig):
