@@ -7,6 +7,8 @@
         dispatch.py    sees each operator, and hands it to one of these two:
           recorder.py  adds its node, with shapes from `shape_cache.py` and the model's line from `origins.py`
           values.py    answers `.item()` and `x[mask]` from the real batch, and keeps `conditions.py` on the answer
+        boundary.py    keeps the model's handlers from catching what only tracing raises
+        observer.py    sees which Python runs, and what it reads from outside
       checks.py        what is refused, before and after
 
 Three things step in while the model runs:
@@ -17,5 +19,6 @@ Three things step in while the model runs:
 
 Before each step, `Trace.mismatch` checks that the graph still holds: its guards on sizes, its conditions (cached by
 `answers.py`), and the Python state that the model can reach (`python_state.py`, which `libraries.py` keeps to the
-user's code).
+user's code, and `lookups.py` for all else). What a call does beside its results is in `side_effects.py`, and what it
+leaves in Python's state in `leftovers.py`.
 """

@@ -25,7 +25,6 @@ from torch.overrides import TorchFunctionMode
 from pipecompile.capture.dispatch import RecordingMode
 from pipecompile.capture.observer import Observer
 from pipecompile.capture.recorder import Recorder
-from pipecompile.capture.retry_state import SIGNALS
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.failures import CONTROL_FLOW, is_about_symbols, speaks_of_internals
@@ -84,7 +83,7 @@ class Boundary(TorchFunctionMode):
             raise
         except BaseException as error:
             if not isinstance(error, Exception):  # a bare `except` would catch even these
-                if type(error).__module__.startswith("pipecompile."):
+                if _is_ours(error):
                     self.failure = self.failure or Failure(error, "", self._recorder.modules)
                 raise
             eagers = self._observer.unobserved(_eagers_error, (error, func, args, kwargs, is_repeatable), {})
@@ -110,10 +109,11 @@ def _eagers_error(
     error: Exception, func: Callable[..., Any], args: Sequence[Any], kwargs: Any, is_repeatable: bool
 ) -> Exception | None:
     """What the call would raise on real tensors; None if it would succeed."""
-    if isinstance(error, (*SIGNALS, *tracing.DEPENDS_ON_VALUES)):
+    operands: list[Any] = []
+    dispatcher.tree_map_only(object, operands.append, (args, kwargs))
+    if isinstance(error, tracing.DEPENDS_ON_VALUES) or any(map(_is_ours, (error, *operands))):
         return None
-    tensors: list[Tensor] = []
-    dispatcher.tree_map_only(Tensor, tensors.append, (args, kwargs))
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     with tracing.without_function_modes():
         devices = sorted({str(tensor.device) for tensor in tensors})
         if len(devices) > 1 and "device" in str(error):
@@ -160,6 +160,11 @@ def _replay(func: Callable[..., Any], arguments: Any, layouts: dict[int, _Layout
     except Exception as error:
         return None if speaks_of_internals(error) else error.with_traceback(None)
     return None
+
+
+def _is_ours(value: object) -> bool:
+    """Whether it is one of capture's own signals, or stands in for a value that the model would have had."""
+    return type(value).__module__.startswith("pipecompile.") and not isinstance(value, tracing.SYMBOLIC)
 
 
 def _bytes(tensor: Tensor) -> int:

@@ -60,9 +60,15 @@ def check_repeatable(
     if changed_again or carries_values or not (is_alike or is_alike_but_for_tables):
         path = changed_again or path
         line = line_changing(path, tracer.codes)
+        change = f"changes {path}, at {line}" if line else f"changes {path}"
+        if changed_again:
+            cause = f"each call of the model {change}, and a compiled graph would freeze that Python state"
+        elif carries_values:
+            cause = f"the model {change}, and the next call reads the tensor that it leaves there"
+        else:
+            cause = f"the model's first call {change}, and the second then computes something else"
         raise UntraceableError(
-            f"each call of the model changes {path}{f', at {line}' if line else ''}, and a compiled graph would freeze "
-            "that Python state",
+            cause,
             "Keep state in a buffer, draw random numbers with torch, and log outside the forward pass",
             tracer.modules_changing(changed_again, snapshot_now()) if changed_again else (),
         )

@@ -6,17 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pipecompile.capture.origins import is_called_by_model
+from pipecompile.capture.origins import is_called_by_model, model_origin
 from pipecompile.capture.recorder import Recorder
+from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.substitutes import SUBSTITUTES
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.failures import tracks_gradient
 from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import Origin
 
 FOREIGN_GRADIENT = "the loss uses a tensor that requires a gradient but is not one of the model's parameters"
 FOREIGN_GRADIENT_WAY_OUT = "Make it an nn.Parameter of the model and read it from there, or detach it"
@@ -24,6 +27,7 @@ _READ_IN_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _READ_MEMORY = (Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.__dlpack__)
 """They would follow a fake tensor's null pointer."""
 _ADDRESSES = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage)
+_GRAD = vars(Tensor.__base__)["grad"].__get__
 _ADOPTS_DATA = torch.ops.aten.lift_fresh.default
 """`torch.from_numpy` and `torch.Tensor([...])` hand it the real tensor that they have made."""
 _WITHOUT_TENSORS = (int, float, str, type(None), torch.Size, torch.dtype, torch.device, *tracing.SYMBOLIC)
@@ -66,6 +70,10 @@ class FakeTensors(TorchFunctionMode):
         self.by_id: dict[int, FakeSource] = {}
         """By the id of the real tensor."""
         self.inputs: list[FakeSource] = []
+        self.gradient_reader: Origin | None = None
+        """Where the model looks at a parameter's `grad`, which is always None here."""
+        self._arrays: list[tuple[np.ndarray, bytes, UntraceableError]] = []
+        """Those that `numpy()` has given, each with its contents, and the error for when the model changes them."""
 
     def add(self, kind: Op, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> FakeSource:
         """Inputs come with a symbolic `shape` and are contiguous; the others keep their layout."""
@@ -101,6 +109,8 @@ class FakeTensors(TorchFunctionMode):
             args, kwargs = dispatcher.tree_map_only(Tensor, self.swap, (args, kwargs))
         if func in _READ_IN_PYTHON:
             return self._read_in_python(func, *args, **kwargs)
+        if func == _GRAD and isinstance(args[0], nn.Parameter) and is_called_by_model("zero_grad"):
+            self.gradient_reader = self.gradient_reader or model_origin()
         if func is Tensor.__repr__:
             return f"tensor(..., size={tuple(map(tracing.example_value, args[0].shape))})"
         if func is Tensor.__deepcopy__ and not args[0].requires_grad:
@@ -118,7 +128,17 @@ class FakeTensors(TorchFunctionMode):
             lambda: func(torch.empty(0, dtype=dtype, device="cpu", requires_grad=requires_grad), *args, **kwargs)
         )
         value = self._values.read(torch.clone, tensor)
-        return tracing.for_real(lambda: func(value.clone(), *args, **kwargs))
+        result = tracing.for_real(lambda: func(value.clone(), *args, **kwargs))
+        if func is Tensor.numpy:
+            error = self._recorder.untraceable("the model writes to a tensor through numpy()", "Write to the tensor")
+            self._arrays.append((result, result.tobytes(), error))
+        return result
+
+    def check_arrays(self) -> None:
+        """In eager an array shares its tensor's memory, and here it is a copy."""
+        for array, contents, error in self._arrays:
+            if array.tobytes() != contents:
+                raise error
 
     def swap(self, tensor: Tensor) -> Tensor:
         """The tensor to trace with in place of this one. A real tensor that is new becomes a constant."""

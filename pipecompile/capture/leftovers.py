@@ -15,6 +15,7 @@ from functools import cached_property
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from torch.fx import Graph, Node
 from pipecompile.capture import conditions
 from pipecompile.capture.bytecode import line_changing
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.python_state import MISSING, PLAIN, Place
+from pipecompile.capture.python_state import MISSING, PLAIN, Place, Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.compat.modules import DERIVED_ATTRIBUTES
@@ -137,6 +138,12 @@ def leftovers_in(
             if leftover.has_activations:
                 found[place] = replace(leftover, origin=line_changing(place.path, codes))
     return found
+
+
+def detach_from_arrays(constants: dict[str, Tensor], leftovers: Leftovers, snapshot: Snapshot) -> None:
+    """A constant from `torch.from_numpy` must keep what the call wrote to its array, though the array is restored."""
+    if any(isinstance(place.holder.owner, np.ndarray) for place in leftovers.values):
+        constants |= {name: tensor.clone() for name, tensor in constants.items() if not snapshot.reaches(tensor)}
 
 
 def have_equal_tables(first: Leftover, second: Leftover, read: Reader, sizes: Sizes) -> bool:

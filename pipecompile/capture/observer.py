@@ -10,13 +10,17 @@ import io
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from pipecompile.capture.libraries import is_installed
+from pipecompile.compat import dispatcher, tracing
 from pipecompile.ir.graph import Origin
 
 _NOT_THE_MODELS = frozenset({"pipecompile", "torch", "sympy", "mpmath", "numpy", *sys.stdlib_module_names})
@@ -25,6 +29,7 @@ _CLOCKS = frozenset(
     | {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
 )
 _SEEDING = frozenset({"urandom", "Generator.seed"})
+_CACHE = type(cache(id))
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.FileIO)
 
 _READS_VARIABLE = type(os.environ).__getitem__.__code__
@@ -56,6 +61,9 @@ class Observer:
         self._hook = self._see
         self._import: FrameType | None = None
         """The frame of an import in progress. What a module does as it loads is not the model's doing."""
+        self._caches: dict[int, Any] = {}
+        """The `lru_cache` around each function that has one, by the id of its code."""
+        self._spoiled: list[Any] = []
         self.is_observing = False
         self.functions: list[Function] = []
         """Those of the user, of libraries and of torch.nn, in the order of their first calls."""
@@ -86,11 +94,16 @@ class Observer:
         finally:
             self._switch(True)
 
+    def clear_caches(self) -> None:
+        """Empty each `lru_cache` that now holds a fake tensor, which neither eager nor another trace could use."""
+        while self._spoiled:
+            self._spoiled.pop().cache_clear()
+
     def _switch(self, on: bool) -> None:
         self.is_observing = on
         sys.setprofile(self._hook if on else None)
 
-    def _see(self, frame: FrameType, event: str, builtin: Any) -> None:
+    def _see(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._import is not None:
             if event == "return" and frame is self._import:
                 self._import = None
@@ -98,7 +111,10 @@ class Observer:
             if id(frame.f_code) not in self._seen:
                 self._see_call(frame)
         elif event == "c_call":
-            self._see_builtin(frame, builtin)
+            self._see_builtin(frame, argument)
+        elif event == "return" and id(frame.f_code) in self._caches:
+            spoil = partial(self._spoiled.append, self._caches[id(frame.f_code)])
+            dispatcher.tree_map_only((Tensor, *tracing.SYMBOLIC), lambda _: spoil(), argument)
 
     def _see_call(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -116,6 +132,8 @@ class Observer:
             function = Function(code, frame.f_globals)
             if function.package not in _NOT_THE_MODELS or _module(frame.f_globals).startswith("torch.nn."):
                 self.functions.append(function)
+                if (wrapper := _cache_around(function)) is not None:
+                    self._caches[id(code)] = wrapper
                 self._before_first_call(function)
 
     def _see_builtin(self, frame: FrameType, builtin: Any) -> None:
@@ -146,6 +164,17 @@ class Observer:
             f"the model makes a random generator without a seed at {_place(frame)}. Its Python runs only while it is "
             "traced, so every step uses the same numbers. Draw them with torch.rand and its like."
         ] = None
+
+
+def _cache_around(function: Function) -> Any:
+    """The `functools.lru_cache` that decorates a function of a module or of a class, if one does."""
+    found: Any = None
+    scope: Mapping[str, Any] = function.scope
+    for name in function.code.co_qualname.split("."):
+        found = scope.get(name)
+        scope = vars(found) if isinstance(found, type) else {}
+    found = found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
+    return found if isinstance(found, _CACHE) else None
 
 
 def _is_seeding_numpy(frame: FrameType) -> bool:

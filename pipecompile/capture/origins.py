@@ -70,6 +70,10 @@ class ModuleStack:
         return Origin(self.current, *model_line(_frames_within(_TRACING_FUNCTION, "pipecompile")))
 
 
+def model_origin() -> Origin:
+    return Origin((), *model_line(_frames_within(_TRACING_FUNCTION, "pipecompile")))
+
+
 def model_site() -> tuple[CodeType, int] | None:
     """The running instruction of the innermost code that is neither PyTorch's nor ours."""
     for frame, _ in _frames_within(_TRACING_FUNCTION, "pipecompile"):
@@ -91,10 +95,12 @@ def was_raised_under(error: BaseException, site: tuple[CodeType, int]) -> bool:
     return is_models and is_statement and site[0] in (*codes, code)
 
 
-def is_called_by_model() -> bool:
-    """Whether the running torch function was called by other code than PyTorch's."""
-    packages = (_package(frame) for frame, _ in _frames_within(_TRACING_FUNCTION, "pipecompile"))
-    return next((package for package in packages if package != "pipecompile"), "torch") != "torch"
+def is_called_by_model(*through: str) -> bool:
+    """Whether the running torch function was called by other code than PyTorch's, or by a function of these names."""
+    for frame, _ in _frames_within(_TRACING_FUNCTION, "pipecompile"):
+        if _package(frame) != "pipecompile":
+            return _package(frame) != "torch" or frame.f_code.co_name in through
+    return False
 
 
 def in_models_backward() -> bool:

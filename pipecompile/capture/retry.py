@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
 
 import sympy
 import torch
@@ -21,12 +20,11 @@ from pipecompile.capture import checks
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.bytecode import line_testing_identity
 from pipecompile.capture.conditions import Condition, Reader
-from pipecompile.capture.leftovers import Leftover, Leftovers, leftovers_in
+from pipecompile.capture.leftovers import Leftover, Leftovers, detach_from_arrays, leftovers_in
 from pipecompile.capture.lookups import watch_constants, watch_lookups
 from pipecompile.capture.origins import model_line, was_raised_under
 from pipecompile.capture.python_state import Place, Snapshot, global_random_state
 from pipecompile.capture.retry_state import (
-    SIGNALS,
     Assertion,
     BranchSurvived,
     CannotRunEagerlyError,
@@ -50,6 +48,7 @@ from pipecompile.ir.graph import Joint, Origin, body, ctx_key, ctx_op, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
 from pipecompile.ir.sizes import ROWS, for_whole_batch, lengths, row_symbols
 
+_FAILURES = (CaptureError, CannotRunEagerlyError, ProbeError)
 _NO_VARIABLE_ROWS = "the model cannot be traced with a variable number of rows"
 
 
@@ -60,14 +59,15 @@ class RunFailedError(UntraceableError):
         """`operation` is given if only tracing raises this error. It is the function's name, if that is known."""
         self.is_eagers = operation is None and not speaks_of_internals(error)
         """Whether the model may well fail so without pipecompile."""
+        first_line = str(error).strip().partition("\n")[0].rstrip(".")
         if self.is_eagers:
-            first_line = str(error).strip().partition("\n")[0].rstrip(".")
             self.summary = f"{type(error).__name__} at {_place_of(error)}: {first_line}"
             cause = f"the model failed{on} with {self.summary}"
             way_out = "Check that it runs on this batch without pipecompile. If it does, rewrite that line"
         else:
             what = f"{operation}()" if operation else "the code"
-            self.summary = cause = f"{what} at {_place_of(error)} cannot be traced, as it needs real tensors"
+            why = "it needs real tensors" if speaks_of_internals(error) else f"{type(error).__name__}, {first_line}"
+            self.summary = cause = f"{what} at {_place_of(error)} cannot be traced: {why}"
             way_out = "Rewrite that line"
         super().__init__(cause, f"{way_out} with other PyTorch operators", modules)
 
@@ -164,7 +164,7 @@ class _Capture:
                 continue
             calls_len = any("len" in code.co_names for code in trace.row_readers)
             if (trace.joint.unsplittable or calls_len) and not self.retry.keeps_rows:
-                with suppress(*SIGNALS):
+                with suppress(*_FAILURES):
                     return replace(self, retry=replace(self.retry, keeps_rows=True)).trace(choice)
             return trace
         return self.trace(last)
@@ -199,7 +199,7 @@ class _Capture:
                 error = failure.__cause__
                 if error is not None and was_raised_under(error, site):
                     return Assertion(not value, f"{type(error).__name__} at {_place_of(error)}: {error}".rstrip(": "))
-            except (BranchSurvived, *SIGNALS):
+            except (BranchSurvived, *_FAILURES):
                 pass
         return None
 
@@ -216,7 +216,7 @@ class _Capture:
             "model": model_and_loss.model,
             "loss_fn": model_and_loss.loss_fn,
             "batch": self.batch.structure.references,
-            "global hooks": [hook for hook in surroundings.global_module_hooks() if not _is_pytorchs_hook(hook)],
+            "global hooks": surroundings.global_module_hooks(),
         }
         snapshot, generators = Snapshot(roots), Snapshot(global_random_state())
         tracer = Tracer(model_and_loss, self.batch, self.training, symbols, self.read, snapshot, self.retry)
@@ -237,6 +237,7 @@ class _Capture:
                 forward = tracer.trace()
                 if path := snapshot.change() or generators.change():
                     leftovers = checks.check_repeatable(tracer, forward, path, snapshot_now, leftovers_now)
+                    detach_from_arrays(tracer.recorder.constants, leftovers, snapshot)
         except BaseException as error:
             for raised in filter(None, (error, error.__cause__, error.__context__)):
                 traceback.clear_frames(raised.__traceback__)  # until then torch 2.11's checkpoint keeps its hooks on
@@ -299,7 +300,7 @@ class _Capture:
             read_inputs=frozenset(map(ctx_key, sources)).intersection(self.batch.tensors),
             updated_buffers=checks.updated_buffers(nodes),
             tests_identity=line_testing_identity(users),
-            warnings=tuple(unfollowed(snapshot, tracer.observer, eager)),
+            warnings=tuple(unfollowed(snapshot, tracer.observer, eager, tracer.gradient_reader)),
         )
 
     def _why_unsplittable(self, tracer: Tracer) -> str | None:
@@ -317,17 +318,12 @@ def _is_pytorchs(module: torch.nn.Module) -> bool:
     return type(module).__module__.startswith("torch.")
 
 
-def _is_pytorchs_hook(hook: Any) -> bool:
-    """Such as those by which a profiler tracks the modules."""
-    return (getattr(hook, "__module__", None) or "").startswith("torch.")
-
-
 @contextmanager
 def _explained(tracer: Tracer) -> Iterator[None]:
     """Turn what the model raises into an error that says where, and in which modules."""
     try:
         yield
-    except (*SIGNALS, UnknownFieldError):
+    except (*_FAILURES, UnknownFieldError):
         raise
     except tracing.DEPENDS_ON_VALUES as error:
         operation = _operation(tracer, error) or error.func.overloadpacket.__name__

@@ -41,10 +41,6 @@ class ProbeError(Exception):
     """A module that was to run eagerly fails on real tensors too. Its own error is the cause."""
 
 
-SIGNALS = (CaptureError, CannotRunEagerlyError, ProbeError)
-"""The exceptions by which capture itself ends an attempt."""
-
-
 class BranchSurvived(BaseException):
     """A forced branch has not raised. This is no `Exception`, so that the model's own handlers do not catch it."""
 

@@ -51,9 +51,16 @@ def where_computed(tensor: Tensor, recorder: Recorder) -> Origin:
     return next((origin for origin in origins if origin.file), Origin())
 
 
-def unfollowed(snapshot: Snapshot, observer: Observer, eager: Mapping[str, nn.Module]) -> list[str]:
+def unfollowed(
+    snapshot: Snapshot, observer: Observer, eager: Mapping[str, nn.Module], gradient_reader: Origin | None
+) -> list[str]:
     """A warning for each thing that eager would follow, and that a step does not."""
     warnings = list(observer.warnings)
+    if gradient_reader is not None:
+        warnings.append(
+            f"the model reads or clears a parameter's grad at {gradient_reader}, which is None there in every step. "
+            "Between steps, use pipe.gradients() and pipe.zero_grad()."
+        )
     for path in snapshot.too_large:
         warnings.append(
             f"{path} is too large to compare before each step (over {MAX_BYTES >> 20} MiB), so a change to its "

@@ -106,6 +106,7 @@ class Tracer:
         self.eager = EagerModules(model_and_loss.model, retry, self.recorder, self.values, self._modules)
         self.boundary = Boundary(self.recorder, self.observer)
         self._calls: dict[str, list[list[torch.Size]]] = {}
+        self.gradient_reader: Origin | None = None
         self.written_inputs: dict[str, InputWrite] = {}
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
@@ -212,6 +213,7 @@ class Tracer:
                         result = self._run_model(inputs)
                     self.values.end_forced_branch(now=True)
                     self.eager.check_aliases()
+                    fakes.check_arrays()
                     forward = body(recorder.graph)[start:]
                     if complete:
                         self._calls = {name: list(calls) for name, calls in self._modules.calls.items()}
@@ -225,6 +227,8 @@ class Tracer:
                             writes.record_updates()
             finally:
                 torch.clear_autocast_cache()
+                self.observer.clear_caches()
+        self.gradient_reader = fakes.gradient_reader
         return forward
 
     def _make_fakes(self, fakes: FakeTensors, complete: bool) -> list[Tensor]:

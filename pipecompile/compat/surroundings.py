@@ -13,13 +13,14 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 def global_module_hooks() -> tuple[Callable[..., Any], ...]:
-    """Those of `register_module_forward_hook` and its like."""
-    return (
+    """Those of `register_module_forward_hook` and its like, but for those by which PyTorch's tools track modules."""
+    hooks = (
         *module._global_forward_pre_hooks.values(),
         *module._global_forward_hooks.values(),
         *module._global_backward_pre_hooks.values(),
         *module._global_backward_hooks.values(),
     )
+    return tuple(hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("torch.utils."))
 
 
 def saved_tensors_hooks() -> tuple[Callable[..., Any], ...]:

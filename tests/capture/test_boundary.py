@@ -72,6 +72,8 @@ UNTRACEABLE = {
     "a wrong shape": (lambda net, h: h @ h, r"cannot be multiplied \(7x8 and 7x8\)"),
     "a wrong view": (lambda net, h: h.t().view(-1), "RuntimeError .* Use .reshape"),
     "a written parameter": (lambda net, h: h + net.c.bias.detach()[:1].mul_(2), "changes the parameter c.bias"),
+    "a write through numpy": (lambda net, h: torch.ones(2).numpy().fill(0) or h, "through numpy"),
+    "an index out of range": (lambda net, h: h * torch.ones(2)[torch.arange(3)].sum().item(), "out of bounds"),
     "a counter": (lambda net, h: setattr(net, "calls", getattr(net, "calls", 0) + 1) or h, "changes model.calls"),
 }
 REFUSED = SWALLOWED | UNTRACEABLE

@@ -2,6 +2,7 @@
 
 import contextlib
 import cProfile
+import functools
 import importlib
 import multiprocessing
 import os
@@ -183,6 +184,8 @@ UNFOLLOWED = {
     "NumPy's generator": (lambda net, h: h * np.random.default_rng().random(), r"without a seed at .*test_lookups.py"),
     "NumPy's old generator": (lambda net, h: h * np.random.RandomState().rand(), "without a seed"),
     "Python's generator": (lambda net, h: h * random.Random().random(), "without a seed"),
+    "a gradient": (lambda net, h: h if net.a.weight.grad is None else -h, r"grad at .*test_lookups.py"),
+    "zero_grad": (lambda net, h: net.zero_grad() or h, r"grad at .*test_lookups.py"),
     "a huge array": (lambda net, h: h + int(HUGE[0]), "HUGE is too large"),
 }
 
@@ -207,6 +210,17 @@ def test_generators_with_a_seed_are_constants():
         return h * (np.random.RandomState(0).rand() + np.random.default_rng(0).random() + random.Random(0).random())
 
     check(around(middle), rows(), gpus=1)
+
+
+@functools.cache
+def ramp(width):
+    return torch.arange(width)
+
+
+def test_a_cached_function_keeps_no_fake_tensor():
+    model, x = around(lambda net, h: h * ramp(h.shape[1])), rows()
+    pipe = pipecompile.compile(model, 1, example_inputs=x)
+    torch.testing.assert_close(pipe(x), model(x))
 
 
 @pytest.mark.slow

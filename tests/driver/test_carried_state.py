@@ -1,5 +1,6 @@
 """Python state that changes only on some calls gives eager's results, or an error."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -173,6 +174,17 @@ def test_an_activation_that_only_another_call_reads_is_refused():
     pipe.step(rows())
     with pytest.raises(pipecompile.CaptureError, match=r"depends on model.table, .*test_carried_state.py:\d+"):
         pipe.eval()(rows())
+
+
+@pytest.mark.slow
+def test_an_array_that_each_call_fills():
+    def middle(net, h):
+        net.table[:] = int(h.shape[1])
+        return h * torch.from_numpy(net.table)
+
+    pipe, reference = compile_with_reference(around(middle, table=np.zeros(8, "float32")), 1)
+    for length in (2, 3, 2):
+        assert_step_matches(pipe, reference, rows(4, length))
 
 
 def test_a_counter_in_a_tensor_attribute_is_refused():
