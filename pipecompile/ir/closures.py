@@ -8,6 +8,7 @@ Each batch brings a new function with a new `document`. Opened, two of them diff
 
 from __future__ import annotations
 
+import builtins
 import dis
 import sys
 from collections import UserDict
@@ -37,7 +38,8 @@ class FunctionTemplate:
     """With that code and those globals, for a `Snapshot` to watch."""
 
     def filled(self, cells: tuple[Any, ...], values: dict[str, Any], defaults: Any, keywords: Any) -> FunctionType:
-        function = FunctionType(self.code, dict(self.scope) | values, None, defaults, tuple(map(CellType, cells)))
+        scope = {"__builtins__": builtins, **dict(self.scope), **values}  # PyTorch's C++ imports through them
+        function = FunctionType(self.code, scope, None, defaults, tuple(map(CellType, cells)))
         function.__kwdefaults__ = keywords
         return function
 

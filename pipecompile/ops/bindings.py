@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from pipecompile.ir.closures import CapturedObject, FunctionTemplate
+
 
 class Binding(NamedTuple):
     path: str
@@ -38,7 +40,7 @@ def code_identity(value: Any) -> str | None:
 class _Search:
     def __init__(self, references: Iterable[Any], is_users: Callable[[str], bool]) -> None:
         self._is_users = is_users
-        self._pending = list(references)
+        self._pending = [item.function if isinstance(item, FunctionTemplate) else item for item in references]
         self._homes = {cls.__module__ for reference in self._pending for cls in _own_bases(reference)}
         self._classes: list[type] = []
         self._attributes = {"forward", "backward"}
@@ -48,8 +50,12 @@ class _Search:
         found: dict[str, Binding] = {}
         visited: set[int] = set()
         while self._pending:
-            values, self._pending, new = self._pending, [], []
+            values, self._pending = self._pending, []
+            new: list[Binding] = []
             for value in values:
+                if isinstance(value, CapturedObject):
+                    name = f"a {type(value.value).__name__} that a function captures ({len(found) + len(new)})"
+                    new.append(Binding(name, True, partial(getattr, value, "value")))
                 value = getattr(value, "__func__", value) if isinstance(value, (staticmethod, classmethod)) else value
                 if isinstance(value, (type, FunctionType)) and id(value) not in visited and self._is_followed(value):
                     visited.add(id(value))
