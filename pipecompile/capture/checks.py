@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations, groupby
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from pipecompile.capture.tracer import Tracer
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, is_eager, operands
+from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, is_eager, operands, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes, concrete
 
@@ -110,11 +109,17 @@ def _steps(nodes: list[Node], sizes: Sizes) -> list[str]:
 
     steps = []
     for node in nodes:
-        is_whole_slice = node.args[2:] == (0, sys.maxsize)  # `x[:]` calls an operator only while the size is symbolic
-        if not ctx_op(node) and not is_whole_slice:
+        if not ctx_op(node) and not _is_whole_slice(node, sizes):
             args = node.args[2:] if is_eager(node) else node.args  # each eager call has a name of its own
             steps.append(f"{node.target}{map_aggregate((args, node.kwargs), plain)}")
     return steps
+
+
+def _is_whole_slice(node: Node, sizes: Sizes) -> bool:
+    """`x[:]`, and `x[:4]` of four or fewer, call an operator only while the size is symbolic."""
+    if node.target is not torch.ops.aten.slice.Tensor:
+        return False
+    return bool(concrete(tensor_type(node).numel - tensor_type(operands(node)[0]).numel, sizes) == 0)
 
 
 def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
