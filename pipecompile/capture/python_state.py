@@ -26,7 +26,16 @@ from torch import Tensor, nn
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.libraries import is_installed
 from pipecompile.compat.modules import TABLES
-from pipecompile.compat.tracing import SYMBOLIC, for_real, gradient_hooks, has_accumulation_hooks, is_wrapped, version
+from pipecompile.compat.tracing import (
+    SYMBOLIC,
+    for_real,
+    gradient_hooks,
+    has_accumulation_hooks,
+    is_wrapped,
+    own_grad_dtype,
+    version,
+)
+from pipecompile.utils.sampling import sampled_bytes
 
 MAX_DEPTH = 3
 """How many objects other than modules, functions and containers a path may pass through.
@@ -433,6 +442,7 @@ def _state_traits(tensor: Tensor) -> Contents:
     return {
         "requires_grad": tensor.requires_grad,
         "dtype": tensor.dtype,
+        "grad_dtype": own_grad_dtype(tensor) if tensor.requires_grad and tensor.is_leaf else None,
         "shape": tuple(tensor.shape),
         "hooks": (*gradient_hooks(tensor), has_accumulation_hooks(tensor)),
     }
@@ -440,7 +450,8 @@ def _state_traits(tensor: Tensor) -> Contents:
 
 def _constant_traits(tensor: Tensor) -> Contents:
     is_real = not is_wrapped(tensor) and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return {"requires_grad": tensor.requires_grad, "values": (version(tensor), is_real and tensor.data_ptr())}
+    memory = is_real and (tensor.data_ptr(), sampled_bytes(tensor))
+    return {"requires_grad": tensor.requires_grad, "values": (version(tensor), memory)}
 
 
 def _slots(cls: type) -> list[str]:

@@ -170,6 +170,17 @@ def test_a_parameters_own_grad_dtype_wins(option, own, held, returned):
     assert model.embed.weight.dtype is BF16 and model.blocks[0][0].weight.grad_dtype is BF16
 
 
+def test_a_grad_dtype_that_is_set_between_steps_is_followed():
+    model = mlp().bfloat16()
+    pipe = pipecompile.compile(model, 1, microbatches=2, hardware="a100")
+    for dtype in (None, BF16, torch.float64):
+        if dtype is not None:
+            model.b.weight.grad_dtype = dtype
+        pipe.zero_grad()
+        pipe.step(rows().bfloat16())
+        assert ranks_of(pipe)[0].state.gradients()["b.weight"].dtype is (dtype or torch.float32)
+
+
 def test_a_float32_parameter_may_ask_for_a_narrower_gradient():
     model = mlp()
     reference = copy.deepcopy(model)
