@@ -30,7 +30,7 @@ from pipecompile.compat.modules import reduce_parametrized
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
-from pipecompile.ir.graph import amend, ctx_op, info
+from pipecompile.ir.graph import amend, ctx_key, ctx_op, info, is_eager
 from pipecompile.ir.structure import Structure, take_apart
 from pipecompile.ops.eager import device_type_of, fresh_generator
 
@@ -61,6 +61,8 @@ class EagerModules:
         self.calls: dict[str, EagerCall] = {}
         """By the name that the graph gives the call: the module's, with a number from its second call on."""
         self._aliases: list[_Alias] = []
+        self._weights: dict[str, dict[int, Node]] = {}
+        """By a call's name and the operand's index."""
         self._prober = Prober(recorder, values, self.calls, retry.probe_results)
 
     @contextmanager
@@ -70,6 +72,7 @@ class EagerModules:
             for name, module in self._modules.items():
                 vars(module)["forward"] = partial(self._call, name, fakes)
             yield
+            self._note_own_weights()
         finally:
             for module in self._modules.values():
                 vars(module).pop("forward", None)
@@ -92,6 +95,11 @@ class EagerModules:
                     )
         self._aliases.clear()
 
+    def _note_own_weights(self) -> None:
+        for label, weights in self._weights.items():
+            own = {index: ctx_key(node) for index, node in weights.items() if all(map(is_eager, node.users))}
+            self.calls[label] = replace(self.calls[label], own_weights=own)
+
     def _call(self, name: str, fakes: FakeTensors, /, *args: Any, **kwargs: Any) -> Any:
         """What the model calls in place of the module's `forward`."""
         current = self._stack.current
@@ -112,6 +120,7 @@ class EagerModules:
         for index, value in zip(call.written, results[returned:], strict=True):
             operands[index].copy_(value)
         node_of = self._recorder.node_of
+        self._weights[label] = {index: node_of(operands[index]) for index in call.trained if call.is_weight[index]}
         for result_index, operand_index in probed.effects.aliases:
             result, operand = results[result_index], operands[operand_index]
             self._aliases.append(_Alias(name, result, node_of(result), operand, node_of(operand)))

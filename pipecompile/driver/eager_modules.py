@@ -28,6 +28,7 @@ from pipecompile.runtime.eager_commands import (
     logged_eager_calls,
 )
 from pipecompile.runtime.joined_call import Finding
+from pipecompile.runtime.rank import Rank
 
 _LIBRARIES = frozenset({"pipecompile", "torch", *sys.stdlib_module_names})
 _TOO_LARGE = Finding("its arguments are too large to be collected from several replicas", mixes_rows=False)
@@ -71,7 +72,9 @@ class EagerChecks:
         calls = executable.staged.trace.joint.eager
         if not calls:
             return
-        findings, changes = self._report(executable, self._checked, sizes, seeds)
+        findings, changes, with_gradient, given_zeros = self._report(executable, self._checked, sizes, seeds)
+        if unused := sorted(given_zeros - with_gradient):  # an optimizer would decay a weight whose gradient is zero
+            self._cluster.call(Rank.zero_grad, lambda rank: (unused, True))
         for name, change in changes.items():  # first, since such a change may be why results differ
             self._warn_once(
                 f"{calls[name].module} runs eagerly, as {calls[name].cause}, and on this batch it changed {change}. "
@@ -141,8 +144,12 @@ class EagerChecks:
 
         replies = self._cluster.call(check_eager_calls, arguments)
         findings = {name: reply.findings[name] for name in names for reply in replies if name in reply.findings}
-        changes = {name: change for reply in replies for name, change in reply.changes.items()}
-        return EagerReport(dict.fromkeys(names, _TOO_LARGE) if is_too_large else findings, changes)
+        return EagerReport(
+            findings=dict.fromkeys(names, _TOO_LARGE) if is_too_large else findings,
+            changes={name: change for reply in replies for name, change in reply.changes.items()},
+            with_gradient=set().union(*(reply.with_gradient for reply in replies)),
+            given_zeros=set().union(*(reply.given_zeros for reply in replies)),
+        )
 
 
 def _users_modules(call: EagerCall) -> frozenset[str]:

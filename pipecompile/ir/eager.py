@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,8 @@ class EagerCall:
     """Those results, if the graph relies on that."""
     globals: tuple[tuple[Any, str, Any], ...] = ()
     """The user's globals and class attributes that it reads, as (owner, name, value). A worker's import lacks them."""
+    own_weights: Mapping[int, str] = field(default_factory=dict)
+    """By the operand's index, the names of the weights that only eager modules read."""
     users_modules: frozenset[str] = frozenset()
     """Set on the ranks: the names of the Python modules, among those that its code reaches, that are the user's own."""
     process: int = 0

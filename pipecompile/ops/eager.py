@@ -6,7 +6,7 @@ import operator
 import os
 import pickle
 import random
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -83,30 +83,15 @@ def _difference_from_probe(
     return None
 
 
-def backward(
-    call: EagerCall, operands: Sequence[Any], gradients: Sequence[Tensor | None], optional: Container[int]
-) -> list[Tensor | None]:
-    """Run the module again, under autograd. An operand that it did not use gets zeros, or None if it is `optional`."""
-    return differentiate(call, run_module(call, operands), gradients, optional)
-
-
-def differentiate(
-    call: EagerCall, run: ModuleRun, gradients: Sequence[Tensor | None], optional: Container[int]
-) -> list[Tensor | None]:
+def differentiate(call: EagerCall, run: ModuleRun, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The gradient of each operand that needs one, given the results'. None for one that the run did not use."""
     roots: dict[Tensor, Tensor] = {}
     for result, gradient in zip(results_of(run, call.written), gradients, strict=True):
         if gradient is not None and result.requires_grad:
             roots[result] = roots[result] + gradient if result in roots else gradient
     torch.autograd.backward(list(roots), list(roots.values()))
-
-    wanted = [run.operands[index] for index in call.trained]
-    found: list[Tensor | None] = []
-    for index, operand in enumerate(wanted):
-        if operand.grad is not None:
-            found.append(operand.grad.contiguous())
-        else:
-            found.append(None if index in optional else operand.new_zeros(operand.shape))
-    return found
+    found = [run.operands[index].grad for index in call.trained]
+    return [None if gradient is None else gradient.contiguous() for gradient in found]
 
 
 def run_module(

@@ -19,11 +19,12 @@ LoggedCalls = Mapping[str, Mapping[int, LoggedCall]]
 
 
 class EagerReport(NamedTuple):
-    """By the calls' names."""
+    """The findings by the calls' names, and fields of `EagerLog`."""
 
     findings: dict[str, Finding]
     changes: dict[str, str]
-    """As `EagerLog.changes`."""
+    with_gradient: set[str]
+    given_zeros: set[str]
 
 
 def code_of(call: EagerCall) -> dict[str, str | None]:
@@ -67,4 +68,4 @@ def check_eager_calls(
             joined = JoinedCall(rank.eager_calls[name], parts, log.common[name], sizes[name], seeds, rank.state.device)
             if finding := joined.check():
                 findings[name] = finding
-    return EagerReport(findings, log.changes)
+    return EagerReport(findings, log.changes, log.with_gradient, log.given_zeros)

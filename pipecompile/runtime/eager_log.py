@@ -67,6 +67,10 @@ class EagerLog:
         """By the call's name and the operand's index: the tensors without rows, such as the weights."""
         self.errors: dict[str, Exception] = {}
         """Those that are held back, by the call's name, the earliest first."""
+        self.with_gradient: set[str] = set()
+        """The weights that had a gradient before the step, or that a module has used."""
+        self.given_zeros: set[str] = set()
+        """Those that a module has not used, where the graph needs a tensor. Only eager modules read them."""
         self.local: set[str] = set()
         """The calls that are given a summary of their micro-batch, as `coupled_losses="per_microbatch"` allows."""
         self.changes: dict[str, str] = {}
@@ -104,12 +108,20 @@ class EagerLog:
         arriving: Sequence[Tensor | None],
         optional: Container[int],
     ) -> list[Tensor | None]:
+        """Run the module again. An operand that it did not use gets zeros, or None if its place is `optional`."""
         if self.errors:
             return [torch.zeros_like(operands[index]) for index in call.trained]
-        gradients = eager.backward(call, operands, arriving, optional)
+        gradients = eager.differentiate(call, eager.run_module(call, operands), arriving)
         if logged := self.calls.get(name, {}).get(first_row):
             logged.arriving = [None if gradient is None else HostCopy.of(gradient) for gradient in arriving]
             logged.gradients = gradient_digests(call, operands, gradients)
+        for place, index in enumerate(call.trained):
+            weight = [call.own_weights[index]] if index in call.own_weights else []
+            if gradients[place] is not None:
+                self.with_gradient.update(weight)
+            elif place not in optional:
+                gradients[place] = operands[index].new_zeros(operands[index].shape)
+                self.given_zeros.update(weight)
         return gradients
 
     def _watched(

@@ -118,7 +118,7 @@ class JoinedCall:
                 with nullcontext() if call.draws_for_batch else ConstantDraws():
                     run = eager.run_module(call, operands)
                     results = eager.results_of(run, call.written)
-                    gradients = eager.differentiate(call, run, arriving, range(len(operands))) if arriving else None
+                    gradients = eager.differentiate(call, run, arriving) if arriving else None
                 digests = [] if gradients is None else gradient_digests(call, operands, gradients)
                 found.append(_Digests(result_digests(call, results), digests))
         return found

@@ -236,6 +236,7 @@ class Rank:
             )
             self.eager_log, data.skipped = data.eager_log, share.skipped
             data.counts = {name: size for name, size in share.sizes.items() if not isinstance(size, int)}
+            self.eager_log.with_gradient.update(self.state.gradients() if self.eager_calls else ())
             self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
             whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
             axes = program.split_inputs

@@ -1,6 +1,7 @@
 """Each step checks that the modules which run eagerly have kept its rows apart."""
 
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -237,3 +238,13 @@ def test_workers_draw_as_this_process_does_name_the_users_line_and_notice_a_patc
         monkeypatch.setattr(F, "softsign", lambda h: h.tanh())
         with pytest.raises(PipeCompileWarning, match=r"torch.nn.functional.softsign, which the script has replaced"):
             pipe(x)
+
+
+def test_a_weight_that_a_module_in_the_coupled_part_leaves_unused_gets_no_gradient():
+    model = flagged(lambda net, h, flags: net.c(h) if len(flags.nonzero()) else net.d(h) - h.mean(0))
+    pipe, reference = compile_with_reference(model, 2, microbatches=3, **QUICK)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*exact, but slow")
+        for flags in ((), (1,)):
+            assert_step_matches(pipe, reference, with_flags(*flags))
+    assert pipe._inspected().staged.trace.joint.coupled is not None
