@@ -71,8 +71,8 @@ def special_placement(node: Node, dim: int, sharded: Mapping[Node, Shard], axis:
         return None
     layout = sharded[table]
     before, after = tensor_type(table).shape[layout.dim], tensor_type(node).shape[dim]
-    if axis.length_in(before) != axis.length_in(after):
-        return Shard(dim) if name == "index" and _selects_own_entries(arguments(node), sharded) else None
+    if name == "index" and dim == 0 and _selects_own_entries(arguments(node), sharded):
+        return Shard(0)
     if before == after and are_laid_out_alike(sharded) and _looks_up_own_entries(arguments(node), sharded):
         return Shard(dim, sorted_by=layout.sorted_by)
     return None

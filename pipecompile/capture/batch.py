@@ -17,7 +17,17 @@ from torch import Tensor, nn
 from pipecompile.errors import CaptureError
 from pipecompile.ir.closures import tensors_within
 from pipecompile.ir.replicas import entries_of
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes, concrete, for_whole_batch, length_symbol, selection_symbols
+from pipecompile.ir.sizes import (
+    BATCH,
+    ROWS,
+    Sizes,
+    concrete,
+    for_whole_batch,
+    has_rows,
+    length_symbol,
+    row_symbols,
+    selection_symbols,
+)
 from pipecompile.ir.structure import Structure, take_apart
 
 NO_TARGET = Ellipsis
@@ -80,12 +90,8 @@ class Batch:
     @property
     def ragged_counts(self) -> dict[str, list[int]]:
         """For each ragged tensor, how many entries of its first axis belong to each row."""
-        found = {}
-        for name, shape in self.shapes.items():
-            for symbol in selection_symbols(shape[0] if shape else 0) & self.counts.keys():
-                factor = concrete(shape[0], {symbol: 1})
-                found[name] = [factor * count for count in self.counts[symbol]]
-        return found
+        lengths = {name: shape[0] for name, shape in self.shapes.items() if shape and selection_symbols(shape[0])}
+        return {name: counts for name, length in lengths.items() if (counts := self.by_row(length)) is not None}
 
     @property
     def symbols(self) -> frozenset[sympy.Symbol]:
@@ -97,6 +103,16 @@ class Batch:
     def bindings(self) -> list[tuple[object, Batch]]:
         """What each trace has made of this batch. A step asks several times, and the answer may run Python loops."""
         return []
+
+    def by_row(self, size: Any) -> list[int] | None:
+        """What each row adds to a size. None unless that is a multiple of the rows, or of something counted by row."""
+        if len(row_symbols(size)) != 1:
+            return None
+        (symbol,) = row_symbols(size)
+        counts, factor = [1] * self.rows if symbol == ROWS else self.counts.get(symbol), size / symbol
+        if counts is None or has_rows(factor) or not factor.is_integer:
+            return None
+        return [concrete(factor, self.sizes) * count for count in counts]
 
     def shape_of(self, name: str, sizes: Mapping[sympy.Symbol, Any]) -> list[Any]:
         """A tensor's shape, with these values for its symbols."""

@@ -7,9 +7,10 @@ gives the same value, which is checked before each step.
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, is_drawn, is_eager, operands
 from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
-from pipecompile.ir.sizes import ROWS, Sizes
+from pipecompile.ir.sizes import Sizes
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 
@@ -118,6 +119,10 @@ def follows_from_inputs(node: Node) -> bool:
     return not any(unknown_source(earlier) or ctx_op(earlier) is Op.BUFFER for earlier in ancestors([node]))
 
 
-def count_by_row(mask: Graph, read: Reader, sizes: Sizes) -> list[int]:
-    """How many elements a mask selects in each row of the batch."""
-    return evaluate(mask, read, sizes).reshape(sizes[ROWS], -1).count_nonzero(1).tolist()
+def count_by_row(mask: Graph, read: Reader, sizes: Sizes, entries: Sequence[int]) -> list[int]:
+    """How many elements a mask selects in each row of the batch, which has so many `entries` of its first axis."""
+    value = evaluate(mask, read, sizes)
+    if len(value) != sum(entries):
+        raise IndexError("the mask has another length")
+    totals = [0, *value.unsqueeze(-1).flatten(1).count_nonzero(1).cumsum(0).tolist()]
+    return [totals[stop] - totals[start] for start, stop in pairwise(accumulate(entries, initial=0))]

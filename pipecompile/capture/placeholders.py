@@ -31,10 +31,12 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.rereading import OtherReadings, WrongReading
 from pipecompile.capture.values import Values
 from pipecompile.capture.vision_towers import VisionTowers
-from pipecompile.compat import tracing
-from pipecompile.ir.graph import ancestors, body, info
+from pipecompile.compat import dispatcher, tracing
+from pipecompile.ir.graph import ancestors, body, info, result_types
 from pipecompile.ir.sizes import ROWS, concrete, has_rows, new_entries_symbol, selection_symbol, selection_symbols
 from pipecompile.ops.ragged import fill_placeholders
+
+_NEW_TENSORS = (Tensor.new_zeros, Tensor.new_empty)
 
 
 @contextmanager
@@ -58,6 +60,8 @@ class _Placeholders(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _NEW_TENSORS and self._batch.counts:  # such as room for the features of images and videos together
+            args = (args[0], *dispatcher.tree_map_only(Tensor, self._values.count_as_size, args[1:]))
         write = self._writes.recognized(func, args, kwargs)
         if write is not None and (result := self._filled(write)) is not None:
             return write.returned(result)
@@ -70,24 +74,14 @@ class _Placeholders(TorchFunctionMode):
         shapes = self._recorder.shapes
         if ROWS not in self._batch.symbols or self._recorder.fixed_at is not None:
             return
-        for symbol in self._batch.counts:
-            if shapes.is_fixed(symbol):
-                raise WrongReading(
-                    f"the model's code fixes their number{self._where_fixed(body(self._recorder.graph))}"
-                )
+        if any(map(shapes.is_fixed, self._batch.counts)):
+            raise _fixed_after(body(self._recorder.graph))
 
     def _check_whole(self, features: Tensor) -> None:
         """Features without a ragged axis must not come from a ragged input."""
         node = self._recorder.node_of(features)
         if not conditions.inputs_of([node]).isdisjoint(self._batch.ragged_counts):
-            raise WrongReading(f"the model's code fixes their number{self._where_fixed(ancestors([node]))}")
-
-    def _where_fixed(self, nodes: Sequence[Node]) -> str:
-        """Just after the last of these that was recorded with a ragged size."""
-        for node in reversed(nodes):
-            if any(map(selection_symbols, getattr(info(node).type, "shape", ()))):
-                return f", at or just after {info(node).origin}"
-        return ""
+            raise _fixed_after(ancestors([node]))
 
     def _filled(self, write: MaskedWrite) -> Tensor | None:
         """The target after the write. None leaves it to PyTorch's operator, which needs the whole batch."""
@@ -112,9 +106,8 @@ class _Placeholders(TorchFunctionMode):
         batch, node_of = self._batch, self._recorder.node_of
         behind_features = conditions.inputs_of([node_of(write.features)])
         behind_tokens = conditions.inputs_of([node_of(write.mask), node_of(write.target)])
-        own = [
-            name for name, tensor in batch.tensors.items() if name in behind_features - behind_tokens and tensor.ndim
-        ]
+        apart = behind_features - behind_tokens
+        own = [name for name, tensor in batch.tensors.items() if name in apart and tensor.ndim]
         if not own or not self._reading.settled.isdisjoint(own):
             return
         largest = max(own, key=lambda name: batch.tensors[name].numel())
@@ -134,10 +127,12 @@ class _Placeholders(TorchFunctionMode):
         """By the inputs' axes and not by the mask's symbols: a loop over as many images as rows has fixed those."""
         batch, node = self._values.batch, self._recorder.node_of(mask)
         axes = {batch.axes[name] for name in conditions.inputs_of([node]) if name in batch.axes}
-        if axes != {0} or concrete(self._recorder.shapes.expression(mask.shape[0]), batch.sizes) % batch.rows:
+        length = self._recorder.shapes.expression(mask.shape[0])
+        per_row, rest = divmod(concrete(length, batch.sizes), batch.rows)
+        if axes != {0} or rest or selection_symbols(length):
             return []
-        graph = conditions.extract(node)
-        return tracing.for_real(lambda: conditions.count_by_row(graph, self._recorder.read, batch.sizes))
+        graph, entries = conditions.extract(node), [per_row] * batch.rows
+        return tracing.for_real(lambda: conditions.count_by_row(graph, self._recorder.read, batch.sizes, entries))
 
     def _readings(self, names: list[str], tables: list[str], entries: int, by_row: list[int]) -> Iterator[Batch]:
         """Ragged, and then whole. Inputs with as many entries as there are rows may also simply have rows."""
@@ -177,6 +172,13 @@ class _Placeholders(TorchFunctionMode):
             tokens = batch.tensors[name]
             if tokens.ndim > 1 and name not in (*batch.axes, *batch.given_axes) and len(tokens) not in (1, entries):
                 raise OtherReadings([batch.with_rows_of(name)])
+
+
+def _fixed_after(nodes: Sequence[Node]) -> WrongReading:
+    """It names the last of these nodes that was recorded with a ragged size."""
+    ragged = [node for node in nodes if any(selection_symbols(result.numel) for result in result_types(node))]
+    place = f", at or just after {info(ragged[-1]).origin}" if ragged else ""
+    return WrongReading(f"the model's code fixes their number{place}")
 
 
 def _looked_up(write: MaskedWrite) -> Tensor | None:

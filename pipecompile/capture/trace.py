@@ -21,7 +21,7 @@ from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.side_effects import SideEffects
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Joint, Origin
+from pipecompile.ir.graph import Joint, Origin, body, tensor_type
 from pipecompile.ir.sizes import ROWS, concrete, has_rows, row_symbols, selection_symbols
 from pipecompile.ir.structure import Structure
 
@@ -81,8 +81,11 @@ class Trace:
         assert bound is not None
         for call in self.host_calls:
             bound = bound.with_tensors(call.run(self._reader(bound, None), bound.sizes), call.shapes)
-        for size, mask in self.masks:
-            bound = _with_mask(bound, size, count_by_row(mask, self._reader(bound, None), bound.sizes))
+        for size, mask in sorted(self.masks, key=lambda counted: ROWS not in row_symbols(_length(counted[1]))):
+            entries = bound.by_row(_length(mask))
+            if entries is None:
+                raise IndexError("a mask runs along images that no other mask shares out among the rows")
+            bound = _with_mask(bound, size, count_by_row(mask, self._reader(bound, None), bound.sizes, entries))
         for symbol in filter(selection_symbols, bound.symbols - bound.counts.keys()):  # no mask ties them to rows
             bound = bound.with_counts({symbol: [bound.sizes[symbol], *[0] * (bound.rows - 1)]})
         for call in self.host_calls:
@@ -156,6 +159,11 @@ class Trace:
             return read(kind, name)
 
         return read_any
+
+
+def _length(mask: Graph) -> sympy.Expr:
+    """The size of its first axis."""
+    return tensor_type(body(mask)[-1]).shape[0]
 
 
 def _with_mask(batch: Batch, size: sympy.Expr, selected: list[int]) -> Batch:

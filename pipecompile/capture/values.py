@@ -18,8 +18,8 @@ from pipecompile.capture.origins import model_site
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import Assertion, BranchSurvived, RetryState
 from pipecompile.compat import tracing
-from pipecompile.ir.graph import ancestors, info
-from pipecompile.ir.sizes import ROWS, concrete, has_rows, row_symbols, selection_symbol
+from pipecompile.ir.graph import ancestors, info, operands
+from pipecompile.ir.sizes import has_rows, selection_symbol
 
 aten = torch.ops.aten
 SELECTING = (aten.index.Tensor, aten.nonzero.default)
@@ -79,9 +79,17 @@ class Values:
             return func(source, indices)
         return shapes.empty([self._count(func, source), source.ndim], None, torch.long, source.device)
 
+    def count_as_size(self, count: Tensor) -> Any:
+        """`mask.sum()` as the size that `x[mask]` has. Any other tensor is returned as it is."""
+        node = self._recorder.node_of(count)
+        if node.target is not aten.sum.default or count.dtype != torch.long:
+            return count
+        mask = self._recorder.fake_of(operands(node)[0], torch.bool)
+        return count if mask is None or not self._count_by_row(mask) else self._count(aten.sum.default, mask)
+
     def link(self, mask: Tensor, size: sympy.Expr) -> bool:
         """Whether a mask selects in each row what that row adds to `size`. If so, the trace assumes it."""
-        if self._count_by_row(mask) != self._by_row(size):
+        if self._count_by_row(mask) != self.batch.by_row(size):
             return False
         self._assume_count(self._recorder.node_of(mask), size)
         return True
@@ -117,34 +125,18 @@ class Values:
 
     def _count_by_row(self, mask: Tensor) -> list[int]:
         """How many elements a mask selects in each row. Empty unless it begins with the rows and follows from them."""
-        node, read = self._recorder.node_of(mask), self._recorder.read
-        if not self._begins_with_rows(mask) or not conditions.follows_from_inputs(node):
+        recorder, node = self._recorder, self._recorder.node_of(mask)
+        entries = self.batch.by_row(recorder.shapes.expression(mask.shape[0])) if mask.ndim else None
+        if entries is None or not conditions.follows_from_inputs(node):
             return []
-        return tracing.for_real(lambda: conditions.count_by_row(conditions.extract(node), read, self.batch.sizes))
-
-    def _begins_with_rows(self, mask: Tensor) -> bool:
-        """Whether its first axis is a whole multiple of the rows."""
-        if not mask.ndim:
-            return False
-        first = self._recorder.shapes.expression(mask.shape[0])
-        per_row = first / ROWS
-        return row_symbols(first) == {ROWS} and not has_rows(per_row) and bool(per_row.is_integer)
-
-    def _by_row(self, size: sympy.Expr) -> list[int] | None:
-        """What each row adds to a size. None unless that is a multiple of one row symbol."""
-        if len(row_symbols(size)) != 1:
-            return None
-        (symbol,) = row_symbols(size)
-        if has_rows(size / symbol) or not (size / symbol).is_integer:
-            return None
-        factor = concrete(size / symbol, self.batch.sizes)
-        return [factor * count for count in self.batch.counts.get(symbol, [1] * self.batch.rows)]
+        graph = conditions.extract(node)
+        return tracing.for_real(lambda: conditions.count_by_row(graph, recorder.read, self.batch.sizes, entries))
 
     def _size_for(self, by_row: list[int]) -> sympy.Expr:
         """Masks that select equally many elements in each row share a symbol, as do images and their placeholders."""
         for symbol, known in self.batch.counts.items():
             factor = sum(by_row) // sum(known) if symbol in self.batch.symbols else 1
-            if self._by_row(factor * symbol) == by_row:
+            if self.batch.by_row(factor * symbol) == by_row:
                 return factor * symbol
         symbol = selection_symbol(len(self.batch.counts))
         self._recorder.shapes.variable(symbol, sum(by_row))

@@ -80,8 +80,10 @@ class Strategy:
         `held` is their number if a coupled loss holds them all.
         """
         planned = self.sizes
-        selections = [symbol for symbol in sizes if has_rows(symbol) and symbol != ROWS and symbol in planned]
-        if _positions(sizes) > _positions(planned) or any(sizes[symbol] > planned[symbol] for symbol in selections):
+        selections = [symbol for symbol in sizes if has_rows(symbol) and symbol != ROWS]
+        if _positions(sizes) > _positions(planned) or any(
+            sizes[symbol] > planned.get(symbol, 1) for symbol in selections
+        ):
             yield (
                 "this batch has larger micro-batches than the plan was made for, so it may break memory_limit. "
                 "Plan with your largest batch as example_inputs."

@@ -82,6 +82,14 @@ def gemma3_batch(images):
     return batch | {"token_type_ids": (batch["input_ids"] == IMAGE).long()}
 
 
+def with_videos(batch, rows):
+    """A `grid_batch` of 30 tokens, with a video of two frames at the end of these rows."""
+    batch["input_ids"][rows, 20:28] = torch.tensor([START, VIDEO, VIDEO, END] * 2)
+    batch["mm_token_type_ids"][batch["input_ids"] == VIDEO] = 2
+    grid = torch.tensor([[2, 2, 4]] * len(rows))
+    return batch | {"pixel_values_videos": torch.randn(16 * len(rows), 12), "video_grid_thw": grid}
+
+
 def grid_batch(rows, length=22):
     """Each row is a list of its images' heights and widths, in patches. The last row ends in padding."""
     tokens = torch.randint(3, IMAGE, (len(rows), length))
