@@ -8,8 +8,8 @@ use. Any other raises `ConventionBroken`, and the model is traced again without 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -24,14 +24,20 @@ PIECES = "pieces"
 T = TypeVar("T", bound="_StandIn")
 
 
-@contextmanager
-def lazy_pieces(recorder: Recorder, kind: type) -> Iterator[None]:
-    """Around a method of this class. Its submodules are left alone."""
+def with_lazy_pieces(encode: Callable[[], Any], recorder: Recorder, kind: type) -> Any:
+    """Call a method of this class, whose output has the pieces as its `pooler_output`. Submodules are left alone."""
+    splits = _LazySplits(recorder)
     try:
-        with vision.replaced(vision.source_of(kind), "list", _LazyList), _LazySplits(recorder):
-            yield
+        with vision.replaced(vision.source_of(kind), "list", _LazyList), splits:
+            output = encode()
     except (TypeError, AttributeError, ValueError):  # a stand-in may have been taken for something else
         raise ConventionBroken(PIECES) from None
+    if loops := sum(pieces.close() for pieces in splits.made):
+        items = getattr(output, "pooler_output", None)
+        if loops > 1 or type(items) is not list or list(map(type, items)) != [_EachPiece]:
+            raise ConventionBroken(PIECES)
+        output.pooler_output = _Pieces(items[0].whole, items[0].lengths, list)
+    return output
 
 
 class _Item:
@@ -71,25 +77,55 @@ class _Lengths(_StandIn):
 class _Pieces(_StandIn):
     """For `whole.split(lengths)`, or without lengths for `list(whole)`, as the argument of `cat`."""
 
-    def __init__(self, whole: Tensor, lengths: Tensor | None = None) -> None:
-        self._whole, self._lengths = whole, lengths
+    def __init__(self, whole: Tensor, lengths: Tensor | None, container: type) -> None:
+        self._whole, self._lengths, self._container = whole, lengths, container
+        self._loops: int | None = None
+        """How often it has been looped over, while that is allowed."""
 
     def joined(self) -> Tensor:
         return (self._whole.flatten(0, 1) if self._lengths is None else self._whole).clone()
 
+    def open(self) -> _Pieces:
+        self._loops = 0
+        return self
+
+    def close(self) -> int:
+        loops, self._loops = self._loops, None
+        return loops or 0
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._loops is None or self._lengths is None:
+            self._refuse()
+        self._loops += 1
+        return iter([_EachPiece(self._whole, self._lengths)])
+
     def __reduce__(self) -> Any:
         """In the model's output, it turns into the real pieces once the micro-batches' have been put together."""
-        return (list, (self._whole,)) if self._lengths is None else (_split, (self._whole, self._lengths))
+        return _split, (self._whole, self._lengths, self._container)
 
 
-def _split(whole: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    return tuple(whole.split(lengths.tolist()))
+class _EachPiece(_StandIn):
+    """For all the pieces at once, in `[piece.reshape(-1, piece.shape[-1]) for piece in pieces]`."""
+
+    def __init__(self, whole: Tensor, lengths: Tensor) -> None:
+        self.whole, self.lengths = whole, lengths
+        self.shape = (_StandIn(), *whole.shape[1:])
+
+    def reshape(self, *shape: Any) -> _EachPiece:
+        if self.whole.ndim < 2 or shape != (-1, self.shape[-1]):
+            self._refuse()
+        return _EachPiece(self.whole.flatten(0, -2), self.lengths * math.prod(self.whole.shape[1:-1]))
+
+
+def _split(whole: Tensor, lengths: Tensor | None, container: type) -> Any:
+    return container(whole if lengths is None else whole.split(lengths.tolist()))
 
 
 class _LazySplits(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder, self._modules = recorder, recorder.modules
+        self.made: list[_Pieces] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -100,14 +136,15 @@ class _LazySplits(TorchFunctionMode):
             whole, lengths = args[0], args[1].tensor
             if any(args[2:]) or kwargs.get("dim") or not (lengths >= 0).all() & (lengths.sum() == whole.shape[0]):
                 raise ConventionBroken(PIECES)
-            return _Pieces(whole, lengths)
+            self.made.append(_Pieces(whole, lengths, tuple).open())
+            return self.made[-1]
         return func(*args, **kwargs)
 
 
 class _ListType(type):
     def __call__(cls, items: Any = (), /) -> Any:
         is_features = isinstance(items, Tensor) and tracing.is_wrapped(items) and items.is_floating_point()
-        return _Pieces(items) if is_features and items.ndim > 1 else list(items)
+        return _Pieces(items, None, list) if is_features and items.ndim > 1 else list(items)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, list)

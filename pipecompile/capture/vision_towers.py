@@ -12,7 +12,7 @@ Nothing here knows a model by name. One that departs from a convention is traced
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from types import FunctionType, MethodType
@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.host import RowCheck, segments_stay_in_rows, shifts_stay_in_rows
 from pipecompile.capture.host_inputs import HostInputs, Layout
-from pipecompile.capture.pieces import PIECES, lazy_pieces
+from pipecompile.capture.pieces import PIECES, with_lazy_pieces
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.segments import SEGMENTS, SegmentAttention, starts_of
 from pipecompile.capture.values import Values
@@ -78,8 +78,8 @@ class VisionTowers:
             return method(module, *args, **kwargs)
         outer, self._pixels = self._pixels, given[0]
         try:
-            with nullcontext() if PIECES in self._declined else lazy_pieces(self._recorder, type(module)):
-                return method(module, *args, **kwargs)
+            encode = partial(method, module, *args, **kwargs)
+            return encode() if PIECES in self._declined else with_lazy_pieces(encode, self._recorder, type(module))
         finally:
             self._pixels = outer
 
