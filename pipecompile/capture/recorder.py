@@ -57,8 +57,8 @@ class Recorder:
         self._seed = 0
         self._replacements = shapes.replacements()
         shapes.on_read = self._note_read
-        self.symbols_read: set[sympy.Symbol] = set()
-        """Those of the sizes that were turned into numbers."""
+        self.sizes_read: set[sympy.Basic] = set()
+        """Those that were turned into numbers."""
         self.row_readers: set[CodeType] = set()
         """The model's functions in which that happened to a size with rows, as by `len`, `range` or `split`."""
         self._fixes_rows: set[int | None] = set()
@@ -196,7 +196,7 @@ class Recorder:
         return node
 
     def _note_read(self, size: sympy.Basic) -> None:
-        self.symbols_read |= size.free_symbols
+        self.sizes_read.add(size)
         if has_rows(size):
             if self.phase is Phase.B:
                 self._fixes_rows.add(tracing.running_autograd_number())

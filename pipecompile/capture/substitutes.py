@@ -39,6 +39,13 @@ def _assign(tensor: Tensor, mask: Any, value: Any) -> Any:
     return None
 
 
+def _tensor_of_size(data: Any, dtype: torch.dtype | None = None, device: Any = None, **others: Any) -> Any:
+    """`torch.tensor(x.size(0))` would fix that size."""
+    if not isinstance(data, torch.SymInt) or others:
+        return NotImplemented
+    return torch.full((), data, dtype=dtype or torch.int64, device=device)
+
+
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, out: Tensor | None = None) -> Any:
     """Broadcast and gather, since the function's own broadcast would fix all sizes."""
     if dim is None or out is not None or input.ndim != indices.ndim or not input.ndim:
@@ -156,6 +163,8 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.__setitem__: _assign,
     torch.take_along_dim: _take_along_dim,
     Tensor.take_along_dim: _take_along_dim,
+    torch.tensor: _tensor_of_size,
+    torch.as_tensor: _tensor_of_size,
     torch.as_strided: as_strided,
     Tensor.as_strided: as_strided,
     F.ctc_loss: _ctc_loss,

@@ -40,7 +40,7 @@ from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, Origin, Phase, body
-from pipecompile.ir.sizes import ROWS
+from pipecompile.ir.sizes import ROWS, has_rows
 from pipecompile.ir.structure import Structure, take_apart
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -91,7 +91,7 @@ class Tracer:
         """Begin with an empty graph."""
         self._scope = scope
         model_and_loss, batch, symbols, retry = self._model_and_loss, self._batch, self._symbols, self._retry
-        self.shapes = tracing.SymbolicShapes(kept=[ROWS] if retry.keeps_rows and self._training else [])
+        self.shapes = tracing.SymbolicShapes(self._is_kept)
         self._numbers = SizesAsNumbers(self.shapes, has_symbolic_len=retry.keeps_rows)
         self._sizes = {
             symbol: self.shapes.variable(symbol, size) if symbol in symbols else size
@@ -99,8 +99,8 @@ class Tracer:
         }
         self._modules = ModuleStack(model_and_loss.model)
         self.recorder = Recorder(self.shapes, self._modules, self._read)
-        self.loops = Loops(self.recorder, retry.loops)
         self.values = Values(self.recorder, batch, retry)
+        self.loops = Loops(self.recorder, self.values, retry.loops)
         self.draws = Draws(self.recorder, self.values, retry, script, model_and_loss.device)
         self._attention = AttentionRewriter(self.recorder, self.values, scope)
         self.eager = EagerModules(model_and_loss.model, retry, self.recorder, self.values, self._modules)
@@ -111,6 +111,11 @@ class Tracer:
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
+
+    def _is_kept(self, symbol: sympy.Symbol) -> bool:
+        """Whether tensors keep a symbol after Python has read its value. A loop may also go through a selection."""
+        is_rows = has_rows(symbol) if self._retry.loops is not None else symbol == ROWS
+        return is_rows and self._retry.keeps_rows and self._training
 
     def size(self, symbol: sympy.Symbol) -> sympy.Basic:
         """What tracing has made of a symbol: itself, unless the model has fixed it."""
@@ -181,6 +186,7 @@ class Tracer:
     def _watch(self, function: Function) -> None:
         if function.package != "torch":
             self._snapshot.extend(*function)
+            self._numbers.prepare(function)
 
     def _record_call(self, complete: bool) -> list[Node]:
         """Run the forward pass, and when training the backward pass. Only a `complete` call hands out its results."""
@@ -198,9 +204,9 @@ class Tracer:
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
             self._modules.following(),
-            self._numbers.acting(model, self._model_and_loss.loss_fn),
+            self._numbers.acting(self.observer.functions),
             BoundedRecordingMode(recorder, self.values, self.boundary),
-            self.loops.following(self._numbers.compared, lambda: self.values.batch.sizes),
+            self.loops.following(self._numbers.compared),
             following_placeholders(model, self._batch, recorder, self.values),
             draws.following(model),
         ):

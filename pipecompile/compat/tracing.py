@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from types import FunctionType
@@ -75,9 +75,9 @@ class _Environment(ShapeEnv):
 class SymbolicShapes:
     """Fake tensors whose sizes are our own symbols, and the guards that tracing puts on those."""
 
-    def __init__(self, kept: Collection[sympy.Symbol] = ()) -> None:
-        """The sizes keep the symbols in `kept` even after Python has read their values."""
-        self._env, self._kept = _Environment(self._note_read), kept
+    def __init__(self, is_kept: Callable[[sympy.Symbol], bool] = lambda symbol: False) -> None:
+        """The sizes keep a symbol that `is_kept` even after Python has read their values."""
+        self._env, self._is_kept = _Environment(self._note_read), is_kept
         self.read_count = 0
         self.on_read: Callable[[sympy.Basic], None] = lambda size: None
         """Is called with each size that is about to be turned into a number, in Python or in C++."""
@@ -95,7 +95,7 @@ class SymbolicShapes:
         source = ConstantSource(symbol.name)
         theirs = self._env.create_symbol(value, source, DimDynamic.DYNAMIC)
         self._ours[theirs] = symbol
-        if symbol in self._kept:
+        if self._is_kept(symbol):
             self._env.kept.add(theirs)
         self._variables[symbol] = self._env.create_symintnode(theirs, hint=value, source=source)
         return self._variables[symbol]

@@ -270,7 +270,7 @@ def test_an_autograd_node_knows_the_symbolic_shape_of_its_gradient(shapes, fake)
 
 
 def test_a_kept_symbol_stays_in_the_sizes_when_its_value_is_read():
-    shapes, reads = tracing.SymbolicShapes(kept=[ROWS]), []
+    shapes, reads = tracing.SymbolicShapes(is_kept=ROWS.__eq__), []
     shapes.on_read = reads.append
     size = shapes.variable(ROWS, 6)
     assert tracing.example_value(size + 1) == 7 and not shapes.is_fixed(ROWS)

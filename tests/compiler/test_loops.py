@@ -71,6 +71,14 @@ def chunk_and_stack(head, h, y):
     return torch.stack(parts).sum() / len(h)
 
 
+def renamed_list(head, h, y):
+    parts = []
+    for a in h.split(SIZE):
+        parts.append(head(a).logsumexp(-1))
+    parts = torch.cat(parts)
+    return parts.square().sum() / parts.shape[0]
+
+
 def running_sum(head, h, y):
     loss, count = h.new_zeros(()), 0
     for start in range(0, len(h), SIZE):
@@ -123,7 +131,17 @@ def checkpointed(head, h, y, end, use_reentrant=False):
 def selected(head, h, y):
     counted = y != -100
     h, y = h[counted], y[counted]
-    return checkpointed(head, h, y, h.size(0)) / h.size(0)
+    return checkpointed(head, h, y, h.size(0)) / torch.tensor(h.size(0), device=h.device)
+
+
+def counted_by_item(head, h, y):
+    count = (y != -100).sum().item()
+    return checkpointed(head, h[y != -100], y[y != -100], count) / count
+
+
+def counted_by_int(head, h, y):
+    count, h, y = int((y != -100).sum()), h[y != -100], y[y != -100]
+    return sum(summed(head, h[i : min(i + 4, count)], y[i : i + 4]) for i in range(0, count, 4)) / count
 
 
 def sorted_to_the_front(head, h, y):
@@ -259,7 +277,7 @@ def over_chunks(part):
 
 
 ANY_BATCH = [split, chunk_and_stack, running_sum, numbered, written, selected, sorted_to_the_front, tail_that_counts]
-ANY_BATCH = {loss.__name__: loss for loss in (*ANY_BATCH, by_row, by_row_number)}
+ANY_BATCH = {loss.__name__: loss for loss in (*ANY_BATCH, by_row, by_row_number, counted_by_item, renamed_list)}
 ANY_BATCH |= {"joined": joined, "reentrant": reentrant, "tiled": lambda head, h, y: Tiled.apply(h, head.weight).mean()}
 AS_MANY_CHUNKS = {loss.__name__: loss for loss in (enumerated, divided_by_count, counter, tensor_counter, metered)}
 AS_MANY_CHUNKS["counted_apart"] = counted_apart
@@ -322,6 +340,14 @@ def test_a_loop_that_shows_its_count_is_rolled_for_that_count(name):
     trace = rolled(model, batch(4, 8))
     assert trace.joint.cross_sample is None
     assert serves(trace, model, batch(3, 7)) and not serves(trace, model, batch(6, 8))
+
+
+@pytest.mark.slow
+def test_a_count_that_python_holds_as_a_number_is_assumed():
+    model, arguments = model_with(counted_by_int), batch(6, 8)
+    trace = rolled(model, arguments)
+    assert trace.joint.cross_sample is None
+    assert serves(trace, model, arguments) and not serves(trace, model, batch(6, 8, ignored=0.7))
 
 
 @pytest.mark.parametrize("name", sweep(NOT_ONE_PASS, lambda name: name in ("a mean of means", "decaying")))

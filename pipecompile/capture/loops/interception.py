@@ -15,13 +15,17 @@ import torch
 from torch import SymInt, Tensor
 from torch.overrides import TorchFunctionMode
 
+from pipecompile.capture.conditions import Condition, depends_on
 from pipecompile.capture.loops.chunker import Chunker, Loop
 from pipecompile.capture.loops.rounds import LazySequence, Rounds, calling_frame
 from pipecompile.capture.loops.slices import Slices
 from pipecompile.capture.python_sizes.patching import callable_as, knows_symbols, patched
 from pipecompile.capture.recorder import Recorder
+from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.ir.chunks import Chunking, Line, LoopError, LoopMode
+from pipecompile.ir.graph import operands
+from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import concrete, has_rows
 
 _range, _min, _sum = range, min, sum
@@ -39,10 +43,10 @@ def has_loop(code: CodeType) -> bool:
 
 
 class Loops(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, modes: Mapping[Line, LoopMode] | None) -> None:
+    def __init__(self, recorder: Recorder, values: Values, modes: Mapping[Line, LoopMode] | None) -> None:
         """Without `modes` it does nothing. A loop that they do not name is traced in the most general way."""
         super().__init__()
-        self._recorder, self._shapes, self._modes = recorder, recorder.shapes, modes
+        self._recorder, self._shapes, self._values, self._modes = recorder, recorder.shapes, values, modes
         self._chunker = Chunker(recorder)
         self._slices = Slices(recorder.shapes, self._chunker)
         self._rounds = Rounds(recorder, modes or {}, self._slices.positions)
@@ -54,8 +58,8 @@ class Loops(TorchFunctionMode):
         return tuple(self._chunker.chunkings.values())
 
     @contextmanager
-    def following(self, compared: set[sympy.Symbol], sizes: Callable[[], Mapping[sympy.Symbol, int]]) -> Iterator[None]:
-        """`compared` will hold the symbols that the model has compared, and `sizes` gives the batch's."""
+    def following(self, compared: set[sympy.Symbol]) -> Iterator[None]:
+        """`compared` will hold the symbols that the model has compared."""
         if self._modes is None:
             yield
             return
@@ -70,10 +74,10 @@ class Loops(TorchFunctionMode):
                 raise
             raise LoopError(f"the model fails on symbolic chunks: {error}", self._latest) from error
         self._chunker.check_copies()
-        observed = compared | self._recorder.symbols_read
+        observed = compared.union(*(size.free_symbols for size in self._recorder.sizes_read))
         self._slices.check_unobserved(observed)
         for chunking in self.chunkings:
-            if chunking.size in observed or not self._serves_any_size(chunking, sizes()):
+            if chunking.size in observed or not self._serves_any_size(chunking):
                 raise LoopError("what is computed depends on a chunk's size", chunking.lines)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,6 +86,8 @@ class Loops(TorchFunctionMode):
             return self._slices.call(func, args, kwargs)
         if func in _CUTS and (chunks := self._cut(func, args, kwargs)) is not None:
             return chunks
+        if func is Tensor.item and (count := self._selected_count(args[0])) is not None:
+            return count
         if func in _JOINS and self._latest and args:
             if func is torch.stack and (rows := self._stacked_rows(*args, **kwargs)) is not None:
                 return rows
@@ -103,10 +109,30 @@ class Loops(TorchFunctionMode):
     def _has_rows(self, size: Any) -> bool:
         return isinstance(size, SymInt) and has_rows(self._shapes.expression(size))
 
+    def _may_count_rows(self, stop: Any, has_step: bool) -> bool:
+        if isinstance(stop, Tensor):
+            return stop.ndim == 0 and stop.dtype in (torch.int64, torch.int32)
+        if type(stop) is not int:
+            return self._has_rows(stop)
+        if not has_step or knows_symbols(calling_frame().f_globals.get("__name__", "")):
+            return False
+        sizes = self._values.batch.sizes  # a number that Python has read, as by `int(mask.sum())`
+        read = [concrete(size, sizes) for size in self._recorder.sizes_read if size.free_symbols <= sizes.keys()]
+        read += [condition.value for condition in self._values.conditions if isinstance(condition, Condition)]
+        return any(type(number) is int and number == stop for number in read)
+
+    def _selected_count(self, total: Tensor) -> Any:
+        """`mask.sum().item()` is the size of what the mask selects, and so can stay symbolic. Otherwise None."""
+        node = self._recorder.node_of(total)
+        mask = self._recorder.fake_of(operands(node)[0], torch.bool) if op_name(node) == "sum" else None
+        if mask is None or total.ndim or total.is_floating_point() or depends_on(node):
+            return None
+        return tracing.wrap(mask).nonzero().shape[0]
+
     def _range(self, *args: Any) -> Any:
-        """`range(0, stop, step)`, where `stop` has the rows or is a tensor."""
+        """`range(0, stop, step)`, where `stop` counts rows or comes from the batch."""
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1, 1, 1)[:3]
-        if type(stop) is int or not (self._has_rows(stop) or _is_count(stop)) or type(start) is not int or start:
+        if type(start) is not int or start or not self._may_count_rows(stop, has_step=len(args) == 3):
             return _range(*args)
         if (line := self._line(calling_frame())) is None or isinstance(step, Tensor) or not (step > 0 and stop > 0):
             return _range(*args)
@@ -152,9 +178,11 @@ class Loops(TorchFunctionMode):
     def _min(self, *args: Any, **kwargs: Any) -> Any:
         """`min(start + 256, length)` stays an expression, which shows that it is the end of a chunk."""
         is_pair = self._slices.positions and len(args) == 2 and all(isinstance(arg, (int, SymInt)) for arg in args)
-        if is_pair and self._slices.has_position(args) and any(map(self._has_rows, args)):
+        if is_pair and self._slices.has_position(args):
             with tracing.without_function_modes():
-                return torch.sym_min(*args)
+                least = torch.sym_min(*args)
+            if len(tracing.alternatives_of_minimum(self._shapes.expression(least))) == 2:  # SymPy takes j for positive
+                return least
         return _min(*args, **kwargs)
 
     def _sum(self, parts: Any, /, start: Any = 0) -> Any:
@@ -163,12 +191,14 @@ class Loops(TorchFunctionMode):
             self._rounds.check_join(calling_frame(), parts)
         return _sum(parts, start)
 
-    def _serves_any_size(self, chunking: Chunking, sizes: Mapping[sympy.Symbol, int]) -> bool:
+    def _serves_any_size(self, chunking: Chunking) -> bool:
         """Whether all that PyTorch assumed of the chunks holds for the shortest and the longest of a very large batch.
 
         `chunk[:100]`, for one, does nothing to a chunk that is assumed to be shorter.
         """
-        large = {symbol: size * _LARGE if has_rows(symbol) else size for symbol, size in sizes.items()}
+        large = {
+            symbol: size * _LARGE if has_rows(symbol) else size for symbol, size in self._values.batch.sizes.items()
+        }
         longest = (concrete(chunking.length, large) - 2) // max(chunking.count - 1, 1)
         for guard in self._shapes.temporary_guards():
             if chunking.size in guard.free_symbols and not isinstance(guard, sympy.Ne):
@@ -177,7 +207,3 @@ class Loops(TorchFunctionMode):
                 if not all(concrete(guard, {**large, chunking.size: size}) for size in (2, longest)):
                     return False
         return True
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.ndim == 0 and value.dtype in (torch.int64, torch.int32)

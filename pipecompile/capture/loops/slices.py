@@ -81,17 +81,16 @@ class Slices:
         step = sympy.expand(begin / position)
         ends = tracing.alternatives_of_minimum(end)
         limits = ends - {sympy.expand(begin + step)}
-        if (
-            position in step.free_symbols
-            or limits == ends
-            or not limits <= {sympy.expand(self._shapes.expression(length))}
-        ):
+        if step.has(position) or limits == ends or not all(self._reaches(limit, length) for limit in limits):
             raise loop.error("the slices are not chunks of one size")
         if (loop, step) not in self._covered:
             self._covered[loop, step] = loop.rounds * self._shapes.size(step)
         covered = self._covered[loop, step]
         is_whole = not isinstance(covered, Tensor) and covered >= length
         return self._chunker.chunk(loop, number, tensor, dim, step, None if is_whole else covered)
+
+    def _reaches(self, limit: sympy.Expr, length: Any) -> bool:
+        return limit.free_symbols.isdisjoint(self.positions) and bool(self._shapes.size(limit) >= length)
 
     def _measured_by(self, size: Any) -> Chunking:
         """The chunks whose length a size is: the least of `k` and `length - k*j`."""

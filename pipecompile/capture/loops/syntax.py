@@ -8,6 +8,7 @@ yield chunk              a caller whose variables are out of sight
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -50,7 +51,8 @@ def _syntax_at(function: Function, line: int) -> LoopSyntax | None:
         case ast.For(iter=iterable) if not any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in ast.walk(loop)):
             for name in _appended_to(loop) - _shared_names(function):
                 reads = [read for read in reads_of(name, function) if not _is_appended_to(read, parents)]
-                if (lines := _joins_of(reads, parents)) is not None:
+                last = _last_line_of_list(name, loop, parents[loop])
+                if (lines := _joins_of([read for read in reads if read.lineno <= last], parents)) is not None:
                     lists[name] = lines
             joins = {
                 line: any(found.get(line) for found in lists.values()) for found in lists.values() for line in found
@@ -99,6 +101,16 @@ def _appended_to(loop: ast.For) -> set[str]:
             case ast.Attribute(value=ast.Name(id=name), attr="append"):
                 names.add(name)
     return names
+
+
+def _last_line_of_list(name: str, loop: ast.For, parent: ast.AST) -> float:
+    """After `parts = torch.cat(parts)`, just behind the loop, the name no longer means the list."""
+    for _, block in ast.iter_fields(parent):
+        if isinstance(block, list) and loop in block[:-1]:
+            match block[block.index(loop) + 1]:
+                case ast.Assign(targets=[ast.Name(id=target)], end_lineno=int(line)) if target == name:
+                    return line
+    return math.inf
 
 
 def _is_appended_to(read: ast.Name, parents: Mapping[ast.AST, ast.AST]) -> bool:

@@ -10,21 +10,21 @@ PyTorch's own Python needs to see a `SymInt`, so each method first looks at who 
 from __future__ import annotations
 
 import builtins
-import inspect
 import json
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipecompile.capture.libraries import is_installed
+from pipecompile.capture.bytecode import names_in
+from pipecompile.capture.observer import Function
 from pipecompile.capture.python_sizes.patching import callable_as, knows_symbols, model_frame, patched
 from pipecompile.capture.python_sizes.source import writes_message
 from pipecompile.compat import tracing
@@ -55,9 +55,11 @@ class SizesAsNumbers:
         self.compared: set[sympy.Symbol] = set()
         """The symbols of the sizes that the model's own code has compared with something else."""
         self._unhashed: TypeError | None = None
+        self._scopes: list[dict[str, Any]] = []
 
     @contextmanager
-    def acting(self, model: nn.Module, loss_fn: Callable[..., Any] | None) -> Iterator[None]:
+    def acting(self, known: Iterable[Function] = ()) -> Iterator[None]:
+        """`known` are the functions that have run before. `prepare` must be shown each other one before it runs."""
         with ExitStack() as stack:
             for symbolic, number in _NUMBERS.items():
                 stack.enter_context(patched(symbolic, self._methods(symbolic, number)))
@@ -65,10 +67,22 @@ class SizesAsNumbers:
             stack.enter_context(patched(json.JSONEncoder, {"iterencode": iterencode}))
             if self._has_symbolic_len:
                 stack.enter_context(patched(builtins, {"len": _symbolic_len}))
-            stack.enter_context(_with_type_of_numbers(_scopes_of(model, loss_fn)))
+            stack.callback(self._restore_scopes)
+            for function in known:
+                self.prepare(function)
             yield
         if self._unhashed is not None:  # the model may have caught it
             raise self._unhashed
+
+    def prepare(self, function: Function) -> None:
+        """`type(n)` asks the object nothing. So the function gets a global of that name; PyTorch keeps the builtin."""
+        if "type" in names_in(function.code).globals - function.scope.keys() and not knows_symbols(function.package):
+            function.scope["type"] = _TYPE
+            self._scopes.append(function.scope)
+
+    def _restore_scopes(self) -> None:
+        while self._scopes:
+            self._scopes.pop().pop("type", None)
 
     def _methods(self, symbolic: type, number: type) -> dict[str, Any]:
         for_model: dict[str, Callable[..., Any]] = {
@@ -175,32 +189,10 @@ def _with_values(frame: FrameType, data: Any) -> Any:
     return _shown(frame, data) if isinstance(data, tracing.SYMBOLIC) else data
 
 
-@contextmanager
-def _with_type_of_numbers(scopes: list[dict[str, Any]]) -> Iterator[None]:
-    """`type(n)` asks the object nothing. So these modules get a global of that name, and PyTorch keeps the builtin."""
-
-    def type_of(*args: Any, **kwargs: Any) -> Any:
-        found = type(*args, **kwargs)
-        return answers.get(found, found)
-
-    stand_in = callable_as(type, type_of)
-    answers: Mapping[type, Any] = {**_NUMBERS, _Key: int, type: stand_in}
-    try:
-        for scope in scopes:
-            scope.setdefault("type", stand_in)
-        yield
-    finally:
-        for scope in scopes:
-            if scope.get("type") is stand_in:
-                del scope["type"]
+def _type_of(*args: Any, **kwargs: Any) -> Any:
+    found = type(*args, **kwargs)
+    return _TYPES.get(found, found)
 
 
-def _scopes_of(model: nn.Module, loss_fn: Callable[..., Any] | None) -> list[dict[str, Any]]:
-    """The globals of the user's own files, and of the libraries' files that define the model and the loss."""
-    functions = [module.forward for module in model.modules()] + [loss_fn, getattr(loss_fn, "forward", None)]
-    scopes = [getattr(inspect.unwrap(function), "__globals__", {}) for function in functions if function is not None]
-    for module in list(sys.modules.values()):
-        if type(module) is ModuleType and not is_installed(vars(module).get("__file__") or inspect.__file__):
-            scopes.append(vars(module))
-    distinct = {id(scope): scope for scope in scopes}
-    return [scope for scope in distinct.values() if not knows_symbols(scope.get("__name__", ""))]
+_TYPE = callable_as(type, _type_of)
+_TYPES: Mapping[type, Any] = {**_NUMBERS, _Key: int, type: _TYPE}

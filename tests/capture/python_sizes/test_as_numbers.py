@@ -15,6 +15,7 @@ import pytest
 import sympy
 import torch
 
+from pipecompile.capture import observer
 from pipecompile.capture.python_sizes.as_numbers import SizesAsNumbers
 from pipecompile.compat import tracing
 from pipecompile.ir.sizes import ROWS, concrete, length_symbol
@@ -85,9 +86,11 @@ ARE_ASSUMED = {
 
 def on_a_symbol(function):
     """The result for a symbolic 6, and whether the trace would also serve 8."""
-    shapes = tracing.SymbolicShapes(kept=[ROWS])
+    shapes = tracing.SymbolicShapes(is_kept=ROWS.__eq__)
     size = shapes.variable(ROWS, 6)
-    with SizesAsNumbers(shapes, has_symbolic_len=False).acting(Function(function), None):
+    with SizesAsNumbers(shapes, has_symbolic_len=False).acting(
+        [observer.Function(STAY_SYMBOLIC["type"].__code__, globals())]
+    ):
         result = function(size)
     return result, all(concrete(guard, {ROWS: 8}) for guard in shapes.guards())
 
@@ -112,7 +115,7 @@ def test_pytorch_still_sees_a_symbol_and_nothing_stays_patched():
 def test_hashing_a_length_ends_the_trace_even_if_the_model_catches_the_error():
     shapes = tracing.SymbolicShapes()
     length = shapes.variable(length_symbol(0), 6)
-    acting = SizesAsNumbers(shapes, has_symbolic_len=False).acting(Function(None), None)
+    acting = SizesAsNumbers(shapes, has_symbolic_len=False).acting()
     with pytest.raises(TypeError, match="key"), acting, suppress(TypeError):
         hash(length)
 
@@ -120,8 +123,9 @@ def test_hashing_a_length_ends_the_trace_even_if_the_model_catches_the_error():
 def test_a_table_keyed_by_sizes_is_followed_from_batch_to_batch():
     def scaled(model, x):
         scale = {"6": 2.0}.get(str(x.size(0)), 1.0) * {(4, 4): 3.0}.get(x.shape[:2], 1.0)
-        return (x @ model.v @ model.w).square().mean() * scale * (x.size(0) if isinstance(x.size(0), int) else 1)
+        return (x @ model.v @ model.w).square().mean() * scale * (x.size(0) if type(x.size(0)) is int else 1)
 
     pipe, reference = compile_with_reference(Function(scaled, v=(3, 3), w=(3, 3)), 2, microbatches=2, hardware="a100")
-    for rows in (4, 6):
+    for rows in (4, 6, 4):
         assert_step_matches(pipe, reference, torch.randn(rows, 4, 3))
+    assert pipe._compiler.traces == 2
