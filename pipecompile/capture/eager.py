@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.nn.utils import parametrize
 
+from pipecompile.capture.eager_reruns import refusing_partial_rerun, save_operands, saved_operands
 from pipecompile.capture.fake_tensors import FakeTensors
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.probing.probe import ProbeResult
@@ -114,7 +115,9 @@ class EagerModules:
         earlier = sum(other.module == name for other in self.calls.values())
         label = f"{name} #{earlier + 1}" if earlier else name
         self.calls[label] = call
-        results = _EagerFunction.apply(self._recorder, label, call, probed, *operands)
+        changed = [operands[index] for index in probed.effects.changed]
+        with refusing_partial_rerun(self._recorder, self._modules[name], call, changed):
+            results = _EagerFunction.apply(self._recorder, label, call, probed, *operands)
 
         returned = len(results) - len(call.written)
         for index, value in zip(call.written, results[returned:], strict=True):
@@ -228,6 +231,7 @@ class _EagerFunction(torch.autograd.Function):
         }
         node = recorder.eager(Op.EAGER, (label, ctx.operands, recorder.arguments(shapes)), fakes)
         amend(node, flops=ctx.flops)
+        save_operands(ctx, recorder, ctx.operands)
 
         results = tuple(map(tracing.wrap, fakes))
         ctx.set_materialize_grads(False)
@@ -245,7 +249,7 @@ class _EagerFunction(torch.autograd.Function):
         if any(gradient is not None for gradient in gradients):
             types = ctx.gradient_types.values()
             fakes = [recorder.shapes.empty(shape, None, dtype, device) for shape, dtype, device in types]
-            arguments = (ctx.label, ctx.operands, recorder.arguments(list(gradients)))
+            arguments = (ctx.label, saved_operands(ctx, recorder) or ctx.operands, recorder.arguments(list(gradients)))
             amend(recorder.eager(Op.EAGER_BACKWARD, arguments, fakes), flops=3 * ctx.flops)  # it runs forward again
             for index, fake in zip(ctx.gradient_types, fakes, strict=True):
                 results[index] = tracing.wrap(fake)

@@ -112,6 +112,38 @@ def test_batch_norm(reentrant):
     torch.testing.assert_close(pipe.state_dict(), whole.state_dict())
 
 
+def count_if_finite(layer, h):
+    layer.kept.add_(1 if h.abs().max().item() < 1e9 else 0)
+
+
+def test_a_module_that_runs_eagerly_is_run_again_on_what_the_second_run_gives_it():
+    def region(net, h):
+        h = net.layer(h)
+        net.calls.add_(1)
+        return net.last(h)
+
+    last = Layer(lambda layer, h: h.max().item())
+    model = around(
+        lambda net, h: checkpoint(region, net, h, use_reentrant=False),
+        layer=Codebook(),
+        last=last,
+        calls=torch.ones(()),
+    )
+    assert_steps_match(model, microbatches=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"use_reentrant": True}, {"use_reentrant": False, "early_stop": False}])
+def test_a_module_that_runs_eagerly_writes_twice(options):
+    model = around(lambda net, h: checkpoint(net.layer, h, **options), layer=Layer(count_if_finite))
+    assert_steps_match(model, microbatches=1)
+
+
+def test_a_second_run_that_stops_inside_such_a_module_is_refused():
+    with pytest.raises(pipecompile.CaptureError, match=r"test_backward_writes.py:\d+.*layer.kept.*early_stop=False"):
+        pipecompile.compile(checkpointed(Layer(count_if_finite), reentrant=False), 2, example_inputs=rows())
+
+
 def hooked(hook, **extras):
     def middle(net, h):
         h.register_hook(lambda gradient: (hook(net, gradient), None)[1])

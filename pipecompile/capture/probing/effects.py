@@ -38,6 +38,8 @@ class Effects:
     aliases: tuple[tuple[int, int], ...]
     """The results that share memory with an operand, each with that operand."""
     flops: sympy.Expr
+    changed: tuple[int, ...]
+    """Those of the `written` operands that this run did write to."""
 
 
 def observe_effects(
@@ -93,6 +95,7 @@ def observe_effects(
         attributes=frozenset([*run.attributes, *changed_in_place]),
         aliases=_aliases(run),
         flops=_scaled_flops(sample, counter.get_total_flops()),
+        changed=tuple(run.written),
     )
 
 
