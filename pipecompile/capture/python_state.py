@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.bytecode import names_in
+from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.libraries import is_installed
 from pipecompile.compat.modules import TABLES
 from pipecompile.compat.tracing import (
@@ -211,6 +212,7 @@ class Snapshot:
         for holder in reversed(self._holders):  # where two overlap, the first knows the oldest value
             if holder.write is not None and not _identical(holder.read(), holder.saved):
                 holder.write(holder.saved)
+        clear_traced_caches(self._seen.values())
 
     def _watch(
         self,

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 import pytest
 import torch
@@ -267,6 +267,18 @@ def test_a_mask_that_the_model_holds():
     model = FlexNet(lambda net, q, k, v, document: flex_attention(q, k, v, block_mask=net.mask))
     model.mask = with_mask(within)["mask"]
     check(model, batch())
+
+
+def test_a_cache_of_masks_is_left_with_no_fake_tensors():
+    @lru_cache
+    def causal_blocks(length, device):
+        return create_block_mask(causal, None, None, length, length, device=device)
+
+    def attend(net, q, k, v, document):
+        return compiled_flex(q, k, v, block_mask=causal_blocks(q.shape[2], q.device))
+
+    pipe = check(FlexNet(attend), batch(), batch())
+    assert kernels(pipe) == {"causal"} and pipe._compiler.traces == 1
 
 
 class Branching(nn.Module):
