@@ -1,7 +1,7 @@
 """Time steps whose loss couples the rows of the batch, against no pipeline at all; or plan a large model with one.
 
     python -m benchmarks.coupled_losses
-    python -m benchmarks.coupled_losses --qwen3 [--mask] [--rows 64]
+    python -m benchmarks.coupled_losses --qwen3 [exact] [per_microbatch] [none] [--mask] [--rows 64]
 
 CLIP and a Mixtral with its balance loss run as eight micro-batches, on one-thread ranks under torchrun. The contenders
 take turns, step by step, and each figure is a median. Each pipeline must give the eager model's gradients.
@@ -53,6 +53,7 @@ OPTIONS = {
     "per microbatch": {"coupled_losses": "per_microbatch"},
 }
 TARGETS = {"kept": 0.7, "second forward": 0.7, "per microbatch": 0.9}
+BALANCE_LOSSES = ("exact", "per_microbatch", "none")
 
 
 class Clip(nn.Module):
@@ -110,7 +111,7 @@ def measure(name, device, args):
     """Print each contender's speed, and return the names of those that miss their targets."""
     workload = WORKLOADS[name]
     torch.manual_seed(0)
-    task = Task(workload, workload.model(args.layers or 8), device)
+    task = Task(workload, workload.model(args.layers or 6), device)
     ideal = Ideal(task)
     ours = {who: Ours(task, args.ranks, **OPTIONS[who]) for who in workload.contenders}
     contenders = {"ideal": ideal} | ours
@@ -162,13 +163,9 @@ def plan_qwen3(args):
     if args.mask:
         inputs["attention_mask"] = torch.ones_like(tokens)
         inputs["attention_mask"][::2, -512:] = 0
-    cases = {
-        "exact": (True, {}),
-        "per microbatch": (True, OPTIONS["per microbatch"]),
-        "no balance loss": (False, {}),
-    }
-    for name, (balance_loss, options) in cases.items():
-        model, start = qwen3(args.layers or 48, balance_loss), time.process_time()
+    for name in args.qwen3 or BALANCE_LOSSES:
+        options = {} if name == "none" else {"coupled_losses": name}
+        model, start = qwen3(args.layers or 48, balance_loss=name != "none"), time.process_time()
         plan = pipecompile.compile(model, 16, example_inputs=inputs, hardware="h100", device="cuda", **options).plan
         print(f"{name}: {described(plan)}; compiled in {time.process_time() - start:.0f} s of CPU time", flush=True)
 
@@ -188,12 +185,12 @@ def main():
     add_machine_options(parser)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=positive, default=5)
-    parser.add_argument("--layers", type=positive, help="by default 8, and 48 for Qwen3")
-    parser.add_argument("--qwen3", action="store_true", help="print that model's plans instead")
+    parser.add_argument("--layers", type=positive, help="by default 6, and 48 for Qwen3")
+    parser.add_argument("--qwen3", nargs="*", choices=BALANCE_LOSSES, help="plan it with these balance losses, or all")
     parser.add_argument("--rows", type=positive, default=64, help="of Qwen3's batch")
     parser.add_argument("--mask", action="store_true", help="give Qwen3 a padded batch with an attention mask")
     args = parser.parse_args()
-    if args.qwen3:
+    if args.qwen3 is not None:
         return plan_qwen3(args)
     check_machine(parser, args)
     if "RANK" not in os.environ:

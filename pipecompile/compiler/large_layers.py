@@ -29,6 +29,8 @@ ALIGNMENTS = (128, 8, 1)
 WORTH_SPLITTING = 0.02
 """The share of the simulated step that splitting must save."""
 LOOK_SECONDS = 0.15
+BARRIER_LOOK = 0.1
+"""With a barrier each start has to be fitted into memory, which is slow. So they get this share of a whole search."""
 
 
 def has_large_weight(joint: Joint) -> bool:
@@ -85,8 +87,9 @@ def _quick_step_time(problem: Problem, constraints: Constraints) -> float:
     stages = constraints.least_stages(problem.ranks)
     if len(constraints.forced) >= stages or not Starts(problem, constraints).is_possible(stages):
         return math.inf
-    search = Search(problem, constraints, effort(problem, constraints, in_seconds=True)[1], lambda _: None)
-    best = search.best_start(LOOK_SECONDS)
+    work, engine = effort(problem, constraints, in_seconds=True)
+    search = Search(problem, constraints, engine, lambda _: None)
+    best = search.best_start(max(LOOK_SECONDS, BARRIER_LOOK * work if problem.barrier else 0.0))
     if constraints.schedule == "auto":
         best = search.improve(LOOK_SECONDS)
     return math.inf if best is None else best.time + best.reduction_time

@@ -159,11 +159,8 @@ class _Planner:
         is_worth_measuring = rival is not planned and (not planned.fits or rival.time <= planned.time)
         rivals = [with_measured_memory(rival, measure)] if is_worth_measuring else []
 
-        for attempt in range(CORRECTIONS):
-            problem = measured[-1].problem
-            if attempt:  # the corrections may not settle, so take the worst of them
-                worst = np.max([earlier.problem.correction for earlier in measured], axis=0)
-                problem = replace(problem, correction=tuple(worst.tolist()))
+        for _ in range(CORRECTIONS):
+            problem = with_worst_correction(measured)
             resumed = self._search_of(problem).resume(measured[-1], work / 12)
             if resumed is None and not planned.fits and not measured[-1].fits:
                 break
@@ -184,6 +181,19 @@ def with_measured_memory(simulation: Simulation, measure: Measure) -> Simulation
     problem = replace(simulation.problem, correction=tuple(correction.tolist()))
     decisions = simulation.decisions._replace(keys=simulation.start_order)
     return Simulation(problem, simulation.candidate, simulation.engine, decisions)
+
+
+def with_worst_correction(measured: Sequence[Simulation]) -> Problem:
+    """The problem for the next attempt. The corrections may not settle, so each rank gets the worst of them.
+
+    A barrier multiplies a layer's error by all micro-batches, on whichever rank next recomputes that layer. So once a
+    corrected plan has failed too, every rank also leaves room for that failure.
+    """
+    problem = measured[-1].problem
+    worst = np.max([earlier.problem.correction for earlier in measured], axis=0)
+    if problem.barrier and len(measured) > 1:
+        worst = worst + measured[-1].excess.max()
+    return replace(problem, correction=tuple(worst.tolist()))
 
 
 def effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tuple[float, Engine]:

@@ -10,15 +10,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from pipecompile.ir.plan import RECOMPUTE_ALL, Plan
 from pipecompile.planner.candidate import Candidate, FixedOrder, PriorityRule, keys_of, priority_rules
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import engine_for
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.fitting import MemoryFitter
-from pipecompile.planner.planning import CORRECTIONS, Measure, with_measured_memory
+from pipecompile.planner.planning import CORRECTIONS, Measure, with_measured_memory, with_worst_correction
 from pipecompile.planner.problem import FUSED, SPLIT, Partition, Problem
 from pipecompile.planner.replay import named_order
 from pipecompile.planner.search import best_of, nearest_of
@@ -35,8 +33,7 @@ def refitted(plan: Plan, barrier: bool, constraints: Constraints, measure: Measu
         results.append(planned if measure is None else with_measured_memory(planned, measure))
         if results[-1].fits or not planned.fits:
             break
-        worst = np.max([result.problem.correction for result in results], axis=0)
-        problem = replace(problem, correction=tuple(worst.tolist()))
+        problem = with_worst_correction(results)
     best = best_of(results) or nearest_of(results)
     return replace(best.plan(), binding=plan.binding)
 

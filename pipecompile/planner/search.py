@@ -34,6 +34,7 @@ SETUP_SECONDS = 2.5e-4
 """The work that a simulation is charged before its first task."""
 SURVIVORS = (12, 6, 3, 1)
 """How many starts go on in each round of annealing."""
+W_LAGS = (0.0, 1.0, 2.0, 4.0, 8.0)
 
 _time = attrgetter("time")
 
@@ -320,6 +321,13 @@ class Search:
             if is_fast and _complexity(other) < _complexity(best):
                 best = other
             return is_fast
+
+        # With a barrier an order can do nothing for memory but let fewer Ws wait.
+        order = best.candidate.order
+        if self.problem.barrier and isinstance(order, PriorityRule) and (order.w_gap >= 0 or order.lag > 0):
+            for lag in W_LAGS:
+                if attempt(replace(best.candidate, order=order._replace(lag=lag, w_gap=-1.0))):
+                    break
 
         # Bisect for the least memory.
         original, low, high = best.candidate, float(best.fixed.max()), best.peak

@@ -105,6 +105,12 @@ def test_weight_gradients_do_not_pile_up_where_activations_are_recomputed():
     assert found.step_time <= 1.05 * 16 * 4 * 4
 
 
+def test_without_a_limit_only_as_many_weight_gradients_wait_as_speed_needs():
+    layers = [LayerCost(1, 2, 0.5, 10, 8), LayerCost(1, 1, 1.5, 10, 8)]
+    found = coupled_plan(layers, 2, 32, recompute=True, stages_per_rank=1)
+    assert max(found.peak_memory) < 32 * 8 / 2
+
+
 def test_more_microbatches_are_not_tried_for_memorys_sake():
     asked = []
 
