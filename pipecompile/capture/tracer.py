@@ -36,7 +36,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import RetryState
 from pipecompile.capture.side_effects import InputWrite, input_write, where_computed
 from pipecompile.capture.values import Values
-from pipecompile.compat import tracing
+from pipecompile.compat import scans, tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, Origin, Phase, body
@@ -203,6 +203,7 @@ class Tracer:
             torch.set_grad_enabled(self._training),
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
+            scans.refusing_scans(recorder.untraceable),
             self._modules.following(),
             self._numbers.acting(self.observer.functions),
             BoundedRecordingMode(recorder, self.values, self.boundary),
