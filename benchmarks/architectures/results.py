@@ -18,6 +18,8 @@ class Outcome(enum.StrEnum):
     """Eager's results, on several micro-batches."""
     WHOLE_BATCH_LAYERS = "whole-batch layers"
     """Eager's results, but some of the model's layers run on the whole batch at once."""
+    IMAGES_REPEATED = "images repeated"
+    """Eager's results, but every micro-batch encodes all of the batch's images."""
     MOSTLY_EAGER = "mostly eager"
     """Eager's results, but one module that cannot be cut has most of the weights. A large model would be refused."""
     ONE_MICROBATCH = "one micro-batch"

@@ -79,7 +79,8 @@ def _train(result: Result, model: nn.Module, batches: list[Inputs], hardware: st
             pipe.zero_grad()
             seed_all(seed)
             actual = {"loss": pipe.step(**batch), **pipe.gradients()}
-            joint, count = pipe._session.latest.staged.trace.joint, pipe.plan.microbatches
+            trace = pipe._session.latest.staged.trace
+            joint, count = trace.joint, pipe.plan.microbatches
             result.traces = max(result.traces, pipe._compiler.traces)
             result.eager_modules |= {call.module: call.cause for call in joint.eager.values()}
             if reason := _why_not_split(joint, count):
@@ -87,6 +88,8 @@ def _train(result: Result, model: nn.Module, batches: list[Inputs], hardware: st
                 return None
             if layer := _whole_batch_layer(joint, model):
                 result.outcome, result.detail = Outcome.WHOLE_BATCH_LAYERS, f"{joint.coupled.reason}; {layer} follows"
+            if trace.repeated_inputs:
+                result.outcome, result.detail = Outcome.IMAGES_REPEATED, ", ".join(trace.repeated_inputs)
             if module := _dominant_module(result.eager_modules, model):
                 result.outcome, result.detail = Outcome.MOSTLY_EAGER, f"{module}: {result.eager_modules[module]}"
             if not all(tensor.isfinite().all() for tensor in actual.values()):
