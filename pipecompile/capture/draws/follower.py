@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import traceback
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -20,7 +21,14 @@ from torch.overrides import TorchFunctionMode
 from pipecompile.capture import conditions
 from pipecompile.capture.draws.drawing_calls import CannotRepeatError, describe_call, repeat_call
 from pipecompile.capture.draws.gates import Edge, Gates, edge_of
-from pipecompile.capture.draws.interception import drawing_functions, enclosing_function, intercepting, is_uniform
+from pipecompile.capture.draws.interception import (
+    drawing_functions,
+    enclosing_function,
+    generator_of,
+    intercepting,
+    is_uniform,
+    steers_generator,
+)
 from pipecompile.capture.draws.numbering import Branch, ForwardPass
 from pipecompile.capture.draws.prologue import Prologue
 from pipecompile.capture.draws.skips import find_skips
@@ -90,7 +98,9 @@ class Draws(TorchFunctionMode):
         """For each array in the prologue that became a tensor, the joint graph's input."""
         self._sites: set[Site] = set()
         self._latest: Draw | None = None
-        self._is_over = self._is_paused = self._has_given_up = False
+        self._frozen: UntraceableError | None = None
+        """For the first draw that Python made while tracing."""
+        self._is_over = self._is_paused = self._is_steered = self._has_given_up = False
 
         # These are kept from the first branch on.
         self._edges: dict[Node, Edge | None] = {}
@@ -116,6 +126,8 @@ class Draws(TorchFunctionMode):
             self._is_over = True
         if self._has_given_up:  # the model has caught the signal
             raise DrawAnotherWay
+        if self._frozen is not None and not self._is_steered:
+            raise self._frozen
         if self._gates is not None:
             self._gates.finish()
         self._check_moved()
@@ -241,10 +253,16 @@ class Draws(TorchFunctionMode):
 
     def _check_moved(self) -> None:
         """The ranks would draw another number than the driver, so the graph must not need it."""
-        if self._moved and not self.is_trial:
-            for node in ancestors(filter(has_effect, body(self._recorder.graph))):
-                if node in self._moved:
-                    self._draw_another_way(self._moved[node], None)
+        if not self._moved:
+            return
+        nodes = body(self._recorder.graph)
+        live, draws = (
+            set(ancestors(filter(has_effect, nodes))),
+            Counter(info(node).draw for node in nodes if is_random(node)),
+        )
+        for node, site in self._moved.items():
+            if node in live or draws[info(node).draw] > 1:  # the model may rewind the generator to draw it again
+                self._draw_another_way(site, None)
 
     # Python's and NumPy's generators
 
@@ -252,12 +270,13 @@ class Draws(TorchFunctionMode):
         recorder, site = self._recorder, (caller.f_code, caller.f_lasti)
         if recorder.phase is not Phase.F and site in self._sites:  # a checkpoint draws it again
             self._draw_another_way(site, None)
-        if self._is_paused or recorder.phase is not Phase.F or site in self._retry.unfollowed_draws:
-            was_paused, self._is_paused = self._is_paused, True
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._is_paused = was_paused
+        if steers_generator(function):  # the driver would not, so no draw can be left to it
+            self._is_steered = True
+            if self._sites:
+                self._draw_another_way(self._sites.pop(), None)
+        is_unfollowed = self._is_paused or self._is_steered or site in self._retry.unfollowed_draws
+        if is_unfollowed or recorder.phase is not Phase.F:
+            return self._call_while_tracing(function, args, kwargs)
 
         self._sites.add(site)
         around = enclosing_function(caller)
@@ -268,6 +287,19 @@ class Draws(TorchFunctionMode):
             self._draw_another_way(site, around)
         node = self._prologue.call_function(repeat_call, (call, map_arg(leaves, self._copy), shape))
         return self._stand_in(node, shape, example, is_uniform(function, args, kwargs), site, around)
+
+    def _call_while_tracing(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The result is a constant of the graph. That is right only if the model sets the generator's state itself."""
+        if self._frozen is None and (generator := generator_of(function)):
+            self._frozen = self._recorder.untraceable(
+                f"each call of the model changes {generator}'s state, and a compiled graph would freeze what it draws",
+                "Draw it with torch",
+            )
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_paused = was_paused
 
     def _from_numpy(self, function: Callable[..., Any], caller: FrameType, args: Any, kwargs: Any) -> Any:
         return self._as_tensor(args[0].draw) if args and type(args[0]) is DrawnStandIn else function(*args, **kwargs)

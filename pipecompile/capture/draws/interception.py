@@ -23,21 +23,27 @@ Handler = Callable[[Callable[..., Any], FrameType, tuple[Any, ...], dict[str, An
 """Is given the function, the frame that calls it, and the arguments."""
 
 _NOT_THE_MODEL = frozenset({"torch", "pipecompile", "numpy", "sympy", *sys.stdlib_module_names})
-_DRAW_NOTHING = ("seed", "getstate", "setstate", "get_state", "set_state")
+_STEERING = ("seed", "getstate", "setstate", "get_state", "set_state")
+_NUMPYS_SEED = np.random.seed
+"""Unlike the others, it is no method."""
 _UNIFORM = ("random", "random_sample", "rand")
 
 
-def _draws(value: Any) -> bool:
-    """Whether it is a method of one of the two generators, as the functions of both modules are."""
+def generator_of(value: Any) -> str | None:
+    """The name "random" or "numpy.random" for those modules' functions, which are the methods of their generators."""
     if type(value).__name__ not in ("method", "builtin_function_or_method"):
-        return False
-    is_generators = any(value.__self__ is generator for generator in global_random_state().values())
-    return is_generators and value.__name__ not in _DRAW_NOTHING
+        return None
+    return next((name for name, generator in global_random_state().items() if value.__self__ is generator), None)
+
+
+def steers_generator(function: Any) -> bool:
+    """Whether it seeds one of the two generators, or saves or restores its state."""
+    return function is _NUMPYS_SEED or (generator_of(function) is not None and function.__name__ in _STEERING)
 
 
 def is_uniform(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call gives numbers between 0 and 1."""
-    if not _draws(function):
+    if generator_of(function) is None:
         return False
     has_unit_bounds = not kwargs and all(type(bound) in (int, float) for bound in args) and args in ((), (0, 1))
     return function.__name__ in _UNIFORM or (function.__name__ == "uniform" and has_unit_bounds)
@@ -53,7 +59,9 @@ def drawing_functions(model: nn.Module) -> Iterator[GlobalName]:
             if home in homes or (isinstance(file, str) and not is_installed(file)):
                 scopes.append(vars(module))
     for scope in (vars(random), vars(np.random), *scopes):
-        yield from (GlobalName(scope, name) for name, value in scope.items() if _draws(value))
+        yield from (
+            GlobalName(scope, name) for name, value in scope.items() if generator_of(value) or value is _NUMPYS_SEED
+        )
 
 
 def enclosing_function(frame: FrameType) -> GlobalName | None:

@@ -7,11 +7,9 @@ from torch import nn
 
 import pipecompile
 from tests.support.draws import assert_seeded_step_matches
-from tests.support.eager import compile_with_reference
+from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import WIDTH, Net, rows
 from tests.support.sweeps import cases
-
-pytestmark = pytest.mark.models
 
 
 def spans(shape, lengths=None):
@@ -51,6 +49,7 @@ def augmented(augment, **extras):
 AUGMENTS = {"times": mask_times, "features": mask_features, "noise": add_noise, "with layer drop": mask_and_drop}
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", cases(AUGMENTS, ["features", "with layer drop"]))
 def test_each_step_gets_eagers_array_from_one_trace(name):
     pipe, reference = compile_with_reference(augmented(AUGMENTS[name]), 2, microbatches=3)
@@ -67,6 +66,17 @@ def test_replicas_get_their_own_rows_and_eager_modules_can_follow():
     loss = pipe.step(x := rows(8, 5), lengths := torch.randint(1, 5, [8]))
     np.random.seed(0)
     torch.testing.assert_close(loss, reference(x, lengths).detach())
+
+
+def test_numbers_from_a_seed_that_the_model_sets_stay_constants():
+    def seeded_noise(net, h, lengths):
+        np.random.seed(3)
+        return add_noise(net, h, lengths) if np.random.rand() < 0.9 else h
+
+    pipe, reference = compile_with_reference(augmented(seeded_noise), 2, microbatches=2)
+    for seed in (3, 4):
+        np.random.seed(seed)
+        assert_step_matches(pipe, reference, rows(4, 5), torch.ones(4))
 
 
 def some_columns():
@@ -105,5 +115,5 @@ NOT_REPEATED = {
 @pytest.mark.parametrize("name", cases(NOT_REPEATED, ["a generator"]))
 def test_a_call_that_the_driver_cannot_repeat_is_refused(name):
     model = augmented(NOT_REPEATED[name], generator=np.random.default_rng(0))
-    with pytest.raises(pipecompile.CaptureError, match=r"random|generator|reads a value"):
+    with pytest.raises(pipecompile.CaptureError, match=r"(random|reads a value).*, at .*test_drawn_arrays.py:\d+"):
         pipecompile.compile(model, 2).step(rows(4, 5), torch.ones(4))

@@ -18,8 +18,6 @@ from tests.support.inductor import run_graphs_uncompiled
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import cases
 
-pytestmark = pytest.mark.models
-
 
 def layer():
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
@@ -79,6 +77,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", cases(SPELLINGS, ["a tensor", "item", "imported", "numpy"]))
 def test_each_spelling_gives_eagers_decisions(name):
     assert len(assert_gated(stack(dropping(SPELLINGS[name])))) > 2
@@ -171,6 +170,7 @@ FORMS = {
 }
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", cases(FORMS, ["two streams", "one layer many times", "a decoder", "buffers"]))
 def test_each_form_gives_eagers_results(name):
     assert_gated(FORMS[name](), steps=8)
@@ -201,6 +201,7 @@ def seed_that_drops(*wanted):
     raise AssertionError
 
 
+@pytest.mark.models
 def test_nothing_leaks_from_a_dropped_layer():
     def run(layer, h):
         out = net_of_all.b(layer(h) * h)
@@ -287,7 +288,15 @@ def hooks_its_input(layer, h):
     return layer(h)
 
 
+def rewinds(net, h):
+    for layer in net.layers:
+        with torch.random.fork_rng([]):
+            h = layer(h) if coin() else h
+    return h
+
+
 NOT_A_SKIP = {
+    "a rewound generator": (rewinds, "reads a value"),
     "two sides": (lambda net, h: net.layers[0](h) if coin() else net.layers[1](h), "does more than skip"),
     "two sides in Python": (lambda net, h: h.sin() if random.random() < 0.5 else h.cos(), "does more than skip"),
     "another shape": (lambda net, h: h if coin() else h.repeat(2, 1), "same shape"),
@@ -338,6 +347,7 @@ def test_the_trials_show_every_two_branches_in_all_combinations(branches):
         assert len({(first in pattern, second in pattern) for pattern in patterns}) == 4
 
 
+@pytest.mark.slow
 def test_a_deep_model_is_traced_once():
     assert len(assert_gated(stack(dropping(lambda: torch.rand([]) < 0.2), depth=24), steps=10, gpus=4)) == 10
 
