@@ -226,7 +226,7 @@ class Tracer:
                         self._calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self._record_outputs(result)
                         self._record_updates(fakes, contents())
-                        draws.end_forward(self.outputs, self.eager.calls)
+                        draws.end_forward(self.outputs, self.eager.calls, self._snapshot)
                     if self._training and not draws.is_trial:
                         writes = BackwardWrites(recorder, self._modules, fakes, contents)
                         self._run_backward(result[0], fakes, writes, draws)

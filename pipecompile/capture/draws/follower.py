@@ -29,7 +29,7 @@ from pipecompile.capture.draws.interception import (
     is_uniform,
     steers_generator,
 )
-from pipecompile.capture.draws.numbering import Branch, ForwardPass
+from pipecompile.capture.draws.numbering import Branch, ForwardPass, numbers_changed
 from pipecompile.capture.draws.prologue import Prologue
 from pipecompile.capture.draws.skips import find_skips
 from pipecompile.capture.draws.stand_in import Draw, DrawnStandIn, stand_in_for
@@ -37,6 +37,7 @@ from pipecompile.capture.draws.trials import NotSkippableError, Script, final_sc
 from pipecompile.capture.fake_tensors import FakeTensors
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.origins import model_site, was_raised_under
+from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import DrawAnotherWay, GlobalName, RetryState, Site, UntraceableError
 from pipecompile.capture.values import FORCED_OPERATORS, Values
@@ -116,6 +117,7 @@ class Draws(TorchFunctionMode):
     def following(self, model: torch.nn.Module) -> Iterator[None]:
         """For both passes. The function mode is for the forward pass alone."""
         functions = [*drawing_functions(model), *self._retry.host_functions]
+        generators = Snapshot(global_random_state())
         try:
             with intercepting(functions, self._call_on_host), intercepting([_FROM_NUMPY], self._from_numpy):
                 yield
@@ -128,11 +130,13 @@ class Draws(TorchFunctionMode):
             raise DrawAnotherWay
         if self._frozen is not None and not self._is_steered:
             raise self._frozen
+        if self._sites and generators.change():  # by a function that was not intercepted
+            self._draw_another_way(self._sites.pop(), None)
         if self._gates is not None:
             self._gates.finish()
         self._check_moved()
 
-    def end_forward(self, outputs: Hashable, eager: Mapping[str, EagerCall]) -> None:
+    def end_forward(self, outputs: Hashable, eager: Mapping[str, EagerCall], before: Snapshot) -> None:
         """In the final pass this compares the trials with it, and adds the gates."""
         if not self._branches:
             return
@@ -149,6 +153,7 @@ class Draws(TorchFunctionMode):
             branches=list(self._branches.values()),
             arrays=list(self._arrays),
             outputs=outputs,
+            state=tracing.for_real(lambda: numbers_changed(before)),
             assumptions=assumptions,
             hooks=self._hooks,
             held=frozenset(self._edges),

@@ -16,7 +16,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from pipecompile.capture.answers import LARGEST_INPUT
+from pipecompile.capture.python_state import PLAIN, Snapshot
 from pipecompile.capture.retry_state import Site
+from pipecompile.compat import tracing
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import Origin, body, ctx_key, ctx_op, info, is_eager
@@ -48,6 +50,8 @@ class ForwardPass:
     """The prologue's nodes that give the graph's other drawn inputs."""
     outputs: Hashable
     """All but their tensors."""
+    state: Mapping[str, str]
+    """What `numbers_changed` gave at its end."""
     assumptions: Sequence[Graph]
     """How the values that Python read are computed."""
     hooks: Sequence[tuple[Hashable, Node]]
@@ -119,6 +123,20 @@ class Numbering:
     def of_results(self, forward: ForwardPass, graphs: Iterable[Graph]) -> set[int]:
         """Those of the graphs' last nodes."""
         return {self.of(forward, body(graph), {})[body(graph)[-1]] for graph in graphs}
+
+
+def numbers_changed(before: Snapshot) -> dict[str, str]:
+    """The flags and numbers that a pass has left in Python's state, by their paths.
+
+    One that was stored together with a tensor is taken for a cache's key, which any later step may as well fill.
+    """
+    values = {place: place.get() for place in before.changed_places()}
+    caches = {place.owner for place, value in values.items() if isinstance(value, Tensor)}
+    return {
+        place.path: repr(value)
+        for place, value in values.items()
+        if isinstance(value, (*PLAIN, *tracing.SYMBOLIC)) and (place.owner not in caches or isinstance(value, bool))
+    }
 
 
 def reads(node: Node) -> list[Node]:

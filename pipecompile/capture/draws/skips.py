@@ -32,9 +32,11 @@ def find_skips(full: ForwardPass, trials: Sequence[ForwardPass]) -> list[Skip]:
     comparison = _Comparison(full)
     for trial in trials:
         check_same_branches(full, trial)
+        skipped = full.branches[min(comparison.skipped_in(trial), default=0)]
         if trial.outputs != full.outputs:
-            skipped = full.branches[comparison.skipped_in(trial)[0]]
             raise NotSkippableError(skipped, "which outputs the model returns depends on it")
+        if differing := trial.state.items() ^ full.state.items():
+            raise NotSkippableError(skipped, f"the value of {min(differing)[0]} depends on it")
     for trial in trials[:2]:  # no two neighbours are skipped there
         comparison.learn(trial)
     for skip in comparison.skips:

@@ -141,6 +141,12 @@ def counting(layer, h):
     return layer(h)
 
 
+def caching(layer, h):
+    if getattr(layer, "width", None) != h.shape[1]:
+        layer.width, layer.table = h.shape[1], torch.arange(h.shape[1], device=h.device).sin()
+    return layer(h + layer.table.to(h.device))
+
+
 def with_buffers():
     made = layer()
     made.register_buffer("calls", torch.zeros((), dtype=torch.long))
@@ -166,6 +172,8 @@ FORMS = {
     "buffers": lambda: stack(dropping(coin, counting), with_buffers),
     "shared buffers": lambda: stack(dropping(coin, counting), shared(with_buffers())),
     "checkpoints": lambda: stack(dropping(coin, lambda layer, h: checkpoint(layer, h, use_reentrant=False))),
+    "a cache in each layer": lambda: stack(dropping(coin, caching)),
+    "a cache that the first layer fills": lambda: stack(dropping(coin, caching), shared(layer())),
     "no parameters": lambda: stack(dropping(coin, lambda layer, h: -h)),
 }
 
@@ -295,7 +303,15 @@ def rewinds(net, h):
     return h
 
 
+def remembers_a_drop(net, h):
+    if coin():
+        net.has_dropped = True
+        return h
+    return net.layers[0](h) * (2 if hasattr(net, "has_dropped") else 1)
+
+
 NOT_A_SKIP = {
+    "Python state": (remembers_a_drop, "model.has_dropped depends on it"),
     "a rewound generator": (rewinds, "reads a value"),
     "two sides": (lambda net, h: net.layers[0](h) if coin() else net.layers[1](h), "does more than skip"),
     "two sides in Python": (lambda net, h: h.sin() if random.random() < 0.5 else h.cos(), "does more than skip"),
