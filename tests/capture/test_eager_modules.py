@@ -13,6 +13,7 @@ import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
 from tests.support.custom_gradients import experts
 from tests.support.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
+from tests.support.eager_modules import gets_whole_batch
 from tests.support.models import WIDTH, Net, around, halve, rows
 from tests.support.sweeps import cases
 
@@ -90,7 +91,7 @@ def test_a_branch_that_goes_both_ways_leaves_the_other_without_a_gradient():
         inner=Net(lambda net, h: net.a(h) if h.mean() > 0 else net.b(h)),
     )
     pipe, reference = compile_with_reference(model, 2, microbatches=3, recompute=True, offload=True)
-    with pytest.warns(PipeCompileWarning, match=r"inner runs eagerly.*test_eager_modules.py:\d+.*one micro") as caught:
+    with pytest.warns(PipeCompileWarning, match=r"inner runs eagerly.*test_eager_modules.py:\d+.*exact, but") as caught:
         for shift in (5, -5):
             assert_step_matches(pipe, reference, rows() + shift)
             pipe.zero_grad()
@@ -103,7 +104,7 @@ def test_a_branch_that_goes_both_ways_leaves_the_other_without_a_gradient():
     [lambda net, h: h / h.max().item(), pytest.param(lambda net, h: h * h[h > 0].mean(), marks=pytest.mark.slow)],
 )
 def test_by_default_a_module_that_mixes_rows_sees_the_whole_batch(body):
-    with pytest.warns(PipeCompileWarning, match="may mix the rows.*one micro-batch"):
+    with pytest.warns(PipeCompileWarning, match="may mix the rows.*exact, but"):
         assert_step_matches(*compile_with_reference(inside(body), 3), rows())
 
 
@@ -309,7 +310,7 @@ def test_a_module_is_probed_under_the_autocast_of_its_device(last, device):
 def test_autocast_does_not_hide_rows_that_mix_slightly():
     model = inside(lambda net, h: net.b(h).float() * net.a.bias[0].item() + h.float().mean(0) / 1000)
     with pytest.warns(PipeCompileWarning, match="may mix the rows"):
-        assert pipecompile.compile(model, 2, autocast=torch.bfloat16, example_inputs=rows()).plan.microbatches == 1
+        assert gets_whole_batch(pipecompile.compile(model, 2, autocast=torch.bfloat16, example_inputs=rows()))
 
 
 @pytest.mark.cuda_trace

@@ -9,6 +9,7 @@ import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
 from tests.support.custom_gradients import Round, experts, hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
+from tests.support.eager_modules import gets_whole_batch
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.sweeps import cases
 
@@ -35,7 +36,7 @@ MIXING = {
 def test_mixing_that_is_easy_to_miss(name):
     model = inside(MIXING[name], gate=nn.Parameter(torch.zeros(())))
     with pytest.warns(PipeCompileWarning, match="may mix the rows"):
-        assert pipecompile.compile(model, 2, example_inputs=rows()).plan.microbatches == 1
+        assert gets_whole_batch(pipecompile.compile(model, 2, example_inputs=rows()))
 
 
 @pytest.mark.slow
@@ -152,7 +153,7 @@ def test_a_module_is_probed_under_the_scripts_settings_and_they_are_kept(mixing,
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     pipe = pipecompile.compile(inside(body), 2, example_inputs=rows())
-    assert (pipe.plan.microbatches == 1) == mixing
+    assert gets_whole_batch(pipe) == mixing
     assert torch.backends.cudnn.allow_tf32
 
 
