@@ -11,11 +11,12 @@
         observer.py    sees which Python runs, and what it reads from outside
       checks.py        what is refused, before and after
 
-Three things step in while the model runs:
+Four things step in while the model runs:
 
     attention.py       calls attention anew with a better kernel (`attention_patterns.py`, `masks.py`, `mask_bounds.py`)
     eager.py           records a module that cannot be traced as one node; `probing/` runs it to learn its shapes
     substitutes.py     replaces the few PyTorch functions whose own kernels cannot be traced
+    placeholders.py    finds which rows own which images (`masked_writes.py`; `vision_towers.py` for transformers)
 
 Before each step, `Trace.mismatch` checks that the graph still holds: its guards on sizes, its conditions (cached by
 `answers.py`), and the Python state that the model can reach (`python_state.py`, which `libraries.py` keeps to the

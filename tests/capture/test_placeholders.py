@@ -141,6 +141,23 @@ def test_the_plan_covers_the_fullest_microbatch():
     assert dict(pipe.plan.binding.sizes)[selection_symbol(0).name] == 3
 
 
+def test_a_table_of_the_whole_batchs_images_is_shared_out_with_them():
+    def with_numbers(features):
+        return features * torch.arange(features.shape[0]).flip(0)[:, None, None]
+
+    pipe, reference = pipelined(Model(after_tower=with_numbers))
+    assert_pipelines(pipe, reference, batch([0, 2, 0, 1]), batch([1, 1, 0, 3]))
+    assert pipe._compiler.traces == 1
+
+
+def test_a_mask_may_be_built_under_vmap():
+    def merge(h, mask, features):
+        sees = torch.vmap(lambda row: row.new_ones(()) & (row[:, None] == row))(mask)
+        return sees.float() @ scatter(h, mask, features)
+
+    assert_pipelines(*pipelined(Model(merge)), batch([0, 2, 0, 1]))
+
+
 def reverse(features):
     return features.flip(0)
 

@@ -53,6 +53,16 @@ def gemma3():
     return model
 
 
+def idefics3():
+    config = transformers.Idefics3Config(
+        text_config={**TEXT, "model_type": "llama", "pad_token_id": 0},
+        vision_config={**SQUARE_TOWER, "image_size": 8},
+        image_token_id=IMAGE,
+        pad_token_id=0,
+    )
+    return transformers.Idefics3ForConditionalGeneration(config)
+
+
 def qwen(family, **options):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
     config = getattr(transformers, f"{family}Config")(
@@ -80,6 +90,14 @@ def square_batch(images, side=4, length=14):
 def gemma3_batch(images):
     batch = square_batch(images, side=8)
     return batch | {"token_type_ids": (batch["input_ids"] == IMAGE).long()}
+
+
+def padded_batch(images):
+    """Every row has two images, of which the black ones do not count."""
+    is_real = torch.arange(2) < torch.tensor(images)[:, None]
+    return square_batch(images) | {
+        "pixel_values": torch.randn(len(images), 2, 3, 8, 8) * is_real[..., None, None, None]
+    }
 
 
 def with_videos(batch, rows):
