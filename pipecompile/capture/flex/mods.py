@@ -14,7 +14,11 @@ from pipecompile.capture.fake_tensors import FakeTensors
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.flex import Mod, is_batched, outside_vmap, vmap_unexpanded
 
-_FILLS = {Tensor.new_ones: torch.ones, Tensor.new_zeros: torch.zeros, Tensor.new_full: torch.full}
+_FILLS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.new_ones: torch.ones,
+    Tensor.new_zeros: torch.zeros,
+    Tensor.new_full: torch.full,
+}
 
 
 def apply_mod(mod: Mod, indices: Sequence[Tensor], fakes: FakeTensors, scores: Tensor | None = None) -> Tensor:
