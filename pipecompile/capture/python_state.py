@@ -420,6 +420,8 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
     """Whether a value is as it was. `loosely`, any two tensors are the same, and so are objects that hold the same."""
     if new is old or (loosely and isinstance(new, Tensor) and isinstance(old, Tensor)):
         return True
+    if loosely and type(new) is int and isinstance(old, SYMBOLIC):  # the model has fixed that size since
+        return repr(new) == repr(old)
     if type(new) is not type(old):
         return False
     if isinstance(new, PLAIN):

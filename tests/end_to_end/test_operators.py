@@ -83,6 +83,16 @@ def test_a_margin_loss():
     assert_pipelined(model, rows(7), torch.randint(WIDTH, (7,)))
 
 
+def test_a_length_that_is_stored_and_then_fixed():
+    """As in Funnel. The attribute holds a symbol after the first call, and an int after the second."""
+
+    def body(net, x):
+        net.length = x.shape[1]
+        return (net.chain(x) * torch.tensor(list(range(net.length)))[:, None]).square().mean()
+
+    assert_pipelined(Net(body), rows(7, 5))
+
+
 LINEAR_HEADS = dict(linear_num_key_heads=2, linear_num_value_heads=2, linear_key_head_dim=8, linear_value_head_dim=8)
 LATENT = dict(q_lora_rank=16, kv_lora_rank=16, qk_rope_head_dim=4, qk_nope_head_dim=4, v_head_dim=8)
 INDEXER = dict(index_topk=4, index_head_dim=8, index_n_heads=2)
