@@ -132,7 +132,7 @@ class BatchPlacements:
         if placement is not None:
             return placement
         if node in self._urgent or is_eager(node) or is_getitem(node) or not all(map(can_merge, given.values())):
-            raise CrossSampleError(f"{_description(node)} may mix the rows of the batch")
+            raise CrossSampleError(f"{_description(node, self._joint)} may mix the rows of the batch")
         return OnlyIn.EPILOGUE
 
     def _place_ctx(self, node: Node) -> BatchPlacement | None:
@@ -346,10 +346,10 @@ def _laid_out_like(layout: Shard, dim: int) -> Shard:
     return Shard(dim, layout.outer, sorted_by=layout.sorted_by)
 
 
-def _description(node: Node) -> str:
+def _description(node: Node, joint: Joint) -> str:
     maker = operands(node)[0] if is_getitem(node) else node
     if is_eager(maker):
-        return f"{ctx_key(maker)}, which runs eagerly,"
+        return f"{ctx_key(maker)}, which runs eagerly as {joint.eager[ctx_key(maker)].cause},"
     what = f"the update of {ctx_key(node)}" if ctx_op(node) is Op.UPDATE else op_name(node)
     return f"{what} at {info(node).origin}"
 

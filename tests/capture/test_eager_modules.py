@@ -91,7 +91,7 @@ def test_a_branch_that_goes_both_ways_leaves_the_other_without_a_gradient():
         inner=Net(lambda net, h: net.a(h) if h.mean() > 0 else net.b(h)),
     )
     pipe, reference = compile_with_reference(model, 2, microbatches=3, recompute=True, offload=True)
-    with pytest.warns(PipeCompileWarning, match=r"inner runs eagerly.*test_eager_modules.py:\d+.*exact, but") as caught:
+    with pytest.warns(PipeCompileWarning, match=r"inner, which runs .*test_eager_modules.py:\d+.*exact") as caught:
         for shift in (5, -5):
             assert_step_matches(pipe, reference, rows() + shift)
             pipe.zero_grad()
