@@ -24,7 +24,7 @@ from pipecompile.capture.probing.probe import ProbeResult
 from pipecompile.capture.probing.prober import Prober
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
-from pipecompile.capture.retry_state import CannotRunEagerlyError, RetryState
+from pipecompile.capture.retry_state import CannotRunEagerlyError, ProbeError, RetryState
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
 from pipecompile.compat.modules import reduce_parametrized
@@ -136,11 +136,16 @@ class EagerModules:
         self, name: str, fakes: FakeTensors, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[EagerCall, list[Any], ProbeResult]:
         module = self._modules[name]
-        call, operands = self._describe(name, fakes, (module, args, kwargs), stripped=())
+        stripped = _computed_earlier(module)
+        call, operands = self._describe(name, fakes, (module, args, kwargs), stripped)
         given, _ = take_apart((args, kwargs))
-        probed = self._prober.result(call, operands, module, given)
+        try:
+            probed = self._prober.result(call, operands, module, given)
+        except ProbeError:
+            self._describe(name, fakes, (module, args, kwargs), stripped=())  # raises if the module lacked one of those
+            raise
         if probed.effects.attributes:  # on a rank it must do without what an earlier call has left there
-            stripped = {(id(module.get_submodule(path)), attribute) for path, attribute in probed.effects.attributes}
+            stripped |= {(id(module.get_submodule(path)), attribute) for path, attribute in probed.effects.attributes}
             call, operands = self._describe(name, fakes, (module, args, kwargs), stripped)
             probed = self._prober.result(call, operands, module, given, lacks_attributes=True)
         return call, operands, probed
@@ -194,6 +199,16 @@ class EagerModules:
         """The `forward` that the user had set on this instance, if any, as an entry for its `__dict__`."""
         own = self._own_forwards.get(id(module))
         return {} if own is None else {"forward": own}
+
+
+def _computed_earlier(module: nn.Module) -> set[tuple[int, str]]:
+    """The attributes that were computed from parameters before the trace, as the weight of a pruned layer is."""
+    found = set()
+    for owner in module.modules():
+        for name, value in vars(owner).items():
+            if isinstance(value, Tensor) and not tracing.is_wrapped(value) and value.grad_fn is not None:
+                found.add((id(owner), name))
+    return found
 
 
 def _requires_grad(operand: Any) -> bool:

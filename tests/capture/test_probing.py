@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import pipecompile
 from pipecompile import CaptureError, PipeCompileWarning, RankError
@@ -100,10 +101,12 @@ def test_a_detached_result_leaves_earlier_layers_without_a_gradient():
     assert "a.weight" not in check(inside(lambda net, h: h.detach()), rows()).gradients()
 
 
-def test_parametrized_layers_and_a_last_batch_of_one_row():
+def test_parametrized_and_pruned_layers_and_a_last_batch_of_one_row():
     model = inside(experts)
     nn.utils.parametrizations.weight_norm(model.inner.b)
     pipe, reference = compile_with_reference(model, 2, microbatches=3)
+    for net in (model, reference):
+        prune.l1_unstructured(net.inner.c, "weight", 0.3)
     for count in (7, 1):
         assert_step_matches(pipe, reference, rows(count))
         pipe.zero_grad()
