@@ -28,7 +28,7 @@ def compute_the_same(first: Trace, second: Trace, read: Reader, sizes: Sizes) ->
     """Neither may have been through a pass."""
     numbers: dict[Hashable, int] = {}
     ours, theirs = (_Numbered(trace, sizes, numbers) for trace in (first, second))
-    if ours.results != theirs.results or ours.steps != theirs.steps:
+    if ours.results != theirs.results or ours.steps != theirs.steps or _draws(first) != _draws(second):
         return False
     pairs = {(ours.numbers[a], theirs.numbers[b]): (a, b) for a, b in zip(ours.tables, theirs.tables, strict=True)}
     for (one, other), (a, b) in pairs.items():
@@ -72,6 +72,17 @@ class _Numbered:
             return f"table {tables.index(argument)}" if argument in tables else f"node {self.numbers.get(argument)}"
 
         return repr(map_aggregate((node.args, node.kwargs), plain))
+
+
+def _draws(trace: Trace) -> list[Hashable]:
+    """The steps of its prologue, which hold the probabilities."""
+    steps: list[Hashable] = []
+    for node in body(trace.prologue.graph) if trace.prologue else ():
+        if ctx_op(node) is Op.CONSTANT:
+            steps.append(repr(trace.constants[ctx_key(node)].tolist()))
+        else:
+            steps.append((node.target, repr((node.args, node.kwargs))))
+    return steps
 
 
 def _value(node: Node, trace: Trace, read: Reader, sizes: Sizes) -> Tensor:

@@ -27,19 +27,19 @@ from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import amend, body, ctx_key, ctx_op, info, operands, tensor_type
 
-Edge = tuple[Any, int]
+GradientEdge = tuple[Any, int]
 """Where a tensor's gradient goes: an autograd node and the index of its result, or a leaf's id and 0."""
 _LOSES_GRADIENT = "the gradient of what it hands on does not pass through the skipped operators"
 
 
-def edge_of(tensor: Tensor) -> Edge | None:
+def edge_of(tensor: Tensor) -> GradientEdge | None:
     if not tensor.requires_grad:
         return None
     return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
-def _edges_from(function: Any) -> list[Edge | None]:
-    edges: list[Edge | None] = []
+def _edges_from(function: Any) -> list[GradientEdge | None]:
+    edges: list[GradientEdge | None] = []
     for following, index in getattr(function, "next_functions", ()):
         if hasattr(following, "variable"):
             edges.append((id(following.variable), 0))
@@ -51,12 +51,12 @@ def _edges_from(function: Any) -> list[Edge | None]:
 class Gates:
     """Is made between the forward and the backward pass, and finished after both."""
 
-    def __init__(self, recorder: Recorder, skips: Sequence[Skip], edges: Mapping[Node, Edge | None]) -> None:
+    def __init__(self, recorder: Recorder, skips: Sequence[Skip], edges: Mapping[Node, GradientEdge | None]) -> None:
         """`edges` has the values that the model has been seen to hold."""
         self._recorder, self._skips, self._edges = recorder, skips, edges
         self.paths: GradientPaths | None = None
         self._choices: dict[Node, Node] = {}
-        self._arrived: dict[Edge, Tensor | None] = {}
+        self._arrived: dict[GradientEdge, Tensor | None] = {}
         """The gradients of the layers' results."""
         for skip in skips:
             gate = self._tensor(skip.branch.gate)
@@ -70,7 +70,7 @@ class Gates:
 
     def gate_gradients(self, loss: Tensor, weights: Mapping[int, str]) -> None:
         """`weights` names the leaves by their ids."""
-        detours: dict[Edge, tuple[Skip, Edge | None]] = {}
+        detours: dict[GradientEdge, tuple[Skip, GradientEdge | None]] = {}
         for skip in self._skips:
             for result, earlier in skip.handed_on.items():
                 edge, detour = self._edge(skip, result), self._edge(skip, earlier)
@@ -116,11 +116,11 @@ class Gates:
                 update.replace_input_with(value, self._record_after(value, choose))
 
     def _gate_region(
-        self, skip: Skip, graph: _AutogradGraph, region: set[int], detours: Mapping[Edge, Edge | None]
+        self, skip: Skip, graph: _AutogradGraph, region: set[int], detours: Mapping[GradientEdge, GradientEdge | None]
     ) -> None:
         """The region is what no gradient reaches while the gate is closed. One edge out of it takes each detour."""
         exits = graph.exits(region)
-        carried: dict[tuple[Any, int], list[Edge]] = {}
+        carried: dict[tuple[Any, int], list[GradientEdge]] = {}
         for edge, detour in detours.items():
             function = edge[0]
             if graph.vertices[function] not in region:
@@ -135,11 +135,11 @@ class Gates:
         for function, index in exits:
             function.register_hook(partial(self._gate_gradient, skip, index, carried.get((function, index), [])))
 
-    def _note_gradient(self, edge: Edge, gradients: Sequence[Tensor | None]) -> None:
+    def _note_gradient(self, edge: GradientEdge, gradients: Sequence[Tensor | None]) -> None:
         self._arrived[edge] = gradients[edge[1]]
 
     def _gate_gradient(
-        self, skip: Skip, index: int, carried: Sequence[Edge], gradients: Sequence[Tensor | None], _: Any
+        self, skip: Skip, index: int, carried: Sequence[GradientEdge], gradients: Sequence[Tensor | None], _: Any
     ) -> tuple[Tensor | None, ...] | None:
         gradient = gradients[index]
         terms = [term for edge in carried if (term := self._arrived[edge]) is not None]
@@ -157,7 +157,7 @@ class Gates:
             amend(node, by_autograd=True)
         return *gradients[:index], result, *gradients[index + 1 :]
 
-    def _edge(self, skip: Skip, value: Node) -> Edge | None:
+    def _edge(self, skip: Skip, value: Node) -> GradientEdge | None:
         dtype = tensor_type(value).dtype
         if value in self._edges or ctx_op(value) is Op.BUFFER or not (dtype.is_floating_point or dtype.is_complex):
             return self._edges.get(value)
@@ -189,7 +189,7 @@ class _AutogradGraph:
     """Numbers autograd's nodes and the leaves, with one more vertex on each edge that has a detour."""
 
     def __init__(
-        self, loss: Tensor, detours: Mapping[Edge, tuple[Skip, Edge | None]], weights: Mapping[int, str]
+        self, loss: Tensor, detours: Mapping[GradientEdge, tuple[Skip, GradientEdge | None]], weights: Mapping[int, str]
     ) -> None:
         self._detours = detours
         self.vertices: dict[Any, int] = {}
@@ -206,10 +206,10 @@ class _AutogradGraph:
         names = {self.vertices[leaf]: name for leaf, name in weights.items() if leaf in self.vertices}
         self.paths = GradientPaths(successors, forks, names)
 
-    def has(self, edge: Edge) -> bool:
+    def has(self, edge: GradientEdge) -> bool:
         return edge in self.vertices
 
-    def exits(self, region: set[int]) -> dict[tuple[Any, int], Edge]:
+    def exits(self, region: set[int]) -> dict[tuple[Any, int], GradientEdge]:
         """The edges that leave it, by the autograd node that they come from and their index there."""
         exits = {}
         for vertex in sorted(region):
@@ -228,7 +228,7 @@ class _AutogradGraph:
                 pending += self.paths.successors[vertex]
         return found
 
-    def _vertex(self, edge: Edge | None) -> int:
+    def _vertex(self, edge: GradientEdge | None) -> int:
         assert edge is not None
         return self._number(edge if edge in self._detours else edge[0])
 

@@ -1,5 +1,6 @@
 """Branches on random numbers: one trace for all outcomes, with eager's results for each."""
 
+import contextlib
 import random
 from itertools import permutations
 from random import random as imported_random
@@ -252,6 +253,17 @@ def test_a_forward_call_drops_layers_too_and_profiling_draws_nothing():
         found = pipe(x)
         seed_all(seed)
         torch.testing.assert_close(found, model(x))
+
+
+@pytest.mark.slow
+def test_a_rate_that_the_model_sets_for_its_next_call():
+    def middle(net, h):
+        rate, net.rate = net.rate, 0.9
+        return dropping(lambda: torch.rand([]) < rate)(net, h)
+
+    pipe, reference = pipeline(stack(middle, rate=0.1))
+    with contextlib.suppress(pipecompile.CaptureError):
+        assert_seeded_steps_match(pipe, reference, rows())
 
 
 def never_twice(net, h):
