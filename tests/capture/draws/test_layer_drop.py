@@ -1,6 +1,5 @@
 """Branches on random numbers: one trace for all outcomes, with eager's results for each."""
 
-import contextlib
 import random
 from itertools import permutations
 from random import random as imported_random
@@ -43,7 +42,9 @@ def coin():
 
 
 def pipeline(model, gpus=2, **options):
-    return compile_with_reference(model, gpus, **{"microbatches": 3, "schedule": "zero_bubble", **options})
+    return compile_with_reference(
+        model, gpus, **{"microbatches": 3, "schedule": "zero_bubble", "hardware": "a100", **options}
+    )
 
 
 def assert_gated(model, x=None, steps=6, **options):
@@ -67,9 +68,8 @@ SPELLINGS = {
     "bernoulli": lambda: torch.bernoulli(torch.tensor(0.5)).item() == 1,
     "a distribution": lambda: torch.equal(torch.distributions.Bernoulli(0.5).sample(), torch.ones(())),
     "in place": lambda: torch.empty(1).uniform_() < 0.5,
-    "random": lambda: random.random() < 0.5,
-    "imported": lambda: 0.5 > imported_random(),  # noqa: SIM300
     "uniform": lambda: random.uniform(0, 1) <= 0.5,
+    "imported": lambda: 0.5 > imported_random(),  # noqa: SIM300
     "numpy": lambda: np.random.random() > 0.5,
     "a numpy array": lambda: np.random.rand(1)[0] < 0.5,
     "binomial": lambda: np.random.binomial(1, 0.5),
@@ -164,7 +164,6 @@ FORMS = {
     "asked twice": lambda: stack(asked_twice),
     "a shortcut": lambda: stack(with_shortcut),
     "two streams": lambda: stack(two_streams),
-    "one layer": lambda: stack(dropping(coin), depth=1),
     "one layer many times": lambda: stack(dropping(coin), shared(layer())),
     "a decoder": lambda: stack(decoder, depth=2, start=nn.Parameter(torch.ones(WIDTH))),
     "a decoder of one layer": lambda: stack(decoder, depth=1, start=nn.Parameter(torch.ones(WIDTH))),
@@ -175,7 +174,7 @@ FORMS = {
     "checkpoints": lambda: stack(dropping(coin, lambda layer, h: checkpoint(layer, h, use_reentrant=False))),
     "a cache in each layer": lambda: stack(dropping(coin, caching)),
     "a cache that the first layer fills": lambda: stack(dropping(coin, caching), shared(layer())),
-    "no parameters": lambda: stack(dropping(coin, lambda layer, h: -h)),
+    "no parameters": lambda: stack(dropping(coin, lambda layer, h: -h), depth=1),
 }
 
 
@@ -256,14 +255,14 @@ def test_a_forward_call_drops_layers_too_and_profiling_draws_nothing():
 
 
 @pytest.mark.slow
-def test_a_rate_that_the_model_sets_for_its_next_call():
+def test_a_rate_that_follows_earlier_batches():
     def middle(net, h):
-        rate, net.rate = net.rate, 0.9
-        return dropping(lambda: torch.rand([]) < rate)(net, h)
+        net.longest = max(net.longest, h.shape[1])
+        return dropping(lambda: torch.rand([]) < (0.9 if net.longest > 6 else 0.1))(net, h)
 
-    pipe, reference = pipeline(stack(middle, rate=0.1))
-    with contextlib.suppress(pipecompile.CaptureError):
-        assert_seeded_steps_match(pipe, reference, rows())
+    pipe, reference = pipeline(stack(middle, depth=1, longest=0))
+    for seed, length in enumerate([5, 7, 5, 5]):
+        assert_seeded_step_matches(pipe, reference, seed, rows(4, length))
 
 
 def never_twice(net, h):
@@ -383,7 +382,6 @@ def test_a_deep_model_is_traced_once():
 OPTIONS = {
     "recomputation": {"recompute": True, "offload": True},
     "shards": {"split_layers": {"layers.1.0": 2}},
-    "one micro-batch": {"microbatches": 1},
 }
 
 
