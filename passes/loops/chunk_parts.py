@@ -154,6 +154,9 @@ class ChunkParts:
             return None
         results = result_types(node)
         dims = [dim for result in results for dim in self._axis.dims(result)]
+        numbers = [value for name, value in arguments(node).items() if not dims or name not in SHAPE_ARGUMENTS]
+        if self._has_size(numbers) and op_name(node) != "arange":
+            return None
         is_last = self._last in chunks or any(self.wholes.is_last(result.shape) for result in results)
         if is_last:
             placement: Shard | Partial | None = Shard(dims[0]) if dims else PARTIAL
@@ -167,9 +170,6 @@ class ChunkParts:
 
     def _placement(self, node: Node, sharded: Mapping[Node, Shard], dims: list[int]) -> Shard | Partial | None:
         """As in `batch_axis.py`, PyTorch's derivatives are trusted, since their forward operators must pass too."""
-        numbers = [value for name, value in arguments(node).items() if not dims or name not in SHAPE_ARGUMENTS]
-        if self._has_size(numbers) and op_name(node) != "arange":
-            return None
         if is_getitem(node) and not dims:
             return PARTIAL if op_name(operands(node)[0]).endswith(("backward", "loss_forward")) else None
         placement = result_placement(node, sharded, self._axis)

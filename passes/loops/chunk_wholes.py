@@ -22,6 +22,7 @@ class Wholes:
     def __init__(self, chunking: Chunking) -> None:
         self._chunking = chunking
         self._built: dict[Hashable, Node] = {}
+        self._noted: dict[Hashable, Node] = {}
         self._first: dict[Node, Node] = {}
         """For a node with nothing of a chunk, such as each round's `weight.t()`, the first that computes the same."""
 
@@ -32,7 +33,7 @@ class Wholes:
         args: Any = map_aggregate(node.args, self.first)
         if op_name(node) == "select" and tensor_type(operands(node)[0]).strides[args[1]] == 0:
             args = args[:2]  # the gradient of a summed stack has the same entry for each part
-        self._first[node] = self._built.setdefault(
+        self._first[node] = self._noted.setdefault(
             _key(node, node.target, args, map_aggregate(node.kwargs, self.first)), node
         )
 
@@ -51,7 +52,7 @@ class Wholes:
                 return given.get(argument) or self.first(argument)
             return self._size(argument, is_last)
 
-        args, kwargs = map_aggregate((node.args, node.kwargs), whole)  # type: ignore[misc, str-unpack]
+        args, kwargs = map_aggregate((node.args, node.kwargs), whole)
         return self.call(node, node.target, args, self._type(info(node).type, is_last), **kwargs)
 
     def call(self, anchor: Node, target: Any, args: Any, result: ValueType, /, **kwargs: Any) -> Node:
@@ -90,5 +91,5 @@ def _key(anchor: Node, target: Any, args: Any, kwargs: Mapping[str, Any]) -> Has
     return info(anchor).phase, target, _hashable(args), _hashable(sorted(kwargs.items()))
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> tuple[Any, ...]:
     return tuple(map(_hashable, value)) if isinstance(value, (tuple, list)) else (type(value), value)

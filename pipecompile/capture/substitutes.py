@@ -43,7 +43,7 @@ def _tensor_of_size(data: Any, dtype: torch.dtype | None = None, device: Any = N
     """`torch.tensor(x.size(0))` would fix that size."""
     if not isinstance(data, torch.SymInt) or others:
         return NotImplemented
-    return torch.full((), data, dtype=dtype or torch.int64, device=device)
+    return torch.full((), data, dtype=dtype or torch.int64, device=device)  # type: ignore[call-overload]
 
 
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, out: Tensor | None = None) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -19,7 +20,7 @@ from pipecompile.capture.conditions import Condition, depends_on
 from pipecompile.capture.loops.chunker import Chunker, Loop
 from pipecompile.capture.loops.rounds import LazySequence, Rounds, calling_frame
 from pipecompile.capture.loops.slices import Slices
-from pipecompile.capture.python_sizes.patching import callable_as, knows_symbols, patched
+from pipecompile.capture.python_sizes.patching import callable_as, model_frame, patched
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
@@ -50,6 +51,7 @@ class Loops(TorchFunctionMode):
         self._chunker = Chunker(recorder)
         self._slices = Slices(recorder.shapes, self._chunker)
         self._rounds = Rounds(recorder, modes or {}, self._slices.positions)
+        self._thread = threading.get_ident()
         self._latest: set[Line] = set()
         """The line of the latest loop, which is blamed for whatever then fails."""
 
@@ -102,7 +104,7 @@ class Loops(TorchFunctionMode):
     def _line(self, frame: FrameType) -> Line | None:
         """The line of a loop that the model begins in this frame, unless it is to be left alone."""
         line = frame.f_code.co_filename, frame.f_lineno
-        if knows_symbols(frame.f_globals.get("__name__", "")) or not has_loop(frame.f_code):
+        if threading.get_ident() != self._thread or model_frame(frame) is not frame or not has_loop(frame.f_code):
             return None
         return None if self._modes is None or self._modes.get(line) is LoopMode.PLAIN else line
 
@@ -114,7 +116,7 @@ class Loops(TorchFunctionMode):
             return stop.ndim == 0 and stop.dtype in (torch.int64, torch.int32)
         if type(stop) is not int:
             return self._has_rows(stop)
-        if not has_step or knows_symbols(calling_frame().f_globals.get("__name__", "")):
+        if not has_step or self._line(calling_frame()) is None:
             return False
         sizes = self._values.batch.sizes  # a number that Python has read, as by `int(mask.sum())`
         read = [concrete(size, sizes) for size in self._recorder.sizes_read if size.free_symbols <= sizes.keys()]
