@@ -64,6 +64,7 @@ class EagerModules:
         self._aliases: list[_Alias] = []
         self._weights: dict[str, dict[int, Node]] = {}
         """By a call's name and the operand's index."""
+        self._computed_earlier = _computed_earlier(model) if retry.eager else {}
         self._prober = Prober(recorder, values, self.calls, retry.probe_results)
 
     @contextmanager
@@ -136,7 +137,12 @@ class EagerModules:
         self, name: str, fakes: FakeTensors, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[EagerCall, list[Any], ProbeResult]:
         module = self._modules[name]
-        stripped = _computed_earlier(module)
+        stripped = {
+            (id(owner), attribute)
+            for owner in module.modules()
+            for attribute, value in vars(owner).items()
+            if id(value) in self._computed_earlier
+        }
         call, operands = self._describe(name, fakes, (module, args, kwargs), stripped)
         given, _ = take_apart((args, kwargs))
         try:
@@ -166,6 +172,7 @@ class EagerModules:
             needs_gradient=tuple(has_grad_mode and _requires_grad(operand) for operand in operands),
             is_weight=tuple(map(self._is_weight, operands)),
             is_trainable=tuple(self._is_weight(operand) and operand.requires_grad for operand in operands),
+            read_outside=frozenset(index for index, operand in enumerate(operands) if self._is_read(operand)),
             has_grad_mode=has_grad_mode,
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             keeps_rows_apart=type(module) in _RECURRENT and self._own_forwards[id(module)] is None,
@@ -173,6 +180,12 @@ class EagerModules:
             process=os.getpid(),
         )
         return described, operands
+
+    def _is_read(self, operand: Any) -> bool:
+        if not isinstance(operand, Tensor):
+            return False
+        node = self._recorder.node_of(operand)
+        return ctx_op(node) is Op.BUFFER and not all(map(is_eager, node.users))
 
     def _is_weight(self, operand: Any) -> bool:
         return isinstance(operand, Tensor) and ctx_op(self._recorder.node_of(operand)) is Op.WEIGHT
@@ -201,13 +214,13 @@ class EagerModules:
         return {} if own is None else {"forward": own}
 
 
-def _computed_earlier(module: nn.Module) -> set[tuple[int, str]]:
-    """The attributes that were computed from parameters before the trace, as the weight of a pruned layer is."""
-    found = set()
-    for owner in module.modules():
-        for name, value in vars(owner).items():
-            if isinstance(value, Tensor) and not tracing.is_wrapped(value) and value.grad_fn is not None:
-                found.add((id(owner), name))
+def _computed_earlier(model: nn.Module) -> dict[int, Tensor]:
+    """By id, the attributes that were computed from parameters before the trace, as the weight of a pruned layer is."""
+    found = {}
+    for owner in model.modules():
+        for value in vars(owner).values():
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                found[id(value)] = value
     return found
 
 

@@ -39,6 +39,8 @@ class EagerCall:
     is_weight: tuple[bool, ...]
     is_trainable: tuple[bool, ...]
     """Whether an operand is a weight that requires a gradient, which it does under `no_grad` too."""
+    read_outside: frozenset[int]
+    """The buffers that traced code has read before the call, and so may have saved for its backward pass."""
     has_grad_mode: bool
     autocast: torch.dtype | None
     results: Structure | None = None

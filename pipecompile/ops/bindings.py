@@ -12,7 +12,7 @@ from torch import nn
 from pipecompile.ir.closures import CapturedObject, FunctionTemplate
 
 
-class Binding(NamedTuple):
+class BoundName(NamedTuple):
     path: str
     """As in "my_model.Block.forward". It is the same in every process."""
     is_users: bool
@@ -20,7 +20,7 @@ class Binding(NamedTuple):
     read: Callable[[], Any]
 
 
-def bindings(references: Iterable[Any], is_users: Callable[[str], bool]) -> list[Binding]:
+def bindings(references: Iterable[Any], is_users: Callable[[str], bool]) -> list[BoundName]:
     """Start at `forward` of the classes among `references`, and at the functions among them.
 
     `is_users` tells that of a Python module, by its name. Calls are followed within the user's code, and within the
@@ -46,16 +46,16 @@ class _Search:
         self._attributes = {"forward", "backward"}
         """The names that some code takes from some object."""
 
-    def found(self) -> list[Binding]:
-        found: dict[str, Binding] = {}
+    def found(self) -> list[BoundName]:
+        found: dict[str, BoundName] = {}
         visited: set[int] = set()
         while self._pending:
             values, self._pending = self._pending, []
-            new: list[Binding] = []
+            new: list[BoundName] = []
             for value in values:
                 if isinstance(value, CapturedObject):
                     name = f"a {type(value.value).__name__} that a function captures ({len(found) + len(new)})"
-                    new.append(Binding(name, True, partial(getattr, value, "value")))
+                    new.append(BoundName(name, True, partial(getattr, value, "value")))
                 value = getattr(value, "__func__", value) if isinstance(value, (staticmethod, classmethod)) else value
                 if isinstance(value, (type, FunctionType)) and id(value) not in visited and self._is_followed(value):
                     visited.add(id(value))
@@ -69,25 +69,25 @@ class _Search:
     def _is_followed(self, value: Any) -> bool:
         return value.__module__ in self._homes or self._is_users(value.__module__)
 
-    def _read_by(self, function: FunctionType) -> Iterator[Binding]:
+    def _read_by(self, function: FunctionType) -> Iterator[BoundName]:
         names, scope, home = _names(function.__code__), function.__globals__, function.__module__
         self._attributes |= names
         is_users = self._is_users(home)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            yield Binding(f"{home}.{function.__qualname__}.{name}", is_users, partial(_contents_of, cell))
+            yield BoundName(f"{home}.{function.__qualname__}.{name}", is_users, partial(_contents_of, cell))
         for name in names & scope.keys():
-            yield Binding(f"{home}.{name}", is_users, partial(scope.get, name))
+            yield BoundName(f"{home}.{name}", is_users, partial(scope.get, name))
             if isinstance(module := scope[name], ModuleType):
                 yield from self._in(module.__name__, module.__name__, module, names)
 
-    def _class_attributes(self) -> Iterator[Binding]:
+    def _class_attributes(self) -> Iterator[BoundName]:
         for cls in dict.fromkeys(self._classes):
             yield from self._in(cls.__module__, f"{cls.__module__}.{cls.__qualname__}", cls, self._attributes)
 
-    def _in(self, home: str, path: str, owner: Any, names: Iterable[str]) -> Iterator[Binding]:
+    def _in(self, home: str, path: str, owner: Any, names: Iterable[str]) -> Iterator[BoundName]:
         for name in names:
             if name in vars(owner) and not name.startswith("__"):
-                yield Binding(f"{path}.{name}", self._is_users(home), partial(vars(owner).get, name))
+                yield BoundName(f"{path}.{name}", self._is_users(home), partial(vars(owner).get, name))
 
 
 def _own_bases(value: Any) -> list[type]:

@@ -70,8 +70,10 @@ def _contents(value: Any, depth: int, is_own: bool) -> Any:
         return (value.size > MAX_ITEMS or value.tobytes(),)
     if depth == 0 or callable(value) or isinstance(value, (ModuleType, logging.Logger)):
         return (id(value),)
+    items: dict[Any, Any]
     if isinstance(value, (list, tuple, set, deque)):
-        items = {"length": len(value), **dict(enumerate(value) if len(value) <= MAX_ITEMS else ())}
+        items = dict(enumerate(value)) if len(value) <= MAX_ITEMS else {}
+        items["length"] = len(value)
     else:
         items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     if len(items) > MAX_ITEMS + 1:

@@ -137,7 +137,7 @@ class JoinedCall:
         by_operand = zip(*(part.gradients for part in parts), strict=True)
         for index, digests, total in zip(self.call.trained, by_operand, whole.gradients, strict=False):
             if self.call.row_axes.operands[index] is None:
-                *digests, total = torch.broadcast_tensors(*digests, total)  # type: ignore[assignment]
+                *digests, total = torch.broadcast_tensors(*digests, total)
                 gradients.append(torch.stack(digests).sum(0))
             else:
                 gradients.append(torch.cat(digests))
@@ -146,7 +146,7 @@ class JoinedCall:
 
     def _operands(self, parts: Sequence[LoggedCall], dtype: torch.dtype | None) -> list[Any]:
         assert self.call.row_axes is not None
-        operands = []
+        operands: list[Any] = []
         for index, axis in enumerate(self.call.row_axes.operands):
             if index in self.common:
                 operands.append(_widened(self.common[index], dtype))

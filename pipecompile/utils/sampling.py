@@ -19,5 +19,5 @@ def sampled_bytes(tensor: Tensor) -> bytes:
     size = max(min(tensor.nbytes, available), 0)
     if size <= WHOLE_BYTES:
         return ctypes.string_at(tensor.data_ptr(), size)
-    memory = np.frombuffer((ctypes.c_char * size).from_address(tensor.data_ptr()), np.uint8)
+    memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(tensor.data_ptr()))
     return memory[:: size // SAMPLED_BYTES | 1].tobytes()  # an odd step meets every byte of an element

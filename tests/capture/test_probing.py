@@ -67,6 +67,11 @@ def test_writes_to_buffers_are_kept(name):
     torch.testing.assert_close(pipe.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_buffer_that_traced_code_has_saved_is_left_alone():
+    check(around(lambda net, h: net.inner(h * net.inner.kept), inner=untraceable(experts, kept=rows(1))), rows())
+
+
 def test_a_write_to_a_parameter_is_refused_and_reaches_no_weight():
     model = inside(lambda net, h: h @ net.b.weight.data.zero_())
     with pytest.raises(CaptureError, match="changes a parameter"):

@@ -82,7 +82,7 @@ def observe_effects(
         raise CannotRunEagerlyError(_CARRIES_STATE)
 
     small_buffers = [index for index in run.buffers if originals[index].numel() < SMALL_BUFFER]
-    written = tuple(sorted({*run.written, *small_buffers}))
+    written = tuple(sorted({*run.written, *set(small_buffers) - sample.call.read_outside}))
     results = eager.results_of(run, written)
     changed_in_place = [key for key, snapshot in watched.items() if snapshot.change()]
     return run, Effects(

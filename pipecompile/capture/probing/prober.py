@@ -57,7 +57,16 @@ class Prober:
         weights = [operand for operand, is_weight in zip(operands, call.is_weight, strict=True) if is_weight]
         is_large = sum(weight.numel() * weight.itemsize for weight in weights) > LARGE_BYTES
         which = (type(module), _settings(module), None if is_large else call.module)
-        key: Any = (which, given, shapes, dtypes, call.needs_gradient, call.autocast, lacks_attributes)
+        key: Any = (
+            which,
+            given,
+            shapes,
+            dtypes,
+            call.needs_gradient,
+            call.read_outside,
+            call.autocast,
+            lacks_attributes,
+        )
         if key not in self._known:
             self._known[key] = self._probe(call, arguments, shapes, not is_large, lacks_attributes)
         return self._known[key]
