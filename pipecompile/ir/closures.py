@@ -152,6 +152,8 @@ class ClosureOpener:
 
     def _open_function(self, function: FunctionType) -> _Call | None:
         code, home = function.__code__, function.__globals__
+        if home.get("__name__", "").startswith("torch.") and "<" not in function.__qualname__:
+            return None  # one of PyTorch's own, which leads to its configuration and to no tensor of the user's
         read, assigns = _variables_of(code)
         closure = function.__closure__ or ()
         if assigns or CellType() in closure:
