@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class HeldTensors:
         """For each value that one of the model's tensors has had, where its gradient goes."""
         self.without_grad: set[Node] = set()
         """Those that were computed with grad mode off."""
-        self.hooks: list[tuple[Hashable, Node]] = []
+        self.hooks: list[tuple[object, Node]] = []
 
     def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(func, "__name__", None) == "__get__":  # an attribute, such as the shape

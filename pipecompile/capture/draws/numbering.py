@@ -54,7 +54,7 @@ class ForwardPass:
     """What `numbers_changed` gave at its end."""
     assumptions: Sequence[Graph]
     """How the values that Python read are computed."""
-    hooks: Sequence[tuple[Hashable, Node]]
+    hooks: Sequence[tuple[object, Node]]
     held: frozenset[Node]
     """The values that the model's own tensors have had, from the first branch on."""
     without_grad: frozenset[Node]

@@ -81,7 +81,8 @@ class PythonDraws:
             call, leaves, shape, example = describe_call(function, args, kwargs, place, recorder, self._values.batch)
         except CannotRepeatError:
             self._writer.draw_another_way(site, around)
-        node = self._writer.graph.call_function(repeat_call, (call, map_arg(leaves, self._writer.copy), shape))
+        arguments: Any = call, map_arg(leaves, self._writer.copy), shape
+        node = self._writer.graph.call_function(repeat_call, arguments)
         return self._writer.stand_in(node, shape, example, is_uniform(function, args, kwargs), site, around)
 
     def _call_while_tracing(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
