@@ -59,7 +59,8 @@ LOOKUPS = _names("""
     _unsafe_index_put _index_put_impl put index_add index_add_ index_copy index_fill index_reduce scatter scatter_add
     scatter_reduce masked_scatter masked_select nonzero nonzero_static repeat_interleave bincount searchsorted
     max_unpool2d max_unpool3d nll_loss nll_loss2d multi_margin_loss multilabel_margin_loss
-    _embedding_bag_per_sample_weights fake_quantize_per_channel_affine_cachemask pipecompile::softmax_gradient""")
+    _embedding_bag_per_sample_weights fake_quantize_per_channel_affine_cachemask pipecompile::softmax_gradient
+    pipecompile::fill_placeholders pipecompile::local_order""")
 """Their integers and masks say where to read or write, or how much."""
 PROBABILITIES = _names("bernoulli multinomial normal poisson binomial _standard_gamma binary_cross_entropy")
 """They check that their operands are positive, or between 0 and 1."""

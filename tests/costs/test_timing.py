@@ -97,9 +97,9 @@ def test_plain_architectures_have_none_either(kind, sweep):
 
 @pytest.mark.slow
 @pytest.mark.models
-def test_a_llava_scatters_its_images_with_a_mask_that_fits(sweep):
+def test_a_llavas_placeholders_are_priced_by_formula_since_no_made_up_mask_fits(sweep):
     sweep(*llava())
-    assert "masked_scatter" in sweep.timed and not sweep.guessed
+    assert "pipecompile::fill_placeholders" in sweep.untimed - sweep.timed and not sweep.guessed
 
 
 @pytest.mark.models
@@ -126,7 +126,8 @@ def order_of(h):
 
 
 def with_mask(h):
-    mask = torch.arange(WIDTH, device=h.device) < 2
+    """A mask that followed from the inputs alone would make it `fill_placeholders`."""
+    mask = (torch.arange(WIDTH, device=h.device) < 2) & h.isfinite()
     return h.masked_scatter(mask, h[:, :2].exp())
 
 
