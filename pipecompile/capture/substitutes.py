@@ -55,6 +55,17 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, out:
     return input.expand(sizes).gather(dim, indices.expand(sizes) % input.shape[dim])
 
 
+def _unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """Select by a mask, whose count can be read from the batch. BART checks its rows' end tokens with this."""
+    if return_inverse or return_counts or dim is not None or input.requires_grad:
+        return NotImplemented
+    values = input.flatten()
+    later = values[1:]
+    return torch.cat([values[:1], later[later != values[:-1]]])
+
+
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -167,6 +178,8 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.as_tensor: _tensor_of_size,
     torch.as_strided: as_strided,
     Tensor.as_strided: as_strided,
+    torch.unique_consecutive: _unique_consecutive,
+    Tensor.unique_consecutive: _unique_consecutive,
     F.ctc_loss: _ctc_loss,
     F.affine_grid: _affine_grid,
     F.embedding_bag: _embedding_bag,

@@ -50,6 +50,11 @@ def test_assigning_a_learned_value_by_a_mask(mask, shape):
     assert_substitutes(torch.Tensor.__setitem__, call, torch.randn(4, 3, 2), torch.randn(shape))
 
 
+@pytest.mark.parametrize("values", [IDS, IDS[0], IDS[0, 0], IDS[:0]])
+def test_unique_consecutive(values):
+    torch.testing.assert_close(SUBSTITUTES[torch.unique_consecutive](values), values.unique_consecutive())
+
+
 def test_as_strided_with_random_strides():
     generator, substituted = random.Random(0), 0
     for _ in range(400):
