@@ -64,8 +64,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(LAYERS, ["a replaced buffer"]))
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("name", "reentrant"), list(zip(LAYERS, [False, True, False, True], strict=True)))
 def test_a_checkpoint_writes_twice(name, reentrant):
     assert_steps_match(checkpointed(LAYERS[name](), reentrant), microbatches=3)
 

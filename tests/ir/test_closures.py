@@ -1,14 +1,43 @@
 """The functions of `flex_attention` are taken apart with the batch, and no others are."""
 
+from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import and_masks, create_block_mask
 
 from pipecompile.capture.batch import read_batch
 from pipecompile.ir.structure import take_apart
 from tests.support.flex import FlexNet, causal, documents, within
+
+
+class Within:
+    def __init__(self, document):
+        self.document = document
+
+    def __call__(self, b, h, q, k):
+        return self.document[b, q] == self.document[b, k]
+
+
+CAPTURES = {
+    "a closure": lambda document: and_masks(within(document), causal),
+    "a default": lambda document: lambda b, h, q, k, ids=document: ids[b, q] == ids[b, k],
+    "a partial": lambda document: partial(lambda ids, b, h, q, k: ids[b, q] == ids[b, k], document),
+    "an object": Within,
+}
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_masks_for_other_documents_differ_only_in_their_tensors(name):
+    joined, apart = torch.zeros(1, 2), torch.tensor([[0.0, 1.0]])
+    (first, _), (second, leaves) = (
+        take_apart(create_block_mask(CAPTURES[name](document), 1, None, 2, 2, device="cpu"))
+        for document in (joined, apart)
+    )
+    assert first == second and leaves[0] is apart
+    assert not first.fill(leaves).mask_mod(*torch.tensor([0, 0, 1, 0]))
 
 
 def test_a_mod_is_rebuilt_around_other_tensors():

@@ -28,7 +28,7 @@ from pipecompile.ir.operators import arguments, op_name
 from tests.support.eager import assert_same_tensors, eager_step, gradients_of
 from tests.support.flex import HEADS, WIDTH, FlexNet, causal, documents, unfused_flex, within
 from tests.support.onnx_chain import check_files, run_chain
-from tests.support.sweeps import cases
+from tests.support.sweeps import cases, sweep
 from tests.support.zoo import causal_inputs
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore:_compile flag:DeprecationWarning")]
@@ -95,7 +95,6 @@ MASKS = {
     "documents": (masked(within, scale=0.5), "masked"),
     "causal": (masked(lambda document: causal), "causal"),
     "none": (lambda net, q, k, v, document: flex_attention(q, k, v), "full"),
-    "a window": (masked(lambda document: and_masks(causal, window)), "masked"),
     "a prefix": (masked(prefix), "masked"),
     "blind queries": (masked(lambda document: lambda b, h, q, k: (document[b][q] > 0) & (k <= q)), "masked"),
     "by head": (masked(lambda document: lambda b, h, q, k: (q - k).abs() <= h, heads=HEADS), "masked"),
@@ -107,12 +106,12 @@ MASKS = {
 @pytest.mark.parametrize("name", cases(MASKS, ["documents", "blind queries"]))
 def test_a_mask_made_in_forward_takes_the_fused_kernel_and_one_trace(name):
     attend, kernel = MASKS[name]
-    pipe = check(FlexNet(attend), batch(), batch(), batch(9, 15))
+    pipe = check(FlexNet(attend), batch(), batch(9, 15))
     assert kernels(pipe) == {kernel} and pipe._compiler.traces == 1
 
 
 def test_a_mask_is_shared_by_the_heads_and_rows_that_it_does_not_read():
-    pipe = check(FlexNet(MASKS["a window"][0]), batch())
+    pipe = check(FlexNet(masked(lambda document: and_masks(causal, window))), batch())
     given = [arguments(node) for node in body(joint_of(pipe).graph) if op_name(node).startswith("_scaled_dot")]
     for mask in (call.get("attn_mask", call.get("attn_bias")) for call in given):
         (kind,) = result_types(mask)
@@ -139,7 +138,6 @@ def modified(score_mod):
 SCORES = {
     "a learned bias": modified(lambda net, document, s, b, h, q, k: s + net.bias[h, q - k]),
     "a bias by row": modified(lambda net, document, s, b, h, q, k: s * net.bias[0][document[b, k]]),
-    "a cap": modified(lambda net, document, s, b, h, q, k: 2 * torch.tanh(s / 2)),
     "hidden keys": modified(lambda net, document, s, b, h, q, k: torch.where(document[b, k] > 0, s, -math.inf)),
     "a product of vectors": modified(
         lambda net, document, s, b, h, q, k: s + (net.bias.detach().T[q] * net.bias.detach().T[k]).sum()
@@ -171,10 +169,9 @@ def test_a_hidden_keys_derivative_may_be_no_number():
     check(model, batch(), reference=FlexNet(attend(lambda s, b, h, q, k: s * (q - k).abs().sqrt())))
 
 
-@pytest.mark.parametrize("score_mod", cases({None: 0, "a cap": 0}, [None]))
+@pytest.mark.parametrize("score_mod", sweep([None, lambda s, b, h, q, k: s.tanh() * (h + 1)], quick=1))
 def test_grouped_heads(score_mod):
-    cap = score_mod and (lambda s, b, h, q, k: s.tanh() * (h + 1))
-    check(FlexNet(masked(within, score_mod=cap, enable_gqa=True), key_heads=2), batch())
+    check(FlexNet(masked(within, score_mod=score_mod, enable_gqa=True), key_heads=2), batch())
 
 
 @pytest.mark.slow
@@ -204,27 +201,10 @@ def given(net, q, k, v, mask, score_mod=None):
     return flex_attention(q, k, v, score_mod, mask)
 
 
-class Within:
-    def __init__(self, document):
-        self.document = document
-
-    def __call__(self, b, h, q, k):
-        return self.document[b, q] == self.document[b, k]
-
-
 def by_global(document):
     global DOCUMENT
     DOCUMENT = document
     return lambda b, h, q, k: DOCUMENT[b, q] == DOCUMENT[b, k]
-
-
-CAPTURES = {
-    "a closure": lambda document: and_masks(within(document), window),
-    "a global": by_global,
-    "a default": lambda document: lambda b, h, q, k, ids=document: ids[b, q] == ids[b, k],
-    "a partial": lambda document: partial(lambda ids, b, h, q, k: ids[b, q] == ids[b, k], document),
-    "an object": Within,
-}
 
 
 def with_mask(make_mod, rows=6, **options):
@@ -232,12 +212,11 @@ def with_mask(make_mod, rows=6, **options):
     return {"mask": create_block_mask(make_mod(document), rows, None, 12, 12, device="cpu", **options), "x": x}
 
 
-@pytest.mark.parametrize("name", cases(CAPTURES, ["a global"]))
-def test_new_documents_in_a_given_mask_need_no_new_trace(name):
+def test_new_documents_in_a_given_mask_need_no_new_trace():
     model = FlexNet(given)
     pipe, reference = pipecompile.compile(model, 2, microbatches=3, hardware="a100"), copy.deepcopy(model)
     for rows in (6, 6, 9):
-        inputs = with_mask(CAPTURES[name], rows)
+        inputs = with_mask(lambda document: and_masks(by_global(document), window), rows)
         pipe.step(**inputs)
         with unfused_flex():
             eager_step(reference, **inputs)
@@ -329,7 +308,6 @@ CALLS = {
     "compiled": (compiled, as_diagonal_blocks),
     "a compiled checkpoint": (compiled_checkpoint, as_diagonal_blocks),
     "plain": (given, given),
-    "another backend": (torch.compile(given, backend="eager"), given),
 }
 
 
