@@ -50,15 +50,17 @@ class Boundary(TorchFunctionMode):
         self._recorder, self._observer = recorder, observer
         self.failure: Failure | None = None
         """The first."""
+        self.has_seen_hooks = False
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_hooks |= func is Tensor.register_hook
         return self.cross(func, args, kwargs or {}, is_repeatable=func not in _RUN_AUTOGRAD)
 
     @contextmanager
-    def guarding(self) -> Iterator[None]:
+    def guarding(self, observes: bool = True) -> Iterator[None]:
         """Run the model's code in here. A failure is raised at the end, even if the model has swallowed it."""
         try:
-            with self, self._observer.observing():
+            with self, self._observer.observing(observes):
                 yield
         except Exception:
             if self.failure is None:

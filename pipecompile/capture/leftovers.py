@@ -105,7 +105,7 @@ class Leftover:
         """Leftovers with equal labels have equal values for equal sizes, but for their activations."""
         if self.structure is not None:
             return self.structure, tuple(map(_label, self.leaves))
-        return (type(self.value), self.value) if isinstance(self.value, PLAIN) else id(self.value)
+        return repr(self.value) if isinstance(self.value, PLAIN) else id(self.value)
 
     @property
     def has_activations(self) -> bool:

@@ -148,6 +148,8 @@ def _behavior(value: Any, depth: int = 3) -> Any:
     """A hook or a mode as its code and its settings, so that one that is made anew for each step counts as the same."""
     if isinstance(value, (*PLAIN, Tensor, type, nn.Module)) or not depth:
         return value
+    kind: object
+    parts: Iterable[Any]
     if isinstance(value, FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
         kind, parts = value.__code__, [*cells, *(value.__defaults__ or ())]

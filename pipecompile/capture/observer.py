@@ -58,7 +58,7 @@ class Observer:
     def __init__(self, before_first_call: Callable[[Function], None]) -> None:
         self._before_first_call = before_first_call
         self._seen: dict[int, CodeType] = {}
-        self._hook = self._see
+        self._hook: Callable[..., None] | None = None
         self._import: FrameType | None = None
         """The frame of an import in progress. What a module does as it loads is not the model's doing."""
         self._caches: dict[int, Any] = {}
@@ -74,7 +74,9 @@ class Observer:
         """About what was read and cannot be followed."""
 
     @contextmanager
-    def observing(self) -> Iterator[None]:
+    def observing(self, is_needed: bool) -> Iterator[None]:
+        """Unless it `is_needed`, this only keeps track of the pauses."""
+        self._hook = self._see if is_needed else None
         earlier: Any = sys.getprofile()
         self._switch(True)
         try:

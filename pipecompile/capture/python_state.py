@@ -241,7 +241,8 @@ class Snapshot:
         if isinstance(value, np.ndarray):
             return self._visit_array(path, value)
         if isinstance(value, _BUFFERS):  # a `multiprocessing.Value` holds one
-            return self._defer(path, lambda: {"values": zlib.crc32(value)}, memoryview(value).nbytes)
+            memory: Any = value
+            return self._defer(path, lambda: {"values": zlib.crc32(memory)}, memoryview(memory).nbytes)
         if isinstance(value, contextvars.ContextVar):
             return self._watch(path, lambda: {"value": value.get(None)}, None, depth)
         if isinstance(value, (dict, list, deque, set, tuple, frozenset)):
@@ -431,6 +432,8 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
     if isinstance(new, SYMBOLIC):
         return repr(new) == repr(old)
     if isinstance(new, tuple) or (loosely and isinstance(new, list)):
+        if len(new) == len(old) and all(map(operator.is_, new, old)):
+            return True
         return len(new) == len(old) and all(_same(a, b, loosely, depth) for a, b in zip(new, old, strict=True))
     if not loosely or depth > MAX_DEPTH:
         return loosely

@@ -37,6 +37,7 @@ from pipecompile.capture.retry_state import RetryState
 from pipecompile.capture.side_effects import InputWrite, input_write, where_computed
 from pipecompile.capture.values import Values
 from pipecompile.compat import scans, tracing
+from pipecompile.compat.surroundings import custom_function
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import LOSS_GRADIENT, Origin, Phase, body
@@ -276,7 +277,8 @@ class Tracer:
         return output
 
     def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites, draws: Draws) -> None:
-        for leaf in _autograd_leaves(loss):
+        functions = _autograd_functions(loss)
+        for leaf in (function.variable for function in functions if hasattr(function, "variable")):
             if not tracing.is_wrapped(leaf):
                 raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
         keep_gradient_shapes(loss, self.shapes)
@@ -286,8 +288,15 @@ class Tracer:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
             self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
             gradient = tracing.wrap(seed).to(loss.dtype).reshape(loss.shape)
-            with self.boundary.guarding():
+            with self.boundary.guarding(observes=self._has_python_in_backward(functions, fakes)):
                 tracing.backward(loss, gradient)
+
+    def _has_python_in_backward(self, functions: set[Any], fakes: FakeTensors) -> bool:
+        """Hooks and custom functions. Observing autograd's own formulas would only slow the trace by half."""
+        has_hooks = any(tracing.gradient_hooks(source.real) for source in fakes.of_kind(Op.WEIGHT))
+        custom = filter(None, map(custom_function, functions))
+        has_custom = any(not function.__module__.startswith("pipecompile.") for function in custom)
+        return has_hooks or has_custom or self.boundary.has_seen_hooks
 
     def _record_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -378,11 +387,11 @@ def _check_loss(loss: Any, loss_fn: LossFunction | None) -> None:
         raise NoLossError("the loss depends on no parameter that requires a gradient. Unfreeze at least one.")
 
 
-def _autograd_leaves(loss: Tensor) -> list[Tensor]:
+def _autograd_functions(loss: Tensor) -> set[Any]:
     seen, pending = set(), [loss.grad_fn]
     while pending:
         function = pending.pop()
         if function is not None and function not in seen:
             seen.add(function)
             pending.extend(next_function for next_function, _ in function.next_functions)
-    return [function.variable for function in seen if hasattr(function, "variable")]
+    return seen

@@ -1,4 +1,4 @@
-"""What a script can put around a call of any model: global module hooks, saved-tensor hooks and modes."""
+"""The Python that a script can add to any model: global module hooks, saved-tensor hooks, modes and functions."""
 
 from __future__ import annotations
 
@@ -35,3 +35,8 @@ def function_modes() -> tuple[Any, ...]:
 
 def dispatch_modes() -> tuple[Any, ...]:
     return tuple(_get_current_dispatch_mode_stack())
+
+
+def custom_function(autograd_node: Any) -> type | None:
+    """The subclass of `torch.autograd.Function` that has made a node, if one has."""
+    return getattr(type(autograd_node), "_forward_cls", None)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,7 +127,7 @@ class CarriedState:
     def _values(self, read: Reader, stand_in: Callable[[Place, Tensor], object] = lambda *_: None) -> dict[Place, Any]:
         values = {}
         for place, kept in self._kept.items():
-            values[place] = kept.leftover.build(read, kept.sizes, lambda zeros, place=place: stand_in(place, zeros))
+            values[place] = kept.leftover.build(read, kept.sizes, partial(stand_in, place))
         return values
 
     def _trial(self, trace: Trace, batch: Batch, training: bool, read: Reader) -> Trace | None:

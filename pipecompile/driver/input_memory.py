@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ from pipecompile.errors import CaptureError
 
 MOST_LOST_WRITES = 256
 """That are remembered for one storage, such as a data set from which batches are sliced."""
-_MOST_WORK = 10**5
+_MOST_WORK: Any = 10**5
 """For NumPy's exact test of overlap. Layouts that need more count as overlapping."""
 
 

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import pipecompile
+from tests.support.custom_gradients import hooked
 from tests.support.eager import assert_step_matches, check, compile_with_reference
 from tests.support.models import around, mlp, rows
 from tests.support.sweeps import cases
@@ -142,6 +143,23 @@ def test_a_change_is_followed(name, monkeypatch, tmp_path):
     change()
     assert_step_matches(pipe, reference, rows())
     assert pipe._compiler.traces == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_function", [False, True])
+def test_what_the_backward_pass_reads_is_followed(in_function, monkeypatch):
+    def scaled(gradient):
+        return gradient * float(os.getenv("MODELS_SCALE", "1"))
+
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, h: h.clone())
+        backward = staticmethod(lambda ctx, gradient: scaled(gradient))
+
+    model = around(lambda net, h: Scaled.apply(h) if in_function else hooked(h, scaled))
+    pipe, reference = compile_with_reference(model, 1)
+    assert_step_matches(pipe, reference, rows())
+    monkeypatch.setenv("MODELS_SCALE", "2")
+    assert_step_matches(pipe, reference, rows())
 
 
 class SineForTanh(TorchFunctionMode):

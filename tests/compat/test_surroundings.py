@@ -6,6 +6,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from pipecompile.compat import surroundings
+from tests.support.custom_gradients import Reverse
 
 
 def test_every_kind_of_global_module_hook_is_seen(monkeypatch):
@@ -27,3 +28,9 @@ def test_modes_are_seen_but_not_the_default_device():
         assert surroundings.function_modes() == (mode,)
         assert len(surroundings.dispatch_modes()) == 1
     assert surroundings.function_modes() == surroundings.dispatch_modes() == ()
+
+
+def test_a_node_knows_its_custom_function():
+    x = torch.ones((), requires_grad=True)
+    assert surroundings.custom_function(Reverse.apply(x).grad_fn) is Reverse
+    assert surroundings.custom_function(x.sin().grad_fn) is None
