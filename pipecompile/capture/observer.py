@@ -12,15 +12,12 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from pipecompile.capture.libraries import is_installed
-from pipecompile.compat import dispatcher, tracing
 from pipecompile.ir.graph import Origin
 
 _NOT_THE_MODELS = frozenset({"pipecompile", "torch", "sympy", "mpmath", "numpy", *sys.stdlib_module_names})
@@ -61,9 +58,8 @@ class Observer:
         self._hook: Callable[..., None] | None = None
         self._import: FrameType | None = None
         """The frame of an import in progress. What a module does as it loads is not the model's doing."""
-        self._caches: dict[int, Any] = {}
-        """The `lru_cache` around each function that has one, by the id of its code."""
-        self._spoiled: list[Any] = []
+        self.caches: list[Any] = []
+        """The `lru_cache` around each function that has one."""
         self.is_observing = False
         self.functions: list[Function] = []
         """Those of the user, of libraries and of torch.nn, in the order of their first calls."""
@@ -96,11 +92,6 @@ class Observer:
         finally:
             self._switch(True)
 
-    def clear_caches(self) -> None:
-        """Empty each `lru_cache` that now holds a fake tensor, which neither eager nor another trace could use."""
-        while self._spoiled:
-            self._spoiled.pop().cache_clear()
-
     def _switch(self, on: bool) -> None:
         self.is_observing = on
         sys.setprofile(self._hook if on else None)
@@ -114,9 +105,6 @@ class Observer:
                 self._see_call(frame)
         elif event == "c_call":
             self._see_builtin(frame, argument)
-        elif event == "return" and id(frame.f_code) in self._caches:
-            spoil = partial(self._spoiled.append, self._caches[id(frame.f_code)])
-            dispatcher.tree_map_only((Tensor, *tracing.SYMBOLIC), lambda _: spoil(), argument)
 
     def _see_call(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -135,7 +123,7 @@ class Observer:
             if function.package not in _NOT_THE_MODELS or _module(frame.f_globals).startswith("torch.nn."):
                 self.functions.append(function)
                 if (wrapper := _cache_around(function)) is not None:
-                    self._caches[id(code)] = wrapper
+                    self.caches.append(wrapper)
                 self._before_first_call(function)
 
     def _see_builtin(self, frame: FrameType, builtin: Any) -> None:

@@ -25,6 +25,7 @@ from pipecompile.capture.draws.trials import Script
 from pipecompile.capture.eager import EagerModules
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
 from pipecompile.capture.flex.attention import FlexAttention
+from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.loops.interception import Loops
 from pipecompile.capture.observer import Function, Observer
@@ -235,7 +236,7 @@ class Tracer:
                             writes.record_updates()
             finally:
                 torch.clear_autocast_cache()
-                self.observer.clear_caches()
+                clear_traced_caches(self.observer.caches)
         self.gradient_reader = fakes.gradient_reader
         return forward
 
@@ -281,6 +282,7 @@ class Tracer:
         for leaf in (function.variable for function in functions if hasattr(function, "variable")):
             if not tracing.is_wrapped(leaf):
                 raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
+        has_python = self._has_python_in_backward(functions, fakes)
         keep_gradient_shapes(loss, self.shapes)
         draws.before_backward(loss, fakes)
         self.recorder.phase = Phase.B
@@ -288,7 +290,7 @@ class Tracer:
             seed = self.shapes.empty((), None, torch.float64, loss.device)
             self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
             gradient = tracing.wrap(seed).to(loss.dtype).reshape(loss.shape)
-            with self.boundary.guarding(observes=self._has_python_in_backward(functions, fakes)):
+            with self.boundary.guarding(observes=has_python):
                 tracing.backward(loss, gradient)
 
     def _has_python_in_backward(self, functions: set[Any], fakes: FakeTensors) -> bool:
