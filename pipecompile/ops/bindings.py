@@ -94,7 +94,7 @@ def _own_bases(value: Any) -> list[type]:
     """A class and its bases, without those that every module or autograd function has."""
     if not isinstance(value, type):
         return []
-    common = ("builtins", "torch.autograd", "torch._C")
+    common = ("builtins", "torch.autograd")
     return [cls for cls in value.__mro__ if cls is not nn.Module and not cls.__module__.startswith(common)]
 
 
