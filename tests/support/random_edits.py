@@ -24,6 +24,8 @@ from tests.support.twins import Twins
 
 ONLY_SLOW = re.compile("exact, but|which is slow|weights are behind")
 """Warnings that excuse no difference."""
+DIVERGED = 1e6
+"""Above this loss, rounding has grown past the tolerances."""
 
 
 def scale_output(factor, module, args, output):
@@ -147,7 +149,7 @@ class Outcome(NamedTuple):
 
 
 class EagerFailsError(Exception):
-    """The edits have made a model that cannot run at all."""
+    """The edits have made a model that cannot run or train."""
 
 
 @contextlib.contextmanager
@@ -198,6 +200,7 @@ class EditedTwins(Twins):
         batch = self.batch()
         with in_eager():
             expected = eager_step(self.reference, **batch)
+            assert expected.abs() < DIVERGED, "training has diverged"
         torch.testing.assert_close(self.pipe.step(**batch), expected, rtol=1e-4, atol=1e-5)
         self.check_gradients()
 
@@ -220,6 +223,8 @@ class EditedTwins(Twins):
         )
 
     def check_weights(self):
+        """If both sides have written a tensor, `state_dict` gives the pipeline's on purpose, and a step would raise."""
+        self.pipe._session.begin()
         assert_same_tensors(self.pipe.state_dict(), self.reference.state_dict(), 1e-3)
 
     def new_optimizer(self):
