@@ -222,9 +222,12 @@ class EditedTwins(Twins):
             found, expected, rtol=1e-3, atol=1e-5 * max(map(torch.norm, expected.values())).item()
         )
 
-    def check_weights(self):
-        """If both sides have written a tensor, `state_dict` gives the pipeline's on purpose, and a step would raise."""
+    def raise_conflicts(self):
+        """If both sides have written a tensor a step raises, but `state_dict` and a copy back keep the pipeline's."""
         self.pipe._session.begin()
+
+    def check_weights(self):
+        self.raise_conflicts()
         assert_same_tensors(self.pipe.state_dict(), self.reference.state_dict(), 1e-3)
 
     def new_optimizer(self):
@@ -238,6 +241,7 @@ class EditedTwins(Twins):
             not copies_back
         )
         if copies_back:
+            self.raise_conflicts()
             self.pipe.copy_to_model()
         for model in (self.reference, self.model):
             torch.manual_seed(seed)
