@@ -61,7 +61,9 @@ def frames(model: Any, rows: int, length: int) -> Inputs:
     """Features as [rows, time, bins]."""
     config = getattr(model.config, "encoder_config", model.config)
     names = ("feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins")
-    bins = next(getattr(config, name) for name in names if hasattr(config, name))
+    bins = next((getattr(config, name) for name in names if hasattr(config, name)), None)
+    if bins is None:
+        raise ValueError("its config does not say how many bins a frame has")
     mask = padding_mask(rows, FRAMES_PER_TOKEN * length)
     audio = {"input_features": torch.randn(*mask.shape, bins), "attention_mask": mask}
     return audio | _speech_labels(model, rows, length)
