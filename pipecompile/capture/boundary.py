@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.dispatch import RecordingMode
-from pipecompile.capture.observer import Observer
+from pipecompile.capture.observer import CallObserver
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
@@ -34,7 +34,7 @@ LARGEST_REPLAY = 2**28
 _RUN_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
-class Failure(NamedTuple):
+class FailedCall(NamedTuple):
     """An exception that only tracing raises."""
 
     error: BaseException
@@ -45,10 +45,10 @@ class Failure(NamedTuple):
 class Boundary(TorchFunctionMode):
     """The outermost function mode. It also pauses the observer for the length of each call."""
 
-    def __init__(self, recorder: Recorder, observer: Observer) -> None:
+    def __init__(self, recorder: Recorder, observer: CallObserver) -> None:
         super().__init__()
         self._recorder, self._observer = recorder, observer
-        self.failure: Failure | None = None
+        self.failure: FailedCall | None = None
         """The first."""
         self.has_seen_hooks = False
 
@@ -86,11 +86,11 @@ class Boundary(TorchFunctionMode):
         except BaseException as error:
             if not isinstance(error, Exception):  # a bare `except` would catch even these
                 if _is_ours(error):
-                    self.failure = self.failure or Failure(error, "", self._recorder.modules)
+                    self.failure = self.failure or FailedCall(error, "", self._recorder.modules)
                 raise
             eagers = self._observer.unobserved(_eagers_error, (error, func, args, kwargs, is_repeatable), {})
             if eagers is None and self.failure is None and not _is_logging():
-                self.failure = Failure(error, _name(func), self._recorder.modules)
+                self.failure = FailedCall(error, _name(func), self._recorder.modules)
             if eagers is None or eagers is error:
                 raise
             raise eagers from None

@@ -14,7 +14,7 @@ from pipecompile.ir.graph import Origin
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-class Names(NamedTuple):
+class CodeNames(NamedTuple):
     """Those of a function and of the functions nested in it."""
 
     chains: frozenset[tuple[str, ...]]
@@ -31,7 +31,7 @@ class Names(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> CodeNames:
     chains: list[list[str]] = []
     stored, imported = set(), set()
     is_in_chain = False
@@ -49,10 +49,10 @@ def names_in(code: CodeType) -> Names:
             imported.add(step.argval)
     strings = [constant for constant in code.co_consts if isinstance(constant, str)]
     mentioned = frozenset((*code.co_names, *code.co_freevars, *strings))
-    names = Names(frozenset(map(tuple, chains)), frozenset(stored), frozenset(imported), mentioned)
+    names = CodeNames(frozenset(map(tuple, chains)), frozenset(stored), frozenset(imported), mentioned)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            names = Names._make(outer | inner for outer, inner in zip(names, names_in(constant), strict=True))
+            names = CodeNames._make(outer | inner for outer, inner in zip(names, names_in(constant), strict=True))
     return names
 
 

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.bytecode import names_in
-from pipecompile.capture.observer import Observer
+from pipecompile.capture.observer import CallObserver
 from pipecompile.capture.python_state import MAX_BYTES, MAX_ITEMS, PLAIN, Contents, Snapshot
 from pipecompile.compat import surroundings
 
@@ -32,7 +32,7 @@ OBJECT_DEPTH = 2
 """How far a library's global is followed through objects, such as a registry that wraps a dictionary."""
 
 
-def watch_lookups(snapshot: Snapshot, observer: Observer, model: nn.Module) -> None:
+def watch_lookups(snapshot: Snapshot, observer: CallObserver, model: nn.Module) -> None:
     lookups = _Lookups(snapshot, {name for code, _ in observer.functions for name in names_in(code).mentioned})
     for function in observer.functions:
         for chain in names_in(function.code).chains:

@@ -51,7 +51,7 @@ class Function(NamedTuple):
         return self.package not in _NOT_THE_MODELS and not is_installed(self.code.co_filename)
 
 
-class Observer:
+class CallObserver:
     def __init__(self, before_first_call: Callable[[Function], None]) -> None:
         self._before_first_call = before_first_call
         self._seen: dict[int, CodeType] = {}

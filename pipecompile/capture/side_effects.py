@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pipecompile.capture import conditions
 from pipecompile.capture.fake_tensors import FakeSource
 from pipecompile.capture.leftovers import Formula, Leftovers
-from pipecompile.capture.observer import Observer
+from pipecompile.capture.observer import CallObserver
 from pipecompile.capture.python_state import MAX_BYTES, Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import surroundings
@@ -52,7 +52,7 @@ def where_computed(tensor: Tensor, recorder: Recorder) -> Origin:
 
 
 def unfollowed(
-    snapshot: Snapshot, observer: Observer, eager: Mapping[str, nn.Module], gradient_reader: Origin | None
+    snapshot: Snapshot, observer: CallObserver, eager: Mapping[str, nn.Module], gradient_reader: Origin | None
 ) -> list[str]:
     """A warning for each thing that eager would follow, and that a step does not."""
     warnings = list(observer.warnings)

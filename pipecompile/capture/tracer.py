@@ -28,7 +28,7 @@ from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
 from pipecompile.capture.loops.interception import Loops
-from pipecompile.capture.observer import Function, Observer
+from pipecompile.capture.observer import CallObserver, Function
 from pipecompile.capture.origins import ModuleStack
 from pipecompile.capture.placeholders import following_placeholders
 from pipecompile.capture.python_sizes.as_numbers import SizesAsNumbers
@@ -86,7 +86,7 @@ class Tracer:
         """Of the batch's symbols only those in `symbols` stay symbolic. The snapshot grows as the model runs."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
         self._symbols, self._read, self._retry, self._snapshot = symbols, read, retry, snapshot
-        self.observer = Observer(self._watch)
+        self.observer = CallObserver(self._watch)
         self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING, Script())
 
     def _start(self, scope: Scope, script: Script) -> None:
