@@ -67,7 +67,7 @@ def _instructions(
     before: dict[int, list[Transfer]] = defaultdict(list)
     after: dict[int, list[Transfer]] = defaultdict(list)
     last_forward = max(index for index, event in enumerate(plan.timeline) if event.kind == "F")
-    pause = last_forward if Phase.COUPLED in stages[-1].graphs else -1
+    pause = last_forward if any(Phase.COUPLED in stage.graphs for stage in stages) else -1
     before_pause: list[Transfer] = []
     for number, message in enumerate(messages):
         source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))

@@ -176,6 +176,11 @@ class Batch:
         counts = {symbol: by_row[rows.start : rows.stop] for symbol, by_row in self.counts.items()}
         return replace(self, tensors=tensors, sizes=sizes).with_counts(counts)
 
+    @property
+    def has_ambiguous_rows(self) -> bool:
+        """Whether an axis was guessed of an input that has two with as many entries as there are rows."""
+        return any(self.tensors[name].shape.count(self.rows) > 1 for name in self.axes.keys() - self.given_axes.keys())
+
     def other_readings(self) -> Iterator[Batch]:
         """Other guesses at where the rows are: square masks may have none, and lengths may come first."""
         seen = [self.axes]

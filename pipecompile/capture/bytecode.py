@@ -21,6 +21,8 @@ class CodeNames(NamedTuple):
     """Each global that it uses, with the attributes that it takes from that: `("F", "relu")`."""
     stored: frozenset[str]
     """The globals that it assigns."""
+    read: frozenset[str]
+    """Those of `mentioned` whose value it may use. A global that it only assigns or adds to is not among them."""
     imported: frozenset[str]
     mentioned: frozenset[str]
     """All globals, attributes, closure variables and strings."""
@@ -35,7 +37,8 @@ def names_in(code: CodeType) -> CodeNames:
     chains: list[list[str]] = []
     stored, imported = set(), set()
     is_in_chain = False
-    for step in dis.get_instructions(code):
+    steps = list(dis.get_instructions(code))
+    for step in steps:
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
             chains.append([step.argval])
             is_in_chain = step.opname == "LOAD_GLOBAL"
@@ -49,7 +52,10 @@ def names_in(code: CodeType) -> CodeNames:
             imported.add(step.argval)
     strings = [constant for constant in code.co_consts if isinstance(constant, str)]
     mentioned = frozenset((*code.co_names, *code.co_freevars, *strings))
-    names = CodeNames(frozenset(map(tuple, chains)), frozenset(stored), frozenset(imported), mentioned)
+    targets = {step.positions for step in steps if step.opname == "STORE_GLOBAL"}  # `calls += 1` loads at that place
+    used = (step.argval for step in steps if isinstance(step.argval, str) and step.positions not in targets)
+    read = mentioned - stored.difference(used)
+    names = CodeNames(frozenset(map(tuple, chains)), frozenset(stored), read, frozenset(imported), mentioned)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names = CodeNames._make(outer | inner for outer, inner in zip(names, names_in(constant), strict=True))

@@ -35,8 +35,10 @@ OBJECT_DEPTH = 2
 def watch_lookups(snapshot: Snapshot, observer: CallObserver, model: nn.Module) -> None:
     lookups = _Lookups(snapshot, {name for code, _ in observer.functions for name in names_in(code).mentioned})
     for function in observer.functions:
-        for chain in names_in(function.code).chains:
-            lookups.add_chain(function.scope, chain, is_users=function.is_users)
+        names = names_in(function.code)
+        for chain in names.chains:
+            if chain[0] in names.read:
+                lookups.add_chain(function.scope, chain, is_users=function.is_users)
     modules = tuple(model.modules())
     for cls in {base for kind in (Tensor, *map(type, modules)) for base in kind.__mro__[:-1]}:
         lookups.add_attributes(cls.__name__, cls, depth=0)

@@ -143,6 +143,8 @@ class Snapshot:
 
         self._deferred: list[_Deferred] = []
         self._mentioned: set[str] = set()
+        self._read: set[str] = set()
+        """The names that the running code has, and those of them whose values it may use."""
         self._watched_names: dict[int, set[str]] = {}
         """By the id of their scope."""
         self.too_large: list[str] = []
@@ -158,6 +160,7 @@ class Snapshot:
 
         def walk() -> None:
             self._mentioned |= names_in(code).mentioned
+            self._read |= names_in(code).read
             if id(code) not in self._seen:
                 self._walk(self._visit_code(code, scope, 0))
             while named := [entry for entry in self._deferred if entry.name in self._mentioned]:
@@ -339,8 +342,9 @@ class Snapshot:
         """Of a library's globals this takes only its counters, and `lookups.py` the others."""
         names = names_in(code)
         if not _is_users(code.co_filename, scope.get("__name__")):
-            if counters := [name for name in names.stored if type(scope.get(name)) in (int, float)]:
-                yield from self._watch_names(scope.get("__name__") or "", scope, counters, depth)
+            for name in names.stored:
+                if type(scope.get(name)) in (int, float):
+                    self._watch_counter(scope, name)
             return
         self._seen[id(code)] = code
         used = [name for name in names.globals if name in scope or name in names.stored]
@@ -350,6 +354,15 @@ class Snapshot:
             if isinstance(module, types.ModuleType) and _is_users(vars(module).get("__file__", ""), module.__name__):
                 attributes = [attribute for attribute in names.mentioned if attribute in vars(module)]
                 yield from self._watch_names(name, vars(module), attributes, depth, module)
+
+    def _watch_counter(self, scope: dict[str, Any], name: str) -> None:
+        """A library may count its calls. The count seems to stand still, unless running code uses it."""
+        start = scope[name]
+
+        def read() -> Contents:
+            return {name: scope.get(name) if name in self._read else start}
+
+        self._watch(scope.get("__name__") or "", read, scope.update, 0, scope)
 
     def _watch_names(
         self, path: str, scope: dict[str, Any], names: list[str], depth: int, home: types.ModuleType | None = None

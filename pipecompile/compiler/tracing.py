@@ -53,11 +53,13 @@ def best_trace(
 
     disagreement = batch.disagreement()
     may_be_split = options.may_split and not trace.selects_too_few
-    if disagreement or (may_be_split and _couples_samples(trace.joint)):
+    is_poor = bool(disagreement) or _couples_samples(trace.joint)
+    may_be_misread = trace.joint.coupled is not None and batch.has_ambiguous_rows
+    if disagreement or (may_be_split and (is_poor or may_be_misread)):
         for other in _alternatives(trace, model_and_loss, batch, training, read):
             with suppress(CaptureError):
-                other = rewritten(other)
-                if other.joint.cross_sample is None and not _couples_samples(other.joint):
+                joint = (other := rewritten(other)).joint
+                if joint.cross_sample is None and not _couples_samples(joint) and (is_poor or joint.coupled is None):
                     return other
     if disagreement:
         raise disagreement

@@ -315,6 +315,7 @@ def test_the_check_of_long_rows_builds_no_mask(monkeypatch):
     trace = forward_trace(model, **unpadded())
     assert len(trace.conditions) == 1
     inputs = unpadded(2, 2**15)
+    monkeypatch.setattr("pipecompile.compat.surroundings.dispatch_modes", list)  # but for the one that measures
     with LargestTensor() as largest:
         assert trace.mismatch(read_batch(model, (), inputs), None) is None
         inputs["attention_mask"][1, -1] = 0

@@ -41,6 +41,13 @@ def counted(h):
     global CALLS
     CALLS += 1
     return h * CALLS
+
+def count():
+    global CALLS
+    CALLS += 1
+
+def warmed_up(h):
+    return h * 2 if CALLS > 100 else h
 """
 
 
@@ -68,10 +75,20 @@ def test_a_librarys_globals_and_classes(library):
     assert pipe._compiler.traces == 4
 
 
-def test_a_librarys_counter_is_refused(library):
+@pytest.mark.parametrize(
+    "use", [lambda library, h: library.counted(h), lambda library, h: library.count() or library.warmed_up(h)]
+)
+def test_a_librarys_counter_is_refused_if_it_is_used(library, use):
     with pytest.raises(pipecompile.CaptureError, match=r"changes some_library.CALLS"):
-        pipecompile.compile(around(lambda net, h: library.counted(h)), 1).step(rows())
+        pipecompile.compile(around(lambda net, h: use(library, h)), 1).step(rows())
     assert library.CALLS == 0
+
+
+def test_a_library_may_count_its_calls(library):
+    pipe, reference = compile_with_reference(around(lambda net, h: library.count() or h), 1)
+    for _ in range(2):
+        assert_step_matches(pipe, reference, rows())
+    assert pipe._compiler.traces == 1
 
 
 def nested(depth, **last):

@@ -157,7 +157,8 @@ def unrolled(code):
 def test_the_ir_is_dumped_after_each_pass(pipe, tmp_path):
     pipe.export_ir(tmp_path)
     dumps = {file.stem[3:]: file.read_text() for file in sorted(tmp_path.iterdir())}
-    assert list(dumps)[:2] == ["capture", "simplify"] and list(dumps)[-3:] == ["recompute", "offload", "seed_random"]
+    assert list(dumps)[:2] == ["capture", "simplify"]
+    assert list(dumps)[-4:] == ["recompute", "offload", "seed_random", "allow_empty"]
     assert "aten.view.default" in dumps["capture"] and "aten.view.default" not in dumps["simplify"]
     assert "\n  W " in dumps["split_backward"] and "\n  W " not in dumps["fuse_accumulation"]
     assert 'ctx.send("layers_0_out", layers_0_out, to_stage=1)' in dumps["partition"]

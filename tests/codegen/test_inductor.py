@@ -276,12 +276,13 @@ def test_the_gradient_of_a_loss_with_class_weights_and_an_ignored_class(graphs, 
 
 
 def test_sizes_depth_and_stages_do_not_multiply_the_kernels(graphs, monkeypatch):
-    def run(*arguments, run=executor.Executor.run):
+    def advance(*arguments, advance=executor.Executor.advance):
         before = len(graphs)
-        run(*arguments)
+        has_ended = advance(*arguments)
         assert len(graphs) == before, "compiled in the middle of a step"
+        return has_ended
 
-    monkeypatch.setattr(executor.Executor, "run", run)
+    monkeypatch.setattr(executor.Executor, "advance", advance)
     options = THREE_STAGES | {"split_at": ["layers.3", "layers.6"], "schedule": "1f1b"}
     pipe, reference = compile_with_reference(Gated(9), 3, **options)
     assert_step_matches(pipe, reference, **text(6, 5))

@@ -69,7 +69,7 @@ def test_running_out_of_memory_frees_the_step_and_is_not_fatal(phase):
 
 @pytest.mark.parametrize(
     "allocation",
-    ["executor.Executor._buffer", pytest.param("executor.Executor._pack", marks=pytest.mark.slow), "rank.BatchRows"],
+    ["Executor._buffer", pytest.param("Executor._pack", marks=pytest.mark.slow), "_on_device"],
 )
 def test_running_out_of_memory_outside_a_task_is_not_fatal(allocation, monkeypatch):
     def fail_once(*arguments):
@@ -78,7 +78,7 @@ def test_running_out_of_memory_outside_a_task_is_not_fatal(allocation, monkeypat
 
     pipe, reference = compile_with_reference(mlp(), 3, microbatches=2)
     with monkeypatch.context() as patch, pytest.raises(pipecompile.RankError, match=r"transfer|inputs") as caught:
-        patch.setattr(f"pipecompile.runtime.{allocation}", fail_once)
+        patch.setattr(f"pipecompile.runtime.executor.{allocation}", fail_once)
         pipe.step(rows())
     assert "stopped" not in str(caught.value)
     assert_step_matches(pipe, reference, rows())

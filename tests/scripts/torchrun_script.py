@@ -168,7 +168,7 @@ class Tripping(nn.Linear):
 
 def tripping_pipeline(timeout):
     layers, cuts = nn.Sequential(*(Tripping(8, 8) for _ in range(ranks))), list(map(str, range(1, ranks)))
-    options = {"loss_fn": nn.functional.mse_loss, "microbatches": 4, "schedule": "1f1b", "hardware": "a100"}
+    options = {"loss_fn": nn.functional.mse_loss, "microbatches": 1, "schedule": "1f1b", "hardware": "a100"}
     pipe = pipecompile.compile(layers, ranks, split_at=cuts, timeout=timeout, device="cpu", **options)
     pipe.step(x, target=x)
     return pipe

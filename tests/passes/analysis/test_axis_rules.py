@@ -303,7 +303,8 @@ def test_cudas_attention_shards_every_result_that_has_the_batch_or_the_heads(nam
 def test_every_rule_is_checked():
     checked = {op_name(new_graph().call_function(call.values[1])) for call in CALLS}
     assert RULES.keys() - checked == ONLY_ON_CUDA.keys()
-    assert [name for name in (*LINEAR, *ADDITIVE) if not hasattr(aten, name)] == []
+    for namespace, _, name in (name.rpartition("::") for name in (*LINEAR, *ADDITIVE)):
+        assert hasattr(getattr(torch.ops, namespace or "aten"), name), name
 
 
 def test_an_operator_without_a_rule_offers_no_axis():

@@ -57,6 +57,7 @@ ALONG = {
 }
 
 APART = {
+    "tokens in another order, each by itself": lambda h: h.reshape(8, -1, 8).transpose(0, 1),
     **{name: lambda h, operator=operator: operator(h, 1) for name, operator in ALONG.items()},
     "merged with the length": lambda h: h.flatten(0, 1).softmax(1).view_as(h),
     "merged after the length": lambda h: (
@@ -85,7 +86,9 @@ APART = {
 
 MIXED = {
     **{name: lambda h, operator=operator: operator(h, 0) for name, operator in ALONG.items()},
-    "reshaped across rows": lambda h: h.reshape(8, -1, 8).transpose(0, 1),
+    "reshaped across rows": lambda h: h.reshape(8, -1, 8).transpose(0, 1).cumsum(1),
+    "reshaped across rows and added": lambda h: h + h.reshape(8, -1, 8).transpose(0, 1),
+    "reshaped across rows and weighted": lambda h: h.reshape(8, -1, 8).transpose(0, 1) * torch.arange(8.0)[:, None],
     "transposed and added": lambda h: h + h.transpose(0, 1),
     "two orders added": lambda h: (h.flatten(0, 1) + h.transpose(0, 1).flatten(0, 1)).view_as(h),
     "flat roll": lambda h: h.roll(3),
