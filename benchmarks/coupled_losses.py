@@ -4,7 +4,7 @@
     python -m benchmarks.coupled_losses --qwen3 [exact] [per_microbatch] [none] [--mask] [--rows 64]
 
 CLIP and a Mixtral with its balance loss run as eight micro-batches, on one-thread ranks under torchrun. The contenders
-take turns, step by step, and each figure is a median. Each pipeline must give the eager model's gradients.
+take turns of two steps, and each figure is the median of the second steps. Each pipeline must give eager's gradients.
 
     ideal           Each rank runs the whole eager model on its share of the micro-batches, and sends nothing.
     kept            The whole batch's loss, with every micro-batch's activations kept until its backward pass.
@@ -107,6 +107,12 @@ WORKLOADS = {
 }
 
 
+def timed_warm(contender, device):
+    """A step that recomputes gives the heap back to the system, and the next contender would pay to map it again."""
+    contender.step()
+    return timed(contender, device)
+
+
 def measure(name, device, args):
     """Print each contender's speed, and return the names of those that miss their targets."""
     workload = WORKLOADS[name]
@@ -115,7 +121,7 @@ def measure(name, device, args):
     ideal = Ideal(task)
     ours = {who: Ours(task, args.ranks, **OPTIONS[who]) for who in workload.contenders}
     contenders = {"ideal": ideal} | ours
-    seconds = take_turns({who: partial(timed, each, device) for who, each in contenders.items()}, args.steps)
+    seconds = take_turns({who: partial(timed_warm, each, device) for who, each in contenders.items()}, args.steps, 1)
 
     eager = copy.deepcopy(task.model).to(device)
     eager(*task.batch()).backward()

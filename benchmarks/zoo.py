@@ -2,7 +2,7 @@
 
     python -m benchmarks.zoo [NAME ...]
 
-The batches differ in size and length, and are unevenly padded. Where rows interact, eager loops over the same
+The batches differ in size and length, and are unevenly padded. For batch norm, eager loops over the same
 micro-batches. The exit status is 1 if a loss or a gradient is off by more than 1e-4.
 """
 
@@ -18,9 +18,9 @@ for name in sys.argv[1:] or ZOO:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", pipecompile.PipeCompileWarning)
         pipe, reference = compile_with_reference(model, 4, microbatches=4, example_inputs=inputs, device="cpu")
-        interacts = any(each.category is pipecompile.PipeCompileWarning for each in caught)
+        has_batch_norm = any("batch norm" in str(each.message).lower() for each in caught)
         with pipe:
             for batch in (inputs, ZOO[name](batch=13, seq=12)[1]):
-                (assert_loop_matches if interacts else assert_step_matches)(pipe, reference, **batch)
+                (assert_loop_matches if has_batch_norm else assert_step_matches)(pipe, reference, **batch)
     eager = len(pipe.report_data()["eager_modules"])
-    print(f"{name:12} {'an eager loop' if interacts else 'exact'}{f', {eager} modules run eagerly' * bool(eager)}")
+    print(f"{name:12} {'an eager loop' if has_batch_norm else 'exact'}{f', {eager} modules run eagerly' * bool(eager)}")
