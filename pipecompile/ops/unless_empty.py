@@ -14,7 +14,8 @@ _ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention
 _NAMES = (
     *(f"_scaled_dot_product_{kernel}{suffix}" for kernel in _ATTENTION for suffix in ("", "_backward")),
     *("native_group_norm", "native_group_norm_backward"),
-    *("_native_batch_norm_legit_no_training", "native_batch_norm_backward"),
+    *("_native_batch_norm_legit_no_training", "_native_batch_norm_legit.no_stats", "native_batch_norm_backward"),
+    *("pixel_shuffle", "pixel_unshuffle", "_fft_r2c", "_fft_c2c", "_fft_c2r"),
 )
 _library = torch.library.Library("pipecompile", "FRAGMENT")
 
@@ -24,16 +25,32 @@ def _run(operator: Any, first: Tensor, *args: Any, **kwargs: Any) -> Any:
     if first.numel():
         return operator(first, *args, **kwargs)
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), ((first, *args), kwargs))
-    return tree_map_only(Tensor, partial(torch.zeros_like, device=first.device), operator(*args, **kwargs))
+    results = _SHAPES.get(operator, operator)(*args, **kwargs)
+    return tree_map_only(Tensor, partial(torch.zeros_like, device=first.device), results)
+
+
+def _batch_norm_gradients(gradient: Tensor, given: Tensor, weight: Tensor | None, *others: Any) -> Any:
+    by_channel = given.new_empty(given.shape[1]) if weight is None else weight
+    results = zip((given, by_channel, by_channel), others[-1], strict=True)
+    return tuple(result if is_wanted else None for result, is_wanted in results)
+
+
+_SHAPES: dict[Any, Any] = {torch.ops.aten.native_batch_norm_backward.default: _batch_norm_gradients}
+"""In place of the meta kernels that divide by the number of samples."""
 
 
 def _twin_of(operator: Any) -> Any:
     qualified, _, signature = str(schema(operator)).partition("(")
-    name = "unless_empty_" + qualified.removeprefix("aten::").lstrip("_")
+    name = "unless_empty_" + qualified.removeprefix("aten::").lstrip("_").replace(".", "_")
     tags = [tag for tag in operator.tags if tag == torch.Tag.nondeterministic_seeded]
     _library.define(f"{name}({signature}", tags=tags)
     _library.impl(name, partial(_run, operator), "CompositeExplicitAutograd")
     return getattr(torch.ops.pipecompile, name).default
 
 
-UNLESS_EMPTY = {operator: _twin_of(operator) for operator in (getattr(torch.ops.aten, name).default for name in _NAMES)}
+def _operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+UNLESS_EMPTY = {operator: _twin_of(operator) for operator in map(_operator, _NAMES)}

@@ -113,6 +113,27 @@ def test_a_batch_with_an_empty_tensor_of_images():
     assert_pipelines(pipe, reference, batch([0, 0, 0, 0]))
 
 
+class Spectrum(nn.Module):
+    def forward(self, h):
+        return torch.fft.irfft(torch.fft.fft(h, dim=1).abs(), h.shape[-1])
+
+
+FAIL_WITHOUT_SAMPLES = {
+    "frozen batch norm": lambda: nn.BatchNorm2d(8).eval(),
+    "instance norm": lambda: nn.InstanceNorm2d(8, affine=True),
+    "pixel shuffle": lambda: nn.Sequential(nn.PixelShuffle(2), nn.Conv2d(2, 2, 1), nn.PixelUnshuffle(2)),
+    "fft": lambda: nn.Sequential(nn.Flatten(2), Spectrum(), nn.Unflatten(2, (4, 1))),
+}
+
+
+@pytest.mark.parametrize("name", slow(*FAIL_WITHOUT_SAMPLES))
+def test_a_microbatch_without_images_skips_the_kernels_that_need_some(name):
+    model = Model()
+    model.tower.patches = nn.Conv2d(1, 8, (1, 2), (1, 2), bias=False)
+    model.tower.norm = nn.Sequential(FAIL_WITHOUT_SAMPLES[name](), nn.MaxPool2d((2, 1)))
+    assert_pipelines(*pipelined(model), batch([0, 2, 1, 0]))
+
+
 def test_the_images_may_be_the_first_argument():
     pipe, reference = pipelined(Model())
     for images in ([0, 1, 2, 0], [1, 1, 1, 1], [2, 0, 1, 2]):
