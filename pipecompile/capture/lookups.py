@@ -103,11 +103,18 @@ class _Lookups:
         self._seen[id(value)] = value
         if isinstance(value, (dict, list, set)):
             if len(value) <= MAX_ITEMS:
-                self._snapshot.watch(path, lambda: value if isinstance(value, dict) else dict(enumerate(value)))
+                self._snapshot.watch(path, partial(_stored, value))
         elif depth and type(value).__module__.partition(".")[0] not in ("torch", "typing", "threading"):
             for owner in (value,) if isinstance(value, type) else (value, *type(value).__mro__[:-1]):
                 if isinstance(getattr(owner, "__dict__", None), Mapping):
                     self.add_attributes(path, owner, depth - 1)
+
+
+def _stored(container: Any) -> Contents:
+    """A subclass of `dict` may make a new object for each look-up, as a registry of classes does."""
+    if type(container) is dict:
+        return container
+    return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
 
 
 def _entries(scope: Mapping[str, Any], names: Iterable[str]) -> Contents:

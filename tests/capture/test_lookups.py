@@ -27,6 +27,8 @@ from tests.support.models import around, mlp, rows
 from tests.support.sweeps import cases
 
 LIBRARY = """
+from collections import OrderedDict
+
 from torch import nn
 
 SCALE, OPTIONS, CALLS = 1.0, {}, 0
@@ -48,6 +50,15 @@ def count():
 
 def warmed_up(h):
     return h * 2 if CALLS > 100 else h
+
+class Registry(OrderedDict):
+    def __getitem__(self, name):
+        return super().__getitem__(name)()
+
+ACTIVATIONS = Registry(usual=nn.Tanh)
+
+def activated(h):
+    return ACTIVATIONS["usual"](h)
 """
 
 
@@ -59,6 +70,15 @@ def library(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     yield importlib.import_module("some_library")
     del sys.modules["some_library"]
+
+
+def test_a_registry_that_makes_an_object_for_each_lookup(library):
+    activated = library.activated
+    pipe, reference = compile_with_reference(around(lambda net, h: activated(h)), 1)
+    for activation in (nn.Tanh, nn.Tanh, nn.Sigmoid):
+        library.ACTIVATIONS["usual"] = activation
+        assert_step_matches(pipe, reference, rows())
+    assert pipe._compiler.traces == 2
 
 
 @pytest.mark.slow
