@@ -23,6 +23,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Mod, "BlockLists", float], tuple[Tens
 
 _COMPILING_CALLER = "transformers.integrations.flex_attention"
 """It compiles its call, except while `torch.compiler.is_compiling()`, as in a trace."""
+_ASKS_IF_COMPILING = frozenset({"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"})
+"""A function that reads one of these names and calls `flex_attention` is taken to do the same."""
 
 
 class BlockLists(NamedTuple):
@@ -104,7 +106,7 @@ def would_be_compiled() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if module == _COMPILING_CALLER:
+        if module == _COMPILING_CALLER or _is_chosen_while_compiling(frame):
             answer = True
         elif module == "torch._dynamo.eval_frame" and function == "compile_wrapper":
             answer = _backend_of(frame.f_locals["callback"]) == "inductor"
@@ -112,6 +114,14 @@ def would_be_compiled() -> bool:
             break
         frame = frame.f_back
     return answer and not torch._dynamo.config.disable
+
+
+def _is_chosen_while_compiling(frame: FrameType) -> bool:
+    if frame.f_code.co_name != "flex_attention" or frame.f_globals is not vars(flex) or frame.f_back is None:
+        return False
+    caller = frame.f_back
+    is_wrapper = caller.f_globals.get("__name__", "").startswith("torch.")
+    return not is_wrapper and not _ASKS_IF_COMPILING.isdisjoint(caller.f_code.co_names)
 
 
 def _is_disabled(function: Any) -> bool:

@@ -304,7 +304,13 @@ def compiled_checkpoint(net, q, k, v, mask):
     return checkpoint(given, net, q, k, v, mask, use_reentrant=False)
 
 
+def compiled_once(net, q, k, v, mask):
+    attend = flex_attention if torch.compiler.is_compiling() else compiled_flex
+    return attend(q, k, v, block_mask=mask)
+
+
 CALLS = {
+    "compiled unless its caller is": (compiled_once, as_diagonal_blocks),
     "compiled": (compiled, as_diagonal_blocks),
     "a compiled checkpoint": (compiled_checkpoint, as_diagonal_blocks),
     "plain": (given, given),
