@@ -117,7 +117,7 @@ class EagerModules:
         label = f"{name} #{earlier + 1}" if earlier else name
         self.calls[label] = call
         changed = [operands[index] for index in probed.effects.changed]
-        with refusing_partial_rerun(self._recorder, self._modules[name], call, changed):
+        with refusing_partial_rerun(self._recorder, self._modules[name], self.calls, label, changed):
             results = _EagerFunction.apply(self._recorder, label, call, probed, *operands)
 
         returned = len(results) - len(call.written)

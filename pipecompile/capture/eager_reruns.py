@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from pipecompile.capture.recorder import Recorder
-from pipecompile.errors import CaptureError
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import Phase, ancestors
+from pipecompile.ops.eager import partial_rerun_error
 
 _OPERANDS = "eager_operands"
 
@@ -36,22 +37,24 @@ def saved_operands(ctx: Any, recorder: Recorder) -> Sequence[Any] | None:
 
 @contextmanager
 def refusing_partial_rerun(
-    recorder: Recorder, module: nn.Module, call: EagerCall, changed: Sequence[Any]
+    recorder: Recorder, module: nn.Module, calls: dict[str, EagerCall], label: str, changed: Sequence[Any]
 ) -> Iterator[None]:
     """Goes around the call of a module that runs eagerly, and has been seen to write to the `changed` operands.
 
     A checkpoint ends its second run with an exception, at the last tensor that is saved. If that is inside this module,
-    the trace cannot tell whether the module has written to its buffers by then.
+    the trace cannot tell whether the module has written to its buffers by then. One that was not seen to write may
+    still do so on another branch, so its `calls` are marked for the ranks to check.
     """
-    written = set(map(id, changed))
+    call, written = calls[label], set(map(id, changed))
     buffers = [name for name, buffer in module.named_buffers(call.module) if id(buffer) in written]
     try:
         yield
     except Exception:
-        if recorder.phase is not Phase.B or not buffers:
+        if recorder.phase is not Phase.B:
             raise
-        raise CaptureError(
-            f"{call.module} runs eagerly, as {call.cause}. It writes to {buffers[0]}, and a checkpoint stops its "
-            "second run somewhere inside it, so that write may or may not be repeated. Give checkpoint() "
-            "use_reentrant=True or early_stop=False, or leave recomputation to the plan."
-        ) from None
+        if buffers:
+            raise partial_rerun_error(call, buffers[0]) from None
+        for name, other in calls.items():
+            if other.module == call.module:
+                calls[name] = replace(other, is_rerun_in_part=True)
+        raise

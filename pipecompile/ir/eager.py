@@ -48,6 +48,8 @@ class EagerCall:
     dtypes: tuple[torch.dtype, ...] = ()
     differentiable: tuple[bool, ...] = ()
     written: tuple[int, ...] = ()
+    is_rerun_in_part: bool = False
+    """A checkpoint stops its second run inside the module, which must therefore not write to its buffers."""
     draws: frozenset[str] = frozenset()
     """The fields of `Seeds` whose generators it has been seen to use."""
     draw: int = 0

@@ -65,7 +65,17 @@ def forward(
             f"{call.module}, which runs eagerly, {difference} when it was probed. Make it do the same in every branch, "
             "with results whose shapes follow from its arguments' shapes."
         )
+    if call.is_rerun_in_part and not run.written.keys().isdisjoint(run.buffers):
+        raise partial_rerun_error(call, "one of its buffers")
     return [result.detach().contiguous() for result in results]
+
+
+def partial_rerun_error(call: EagerCall, buffer: str) -> CaptureError:
+    return CaptureError(
+        f"{call.module} runs eagerly, as {call.cause}. It writes to {buffer}, and a checkpoint stops its "
+        "second run somewhere inside it, so that write may or may not be repeated. Give checkpoint() "
+        "use_reentrant=True or early_stop=False, or leave recomputation to the plan."
+    )
 
 
 def _difference_from_probe(

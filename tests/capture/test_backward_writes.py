@@ -143,6 +143,28 @@ def test_a_second_run_that_stops_inside_such_a_module_is_refused():
         pipecompile.compile(checkpointed(Layer(count_if_finite), reentrant=False), 2, example_inputs=rows())
 
 
+def count_if_large(layer, h):
+    if h.abs().max().item() > layer.limit:
+        layer.kept.add_(1)
+
+
+@pytest.mark.parametrize("early_stop", cases([True, False], [True]))
+def test_a_write_on_a_branch_that_only_a_later_step_takes(early_stop):
+    layer = Layer(count_if_large)
+    layer.register_buffer("limit", torch.tensor(1e9))
+    model = around(lambda net, h: checkpoint(net.layer, h, use_reentrant=False, early_stop=early_stop), layer=layer)
+    pipe, reference = compile_with_reference(model, 2, microbatches=1)
+    assert_step_matches(pipe, reference, rows())
+    reference.layer.limit.zero_()
+    pipe.load_state_dict(reference.state_dict())
+    if early_stop:
+        with pytest.raises(Exception, match=r"layer runs eagerly.*one of its buffers.*early_stop=False"):
+            pipe.step(rows())
+    else:
+        assert_step_matches(pipe, reference, rows())
+        torch.testing.assert_close(pipe.state_dict(), reference.state_dict())
+
+
 def hooked(hook, **extras):
     def middle(net, h):
         h.register_hook(lambda gradient: (hook(net, gradient), None)[1])
