@@ -164,7 +164,7 @@ def test_the_plan_covers_the_fullest_microbatch():
 
 def test_a_table_of_the_whole_batchs_images_is_shared_out_with_them():
     def with_numbers(features):
-        return features * torch.arange(features.shape[0]).flip(0)[:, None, None]
+        return features * torch.arange(features.shape[0], device=features.device).flip(0)[:, None, None]
 
     pipe, reference = pipelined(Model(after_tower=with_numbers))
     assert_pipelines(pipe, reference, batch([0, 2, 0, 1]), batch([1, 1, 0, 3]))
