@@ -17,9 +17,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from pipecompile.ir.graph import info, operands, tensor_type
-from pipecompile.ir.operators import arguments, is_getitem, op_name
+from pipecompile.ir.graph import ctx_op, info, is_eager, operands, tensor_type
+from pipecompile.ir.operators import arguments, is_getitem, is_random, op_name
 from pipecompile.passes.analysis.axis_rules import is_mask
 from pipecompile.passes.analysis.placements import REPLICATE, Shard, SymbolicAxis, quotient
 
@@ -167,8 +168,36 @@ def _grouped_product(node: Node, placements: Mapping[Node, object]) -> Shard | N
         return None
     if len(tensor_type(matrices).shape) != 3 or placements[matrices] != REPLICATE:
         return None
-    groups = [placements[operand] for operand in operands(node) if isinstance(placements[operand], GroupSizes)]
-    return tokens if groups == [GroupSizes(_keys(tokens.sorted_by), are_ends=True)] else None
+    groups = [each for operand in operands(node) if isinstance(each := placements[operand], GroupSizes)]
+    if len(groups) != 1 or not groups[0].are_ends:
+        return None
+    return tokens if _are_equal(groups[0].keys, _keys(tokens.sorted_by)) else None
+
+
+def _are_equal(first: Node, second: Node) -> bool:
+    """Whether they are computed alike from the same values, as by the two runs of a checkpoint."""
+    pending, seen = [(first, second)], set()
+    while pending:
+        one, other = pair = pending.pop()
+        if one is other or pair in seen:
+            continue
+        seen.add(pair)
+        (call, reads), (other_call, other_reads) = _taken_apart(one), _taken_apart(other)
+        if call != other_call or ctx_op(one) or is_eager(one) or (is_random(one) and info(one).draw is None):
+            return False
+        pending.extend(zip(reads, other_reads, strict=True))
+    return True
+
+
+def _taken_apart(node: Node) -> tuple[object, list[Node]]:
+    """A call with gaps for its operands, and the operand of each gap."""
+    reads: list[Node] = []
+
+    def gap(operand: Node) -> Any:
+        reads.append(operand)
+        return ...
+
+    return (node.target, info(node).draw, map_arg((node.args, node.kwargs), gap)), reads
 
 
 def _moved(given: Mapping[str, Any], placements: Mapping[Node, object]) -> Shard | None:
