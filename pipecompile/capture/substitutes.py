@@ -55,6 +55,14 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None, out:
     return input.expand(sizes).gather(dim, indices.expand(sizes) % input.shape[dim])
 
 
+def _fill_diagonal(input: Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    """Fill a view, since the function's own strides would fix all sizes."""
+    if wrap or input.ndim != 2 or isinstance(fill_value, Tensor):
+        return NotImplemented
+    input.diagonal().fill_(fill_value)
+    return input
+
+
 def _unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
@@ -178,6 +186,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.as_tensor: _tensor_of_size,
     torch.as_strided: as_strided,
     Tensor.as_strided: as_strided,
+    Tensor.fill_diagonal_: _fill_diagonal,
     torch.unique_consecutive: _unique_consecutive,
     Tensor.unique_consecutive: _unique_consecutive,
     F.ctc_loss: _ctc_loss,
