@@ -33,9 +33,10 @@ from pipecompile.ir.graph import (
     result_types,
     tensor_type,
 )
-from pipecompile.ir.operators import is_getitem, is_random, is_view, op_name, storage_of
+from pipecompile.ir.operators import arguments, is_getitem, is_random, is_view, op_name, storage_of
 from pipecompile.ir.sizes import concrete
 from pipecompile.ops.running_statistics import is_pooled
+from pipecompile.passes.analysis.axis_rules import ADDITIVE, is_mask
 from pipecompile.passes.analysis.batch_axis import (
     BatchPlacement,
     BatchPlacements,
@@ -226,9 +227,9 @@ class LocalCoupling(Coupling):
         return node not in self.weight_free and node not in self._follows_batch
 
     def _returns_to_body(self, node: Node) -> bool:
-        """A coupled term ends where it is added to an exact one."""
+        """A coupled term ends where it is added to an exact one, or stacked with it to be summed."""
         given: Mapping[Node, BatchPlacement] = {operand: self.of[operand] for operand in operands(node)}
-        is_sum = op_name(node) in ("add", "sub") and set(given.values()) == {PARTIAL, REPLICATE}
+        is_sum = op_name(node) in ADDITIVE and set(given.values()) == {PARTIAL, REPLICATE}
         return is_pooled(node) or OnlyIn.EPILOGUE in given.values() or is_sum
 
     def _seen_from_body(self, node: Node) -> BatchPlacement:
@@ -241,6 +242,8 @@ class LocalCoupling(Coupling):
         inside = self.coupled | self.repeated
         if any(map(hands_out_features, self.coupled)):  # each micro-batch would begin again at the first image
             raise CrossSampleError(self.reason)
+        if any(map(self._selects_by_other_rows, inside)):
+            raise CrossSampleError(self.reason)
         for node in inside:
             has_derivative = node not in self.weight_free and any(map(is_inexact, result_types(node)))
             is_shared = has_derivative and any(user in self._urgent and user not in inside for user in node.users)
@@ -251,6 +254,13 @@ class LocalCoupling(Coupling):
         for node, placement in self.of.items():
             if placement is OnlyIn.EPILOGUE and not is_pooled(node) and not self.coupled.isdisjoint(operands(node)):
                 raise CrossSampleError(self.reason)
+
+    def _selects_by_other_rows(self, node: Node) -> bool:
+        """What a mask selects in each row is counted on the whole batch. A micro-batch's own mask has to agree."""
+        masks = operands(node) if op_name(node) == "nonzero" else []
+        if op_name(node) == "index":
+            masks = list(filter(is_mask, arguments(node)["indices"]))
+        return any(self.of.get(each) is OnlyIn.PREPARE or each in self.hoisted for each in ancestors(masks))
 
 
 def _only_refreshes(node: Node, reader: Node) -> bool:
