@@ -60,6 +60,8 @@ class Trace:
     """Where the model turned the symbol for its rows into a number, if it did."""
     row_readers: frozenset[CodeType]
     """The model's functions that turned a size with rows into a number."""
+    has_even_masks: bool = False
+    """Whether it is of a batch `with_even_masks`."""
 
     @property
     def axes(self) -> dict[str, int]:
@@ -99,7 +101,7 @@ class Trace:
         counts = {symbol: by_row for symbol, by_row in bound.counts.items() if symbol in bound.symbols}
         plain = replace(batch, counts=counts, ragged=self.ragged).read_as(self.shapes)
         assert plain is not None
-        return plain
+        return with_even_masks(plain) if self.has_even_masks else plain
 
     def draw(self, batch: Batch, read: Reader) -> dict[str, Tensor]:
         """The graph's drawn inputs, for a bound batch. This advances the generators, as calling the model would."""
@@ -159,6 +161,11 @@ class Trace:
             return read(kind, name)
 
         return read_any
+
+
+def with_even_masks(batch: Batch) -> Batch:
+    """A mask that selects k elements in every row then gives k*b of them, and needs no symbol of its own."""
+    return replace(batch, counts={ROWS: [1] * batch.rows, **batch.counts})
 
 
 def _length(mask: Graph) -> sympy.Expr:

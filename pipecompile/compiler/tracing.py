@@ -12,12 +12,13 @@ from torch import nn
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.retry import RunFailedError, capture, trace_plainly
-from pipecompile.capture.trace import Trace
+from pipecompile.capture.trace import Trace, with_even_masks
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.compiler.loops import may_loop_over_rows, with_loops_rolled
 from pipecompile.compiler.options import Options
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin
+from pipecompile.ir.sizes import ROWS
 
 SMALL_MODULE = 10**7
 """A module with fewer parameters may run eagerly however unevenly that loads the ranks."""
@@ -54,16 +55,23 @@ def best_trace(
     disagreement = batch.disagreement()
     may_be_split = options.may_split and not trace.selects_too_few
     is_poor = bool(disagreement) or _couples_samples(trace.joint)
-    may_be_misread = trace.joint.coupled is not None and batch.has_ambiguous_rows
+    may_be_misread = _has_coupled_loss(trace.joint) and batch.has_ambiguous_rows
     if disagreement or (may_be_split and (is_poor or may_be_misread)):
         for other in _alternatives(trace, model_and_loss, batch, training, read):
             with suppress(CaptureError):
                 joint = (other := rewritten(other)).joint
-                if joint.cross_sample is None and not _couples_samples(joint) and (is_poor or joint.coupled is None):
+                # Local terms differ with the axis. That the rows cannot be split does not show that they are elsewhere.
+                is_guess = joint.local_terms and trace.joint.unsplittable and other.axes != trace.axes
+                is_better = (is_poor and (bool(disagreement) or not is_guess)) or not _has_coupled_loss(joint)
+                if is_better and joint.cross_sample is None and not _couples_samples(joint):
                     return other
     if disagreement:
         raise disagreement
     return trace
+
+
+def _has_coupled_loss(joint: Joint) -> bool:
+    return joint.coupled is not None or joint.local_terms is not None
 
 
 def _couples_samples(joint: Joint) -> bool:
@@ -76,6 +84,9 @@ def _alternatives(
     trace: Trace, model_and_loss: ModelAndLoss, batch: Batch, training: bool, read: Reader
 ) -> Iterator[Trace]:
     """The rows may be on another axis; or only a submodule may need their number, and so had better run eagerly."""
+    for reading in () if batch.disagreement() else _closer_readings(trace, batch):
+        if other := trace_plainly(model_and_loss, reading, training, read, may_retry=True):
+            yield replace(other, has_even_masks=ROWS in reading.counts)
     for reading in batch.other_readings():
         if reading.disagreement():
             continue
@@ -91,6 +102,17 @@ def _alternatives(
         except CaptureError:
             return
         yield trace
+
+
+def _closer_readings(trace: Trace, batch: Batch) -> Iterator[Batch]:
+    """The same rows, and more sizes that are multiples of their number."""
+    counts = trace.bind(batch).counts if trace.masks and not batch.counts else {}
+    if any(len(set(by_row)) == 1 for by_row in counts.values()):
+        yield with_even_masks(batch)  # for x[mask].view(rows, -1, width)
+    later = list(batch.axes.items())[1:]
+    squares = {name: (ROWS, ROWS) for name, _ in later if batch.tensors[name].shape == (batch.rows, batch.rows)}
+    if squares and trace.joint.unsplittable and (reading := batch.read_as({**batch.shapes, **squares})):
+        yield reading  # for a matrix of targets, with a row and a column for each sample
 
 
 def _check_eager_modules(joint: Joint, model: nn.Module, ranks: int) -> None:

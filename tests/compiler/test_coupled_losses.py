@@ -62,6 +62,11 @@ def length_first(net, x):
     return (h * h.roll(1) * torch.arange(len(h), device=x.device)).mean()
 
 
+def two_views(net, x):
+    views = torch.cat([net.chain(x), net.a(x)])
+    return (views @ views.T).fill_diagonal_(-9).logsumexp(1).mean()
+
+
 def normalized_gradient(net, x):
     h = net.chain(x)
     h.register_hook(lambda gradient: gradient / gradient.norm())
@@ -223,6 +228,40 @@ def test_a_later_trace_may_be_coupled_where_the_plan_was_not():
         assert_step_matches(pipe, reference, rows(8), spreads)
 
 
+@pytest.mark.slow
+def test_a_matrix_of_targets_with_a_row_and_a_column_for_each_sample():
+    model = Net(lambda net, x, targets: F.cross_entropy(net.chain(x) @ net.a(x).T, targets))
+    pipe, reference = compile_with_reference(model, 2, microbatches=3, hardware="a100")
+    for count in (7, 9):
+        assert_step_matches(pipe, reference, rows(count), torch.rand(count, count))
+
+
+@pytest.mark.slow
+def test_a_mask_that_selects_equally_many_in_each_row_keeps_the_rows_apart(tmp_path):
+    model = Net(lambda net, x, ends: net.d(net.a(x)[ends].view(len(x), -1, WIDTH)[:, -1]).square().mean())
+    pipe, reference = compile_with_reference(model, 2, microbatches=3, hardware="a100")
+    for count, selected in ((6, 1), (7, 1), (6, 2)):
+        assert_step_matches(pipe, reference, rows(count, 5), torch.rand(count, 5).argsort(1) < selected)
+        assert not pipe.report_data()["coupled"]
+    pipe.export_ir(tmp_path)
+    uneven = torch.arange(5) < torch.tensor([1, 3, 2, 2, 1, 3])[:, None]
+    with pytest.raises(pipecompile.PlanError, match="cannot run as 3 micro-batches"):
+        pipe.step(rows(6, 5), uneven)
+
+
+@pytest.mark.slow
+def test_experts_under_a_checkpoint_leave_only_the_balance_loss_coupled():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MixtralConfig(**sizes, **heads, num_local_experts=4, output_router_logits=True)
+    model = transformers.MixtralForCausalLM(config)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    pipe, reference = compile_with_reference(model, 2, microbatches=3, hardware="a100")
+    assert_step_matches(pipe, reference, input_ids=(ids := torch.randint(32, (7, 6))), labels=ids)
+    assert pipe._inspected().staged.trace.joint.coupled_weights == 0
+
+
 def test_many_weights_after_the_coupling_leave_the_batch_whole(monkeypatch):
     monkeypatch.setattr("pipecompile.passes.microbatch.split_batch.MOST_COUPLED_WEIGHTS", 10)
     pipe, reference = compile_with_reference(around(lambda net, h: h - h.mean(0)), 2, microbatches=3)
@@ -244,6 +283,7 @@ def masked_balance(net, x, mask):
 TERMS = {
     "a masked balance": masked_balance,
     "contrastive": lambda net, x, mask: contrastive(net, x),
+    "two views": lambda net, x, mask: two_views(net, x),
     "a variance": lambda net, x, mask: (net.a(x).square().mean() - net.a(x).mean() ** 2).sqrt(),
     "rows as a number": lambda net, x, mask: (net.a(x) / len(x)).sum(0).square().sum(),
 }
@@ -263,6 +303,38 @@ def test_only_the_coupled_term_is_computed_per_microbatch(name):
     torch.testing.assert_close(loss, expected.detach())
     assert_same_tensors(pipe.gradients(), gradients_of(reference))
     assert "coupled" not in pipe.stages[-1].graphs
+
+
+JOINS = {
+    "stack": lambda *terms: torch.stack(terms).mean(),
+    "cat": lambda *terms: torch.cat([term[None] for term in terms]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", sweep(JOINS, quick=1))
+def test_a_local_term_ends_where_it_is_stacked_with_an_exact_one(name):
+    model = Net(lambda net, x, mask: JOINS[name](exact_term(net, x, mask), net.b(x).var()))
+    pipe, reference = compile_with_reference(model, 2, microbatches=2, coupled_losses="per_microbatch", hardware="a100")
+    loss = pipe.step(x := rows(6), mask := torch.tensor([1.0, 0, 0, 1, 1, 1]))
+
+    local = sum(reference.b(part).var() for part in x.chunk(2)) / 2
+    (expected := JOINS[name](exact_term(reference, x, mask), local)).backward()
+    torch.testing.assert_close(loss, expected.detach())
+    assert_same_tensors(pipe.gradients(), gradients_of(reference))
+
+
+SELECTIONS = {
+    "pairs": lambda h, y: F.softplus(h[:, None] - 2 * h)[y[:, None] > y].mean(),
+    "above the mean": lambda h, y: h[y > y.mean()].var(),
+}
+
+
+@pytest.mark.parametrize("name", sweep(SELECTIONS, quick=1))
+def test_a_term_whose_mask_compares_rows_is_exact(name):
+    model = Net(lambda net, x: SELECTIONS[name](net.chain(x), x[:, 0]))
+    pipe, reference = compile_with_reference(model, 2, microbatches=2, coupled_losses="per_microbatch", hardware="a100")
+    with pytest.warns(PipeCompileWarning, match="So the loss is exact"):
+        assert_step_matches(pipe, reference, rows(9))
 
 
 def test_a_local_term_is_refused_where_python_would_decide_otherwise_for_a_part():
