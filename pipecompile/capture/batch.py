@@ -73,6 +73,8 @@ class Batch:
     """For each of a trace's masks, how many elements it selects in each row."""
     ragged: RaggedReading | None = None
     """None if the trace is not to follow placeholders, as one for an export is not."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's own objects, by name."""
 
     @property
     def rows(self) -> int:
@@ -232,7 +234,8 @@ def read_batch(
     Unless `batch_axes` says otherwise, the rows are the first axis of the first tensor, and of every other that has as
     many.
     """
-    names = _leaf_names(model, args, kwargs, target)
+    arguments = named_arguments(model, args, kwargs, target)
+    names = _leaf_names(arguments)
     try:
         structure, leaves = take_apart((args, dict(kwargs), target), _without_encodings, model=model)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -247,7 +250,8 @@ def read_batch(
         raise ValueError("the batch holds no tensor; pass the arguments that you would pass to the model")
 
     given = _given_axes(tensors, batch_axes or {})
-    batch = _with_axes(Batch(structure, tensors, {}, {}, target is not NO_TARGET, given), _guessed_axes(tensors, given))
+    batch = Batch(structure, tensors, {}, {}, target is not NO_TARGET, given, arguments=arguments)
+    batch = _with_axes(batch, _guessed_axes(tensors, given))
     if batch.rows == 0:
         raise ValueError("the batch is empty; pass at least one row")
     return batch
@@ -364,8 +368,8 @@ def _check_input(name: str, tensor: Tensor) -> None:
         raise CaptureError(f"input {name!r} is sparse, nested or quantized; pass it as a dense tensor")
 
 
-def _leaf_names(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Any) -> dict[int, str]:
-    """Name tensors, by id, after the arguments of `forward` and the keys that lead to them."""
+def named_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: Any) -> dict[str, Any]:
+    """By the names that `forward` gives them."""
     signature = inspect.signature(model.forward)
     try:
         bound = signature.bind(*args, **kwargs).arguments
@@ -373,12 +377,16 @@ def _leaf_names(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
         raise TypeError(
             f"the batch does not fit {type(model).__name__}.forward({', '.join(signature.parameters)}): {error}"
         ) from None
-    pending: list[tuple[str, Any]] = []
+    named: dict[str, Any] = {}
     for name, value in bound.items():
         is_keywords = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        pending.extend(value.items() if is_keywords else [(name, value)])
-    pending.append(("target", target))
+        named |= value if is_keywords else {name: value}
+    return named | {"loss_fn.target" if "target" in named else "target": target}
 
+
+def _leaf_names(arguments: Mapping[str, Any]) -> dict[int, str]:
+    """Name tensors, by id, after the arguments and the keys that lead to them."""
+    pending = [(name.removeprefix("loss_fn."), value) for name, value in arguments.items()]
     names: dict[int, str] = {}
     seen: set[int] = set()  # a batch may refer to itself; `pending` keeps the objects, and so their ids
     for prefix, value in pending:  # grows as containers are opened

@@ -11,8 +11,6 @@ it. To tell them apart, the call that failed is repeated on real tensors.
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,10 +22,13 @@ from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.dispatch import RecordingMode
 from pipecompile.capture.observer import CallObserver
+from pipecompile.capture.origins import model_frames
+from pipecompile.capture.python_sizes.source import only_reports
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.failures import CONTROL_FLOW, is_about_symbols, speaks_of_internals
+from pipecompile.ir.graph import Origin
 
 LARGEST_REPLAY = 2**28
 """A call whose operands have more bytes is not repeated, and is judged by its message."""
@@ -51,6 +52,7 @@ class Boundary(TorchFunctionMode):
         self.failure: FailedCall | None = None
         """The first."""
         self.has_seen_hooks = False
+        self._sorted: list[BaseException] = []
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_seen_hooks |= func is Tensor.register_hook
@@ -67,6 +69,24 @@ class Boundary(TorchFunctionMode):
                 raise
         if self.failure is not None:
             raise self.failure.error
+
+    def has_explained(self, error: Exception) -> bool:
+        """Whether an exception in the model's code has come through here, or can only cost a log."""
+        return self.failure is not None or any(error is known for known in self._sorted) or self._loses_only_a_log()
+
+    def _loses_only_a_log(self) -> bool:
+        """Whether the model goes on as it would have. A log handler reports a message that it cannot format."""
+        frames = list(model_frames())
+        if any(frame.f_globals.get("__name__") == "logging" for frame in frames):
+            return True
+        for frame in filter(only_reports, frames):
+            self._observer.warnings[
+                f"nothing is logged at {Origin((), frame.f_code.co_filename, frame.f_lineno)}. That code fails "
+                "while the model is traced, as it needs real values, and the model catches the exception. Return the "
+                "value, and log it after pipe.step_with()."
+            ] = None
+            return True
+        return False
 
     def surround(self, modules: Iterable[nn.Module]) -> None:
         """Take in the `forward` that stands in for each of these eager modules' own."""
@@ -89,8 +109,13 @@ class Boundary(TorchFunctionMode):
                     self.failure = self.failure or FailedCall(error, "", self._recorder.modules)
                 raise
             eagers = self._observer.unobserved(_eagers_error, (error, func, args, kwargs, is_repeatable), {})
-            if eagers is None and self.failure is None and not _is_logging():
+            if (
+                eagers is None
+                and self.failure is None
+                and not self._observer.unobserved(self._loses_only_a_log, (), {})
+            ):
                 self.failure = FailedCall(error, _name(func), self._recorder.modules)
+            self._sorted.append(eagers or error)
             if eagers is None or eagers is error:
                 raise
             raise eagers from None
@@ -179,8 +204,3 @@ def _name(func: Callable[..., Any]) -> str:
     if name == "__get__":
         return getattr(func, "__self__", func).__name__
     return "" if name == "__torch_dispatch__" else name.strip("_")
-
-
-def _is_logging() -> bool:
-    """A log handler reports a message that it cannot format, and the model goes on as it would have."""
-    return any(frame.f_globals.get("__name__") == "logging" for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pipecompile.ir.graph import Origin
 
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_DESCRIBING = ("shape", "dtype", "ndim", "size")
 
 
 class CodeNames(NamedTuple):
@@ -83,6 +84,35 @@ def line_testing_identity(codes: Iterable[CodeType]) -> Origin | None:
             if step.opname == "IS_OP" and before.opname != "LOAD_CONST":
                 return _line_of(code, step)
     return None
+
+
+def line_with_local(name: str, codes: Iterable[CodeType]) -> Origin | None:
+    """The last line that uses a local variable, in the first function that has one of this name."""
+    for code in codes:
+        if name in code.co_varnames and (uses := [step for step, names, _ in _local_reads(code) if name in names]):
+            return _line_of(code, uses[-1])
+    return None
+
+
+def locals_used_after(code: CodeType, line: int) -> set[str]:
+    """The local variables that later lines read, for more than an array's shape or dtype."""
+    reads = [(step, names) for step, names, after in _local_reads(code) if after.argval not in _DESCRIBING]
+    return {name for step, names in reads if _line_of(code, step).line > line for name in names}
+
+
+@lru_cache(maxsize=4096)
+def handles_exceptions(code: CodeType) -> bool:
+    """Whether it has an `except`, or uses `contextlib.suppress`. A `with` or a `finally` does not count."""
+    steps = [step.opname for step in dis.get_instructions(code)] if code.co_exceptiontable else []
+    is_bare = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(steps)
+    return is_bare or "CHECK_EXC_MATCH" in steps or "suppress" in code.co_names
+
+
+def _local_reads(code: CodeType) -> Iterator[tuple[dis.Instruction, tuple[str, ...], dis.Instruction]]:
+    """Each with its variables, of which Python 3.13 may name two, and with the next instruction."""
+    for step, after in pairwise(dis.get_instructions(code)):
+        if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
+            yield step, step.argval if isinstance(step.argval, tuple) else (step.argval,), after
 
 
 def _line_of(code: CodeType, step: dis.Instruction) -> Origin:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.origins import is_called_by_model, model_origin
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
-from pipecompile.capture.retry_state import UntraceableError
+from pipecompile.capture.shared_arrays import TAKE_ARRAYS, SharedArrays
 from pipecompile.capture.substitutes import SUBSTITUTES
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.failures import tracks_gradient
+from pipecompile.compat.older_operators import OLDER_SUBSTITUTES
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Origin
 
@@ -57,23 +58,16 @@ class FakeTensors(TorchFunctionMode):
     It also applies the substitutes, and answers `tolist()` and `numpy()`, which call no operator.
     """
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        values: Values,
-        device: torch.device,
-        meta_constants: Mapping[int, str],
-    ) -> None:
+    def __init__(self, recorder: Recorder, values: Values, device: torch.device, snapshot: Snapshot) -> None:
         super().__init__()
         self._recorder, self._values, self._shapes, self._device = recorder, values, recorder.shapes, device
-        self._meta_constants = meta_constants
+        self._meta_constants = snapshot.meta_constants
         self.by_id: dict[int, FakeSource] = {}
         """By the id of the real tensor."""
         self.inputs: list[FakeSource] = []
         self.gradient_reader: Origin | None = None
         """Where the model looks at a parameter's `grad`, which is always None here."""
-        self._arrays: list[tuple[np.ndarray, bytes, UntraceableError]] = []
-        """Those that `numpy()` has given, each with its contents, and the error for when the model changes them."""
+        self.arrays = SharedArrays(recorder, values, snapshot)
 
     def add(self, kind: Op, name: str, real: Tensor, shape: Sequence[Any] | None = None) -> FakeSource:
         """Inputs come with a symbolic `shape` and are contiguous; the others keep their layout."""
@@ -104,9 +98,16 @@ class FakeTensors(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _ADOPTS_DATA:
-            return func(*args)
+            self.arrays.adopt(args[0], fake := func(*args))
+            return fake
         if not (_is_swapped(args) and _is_swapped(tuple(kwargs.values()))):
             args, kwargs = dispatcher.tree_map_only(Tensor, self.swap, (args, kwargs))
+        self.arrays.before_call(args, kwargs)
+        result = self._call(func, args, kwargs)
+        self.arrays.after_call()
+        return result
+
+    def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if func in _READ_IN_PYTHON:
             return self._read_in_python(func, *args, **kwargs)
         if func == _GRAD and isinstance(args[0], nn.Parameter) and is_called_by_model("zero_grad"):
@@ -117,9 +118,10 @@ class FakeTensors(TorchFunctionMode):
             return args[0].clone()
         if func in _READ_MEMORY or (func in _ADDRESSES and is_called_by_model()):
             raise self._recorder.untraceable(f"{func.__name__}() needs a tensor's memory", "Use PyTorch operators")
-        if func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
+        substitute = SUBSTITUTES.get(func) or OLDER_SUBSTITUTES.get(func)
+        if substitute is not None and (result := substitute(*args, **kwargs)) is not NotImplemented:
             return result
-        return func(*args, **kwargs)
+        return self.arrays.convert(func, args, kwargs) if func in TAKE_ARRAYS else func(*args, **kwargs)
 
     def _read_in_python(self, func: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         dtype, requires_grad = tensor.dtype, tensor.requires_grad
@@ -130,15 +132,8 @@ class FakeTensors(TorchFunctionMode):
         value = self._values.read(torch.clone, tensor)
         result = tracing.for_real(lambda: func(value.clone(), *args, **kwargs))
         if func is Tensor.numpy:
-            error = self._recorder.untraceable("the model writes to a tensor through numpy()", "Write to the tensor")
-            self._arrays.append((result, result.tobytes(), error))
+            self.arrays.lend(tensor, result)
         return result
-
-    def check_arrays(self) -> None:
-        """In eager an array shares its tensor's memory, and here it is a copy."""
-        for array, contents, error in self._arrays:
-            if array.tobytes() != contents:
-                raise error
 
     def swap(self, tensor: Tensor) -> Tensor:
         """The tensor to trace with in place of this one. A real tensor that is new becomes a constant."""

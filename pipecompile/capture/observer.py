@@ -17,6 +17,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from pipecompile.capture.bytecode import handles_exceptions
+from pipecompile.capture.caught import CaughtErrors
 from pipecompile.capture.libraries import is_installed
 from pipecompile.ir.graph import Origin
 
@@ -52,8 +54,10 @@ class Function(NamedTuple):
 
 
 class CallObserver:
-    def __init__(self, before_first_call: Callable[[Function], None]) -> None:
-        self._before_first_call = before_first_call
+    def __init__(self, before_first_call: Callable[[Function], None], caught: CaughtErrors) -> None:
+        self._before_first_call, self._caught = before_first_call, caught
+        self._handling: set[int] = set()
+        """The ids of the model's functions that handle exceptions."""
         self._seen: dict[int, CodeType] = {}
         self._hook: Callable[..., None] | None = None
         self._import: FrameType | None = None
@@ -95,6 +99,7 @@ class CallObserver:
     def _switch(self, on: bool) -> None:
         self.is_observing = on
         sys.setprofile(self._hook if on else None)
+        self._caught.switch(on)
 
     def _see(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._import is not None:
@@ -103,6 +108,8 @@ class CallObserver:
         elif event == "call":
             if id(frame.f_code) not in self._seen:
                 self._see_call(frame)
+            if id(frame.f_code) in self._handling:
+                self._caught.enter(frame)
         elif event == "c_call":
             self._see_builtin(frame, argument)
 
@@ -122,6 +129,8 @@ class CallObserver:
             function = Function(code, frame.f_globals)
             if function.package not in _NOT_THE_MODELS or _module(frame.f_globals).startswith("torch.nn."):
                 self.functions.append(function)
+                if function.package != "torch" and handles_exceptions(code):
+                    self._handling.add(id(code))
                 if (wrapper := _cache_around(function)) is not None:
                     self.caches.append(wrapper)
                 self._before_first_call(function)

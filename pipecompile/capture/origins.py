@@ -76,10 +76,19 @@ def model_origin() -> Origin:
 
 def model_site() -> tuple[CodeType, int] | None:
     """The running instruction of the innermost code that is neither PyTorch's nor ours."""
+    frame = model_frame()
+    return None if frame is None else (frame.f_code, frame.f_lasti)
+
+
+def model_frame() -> FrameType | None:
+    return next(model_frames(), None)
+
+
+def model_frames() -> Iterator[FrameType]:
+    """The running functions that are neither PyTorch's nor ours, innermost first."""
     for frame, _ in _frames_within(_TRACING_FUNCTION, "pipecompile"):
         if _package(frame) not in ("torch", "pipecompile"):
-            return frame.f_code, frame.f_lasti
-    return None
+            yield frame
 
 
 def was_raised_under(error: BaseException, site: tuple[CodeType, int]) -> bool:

@@ -177,6 +177,9 @@ class Snapshot:
     def reaches(self, value: Any) -> bool:
         return id(value) in self._seen
 
+    def reaches_memory(self, array: np.ndarray) -> bool:
+        return any(isinstance(seen, np.ndarray) and np.may_share_memory(seen, array) for seen in self._seen.values())
+
     def _walk(self, roots: Iterable[_Reached]) -> None:
         pending = deque(roots)
         while pending:

@@ -43,6 +43,8 @@ class Recorder:
         """The inputs that `host.py` has computed from the batch."""
         self.fixed_at: Origin | None = None
         """Where the model turned the symbol for its rows into a number."""
+        self.differentiated: Origin | None = None
+        """The line whose backward pass has begun last."""
         self._modules, self._read = modules, read
         self._shape_cache = ShapeCache(shapes)
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
@@ -92,7 +94,10 @@ class Recorder:
         tensor = tracing.unwrap(tensor)
         if id(tensor) not in self._nodes:
             if isinstance(tensor, tracing.FakeTensor):
-                raise self.untraceable("a tensor appears that no operator made", "Compute it with PyTorch operators")
+                raise self.untraceable(
+                    "the model uses a tensor that no operator made, such as a new parameter",
+                    "Make layers in __init__, and other tensors with PyTorch operators",
+                )
             self.constant(tensor, tensor)
         return self._nodes[id(tensor)][1]
 
@@ -108,6 +113,11 @@ class Recorder:
         if self._modules.current or self.phase is not Phase.B:
             return self._modules.current
         return self._anchor.origin.modules
+
+    def note_differentiating(self, gradients: Any) -> None:
+        """A pre-hook for autograd's nodes, which may raise before they call any operator."""
+        index = bisect_right(self._autograd_numbers, tracing.running_autograd_number() or 0)
+        self.differentiated = self._forward[index].origin if index < len(self._forward) else None
 
     def fake_of(self, node: Node, *dtypes: torch.dtype) -> Tensor | None:
         """A node's value, if it is a tensor, and of one of these dtypes if any are given."""

@@ -17,8 +17,10 @@ import sympy
 import torch
 
 from pipecompile.capture import checks
+from pipecompile.capture.argument_changes import about_writes
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.bytecode import line_testing_identity
+from pipecompile.capture.caught import CaughtErrors
 from pipecompile.capture.conditions import Condition, Reader
 from pipecompile.capture.leftovers import Leftover, Leftovers, detach_from_arrays, leftovers_in
 from pipecompile.capture.lookups import watch_constants, watch_lookups
@@ -41,6 +43,7 @@ from pipecompile.capture.tracer import ModelAndLoss, Tracer, UnknownFieldError
 from pipecompile.capture.values import KEEP_SHAPES_FIXED
 from pipecompile.compat import surroundings, tracing
 from pipecompile.compat.failures import speaks_of_internals
+from pipecompile.compat.logs import quiet_logs
 from pipecompile.errors import CaptureError
 from pipecompile.ir.chunks import Line, LoopMode
 from pipecompile.ir.ctx import Op
@@ -55,19 +58,31 @@ _NO_VARIABLE_ROWS = "the model cannot be traced with a variable number of rows"
 class RunFailedError(UntraceableError):
     """The model's code raised. It may still run with fewer symbolic sizes, or on real tensors."""
 
-    def __init__(self, error: Exception, modules: tuple[str, ...], on: str = "", operation: str | None = None) -> None:
-        """`operation` is given if only tracing raises this error. It is the function's name, if that is known."""
+    def __init__(
+        self,
+        error: Exception,
+        modules: tuple[str, ...],
+        on: str = "",
+        operation: str | None = None,
+        differentiated: Origin | None = None,
+    ) -> None:
+        """`operation` is given if only tracing raises this error. It is the function's name, if that is known.
+
+        `differentiated` is the line whose backward pass was running, for an error that passes no line of the model's.
+        """
+        raised_at = _place_of(error)
+        place = f"the gradient of {differentiated}" if differentiated and not raised_at.file else raised_at
         self.is_eagers = operation is None and not speaks_of_internals(error)
         """Whether the model may well fail so without pipecompile."""
         first_line = str(error).strip().partition("\n")[0].rstrip(".")
         if self.is_eagers:
-            self.summary = f"{type(error).__name__} at {_place_of(error)}: {first_line}"
+            self.summary = f"{type(error).__name__} at {place}: {first_line}"
             cause = f"the model failed{on} with {self.summary}"
             way_out = "Check that it runs on this batch without pipecompile. If it does, rewrite that line"
         else:
             what = f"{operation}()" if operation else "the code"
             why = "it needs real tensors" if speaks_of_internals(error) else f"{type(error).__name__}, {first_line}"
-            self.summary = cause = f"{what} at {_place_of(error)} cannot be traced: {why}"
+            self.summary = cause = f"{what} at {place} cannot be traced: {why}"
             way_out = "Rewrite that line"
         super().__init__(cause, f"{way_out} with other PyTorch operators", modules)
 
@@ -233,7 +248,7 @@ class _Capture:
 
         leftovers = Leftovers()
         try:
-            with _explained(tracer):
+            with _explained(tracer), quiet_logs():
                 forward = tracer.trace()
                 if path := snapshot.change() or generators.change():
                     leftovers = checks.check_repeatable(tracer, forward, path, snapshot_now, leftovers_now)
@@ -245,7 +260,20 @@ class _Capture:
         finally:
             snapshot.restore()
             generators.restore()
+        self._check_caught(tracer.caught, symbols)
         return self._finished(tracer, snapshot, leftovers)
+
+    def _check_caught(self, caught: CaughtErrors, symbols: Collection[sympy.Symbol]) -> None:
+        """An exception about numbers is the model's to handle if a trace with plain sizes raises it too."""
+        retry = self.retry
+        if not symbols:
+            retry.raised_with_plain_sizes.update(caught.by_line)
+        for line, (error, modules) in caught.by_line.items():
+            if not speaks_of_internals(error) and line not in retry.raised_with_plain_sizes:
+                with suppress(BranchSurvived, *_FAILURES):
+                    replace(self).trace(())
+            if speaks_of_internals(error) or line not in retry.raised_with_plain_sizes:
+                raise RunFailedError(error, modules, operation="") from error
 
     def _finished(self, tracer: Tracer, snapshot: Snapshot, leftovers: Leftovers) -> Trace:
         recorder, values, shapes, batch = tracer.recorder, tracer.values, tracer.shapes, self.batch
@@ -294,13 +322,15 @@ class _Capture:
             call.module: self.model_and_loss.model.get_submodule(call.module) for call in tracer.eager.calls.values()
         }
         users = (function.code for function in tracer.observer.functions if function.is_users)
+        warnings = unfollowed(snapshot, tracer.observer, eager, tracer.gradient_reader)
         return SideEffects(
             leftovers=leftovers,
             written_inputs=tracer.written_inputs,
             read_inputs=frozenset(map(ctx_key, sources)).intersection(self.batch.tensors),
             updated_buffers=checks.updated_buffers(nodes),
             tests_identity=line_testing_identity(users),
-            warnings=tuple(unfollowed(snapshot, tracer.observer, eager, tracer.gradient_reader)),
+            warnings=(*warnings, *about_writes(tracer.argument_changes)),
+            argument_changes=tracer.argument_changes,
         )
 
     def _why_unsplittable(self, tracer: Tracer) -> str | None:
@@ -333,7 +363,8 @@ def _explained(tracer: Tracer) -> Iterator[None]:
             tracer.failed_in,
         ) from error
     except Exception as error:
-        raise RunFailedError(error, tracer.failed_in, operation=_operation(tracer, error)) from error
+        operation, origin = _operation(tracer, error), tracer.recorder.differentiated
+        raise RunFailedError(error, tracer.failed_in, operation=operation, differentiated=origin) from error
 
 
 def _operation(tracer: Tracer, error: Exception) -> str | None:

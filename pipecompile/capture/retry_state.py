@@ -87,6 +87,8 @@ class RetryState:
     """The model's functions that draw random numbers in Python, and that the driver calls for each batch."""
     unfollowed_draws: set[Site] = field(default_factory=set)
     """Where the model uses a random number in a way that the driver cannot take over."""
+    raised_with_plain_sizes: set[tuple[CodeType, int]] = field(default_factory=set)
+    """The lines at which the model has caught an exception in a trace without symbols."""
     keeps_rows: bool = False
     """Whether tensors keep the symbol for their rows after Python has read its value, and `len` gives that symbol."""
     loops: Mapping[Line, LoopMode] | None = None

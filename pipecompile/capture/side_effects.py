@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from pipecompile.capture import conditions
+from pipecompile.capture.argument_changes import ArgumentChange
 from pipecompile.capture.fake_tensors import FakeSource
 from pipecompile.capture.leftovers import Formula, Leftovers
 from pipecompile.capture.observer import CallObserver
@@ -35,6 +36,7 @@ class SideEffects:
     tests_identity: Origin | None
     """Where the user's code compares two objects with `is`."""
     warnings: tuple[str, ...]
+    argument_changes: tuple[ArgumentChange, ...]
     trials: dict[Hashable, Any] = field(default_factory=dict)
     """For the driver: the states from which this trace has been found to be right."""
 

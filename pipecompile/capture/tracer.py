@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from pipecompile.capture.argument_changes import ArgumentChange, WatchedArguments
 from pipecompile.capture.attention import AttentionRewriter, Scope
 from pipecompile.capture.backward_writes import BackwardWrites
-from pipecompile.capture.batch import Batch
+from pipecompile.capture.batch import Batch, named_arguments
 from pipecompile.capture.boundary import Boundary, BoundedRecordingMode
 from pipecompile.capture.bytecode import line_changing
+from pipecompile.capture.caught import CaughtErrors
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.draws.follower import Draws, follow_draws
 from pipecompile.capture.draws.trials import Script
@@ -86,7 +88,8 @@ class Tracer:
         """Of the batch's symbols only those in `symbols` stay symbolic. The snapshot grows as the model runs."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
         self._symbols, self._read, self._retry, self._snapshot = symbols, read, retry, snapshot
-        self.observer = CallObserver(self._watch)
+        self.caught = CaughtErrors(lambda: self.recorder.modules, lambda error: self.boundary.has_explained(error))
+        self.observer = CallObserver(self._watch, self.caught)
         self._start(Scope.ALL if model_and_loss.rewrites_attention else Scope.NOTHING, Script())
 
     def _start(self, scope: Scope, script: Script) -> None:
@@ -110,6 +113,7 @@ class Tracer:
         self._calls: dict[str, list[list[torch.Size]]] = {}
         self.gradient_reader: Origin | None = None
         self.written_inputs: dict[str, InputWrite] = {}
+        self.argument_changes: tuple[ArgumentChange, ...] = ()
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
@@ -195,7 +199,7 @@ class Tracer:
         model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._snapshot.meta_constants)
+        fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._snapshot)
         draws = self.draws if complete else self.draws.again()
         flex = FlexAttention(recorder, self.values, fakes, self._attention)
         with (
@@ -214,18 +218,21 @@ class Tracer:
             draws.following(model),
         ):
             inputs = self._make_fakes(fakes, complete)
+            arguments = self._batch.structure.fill(inputs)
+            watched = WatchedArguments(named_arguments(model, *arguments))
             state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
                 with tracing.swapped(model, state) as contents, self.eager.intercepted(fakes):
                     self.boundary.surround(map(model.get_submodule, self._retry.eager))
                     with self._attention, fakes, draws, self.boundary.guarding():
-                        result = self._run_model(inputs)
+                        result = self._run_model(arguments, inputs)
                     self.values.end_forced_branch(now=True)
                     self.eager.check_aliases()
-                    fakes.check_arrays()
+                    fakes.arrays.check()
                     forward = body(recorder.graph)[start:]
                     if complete:
                         self._calls = {name: list(calls) for name, calls in self._modules.calls.items()}
+                        self.argument_changes = tuple(watched.changes(self.codes))
                         self._record_outputs(result)
                         self._record_updates(fakes, contents())
                         draws.end_forward(self.outputs, self.eager.calls, self._snapshot)
@@ -260,10 +267,10 @@ class Tracer:
             inputs.append(fakes.add(Op.INPUT, name, tensor, shape).tensor)
         return inputs
 
-    def _run_model(self, inputs: list[Tensor]) -> Any:
+    def _run_model(self, arguments: tuple[Any, Any, Any], inputs: list[Tensor]) -> Any:
         """Return the output; or when training, the loss and the fields that were asked for."""
         model, loss_fn = self._model_and_loss.model, self._model_and_loss.loss_fn
-        args, kwargs, target = arguments = self._batch.structure.fill(inputs)
+        args, kwargs, target = arguments
         output = model(*args, **kwargs)
         if self._training:
             loss = _loss_of(output) if loss_fn is None else loss_fn(output, target)
@@ -284,6 +291,8 @@ class Tracer:
                 raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
         has_python = self._has_python_in_backward(functions, fakes)
         keep_gradient_shapes(loss, self.shapes)
+        for function in functions:
+            function.register_prehook(self.recorder.note_differentiating)
         draws.before_backward(loss, fakes)
         self.recorder.phase = Phase.B
         with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:

@@ -72,12 +72,12 @@ class Values:
             indices = []
             for index in args[1]:
                 if index is not None and index.dtype in (torch.bool, torch.uint8):
-                    positions = shapes.empty([self._count(func, index)], None, torch.long, index.device)
+                    positions = shapes.empty([self._count(index)], None, torch.long, index.device)
                     indices += [positions] * index.ndim
                 else:
                     indices.append(index)
             return func(source, indices)
-        return shapes.empty([self._count(func, source), source.ndim], None, torch.long, source.device)
+        return shapes.empty([self._count(source), source.ndim], None, torch.long, source.device)
 
     def count_as_size(self, count: Tensor) -> Any:
         """`mask.sum()` as the size that `x[mask]` has. Any other tensor is returned as it is."""
@@ -85,7 +85,7 @@ class Values:
         if node.target is not aten.sum.default or count.dtype != torch.long:
             return count
         mask = self._recorder.fake_of(operands(node)[0], torch.bool)
-        return count if mask is None or not self._count_by_row(mask) else self._count(aten.sum.default, mask)
+        return count if mask is None or not self._count_by_row(mask) else self._count(mask)
 
     def link(self, mask: Tensor, size: sympy.Expr) -> bool:
         """Whether a mask selects in each row what that row adds to `size`. If so, the trace assumes it."""
@@ -99,12 +99,12 @@ class Values:
         if self._forced_until is not None and (now or len(self._recorder.graph.nodes) > self._forced_until):
             raise BranchSurvived
 
-    def _count(self, func: Any, mask: Tensor) -> Any:
+    def _count(self, mask: Tensor) -> Any:
         """How many elements a mask selects: a symbol if the mask begins with the rows, or else a checked number."""
         recorder = self._recorder
         node = recorder.node_of(mask)
         if cause := conditions.depends_on(node):
-            raise recorder.untraceable(f"the shape that {func} gives depends on {cause}", KEEP_SHAPES_FIXED)
+            raise recorder.untraceable(f"the shape of what a mask selects depends on {cause}", KEEP_SHAPES_FIXED)
         if node in self._counts:
             return self._counts[node]
 

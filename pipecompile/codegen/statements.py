@@ -151,7 +151,7 @@ class Statements:
         return list(dict.fromkeys(found))
 
     def _expression(self, node: Node) -> str:
-        args = [self._literal(argument) for argument in call_arguments(node)]
+        args = [self._literal(argument, node) for argument in call_arguments(node)]
         if is_getitem(node):
             return f"{args[0]}[{args[1]}]"
         if node.target is aten.slice.Tensor and node.args[3:] == (sys.maxsize,):
@@ -161,11 +161,11 @@ class Statements:
             name = str(node.target).split(".")[1]
             return f"{args[0]}.{name}({args[1][1:-1] if is_spread else ', '.join(args[1:])})"
         given = {name: value for name, value in node.kwargs.items() if not _goes_without_saying(name, value)}
-        args += [f"{name}={self._literal(value)}" for name, value in given.items()]
+        args += [f"{name}={self._literal(value, node)}" for name, value in given.items()]
         return f"{op_name(node) if node.op == 'call_method' else _callee(node.target)}({', '.join(args)})"
 
-    def _literal(self, argument: Any) -> str:
-        return literal(argument, self._operand, self.device)
+    def _literal(self, argument: Any, node: Node) -> str:
+        return literal(argument, self._operand, self.device, node)
 
     def _operand(self, node: Node) -> str:
         return self._expression(node) if node in self._inlined else self.names[node]

@@ -15,20 +15,20 @@ from torch.fx import Node
 
 from pipecompile.compat.tracing import python_source
 from pipecompile.errors import CaptureError
-from pipecompile.ir.graph import Origin, TensorType
+from pipecompile.ir.graph import Origin, TensorType, info
 
 MAX_LINE = 116
 """Within a function, whose lines are indented."""
 
 
-def literal(value: Any, name_of: Callable[[Node], str], device: str = "ctx.device") -> str:
+def literal(value: Any, name_of: Callable[[Node], str], device: str = "ctx.device", node: Node | None = None) -> str:
     """An argument of a node, as Python. `device` stands for any device but the CPU."""
     if isinstance(value, Node):
         return name_of(value)
     if isinstance(value, sympy.Basic):
         return python_source(value)
     if isinstance(value, (list, tuple)):
-        return f"[{', '.join(literal(item, name_of, device) for item in value)}]"
+        return f"[{', '.join(literal(item, name_of, device, node) for item in value)}]"
     if isinstance(value, torch.device):
         return '"cpu"' if value.type == "cpu" else device
     if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
@@ -41,7 +41,10 @@ def literal(value: Any, name_of: Callable[[Node], str], device: str = "ctx.devic
         return quoted(value)
     if value is None or type(value) in (bool, int, float):
         return repr(value)
-    raise CaptureError(f"an operator takes a {type(value).__name__}, which cannot be written as code; use plain values")
+    raise CaptureError(
+        f"an operator in {info(node).origin if node else Origin()} takes a {type(value).__name__}, which cannot be "
+        "sent to the ranks. Give it only tensors, numbers and strings."
+    )
 
 
 def call_arguments(node: Node) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ CONTROL_FLOW = (_StopRecomputationError,)
 _INTERNALS = re.compile(
     r"fake.?tensor|fake.?(impl|mode|kernel)|functional.?tensor|functionaliz|INTERNAL ASSERT|dispatch.?key"
     r"|python storage|symbolic size|Sym(Int|Float|Bool|Node)|meta (tensor|kernel)|'Meta' backend|HigherOrderOperator"
-    r"|UnsupportedOperatorException|DataDependent|DynamicOutputShape",
+    r"|UnsupportedOperatorException|DataDependent|DynamicOutputShape|NestedIntNode|'pytype'",
     re.IGNORECASE,
 )
 

@@ -75,7 +75,7 @@ class SessionCompiler:
         """Run the call that was compiled last in here. If it succeeds, it has the effects that eager's would have."""
         trace = executable.staged.trace
         check_aliases(trace, batch, self._session.weights)
-        for message in (*trace.effects.warnings, *self._input_writes.warnings(batch)):
+        for message in (*trace.effects.warnings, *self._input_writes.warnings(trace, batch)):
             if message not in self._warned:
                 warn(message)
                 self._warned.add(message)

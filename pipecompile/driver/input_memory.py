@@ -76,14 +76,23 @@ class InputWrites:
     def __init__(self) -> None:
         self._lost = WeakIdKeyDictionary()
         """By storage, the versions and extents of the inputs whose new values only the ranks had."""
+        self._shrunk: dict[str, tuple[Any, Any]] = {}
+        """By name, the first and the latest argument from which eager would have removed an entry."""
 
     def new_values(self, trace: Trace, batch: Batch, read: Reader) -> dict[str, Tensor]:
         """Call this before the step, which may change the buffers that they depend on."""
         writes = trace.effects.written_inputs.items()
         return {name: write.value.evaluate(read, batch.sizes).clone() for name, write in writes if write.value}
 
-    def warnings(self, batch: Batch) -> Iterator[str]:
+    def warnings(self, trace: Trace, batch: Batch) -> Iterator[str]:
         """About inputs that eager would have changed in an earlier call."""
+        for change in trace.effects.argument_changes:
+            given = batch.arguments.get(change.argument)
+            if change.is_removal and any(given is earlier for earlier in self._shrunk.get(change.argument, ())):
+                yield (
+                    f"an earlier call was given the same {change.argument!r}, and removed {change.path}{change.at}. In "
+                    "eager it would be missing now, but yours still has it. Pass a copy to each call."
+                )
         for name, tensor in batch.tensors.items() if self._lost else ():
             start, end = _extent(tensor)
             for version, (first, last), origin in self._lost.get(tensor.untyped_storage(), ()):
@@ -95,6 +104,9 @@ class InputWrites:
                     )
 
     def apply(self, trace: Trace, batch: Batch, values: dict[str, Tensor]) -> None:
+        for name in {change.argument for change in trace.effects.argument_changes if change.is_removal}:
+            if (given := batch.arguments.get(name)) is not None:
+                self._shrunk[name] = self._shrunk.get(name, (given,))[0], given
         for name, write in trace.effects.written_inputs.items():
             tensor = batch.tensors[name]
             if name in values:

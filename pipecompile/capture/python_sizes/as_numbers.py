@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.observer import Function
@@ -191,6 +191,8 @@ def _with_values(frame: FrameType, data: Any) -> Any:
 
 def _type_of(*args: Any, **kwargs: Any) -> Any:
     found = type(*args, **kwargs)
+    if found is Tensor and isinstance(args[0], nn.Parameter):  # the fake tensor in a parameter's place
+        return nn.Parameter
     return _TYPES.get(found, found)
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from functools import lru_cache
 from types import FrameType
 
 Function = ast.FunctionDef | ast.Lambda
-_REPORTING = frozenset(
-    {"print", "warn", "warning", "warning_once", "info", "info_once", "debug", "error"}
-    | {"_assert", "_check", "_check_with", "torch_compilable_check"}
-)
+_CHECKING = frozenset({"_assert", "_check", "_check_with", "torch_compilable_check"})
+_REPORTING = _CHECKING | {"print", "warn", "warning", "warning_once", "info", "info_once", "debug", "error", "critical"}
 """The functions that only show their text, or raise it."""
+_LOGGING = re.compile(
+    r"_?(log|report)(_\w+|[A-Z]\w*)?|add_(scalars?|histogram|text|images?)|track|set_(description|postfix)|exception|print_exc"
+)
+"""The names under which trackers and their like take a value."""
 
 
 def running_function(frame: FrameType) -> Function | None:
@@ -24,6 +27,12 @@ def writes_message(frame: FrameType) -> bool:
     """Whether text that this frame is making can only end up in an error, a warning or a log."""
     function = running_function(frame)
     return isinstance(function, ast.FunctionDef) and _is_message(function, frame.f_lineno)
+
+
+def only_reports(frame: FrameType) -> bool:
+    """Whether its line is in a `try`, or under `suppress`, that does nothing but log, whichever way it ends."""
+    function = running_function(frame)
+    return isinstance(function, ast.FunctionDef) and _is_in_logging_attempt(function, frame.f_lineno)
 
 
 def spans(node: ast.stmt | ast.expr, line: int) -> bool:
@@ -75,13 +84,53 @@ def _is_message(function: ast.FunctionDef, line: int) -> bool:
     return _reports(statement)
 
 
+@lru_cache(maxsize=256)
+def _is_in_logging_attempt(function: ast.FunctionDef, line: int) -> bool:
+    for node in ast.walk(function):
+        if isinstance(node, ast.Try) and node.handlers:
+            statements = [*node.body, *node.orelse, *(part for handler in node.handlers for part in handler.body)]
+        elif isinstance(node, ast.With) and "suppress" in (called_name(item.context_expr) for item in node.items):
+            statements = node.body
+        else:
+            continue
+        if any(spans(part, line) for part in node.body) and all(map(_logs, statements)):
+            return _keeps_to_itself(node, function)
+    return False
+
+
+def _logs(statement: ast.stmt) -> bool:
+    """Whether it only logs, or sets local variables."""
+    match statement:
+        case ast.Expr():
+            return _reports(statement) and called_name(statement.value) not in _CHECKING
+        case ast.If() | ast.For():
+            return all(map(_logs, (*statement.body, *statement.orelse)))
+        case ast.With():
+            return all(map(_logs, statement.body))
+        case ast.Assign():
+            return all(isinstance(target, ast.Name) for target in statement.targets)
+    return isinstance(statement, (ast.Pass, ast.Import, ast.ImportFrom))
+
+
+def _keeps_to_itself(statement: ast.stmt, function: ast.FunctionDef) -> bool:
+    """Whether it calls no in-place method, and nothing else reads the variables that it sets."""
+    nodes = list(ast.walk(statement))
+    if any((called_name(node) or "").endswith("_") for node in nodes):
+        return False
+    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    shared = [node.names for node in ast.walk(function) if isinstance(node, (ast.Global, ast.Nonlocal))]
+    is_local = all(map(stored.isdisjoint, shared))
+    return is_local and all(read in nodes for name in stored for read in reads_of(name, function))
+
+
 def _is_text(value: ast.expr) -> bool:
     return isinstance(value, ast.JoinedStr) or called_name(value) in ("format", "str", "repr")
 
 
 def _reports(statement: ast.stmt | None) -> bool:
     if isinstance(statement, ast.Expr):
-        return called_name(statement.value) in _REPORTING
+        name = called_name(statement.value) or ""
+        return name in _REPORTING or bool(_LOGGING.fullmatch(name))
     return isinstance(statement, ast.Raise)
 
 
