@@ -17,6 +17,7 @@ _NAMES = (
     *("_native_batch_norm_legit_no_training", "_native_batch_norm_legit.no_stats", "native_batch_norm_backward"),
     *("pixel_shuffle", "pixel_unshuffle", "_fft_r2c", "_fft_c2c", "_fft_c2r"),
 )
+_EXTREMES = ("max", "min", "amax", "amin")
 _library = torch.library.Library("pipecompile", "FRAGMENT")
 
 
@@ -35,8 +36,15 @@ def _batch_norm_gradients(gradient: Tensor, given: Tensor, weight: Tensor | None
     return tuple(result if is_wanted else None for result, is_wanted in results)
 
 
-_SHAPES: dict[Any, Any] = {torch.ops.aten.native_batch_norm_backward.default: _batch_norm_gradients}
-"""In place of the meta kernels that divide by the number of samples."""
+def _extreme(given: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return given.sum(dim, keepdim, dtype=given.dtype)
+
+
+_SHAPES: dict[Any, Any] = {
+    torch.ops.aten.native_batch_norm_backward.default: _batch_norm_gradients,
+    **{getattr(torch.ops.aten, name).default: _extreme for name in _EXTREMES},
+}
+"""In place of the meta kernels that need a sample too."""
 
 
 def _twin_of(operator: Any) -> Any:
@@ -54,3 +62,5 @@ def _operator(name: str) -> Any:
 
 
 UNLESS_EMPTY = {operator: _twin_of(operator) for operator in map(_operator, _NAMES)}
+EXTREME_OR_ZERO = {operator: _twin_of(operator) for operator in map(_operator, _EXTREMES)}
+"""Nothing has no extreme, so these serve only where the result is then ignored."""

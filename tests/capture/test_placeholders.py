@@ -134,6 +134,20 @@ def test_a_microbatch_without_images_skips_the_kernels_that_need_some(name):
     assert_pipelines(*pipelined(model), batch([0, 2, 1, 0]))
 
 
+@pytest.mark.parametrize("summary", [torch.max, *slow(torch.mean, torch.amin)])
+def test_an_assertion_passes_over_a_microbatch_without_images(summary):
+    def checked(features):
+        if not 0 < summary(features.abs()) < 1e6:
+            raise ValueError("out of range")
+        return features
+
+    pipe, reference = pipelined(Model(after_tower=checked))
+    arguments = batch([0, 2, 1, 0])
+    assert_pipelines(pipe, reference, arguments)
+    with pytest.raises(pipecompile.RankError, match="out of range"):
+        pipe.step(**arguments | {"images": arguments["images"] * torch.nan})
+
+
 def test_the_images_may_be_the_first_argument():
     pipe, reference = pipelined(Model())
     for images in ([0, 1, 2, 0], [1, 1, 1, 1], [2, 0, 1, 2]):
