@@ -94,10 +94,10 @@ def line_with_local(name: str, codes: Iterable[CodeType]) -> Origin | None:
     return None
 
 
-def locals_used_after(code: CodeType, line: int) -> set[str]:
-    """The local variables that later lines read, for more than an array's shape or dtype."""
+def locals_used_after(code: CodeType, offset: int) -> set[str]:
+    """The local variables that later instructions read, for more than an array's shape or dtype."""
     reads = [(step, names) for step, names, after in _local_reads(code) if after.argval not in _DESCRIBING]
-    return {name for step, names in reads if _line_of(code, step).line > line for name in names}
+    return {name for step, names in reads if step.offset > offset for name in names}
 
 
 @lru_cache(maxsize=4096)

@@ -42,7 +42,7 @@ from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss, Tracer, UnknownFieldError
 from pipecompile.capture.values import KEEP_SHAPES_FIXED
 from pipecompile.compat import surroundings, tracing
-from pipecompile.compat.failures import speaks_of_internals
+from pipecompile.compat.failures import names_a_size, speaks_of_internals
 from pipecompile.compat.logs import quiet_logs
 from pipecompile.errors import CaptureError
 from pipecompile.ir.chunks import Line, LoopMode
@@ -81,7 +81,8 @@ class RunFailedError(UntraceableError):
             way_out = "Check that it runs on this batch without pipecompile. If it does, rewrite that line"
         else:
             what = f"{operation}()" if operation else "the code"
-            why = "it needs real tensors" if speaks_of_internals(error) else f"{type(error).__name__}, {first_line}"
+            need = "it needs a size as a plain number" if names_a_size(error) else "it needs real tensors"
+            why = need if speaks_of_internals(error) else f"{type(error).__name__}, {first_line}"
             self.summary = cause = f"{what} at {place} cannot be traced: {why}"
             way_out = "Rewrite that line"
         super().__init__(cause, f"{way_out} with other PyTorch operators", modules)

@@ -140,8 +140,8 @@ def _checksum(array: np.ndarray) -> int:
 
 
 def _is_used_again(array: np.ndarray) -> bool:
-    """Whether the model's running function has this memory in a variable that a later line uses."""
+    """Whether the model's running function has this memory in a variable that it uses later."""
     if (frame := model_frame()) is None:
         return False
-    later = map(frame.f_locals.get, locals_used_after(frame.f_code, frame.f_lineno))
+    later = map(frame.f_locals.get, locals_used_after(frame.f_code, frame.f_lasti))
     return any(isinstance(other, np.ndarray) and np.may_share_memory(array, other) for other in later)

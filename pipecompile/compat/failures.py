@@ -24,6 +24,11 @@ def speaks_of_internals(error: BaseException) -> bool:
     return _INTERNALS.search(f"{type(error).__name__}: {error}") is not None
 
 
+def names_a_size(error: BaseException) -> bool:
+    """Whether code that takes only plain numbers has been given a symbolic one."""
+    return re.search(r"Sym(Int|Float|Bool|Node)|'pytype'", str(error)) is not None and "Nested" not in str(error)
+
+
 def is_about_symbols(error: BaseException) -> bool:
     """Whether C++ has met a symbolic size. It may have been about to check that size, as `bool(tensor)` is."""
     return "symbolic size" in str(error)

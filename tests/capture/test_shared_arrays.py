@@ -16,8 +16,7 @@ def ones():
 
 def read_after_write(net, h):
     array = ones()
-    torch.from_numpy(array).mul_(3)
-    return h * float(array.sum())
+    return h * torch.from_numpy(array).mul_(3) * float(array.sum())
 
 
 def refilled(convert):
