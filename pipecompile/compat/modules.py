@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 SUBMODULES = "_modules"
 TABLES = (SUBMODULES, "_parameters", "_buffers")
 """The attributes in which a module keeps what it has registered."""
-DERIVED_ATTRIBUTES = ("_flat_weights", "_flat_weight_refs")
+DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Recurrent layers make these lists anew from their parameters."""
 
 WEIGHT_INITIALIZER = "_init_weights"
