@@ -128,11 +128,15 @@ def noisy(draw):
     return lambda net, h, flags: experts(net, h) + draw(h)
 
 
+def jitter(h):
+    return h * torch.empty_like(h).uniform_(0.9, 1.1) + torch.randn_like(h) * torch.rand(len(h), 1, device=h.device)
+
+
 NOISE = {
     "inside the experts": lambda net, h, flags: experts(net, h).index_put((h[:, 0] > 0,), F.dropout(h[h[:, 0] > 0])),
     "before a layer that is zero": noisy(lambda h: F.dropout(h) * 0),
     "dropout": noisy(lambda h: F.dropout(h, 0.2)),
-    "jitter": noisy(lambda h: h * torch.empty_like(h).uniform_(0.9, 1.1) + torch.randn_like(h) * torch.rand(len(h), 1)),
+    "jitter": noisy(jitter),
     "attention": noisy(lambda h: F.scaled_dot_product_attention(*[h.view(-1, 1, 2, 4)] * 3, dropout_p=0.2).view_as(h)),
 }
 
