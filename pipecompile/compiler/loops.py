@@ -10,6 +10,9 @@ from pipecompile.capture.loops.interception import has_loop
 from pipecompile.capture.trace import Trace
 from pipecompile.errors import CaptureError
 from pipecompile.ir.chunks import Line, LoopError, LoopMode
+from pipecompile.ir.graph import Joint, body, tensor_type
+from pipecompile.ir.operators import arguments, op_name
+from pipecompile.ir.sizes import has_rows
 
 MOST_TRACES = 4
 
@@ -20,6 +23,13 @@ def may_loop_over_rows(trace: Trace) -> bool:
     reads_count = any(isinstance(each, Condition) and type(each.value) is int for each in trace.conditions)
     mixes_rows = bool(joint.unsplittable or joint.cross_sample or joint.coupled or joint.local_terms)
     return any(map(has_loop, trace.row_readers)) or (reads_count and mixes_rows)
+
+
+def cuts_rows(joint: Joint) -> bool:
+    """Whether an operator takes pieces of an axis with rows. `tensor_split` does so without reading a size."""
+    nodes = [*body(joint.graph), *(body(joint.coupled.graph) if joint.coupled else ())]
+    cuts = (arguments(node) for node in nodes if op_name(node) in ("slice", "split", "split_with_sizes"))
+    return any(has_rows(tensor_type(cut["self"]).shape[cut["dim"]]) for cut in cuts)
 
 
 def with_loops_rolled(

@@ -14,7 +14,7 @@ from pipecompile.capture.conditions import Reader
 from pipecompile.capture.retry import RunFailedError, capture, trace_plainly
 from pipecompile.capture.trace import Trace, with_even_masks
 from pipecompile.capture.tracer import ModelAndLoss
-from pipecompile.compiler.loops import may_loop_over_rows, with_loops_rolled
+from pipecompile.compiler.loops import cuts_rows, may_loop_over_rows, with_loops_rolled
 from pipecompile.compiler.options import Options
 from pipecompile.errors import CaptureError
 from pipecompile.ir.graph import Joint, Origin
@@ -48,7 +48,7 @@ def best_trace(
             raise ValueError(f"{suspicion} As it is, the model fails with {error.summary}") from error.__cause__
         raise
 
-    if options.may_split and may_loop_over_rows(trace):
+    if options.may_split and (may_loop_over_rows(trace) or (_couples_samples(trace.joint) and cuts_rows(trace.joint))):
         rolled = with_loops_rolled(partial(capture, model_and_loss, batch, training, read, ()), rewritten)
         trace = trace if rolled is None or rolled.joint.unsplittable else rolled
 

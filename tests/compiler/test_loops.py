@@ -367,6 +367,18 @@ def test_the_head_runs_in_the_stages_from_one_trace(loss):
 
 @pytest.mark.slow
 @pytest.mark.models
+def test_a_loop_that_reads_no_size_is_rolled():
+    def loss(head, h, y):
+        h, y = h[y != -100], y[y != -100]
+        return sum(summed(head, a, b) for a, b in zip(h.tensor_split(3), y.tensor_split(3), strict=True))
+
+    pipe, reference = compile_with_reference(Tokens(loss), 2, microbatches=3, hardware="a100")
+    assert_step_matches(pipe, reference, *batch(6, 9))
+    assert not pipe.report_data()["coupled"]
+
+
+@pytest.mark.slow
+@pytest.mark.models
 def test_a_mean_of_the_chunks_means_is_eagers():
     pipe, reference = compile_with_reference(model_with(NOT_ONE_PASS["a mean of means"]), 2, hardware="a100")
     assert_step_matches(pipe, reference, *batch(4, 8))
