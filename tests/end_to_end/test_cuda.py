@@ -58,17 +58,17 @@ def test_attention_dropout_repeats_under_a_seed():
 @pytest.mark.cuda_trace
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_the_host_never_waits_for_the_device_within_a_step(autocast, monkeypatch):
-    def strictly(*arguments, run=Executor.run):
+    def strictly(*arguments, advance=Executor.advance):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            run(*arguments)
+            return advance(*arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     model, inputs = ZOO["llama"](num_hidden_layers=1)
     options = {"microbatches": 3, "offload": True, "split_layers": {"lm_head": 3}, "autocast": autocast}
     pipe = pipecompile.compile(model, 1, device="cuda", **options)
-    monkeypatch.setattr(Executor, "run", strictly)
+    monkeypatch.setattr(Executor, "advance", strictly)
     assert pipe.step(**inputs).isfinite()
 
 
