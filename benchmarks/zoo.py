@@ -18,7 +18,7 @@ for name in sys.argv[1:] or ZOO:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", pipecompile.PipeCompileWarning)
         pipe, reference = compile_with_reference(model, 4, microbatches=4, example_inputs=inputs, device="cpu")
-        has_batch_norm = any("batch norm" in str(each.message).lower() for each in caught)
+        has_batch_norm = any("its own statistics" in str(each.message) for each in caught)
         with pipe:
             for batch in (inputs, ZOO[name](batch=13, seq=12)[1]):
                 (assert_loop_matches if has_batch_norm else assert_step_matches)(pipe, reference, **batch)
