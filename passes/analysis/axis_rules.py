@@ -422,5 +422,6 @@ ADDITIVE = {
     **dict.fromkeys(("add", "sub", "rsub", "where"), ("self", "other")),
     **dict.fromkeys(("slice_scatter", "select_scatter"), ("self", "src")),
     **dict.fromkeys(("cat", "stack"), ("tensors",)),
+    "lerp": ("self", "end"),
 }
 """Linear in all of these arguments together. A replicated one must first be made partial, or each shard adds it."""

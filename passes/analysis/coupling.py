@@ -34,7 +34,7 @@ from pipecompile.ir.graph import (
     tensor_type,
 )
 from pipecompile.ir.operators import arguments, is_getitem, is_random, is_view, op_name, storage_of
-from pipecompile.ir.sizes import concrete
+from pipecompile.ir.sizes import ROWS, concrete
 from pipecompile.ops.running_statistics import is_pooled
 from pipecompile.passes.analysis.axis_rules import ADDITIVE, is_mask
 from pipecompile.passes.analysis.batch_axis import (
@@ -51,6 +51,8 @@ from pipecompile.passes.analysis.batch_axis import (
 from pipecompile.passes.analysis.follow_axis import is_inexact
 from pipecompile.passes.analysis.index_rules import hands_out_features
 from pipecompile.passes.analysis.placements import BATCH_AXIS, PARTIAL, REPLICATE, Shard
+
+_CUTS = ("slice", "select", "split", "split_with_sizes", "reshape")
 
 
 class Coupling(BatchPlacements):
@@ -242,7 +244,7 @@ class LocalCoupling(Coupling):
         inside = self.coupled | self.repeated
         if any(map(hands_out_features, self.coupled)):  # each micro-batch would begin again at the first image
             raise CrossSampleError(self.reason)
-        if any(map(self._selects_by_other_rows, inside)):
+        if any(map(self._selects_by_other_rows, inside)) or any(map(_cuts_rows_into_blocks, inside)):
             raise CrossSampleError(self.reason)
         for node in inside:
             has_derivative = node not in self.weight_free and any(map(is_inexact, result_types(node)))
@@ -261,6 +263,20 @@ class LocalCoupling(Coupling):
         if op_name(node) == "index":
             masks = list(filter(is_mask, arguments(node)["indices"]))
         return any(self.of.get(each) is OnlyIn.PREPARE or each in self.hoisted for each in ancestors(masks))
+
+
+def _cuts_rows_into_blocks(node: Node) -> bool:
+    """As `logps[:n]`, `chunk(2)` and `view(2, -1)` do with stacked pairs. A micro-batch's halves are no such pairs."""
+    if info(node).phase.is_backward or op_name(node) not in _CUTS:
+        return False
+    shape = tensor_type(operands(node)[0]).shape
+    if ROWS not in shape or (op_name(node) == "slice" and arguments(node)["step"] != 1):
+        return False
+    dim = shape.index(ROWS)
+    if op_name(node) == "reshape":
+        result = tensor_type(node)
+        return any(each > dim and not (result.shape[each] / ROWS).is_integer for each in BATCH_AXIS.dims(result))
+    return any(result.shape.count(ROWS) < shape.count(ROWS) for result in result_types(node))
 
 
 def _only_refreshes(node: Node, reader: Node) -> bool:

@@ -85,8 +85,8 @@ def _costs_of_coupling(joint: Joint, training: bool, unsplit: str) -> Iterator[s
     reason = joint.coupled.reason
     if joint.coupled_losses == "per_microbatch":
         yield (
-            f"{reason}, in a term that cannot be parted from the others, from a buffer or from inputs that compare "
-            "rows. So the loss is exact."
+            f"{reason}, in a term that picks rows by their place in the batch, or cannot be parted from the others, "
+            "from a buffer or from inputs that compare rows. So the loss is exact."
         )
     gathered = sum(value.type.nbytes(joint.sizes) for value in joint.coupled.gathered.values())
     if 2 * joint.coupled_weights > joint.weights:

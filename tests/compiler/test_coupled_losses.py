@@ -308,6 +308,7 @@ def test_only_the_coupled_term_is_computed_per_microbatch(name):
 JOINS = {
     "stack": lambda *terms: torch.stack(terms).mean(),
     "cat": lambda *terms: torch.cat([term[None] for term in terms]).sum(),
+    "lerp": lambda *terms: torch.lerp(*terms, 0.3),
 }
 
 
@@ -335,6 +336,23 @@ def test_a_term_whose_mask_compares_rows_is_exact(name):
     pipe, reference = compile_with_reference(model, 2, microbatches=2, coupled_losses="per_microbatch", hardware="a100")
     with pytest.warns(PipeCompileWarning, match="So the loss is exact"):
         assert_step_matches(pipe, reference, rows(9))
+
+
+HALVES = {
+    "slices": lambda h: (h[: len(h) // 2], h[len(h) // 2 :]),
+    "chunk": lambda h: h.chunk(2),
+    "view": lambda h: h.view(2, -1).unbind(),
+    "a fixed number": lambda h: (h[:4], h[4:]),
+    "the first row": lambda h: (h[0], h),
+}
+
+
+@pytest.mark.parametrize("name", sweep(HALVES, quick=1))
+def test_stacked_pairs_are_never_paired_within_a_microbatch(name):
+    model = Net(lambda net, x: F.softplus(torch.sub(*HALVES[name](net.chain(x).square().sum(1)))).mean())
+    pipe, reference = compile_with_reference(model, 2, microbatches=2, coupled_losses="per_microbatch", hardware="a100")
+    with pytest.warns(PipeCompileWarning, match="picks rows by their place.*So the loss is exact"):
+        assert_step_matches(pipe, reference, rows(8))
 
 
 def test_a_local_term_is_refused_where_python_would_decide_otherwise_for_a_part():
