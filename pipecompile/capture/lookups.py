@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.observer import CallObserver
-from pipecompile.capture.python_state import MAX_BYTES, MAX_ITEMS, PLAIN, Contents, Snapshot
+from pipecompile.capture.python_state import MAX_BYTES, MAX_ITEMS, PLAIN, Contents, Snapshot, stored_in
 from pipecompile.compat import surroundings
 
 OBJECT_DEPTH = 2
@@ -103,18 +103,11 @@ class _Lookups:
         self._seen[id(value)] = value
         if isinstance(value, (dict, list, set)):
             if len(value) <= MAX_ITEMS:
-                self._snapshot.watch(path, partial(_stored, value))
+                self._snapshot.watch(path, partial(stored_in, value))
         elif depth and type(value).__module__.partition(".")[0] not in ("torch", "typing", "threading"):
             for owner in (value,) if isinstance(value, type) else (value, *type(value).__mro__[:-1]):
                 if isinstance(getattr(owner, "__dict__", None), Mapping):
                     self.add_attributes(path, owner, depth - 1)
-
-
-def _stored(container: Any) -> Contents:
-    """A subclass of `dict` may make a new object for each look-up, as a registry of classes does."""
-    if type(container) is dict:
-        return container
-    return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
 
 
 def _entries(scope: Mapping[str, Any], names: Iterable[str]) -> Contents:

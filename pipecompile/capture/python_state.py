@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.libraries import is_installed
-from pipecompile.compat.modules import TABLES
+from pipecompile.compat.modules import OPERATOR_TYPES, TABLES
 from pipecompile.compat.tracing import (
     SYMBOLIC,
     for_real,
@@ -150,7 +150,7 @@ class Snapshot:
         self.too_large: list[str] = []
         """The paths of the containers and arrays that the running code names, and whose contents are not watched."""
 
-        self._ignored: tuple[type, ...] = (*PLAIN, *SYMBOLIC, Unwatched, logging.Logger)
+        self._ignored: tuple[type, ...] = (*PLAIN, *SYMBOLIC, Unwatched, logging.Logger, *OPERATOR_TYPES)
         if not follows_code:
             self._ignored += _CODE
         self._walk((path, value, 0) for path, value in roots.items())
@@ -312,7 +312,7 @@ class Snapshot:
         is_large = len(value) > MAX_ITEMS
         if isinstance(value, (tuple, frozenset)):
             return [] if is_large else [(_join(path, index), item, depth) for index, item in enumerate(value)]
-        read = (lambda: value) if isinstance(value, dict) else (lambda: dict(enumerate(value)))
+        read = functools.partial(stored_in, value)
         if is_large:
             self.watch(path, lambda: {"length": len(value)})
             return self._defer(path, read, _BYTES_PER_ITEM * len(value))
@@ -514,6 +514,15 @@ def _reseed(generator: Any, saved: Contents) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+def stored_in(container: Any) -> Contents:
+    """A subclass of `dict` may make a new object for each look-up, as a registry of classes does."""
+    if type(container) is dict:
+        return container
+    if isinstance(container, dict):
+        return {key: dict.__getitem__(container, key) for key in container if dict.__contains__(container, key)}
+    return dict(enumerate(container))
 
 
 def _refill(container: Any, saved: Contents) -> None:

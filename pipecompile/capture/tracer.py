@@ -237,6 +237,7 @@ class Tracer:
                         self._record_updates(fakes, contents())
                         draws.end_forward(self.outputs, self.eager.calls, self._snapshot)
                     if self._training and not draws.is_trial:
+                        _check_trains(result[0])  # a trial may have dropped every layer that is not frozen
                         writes = BackwardWrites(recorder, self._modules, fakes, contents)
                         self._run_backward(result[0], fakes, writes, draws)
                         if complete:
@@ -385,6 +386,11 @@ def _field_of(output: Any, name: str | int) -> Any:
     return fields[name]
 
 
+def _check_trains(loss: Tensor) -> None:
+    if not loss.requires_grad:
+        raise NoLossError("the loss depends on no parameter that requires a gradient. Unfreeze at least one.")
+
+
 def _check_loss(loss: Any, loss_fn: LossFunction | None) -> None:
     if not isinstance(loss, Tensor) or not loss.is_floating_point() or any(size != 1 for size in loss.shape):
         if loss_fn is not None:
@@ -394,8 +400,6 @@ def _check_loss(loss: Any, loss_fn: LossFunction | None) -> None:
             "labels that it needs, or compile with loss_fn=... and call step(..., target=y). For a loss in a tuple, "
             "use loss_fn=lambda output, _: output[1] with target=None."
         )
-    if not loss.requires_grad:
-        raise NoLossError("the loss depends on no parameter that requires a gradient. Unfreeze at least one.")
 
 
 def _autograd_functions(loss: Tensor) -> set[Any]:

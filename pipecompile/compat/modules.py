@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 SUBMODULES = "_modules"
 TABLES = (SUBMODULES, "_parameters", "_buffers")
 """The attributes in which a module keeps what it has registered."""
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+"""They fill caches of their own when they are called."""
 DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
 """Recurrent layers make these lists anew from their parameters."""
 

@@ -284,3 +284,9 @@ def test_a_profiler_survives_a_trace():
         before = sys.getprofile()
         pipecompile.compile(mlp(), 1, example_inputs=rows())
         assert sys.getprofile() is before
+
+
+def test_a_registry_that_the_users_code_names_is_left_as_it_is(library):
+    registry = library.ACTIVATIONS
+    pipe = check(around(lambda net, h: registry["usual"](h)), rows())
+    assert pipe._compiler.traces == 1 and isinstance(registry["usual"], nn.Tanh)

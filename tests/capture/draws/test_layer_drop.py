@@ -439,3 +439,9 @@ def test_on_real_workers():
     pipe, reference = pipeline(stack(dropping(coin)))
     with pipe:
         assert_seeded_steps_match(pipe, reference, rows())
+
+
+def test_only_the_layers_that_may_be_dropped_are_trained():
+    model = stack(dropping(coin), depth=2).requires_grad_(False)
+    model.layers.requires_grad_()
+    assert_gated(model, steps=1)
