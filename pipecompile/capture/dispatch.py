@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pipecompile.capture.counting import bincount
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import SELECTING, Values
 from pipecompile.compat import dispatcher, tracing
@@ -37,6 +38,8 @@ class RecordingMode(dispatcher.TorchDispatchMode):
         if kwargs.get("generator") is not None:
             raise recorder.untraceable("the model draws from a torch.Generator of its own", "Use the default generator")
         self._values.end_forced_branch()
+        if func is torch.ops.aten.bincount.default and (counts := bincount(recorder, *args, **kwargs)) is not None:
+            return counts
         try:
             result = recorder.fake_result(func, args, kwargs)
         except tracing.DEPENDS_ON_VALUES:

@@ -40,6 +40,15 @@ def counted(net, x):
     return net.chain(x).square().mean() + (counts * scores.sum(0)).sum() / len(x)
 
 
+def binned(choose):
+    def loss(net, x):
+        scores = net.b(x).softmax(1)
+        counts = torch.bincount(choose(scores).flatten(), minlength=WIDTH)
+        return net.chain(x).square().mean() + (counts * scores.mean(0)).sum() / len(x)
+
+    return loss
+
+
 def stacked_pairs(net, x):
     better, worse = net.chain(x).square().sum(1).chunk(2)
     return -F.logsigmoid(better - worse).mean()
@@ -82,6 +91,7 @@ LOSSES = {
     "contrastive": contrastive,
     "balance": balanced,
     "counts": counted,
+    "bincount of topk": binned(lambda scores: scores.topk(2).indices),
     "stacked pairs": stacked_pairs,
     "joined pairs": joined_pairs,
     "a root of a mean": lambda net, x: F.mse_loss(net.chain(x), x).sqrt(),
@@ -92,6 +102,8 @@ LOSSES = {
     "a written view": written_view,
     "length first": length_first,
     "a hook": normalized_gradient,
+    "bincount of argmax": binned(lambda scores: scores[:, :5].argmax(-1)),
+    "bincount of a sort": binned(lambda scores: scores.sort(1).indices[:, :3]),
     "reused": reused_by_an_exact_term,
     "checkpoint": lambda net, x: checkpoint(lambda h: net.c(h).var(0).sum(), net.b(net.a(x)), use_reentrant=False),
     "reentrant": lambda net, x: checkpoint(lambda h: h.cumsum(0).sin().sum(), net.chain(x), use_reentrant=True),
@@ -105,6 +117,12 @@ def test_the_whole_batchs_gradients(name):
         assert_step_matches(pipe, reference, rows(count))
     assert pipe.plan.microbatches == 4 and pipe.plan.has_barrier
     assert "coupled" in pipe.stages[-1].graphs
+
+
+def test_a_bincount_that_may_need_more_bins_is_refused():
+    model = Net(binned(lambda scores: scores.repeat(1, 2).argmax(1)))
+    with pytest.raises(pipecompile.CaptureError, match=r"the shape that bincount\(\) gives depends"):
+        pipecompile.compile(model, 2).step(rows())
 
 
 def test_an_activation_that_only_a_backward_task_reads_arrives_before_the_pause():
