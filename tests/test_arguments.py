@@ -47,7 +47,7 @@ def test_bad_options(options, error, message):
         (text(0), ValueError, "empty"),
         ({"tokens": [1, 2], "labels": None}, ValueError, "no tensor"),
         ({"labels": threading.Lock()}, TypeError, "cannot be copied"),
-        ({"labels": text(5)["labels"]}, ValueError, r"disagree in their rows.*models\.py:\d+"),
+        ({"labels": text(5)["labels"]}, ValueError, r"models\.py:\d+.*disagree in their rows"),
         ({"tokens": text()["tokens"].to("meta")}, ValueError, "meta"),
         ({"tokens": text()["tokens"].to_sparse()}, pipecompile.CaptureError, "sparse"),
     ],

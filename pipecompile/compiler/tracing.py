@@ -45,7 +45,7 @@ def best_trace(
         trace = rewritten(capture(model_and_loss, batch, training, read))
     except RunFailedError as error:
         if suspicion := batch.disagreement(insist=True):
-            raise ValueError(f"{suspicion} As it is, the model fails with {error.summary}") from error.__cause__
+            raise ValueError(f"the model fails with {error.summary}. Perhaps because {suspicion}") from error.__cause__
         raise
 
     if options.may_split and (may_loop_over_rows(trace) or (_couples_samples(trace.joint) and cuts_rows(trace.joint))):
