@@ -330,7 +330,7 @@ class _Capture:
             read_inputs=frozenset(map(ctx_key, sources)).intersection(self.batch.tensors),
             updated_buffers=checks.updated_buffers(nodes),
             tests_identity=line_testing_identity(users),
-            warnings=(*warnings, *about_writes(tracer.argument_changes)),
+            warnings=(*warnings, *tracer.flex_warnings, *about_writes(tracer.argument_changes)),
             argument_changes=tracer.argument_changes,
         )
 

@@ -112,6 +112,7 @@ class Tracer:
         self.boundary = Boundary(self.recorder, self.observer)
         self._calls: dict[str, list[list[torch.Size]]] = {}
         self.gradient_reader: Origin | None = None
+        self.flex_warnings: list[str] = []
         self.written_inputs: dict[str, InputWrite] = {}
         self.argument_changes: tuple[ArgumentChange, ...] = ()
         self.outputs: Structure | None = None
@@ -246,6 +247,7 @@ class Tracer:
                 torch.clear_autocast_cache()
                 clear_traced_caches(self.observer.caches)
         self.gradient_reader = fakes.gradient_reader
+        self.flex_warnings = flex.warnings(self.observer.functions)
         return forward
 
     def _make_fakes(self, fakes: FakeTensors, complete: bool) -> list[Tensor]:

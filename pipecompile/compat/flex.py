@@ -23,7 +23,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Mod, "BlockLists", float], tuple[Tens
 
 _COMPILING_CALLER = "transformers.integrations.flex_attention"
 """It compiles its call, except while `torch.compiler.is_compiling()`, as in a trace."""
-_ASKS_IF_COMPILING = frozenset({"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"})
+ASKS_IF_COMPILING = frozenset({"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"})
 """A function that reads one of these names and calls `flex_attention` is taken to do the same."""
 
 
@@ -121,7 +121,7 @@ def _is_chosen_while_compiling(frame: FrameType) -> bool:
         return False
     caller = frame.f_back
     is_wrapper = caller.f_globals.get("__name__", "").startswith("torch.")
-    return not is_wrapper and not _ASKS_IF_COMPILING.isdisjoint(caller.f_code.co_names)
+    return not is_wrapper and not ASKS_IF_COMPILING.isdisjoint(caller.f_code.co_names)
 
 
 def _is_disabled(function: Any) -> bool:

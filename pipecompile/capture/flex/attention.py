@@ -12,7 +12,7 @@ The scores are traced for every call, since the model may read their log-sum-exp
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -31,12 +31,13 @@ from pipecompile.capture.flex.blocks import BlockTables, as_table
 from pipecompile.capture.flex.mods import apply_mod
 from pipecompile.capture.flex.scores import recompute_scores
 from pipecompile.capture.masks import Pattern
-from pipecompile.capture.origins import model_site
+from pipecompile.capture.observer import Function
+from pipecompile.capture.origins import model_origin, model_site
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
 from pipecompile.compat import flex
 from pipecompile.compat.flex import BlockLists, Mod
-from pipecompile.ir.graph import Phase, ancestors, body, ctx_op, is_eager, tensor_type
+from pipecompile.ir.graph import Origin, Phase, ancestors, body, ctx_op, is_eager, tensor_type
 from pipecompile.ir.operators import is_random
 
 
@@ -66,6 +67,7 @@ class FlexAttention:
         """A checkpoint's second run is outside the `torch.compile` that was around its first."""
         self._calls: list[list[Node]] = []
         """For each call in the forward pass, the nodes from its queries and keys to its probabilities."""
+        self._ignores_lists_at: Origin | None = None
 
     @contextmanager
     def intercepted(self) -> Iterator[None]:
@@ -74,6 +76,17 @@ class FlexAttention:
             yield
         if self._calls:
             recompute_scores(self._calls, body(self._recorder.graph))
+
+    def warnings(self, functions: Iterable[Function]) -> list[str]:
+        """A function that has returned by the time of a plain call may have chosen it only for the trace."""
+        asking = (each for each in functions if each.is_users and flex.ASKS_IF_COMPILING & {*each.code.co_names})
+        if self._ignores_lists_at is None or (function := next(asking, None)) is None:
+            return []
+        return [
+            f"flex_attention at {self._ignores_lists_at} is not compiled, so it applies the mask_mod and ignores the "
+            f"lists of blocks. But {function.code.co_name}() asks whether it is being compiled, which is true in a "
+            "trace. If the model compiles that call otherwise, make it do so always."
+        ]
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, score_mod: Mod, blocks: BlockLists, scale: float
@@ -122,7 +135,10 @@ class FlexAttention:
     def _visible_keys(self, blocks: BlockLists, indices: Sequence[Tensor], query: Tensor, key: Tensor) -> _Visible:
         mask = apply_mod(blocks.mask_mod, indices, self._fakes)
         number, listed = self._number_of(mask), self._key_of(blocks)
-        obeys_blocks = self._is_compiled() and not blocks.is_placeholder and self._sources.get(listed) != number
+        lists_may_differ = not blocks.is_placeholder and self._sources.get(listed) != number
+        obeys_blocks = self._is_compiled() and lists_may_differ
+        if lists_may_differ and not obeys_blocks:
+            self._ignores_lists_at = self._ignores_lists_at or model_origin()
         sizes = [self._recorder.shapes.expression(index.shape[0]) for index in indices]
         kind = number, listed if obeys_blocks else None, *sizes, self._recorder.phase
         if kind not in self._visible:

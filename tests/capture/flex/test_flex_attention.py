@@ -323,6 +323,15 @@ def test_only_the_compiled_kernel_obeys_the_blocks(name):
     check(FlexNet(attend), {"x": batch()["x"], "mask": diagonal_blocks()}, reference=FlexNet(expected))
 
 
+def test_a_plain_call_that_another_function_may_have_chosen_for_the_trace_is_warned_of():
+    def choose():
+        return flex_attention if torch.compiler.is_compiling() else compiled_flex
+
+    model = FlexNet(lambda net, q, k, v, mask: choose()(q, k, v, block_mask=mask))
+    with pytest.warns(pipecompile.PipeCompileWarning, match=r"ignores the lists of blocks. But choose\(\) asks"):
+        check(model, {"x": batch()["x"], "mask": diagonal_blocks()}, reference=FlexNet(given))
+
+
 def test_blocks_that_fit_a_causal_mask_keep_the_causal_kernel():
     pipe = check(FlexNet(compiled), with_mask(lambda document: causal, BLOCK_SIZE=4), reference=FlexNet(given))
     assert kernels(pipe) == {"causal"}
