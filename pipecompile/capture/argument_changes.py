@@ -11,7 +11,8 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from pipecompile.capture.bytecode import line_changing, line_with_local
-from pipecompile.capture.python_state import MISSING, Snapshot
+from pipecompile.capture.places import MISSING
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.compat import tracing
 
 

@@ -14,7 +14,8 @@ from torch.fx.node import map_aggregate
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.bytecode import line_changing
 from pipecompile.capture.leftovers import Leftover, Leftovers, have_equal_tables
-from pipecompile.capture.python_state import Place, Snapshot
+from pipecompile.capture.places import Place
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.tracer import Tracer
 from pipecompile.compat import tracing

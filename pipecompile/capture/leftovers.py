@@ -24,7 +24,8 @@ from torch.fx import Graph, Node
 from pipecompile.capture import conditions
 from pipecompile.capture.bytecode import line_changing
 from pipecompile.capture.conditions import Reader
-from pipecompile.capture.python_state import MISSING, PLAIN, Place, Snapshot
+from pipecompile.capture.places import MISSING, PLAIN, Place
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.compat.modules import DERIVED_ATTRIBUTES

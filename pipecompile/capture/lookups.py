@@ -23,9 +23,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipecompile.capture.accessors import Contents, stored_in
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.observer import CallObserver
-from pipecompile.capture.python_state import MAX_BYTES, MAX_ITEMS, PLAIN, Contents, Snapshot, stored_in
+from pipecompile.capture.places import PLAIN
+from pipecompile.capture.python_state import MAX_BYTES, MAX_ITEMS, Snapshot
 from pipecompile.compat import surroundings
 
 OBJECT_DEPTH = 2

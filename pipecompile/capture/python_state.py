@@ -6,54 +6,37 @@ import array
 import contextvars
 import ctypes
 import enum
-import functools
 import logging
 import operator
-import pickle
 import random
 import sys
 import types
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from pipecompile.capture import accessors
+from pipecompile.capture.accessors import Contents
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.libraries import is_installed
-from pipecompile.compat.modules import OPERATOR_TYPES, TABLES
-from pipecompile.compat.tracing import (
-    SYMBOLIC,
-    for_real,
-    gradient_hooks,
-    has_accumulation_hooks,
-    is_wrapped,
-    own_grad_dtype,
-    version,
-)
-from pipecompile.utils.sampling import sampled_bytes
+from pipecompile.capture.places import MAX_DEPTH, PLAIN, Holder, Place, Unwatched, changed_in, identical, join_path
+from pipecompile.compat.modules import OPERATOR_TYPES
+from pipecompile.compat.tracing import SYMBOLIC, for_real
 
-MAX_DEPTH = 3
-"""How many objects other than modules, functions and containers a path may pass through.
-
-Beyond that, only the attributes are watched that the running code names.
-"""
 MAX_ITEMS = 10_000
 """The contents of a larger container or array are watched only if the running code names it."""
 MAX_BYTES = 2**24
 """Even then they are not if it is larger than this, as a check before each step would take too long."""
-MISSING: Any = object()
-"""What a place holds that does not exist."""
 
 _BYTES_PER_ITEM = 64
 """Comparing an item of a container takes about as long as a checksum of this many bytes."""
 
-PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
 _BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])
 _CODE: tuple[type, ...] = (nn.Module, type, types.FunctionType, types.MethodType, types.ModuleType, *_RANDOM)
@@ -62,56 +45,8 @@ _CODE: tuple[type, ...] = (nn.Module, type, types.FunctionType, types.MethodType
 _PYTHONS_GENERATOR = vars(random)["getstate"].__self__
 _NUMPYS_GENERATOR = vars(np.random)["get_state"].__self__
 
-Contents = dict[Any, Any]
 _Reached = tuple[str, Any, int]
 """An object to visit: its path, itself, and its depth as MAX_DEPTH counts it."""
-
-
-class Unwatched:
-    """Objects of this class are invisible to a snapshot."""
-
-
-@dataclass(frozen=True)
-class _Holder:
-    """Something mutable, with what it held."""
-
-    path: str
-    read: Callable[[], Contents]
-    write: Callable[[Contents], Any] | None
-    saved: Contents
-    owner: Any = None
-    """The object that holds it, by which two snapshots know the same holder."""
-
-
-@dataclass(frozen=True)
-class Place:
-    """One attribute, item or variable. The places of different snapshots are equal if they are the same in memory."""
-
-    owner: int
-    key: Any
-    holder: _Holder = field(compare=False)
-
-    @property
-    def path(self) -> str:
-        return _join(self.holder.path, self.key)
-
-    def get(self) -> Any:
-        return self.holder.read().get(self.key, MISSING)
-
-    def holds(self, value: Any) -> bool:
-        return _same(self.get(), value, loosely=False)
-
-
-def assign(values: Mapping[Place, Any]) -> None:
-    """Put values in places. Those of one container go in together, since a list's keys are its indices."""
-    contents: dict[int, tuple[_Holder, Contents]] = {}
-    for place, value in values.items():
-        holder = place.holder
-        key = place.owner if isinstance(holder.owner, (list, deque)) else id(holder)
-        contents.setdefault(key, (holder, dict(holder.read())))[1][place.key] = value
-    for holder, items in contents.values():
-        assert holder.write is not None
-        holder.write({key: item for key, item in items.items() if item is not MISSING})
 
 
 class _Deferred(NamedTuple):
@@ -132,7 +67,7 @@ class Snapshot:
         self._names: list[tuple[Any, Mapping[str, Any], list[str]]] = []
         """The watched names of each class or module: its importable owner if it has one, its scope, and the names."""
         self._tensors: list[tuple[str, Tensor]] = []
-        self._holders: list[_Holder] = []
+        self._holders: list[Holder] = []
         self._seen: dict[int, Any] = {}
         self.meta_constants: dict[int, str] = {}
         """The paths, by id, of the tensors on the meta device that are neither parameters nor buffers."""
@@ -208,15 +143,15 @@ class Snapshot:
         holders = self._holders
         if within is not None:
             holders = [holder for holder in holders if within.startswith(holder.path)]
-        return next((place.path for place in _changed(holders, loosely)), None)
+        return next((place.path for place in changed_in(holders, loosely)), None)
 
     def changed_places(self) -> list[Place]:
         """All that are no longer as they were, and that `restore` would put back."""
-        return list(dict.fromkeys(_changed([holder for holder in self._holders if holder.write], loosely=False)))
+        return list(dict.fromkeys(changed_in([holder for holder in self._holders if holder.write], loosely=False)))
 
     def restore(self) -> None:
         for holder in reversed(self._holders):  # where two overlap, the first knows the oldest value
-            if holder.write is not None and not _identical(holder.read(), holder.saved):
+            if holder.write is not None and not identical(holder.read(), holder.saved):
                 holder.write(holder.saved)
         clear_traced_caches(self._seen.values())
 
@@ -230,8 +165,8 @@ class Snapshot:
     ) -> Iterator[_Reached]:
         """Note what something mutable holds now, and return what that leads to."""
         saved = dict(read())
-        self._holders.append(_Holder(path, read, write, saved, owner))
-        return ((_join(path, key), item, depth) for key, item in saved.items() if not isinstance(item, PLAIN))
+        self._holders.append(Holder(path, read, write, saved, owner))
+        return ((join_path(path, key), item, depth) for key, item in saved.items() if not isinstance(item, PLAIN))
 
     def _visit(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         """Start watching one object, and return what it leads to."""
@@ -239,10 +174,16 @@ class Snapshot:
             self._tensors.append((path, value))
             if value.is_meta and id(value) not in self._state:
                 self.meta_constants[id(value)] = path
-            traits = _state_traits if id(value) in self._state else _constant_traits
-            return self._watch(path, functools.partial(traits, value), None, depth)
+            traits = accessors.state_traits if id(value) in self._state else accessors.constant_traits
+            return self._watch(path, partial(traits, value), None, depth)
         if isinstance(value, _RANDOM):
-            self._watch(path, lambda: {"state": _random_state(value)}, functools.partial(_reseed, value), depth, value)
+            self._watch(
+                path,
+                lambda: {"state": accessors.generator_state(value)},
+                partial(accessors.reseed, value),
+                depth,
+                value,
+            )
             return ()
         if isinstance(value, np.ndarray):
             return self._visit_array(path, value)
@@ -257,7 +198,7 @@ class Snapshot:
             return self._visit_function(path, value, depth)
         if isinstance(value, types.MethodType):
             return [(path, value.__self__, depth), (path, value.__func__, depth)]
-        if isinstance(value, functools.partial):
+        if isinstance(value, partial):
             return [(path, part, depth) for part in (value.func, value.args, value.keywords)]
         if isinstance(value, (staticmethod, classmethod, property)):
             return [(path, value.fget if isinstance(value, property) else value.__func__, depth)]
@@ -274,10 +215,10 @@ class Snapshot:
         has_dict, slots = isinstance(getattr(value, "__dict__", None), dict), _slots(type(value))
         if depth > MAX_DEPTH:
             for name in vars(value) if has_dict else ():
-                watch = functools.partial(self._watch_names, path, vars(value), [name], depth)
+                watch = partial(self._watch_names, path, vars(value), [name], depth)
                 self._deferred.append(_Deferred(name, watch))
             for name in slots:
-                self._deferred.append(_Deferred(name, functools.partial(self._watch_slots, path, value, [name], depth)))
+                self._deferred.append(_Deferred(name, partial(self._watch_slots, path, value, [name], depth)))
             return ()
         found = [(path, vars(value), depth)] if has_dict else []
         if slots:
@@ -285,13 +226,13 @@ class Snapshot:
         return [*found, (path, type(value), depth)]
 
     def _watch_slots(self, path: str, value: Any, slots: list[str], depth: int) -> Iterator[_Reached]:
-        write = functools.partial(_write_slots, value)
-        return self._watch(path, lambda: _read_slots(value, slots), write, depth, value)
+        write = partial(accessors.write_slots, value)
+        return self._watch(path, lambda: accessors.read_slots(value, slots), write, depth, value)
 
     def _visit_array(self, path: str, value: np.ndarray) -> Iterable[_Reached]:
         if value.size >= MAX_ITEMS:
             return self._defer(path, lambda: {"values": zlib.crc32(value.tobytes())}, value.nbytes)
-        write = None if value.dtype.hasobject else functools.partial(_write_array, value)
+        write = None if value.dtype.hasobject else partial(accessors.write_array, value)
         return self._watch(path, lambda: {"values": value.tobytes()}, write, 0, value)
 
     def _defer(self, path: str, read: Callable[[], Contents], size: int) -> Iterable[_Reached]:
@@ -311,18 +252,18 @@ class Snapshot:
     def _visit_container(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         is_large = len(value) > MAX_ITEMS
         if isinstance(value, (tuple, frozenset)):
-            return [] if is_large else [(_join(path, index), item, depth) for index, item in enumerate(value)]
-        read = functools.partial(stored_in, value)
+            return [] if is_large else [(join_path(path, index), item, depth) for index, item in enumerate(value)]
+        read = partial(accessors.stored_in, value)
         if is_large:
             self.watch(path, lambda: {"length": len(value)})
             return self._defer(path, read, _BYTES_PER_ITEM * len(value))
-        return self._watch(path, read, functools.partial(_refill, value), depth, value)
+        return self._watch(path, read, partial(accessors.refill, value), depth, value)
 
     def _visit_class(self, cls: type, depth: int) -> Iterator[_Reached]:
         if _is_users_class(cls):
-            read = functools.partial(_class_attributes, cls)
+            read = partial(accessors.class_attributes, cls)
             self._names.append((cls, vars(cls), list(read())))
-            yield from self._watch(cls.__name__, read, functools.partial(_write_class, cls), depth, cls)
+            yield from self._watch(cls.__name__, read, partial(accessors.write_class, cls), depth, cls)
             yield from ((base.__name__, base, depth) for base in cls.__bases__)
 
     def _visit_function(self, path: str, function: types.FunctionType, depth: int) -> Iterator[_Reached]:
@@ -332,7 +273,7 @@ class Snapshot:
         if not _is_users(code.co_filename, function.__module__):
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            read, write = functools.partial(_read_cell, name, cell), functools.partial(_write_cell, name, cell)
+            read, write = (partial(accessors.read_cell, name, cell), partial(accessors.write_cell, name, cell))
             yield from self._watch("", read, write, depth, cell)
         yield from ((path, part, depth) for part in (function.__defaults__, function.__kwdefaults__))
         if vars(function):
@@ -388,17 +329,6 @@ class Snapshot:
         return self._watch(path, lambda: {name: scope[name] for name in names if name in scope}, write, depth, scope)
 
 
-def _changed(holders: Iterable[_Holder], loosely: bool) -> Iterator[Place]:
-    for holder in holders:
-        now, saved = holder.read(), holder.saved
-        if len(now) == len(saved) and (not now or _identical(now, saved)):
-            continue
-        now, saved = _visible(now), _visible(saved)
-        for key in saved | now:
-            if key not in now or key not in saved or not _same(now[key], saved[key], loosely):
-                yield Place(id(holder.owner), key, holder)
-
-
 def global_random_state() -> dict[str, Any]:
     """Roots for the generators behind `random.random()` and `numpy.random.rand()`."""
     return {"random": _PYTHONS_GENERATOR, "numpy.random": _NUMPYS_GENERATOR}
@@ -425,58 +355,6 @@ def _is_data(value: Any) -> bool:
     return not is_code and not isinstance(value, (types.ModuleType, logging.Logger))
 
 
-def _identical(now: Contents, saved: Contents) -> bool:
-    return now.keys() == saved.keys() and all(map(operator.is_, now.values(), saved.values()))
-
-
-def _visible(contents: Contents) -> Contents:
-    return {key: item for key, item in contents.items() if not isinstance(item, Unwatched)}
-
-
-def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
-    """Whether a value is as it was. `loosely`, any two tensors are the same, and so are objects that hold the same."""
-    if new is old or (loosely and isinstance(new, Tensor) and isinstance(old, Tensor)):
-        return True
-    if loosely and type(new) is int and isinstance(old, SYMBOLIC):  # the model has fixed that size since
-        return repr(new) == repr(old)
-    if type(new) is not type(old):
-        return False
-    if isinstance(new, PLAIN):
-        return bool(new == old)
-    if isinstance(new, _RandomState):
-        return pickle.dumps(new.state) == pickle.dumps(old.state)  # it may hold arrays
-    if isinstance(new, SYMBOLIC):
-        return repr(new) == repr(old)
-    if isinstance(new, tuple) or (loosely and isinstance(new, list)):
-        if len(new) == len(old) and all(map(operator.is_, new, old)):
-            return True
-        return len(new) == len(old) and all(_same(a, b, loosely, depth) for a, b in zip(new, old, strict=True))
-    if not loosely or depth > MAX_DEPTH:
-        return loosely
-    new, old = (item if isinstance(item, dict) else getattr(item, "__dict__", {}) for item in (new, old))
-    return _same(tuple(new.items()), tuple(old.items()), loosely, depth + 1)
-
-
-def _join(path: str, key: Any) -> str:
-    return path if str(key) in TABLES else f"{path}.{key}".lstrip(".")
-
-
-def _state_traits(tensor: Tensor) -> Contents:
-    return {
-        "requires_grad": tensor.requires_grad,
-        "dtype": tensor.dtype,
-        "grad_dtype": own_grad_dtype(tensor) if tensor.requires_grad and tensor.is_leaf else None,
-        "shape": tuple(tensor.shape),
-        "hooks": (*gradient_hooks(tensor), has_accumulation_hooks(tensor)),
-    }
-
-
-def _constant_traits(tensor: Tensor) -> Contents:
-    is_real = not is_wrapped(tensor) and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    memory = is_real and (tensor.data_ptr(), sampled_bytes(tensor))
-    return {"requires_grad": tensor.requires_grad, "values": (version(tensor), memory)}
-
-
 def _slots(cls: type) -> list[str]:
     """The attributes that instances of the user's classes keep outside a `__dict__`."""
     slots = []
@@ -484,86 +362,6 @@ def _slots(cls: type) -> list[str]:
         if "__slots__" in vars(base) and _is_users_class(base):
             slots += [name for name, item in vars(base).items() if isinstance(item, types.MemberDescriptorType)]
     return slots
-
-
-def _read_slots(value: Any, slots: list[str]) -> Contents:
-    return {name: getattr(value, name) for name in slots if hasattr(value, name)}
-
-
-def _write_slots(value: Any, saved: Contents) -> None:
-    for name, item in saved.items():
-        object.__setattr__(value, name, item)
-
-
-@dataclass(frozen=True)
-class _RandomState:
-    state: Any
-
-
-def _random_state(generator: Any) -> _RandomState:
-    if isinstance(generator, np.random.Generator):
-        return _RandomState(generator.bit_generator.state)
-    return _RandomState(generator.getstate() if isinstance(generator, random.Random) else generator.get_state())
-
-
-def _reseed(generator: Any, saved: Contents) -> None:
-    state = saved["state"].state
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
-
-
-def stored_in(container: Any) -> Contents:
-    """A subclass of `dict` may make a new object for each look-up, as a registry of classes does."""
-    if type(container) is dict:
-        return container
-    if isinstance(container, dict):
-        return {key: dict.__getitem__(container, key) for key in container if dict.__contains__(container, key)}
-    return dict(enumerate(container))
-
-
-def _refill(container: Any, saved: Contents) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, item in saved.items():
-            container[key] = item
-    elif isinstance(container, set):
-        container.update(saved.values())
-    else:
-        container.extend(saved.values())
-
-
-def _write_array(value: np.ndarray, saved: Contents) -> None:
-    if value.tobytes() != saved["values"]:
-        value[...] = np.frombuffer(saved["values"], value.dtype).reshape(value.shape)
-
-
-def _read_cell(name: str, cell: types.CellType) -> Contents:
-    try:
-        return {name: cell.cell_contents}
-    except ValueError:  # the variable is not bound
-        return {}
-
-
-def _write_cell(name: str, cell: types.CellType, saved: Contents) -> None:
-    if name in saved:
-        cell.cell_contents = saved[name]
-
-
-def _class_attributes(cls: type) -> Contents:
-    return {name: item for name, item in vars(cls).items() if name == "__call__" or not name.startswith(("__", "_abc"))}
-
-
-def _write_class(cls: type, saved: Contents) -> None:
-    now = _class_attributes(cls)
-    for name in now.keys() - saved.keys():
-        delattr(cls, name)
-    for name, item in saved.items():
-        if now.get(name, MISSING) is not item:
-            setattr(cls, name, item)
 
 
 def _is_users_class(cls: type) -> bool:

@@ -25,7 +25,8 @@ from pipecompile.capture.conditions import Condition, Reader
 from pipecompile.capture.leftovers import Leftover, Leftovers, detach_from_arrays, leftovers_in
 from pipecompile.capture.lookups import watch_constants, watch_lookups
 from pipecompile.capture.origins import model_line, was_raised_under
-from pipecompile.capture.python_state import Place, Snapshot, global_random_state
+from pipecompile.capture.places import Place
+from pipecompile.capture.python_state import Snapshot, global_random_state
 from pipecompile.capture.retry_state import (
     Assertion,
     BranchSurvived,

@@ -21,7 +21,8 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Condition, Reader
 from pipecompile.capture.equivalence import compute_the_same
 from pipecompile.capture.leftovers import Leftover, Leftovers
-from pipecompile.capture.python_state import Place, Snapshot, assign
+from pipecompile.capture.places import Place, assign
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.retry import capture
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss

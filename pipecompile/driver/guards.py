@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pipecompile.capture.python_state import Unwatched
+from pipecompile.capture.places import Unwatched
 from pipecompile.compat import tracing
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.weights import Weights

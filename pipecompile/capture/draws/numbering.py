@@ -16,7 +16,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from pipecompile.capture.answers import LARGEST_INPUT
-from pipecompile.capture.python_state import PLAIN, Snapshot
+from pipecompile.capture.places import PLAIN
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.retry_state import Site
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import SOURCES, Op

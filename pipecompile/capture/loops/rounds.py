@@ -19,7 +19,8 @@ from torch.fx import Node
 
 from pipecompile.capture.loops.chunker import Loop
 from pipecompile.capture.loops.syntax import LoopSyntax, loop_syntax
-from pipecompile.capture.python_state import Snapshot, Unwatched
+from pipecompile.capture.places import Unwatched
+from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.ir.chunks import Line, LoopError, LoopMode
