@@ -177,13 +177,8 @@ class Snapshot:
             traits = accessors.state_traits if id(value) in self._state else accessors.constant_traits
             return self._watch(path, partial(traits, value), None, depth)
         if isinstance(value, _RANDOM):
-            self._watch(
-                path,
-                lambda: {"state": accessors.generator_state(value)},
-                partial(accessors.reseed, value),
-                depth,
-                value,
-            )
+            write = partial(accessors.reseed, value)
+            self._watch(path, lambda: {"state": accessors.generator_state(value)}, write, depth, value)
             return ()
         if isinstance(value, np.ndarray):
             return self._visit_array(path, value)
@@ -273,7 +268,7 @@ class Snapshot:
         if not _is_users(code.co_filename, function.__module__):
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            read, write = (partial(accessors.read_cell, name, cell), partial(accessors.write_cell, name, cell))
+            read, write = partial(accessors.read_cell, name, cell), partial(accessors.write_cell, name, cell)
             yield from self._watch("", read, write, depth, cell)
         yield from ((path, part, depth) for part in (function.__defaults__, function.__kwdefaults__))
         if vars(function):
