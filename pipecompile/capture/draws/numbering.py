@@ -22,8 +22,8 @@ from pipecompile.capture.retry_state import Site
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.eager import EagerCall
-from pipecompile.ir.graph import Origin, body, ctx_key, ctx_op, info, is_eager
-from pipecompile.ir.operators import is_random
+from pipecompile.ir.graph import Origin, body, ctx_key, ctx_op, info, is_eager, tensor_type
+from pipecompile.ir.operators import is_random, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
 
@@ -117,6 +117,8 @@ class Numbering:
         for node in nodes:
             if node in replaced:
                 numbers[node] = numbers[replaced[node]]
+            elif op_name(node) == "slice" and tensor_type(node).shape == tensor_type(reads(node)[0]).shape:
+                numbers[node] = numbers[reads(node)[0]]  # `x[:]` calls no operator once a layer has fixed that size
             else:
                 numbers[node] = self.number(forward.signature(node), (numbers[read] for read in reads(node)))
         return numbers

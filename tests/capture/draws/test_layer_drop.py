@@ -441,6 +441,13 @@ def test_on_real_workers():
         assert_seeded_steps_match(pipe, reference, rows())
 
 
+def test_a_size_that_only_the_layers_fix():
+    def middle(net, h):
+        return dropping(coin, lambda layer, h: layer(h) * int(h.shape[1]))(net, h)[:, :, :WIDTH]
+
+    assert_gated(stack(middle, depth=2), rows(7, 3), steps=2)
+
+
 def test_only_the_layers_that_may_be_dropped_are_trained():
     model = stack(dropping(coin), depth=2).requires_grad_(False)
     model.layers.requires_grad_()
