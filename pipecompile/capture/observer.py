@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from pipecompile.capture.bytecode import handles_exceptions
 from pipecompile.capture.caught import CaughtErrors
-from pipecompile.capture.libraries import is_installed
 from pipecompile.ir.graph import Origin
+from pipecompile.utils.libraries import is_installed
 
 _NOT_THE_MODELS = frozenset({"pipecompile", "torch", "sympy", "mpmath", "numpy", *sys.stdlib_module_names})
 _CLOCKS = frozenset(

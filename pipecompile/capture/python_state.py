@@ -24,10 +24,10 @@ from pipecompile.capture import accessors
 from pipecompile.capture.accessors import Contents
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.function_caches import clear_traced_caches
-from pipecompile.capture.libraries import is_installed
 from pipecompile.capture.places import MAX_DEPTH, PLAIN, Holder, Place, Unwatched, changed_in, identical, join_path
 from pipecompile.compat.modules import OPERATOR_TYPES
 from pipecompile.compat.tracing import SYMBOLIC, for_real
+from pipecompile.utils.libraries import is_installed
 
 MAX_ITEMS = 10_000
 """The contents of a larger container or array are watched only if the running code names it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -10,13 +11,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from pipecompile.capture.libraries import is_installed
 from pipecompile.compiler.executable import Executable
 from pipecompile.errors import CaptureError, PipeCompileError, RankError, warn
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall, RowAxes, Seeds
 from pipecompile.ir.graph import TensorType, ctx_key, is_eager, result_types, tensor_type
 from pipecompile.ir.sizes import Sizes, concrete, has_rows
+from pipecompile.launch import wire
 from pipecompile.launch.cluster import Cluster
 from pipecompile.ops.bindings import bindings
 from pipecompile.runtime.eager_commands import (
@@ -29,6 +30,7 @@ from pipecompile.runtime.eager_commands import (
 )
 from pipecompile.runtime.joined_call import Finding
 from pipecompile.runtime.rank import Rank
+from pipecompile.utils.libraries import is_installed
 
 _LIBRARIES = frozenset({"pipecompile", "torch", *sys.stdlib_module_names})
 _TOO_LARGE = Finding("its arguments are too large to be collected from several replicas", mixes_rows=False)
@@ -61,7 +63,12 @@ class EagerChecks:
             else:
                 by_rank[position].setdefault(ctx_key(node), calls[ctx_key(node)])
         if calls:
-            replies = self._cluster.call(adopt_eager_calls, lambda rank: (by_rank[rank % plan.ranks],))
+            try:
+                replies = self._cluster.call(adopt_eager_calls, lambda rank: (by_rank[rank % plan.ranks],))
+            except (pickle.PicklingError, TypeError):
+                for call in calls.values():
+                    _check_can_be_sent(call)
+                raise
             for own, reply in zip(by_rank, replies, strict=False):
                 for name, call in own.items():
                     self._compare_code(call, reply[name])
@@ -150,6 +157,16 @@ class EagerChecks:
             with_gradient=set().union(*(reply.with_gradient for reply in replies)),
             given_zeros=set().union(*(reply.given_zeros for reply in replies)),
         )
+
+
+def _check_can_be_sent(call: EagerCall) -> None:
+    try:
+        wire.dumps(call)
+    except (pickle.PicklingError, TypeError) as error:
+        raise CaptureError(
+            f"{call.module} runs eagerly, as {call.cause}. But what its hooks or functions refer to cannot be copied "
+            f"to a worker ({error}). Remove that reference, or launch with torchrun."
+        ) from None
 
 
 def _users_modules(call: EagerCall) -> frozenset[str]:

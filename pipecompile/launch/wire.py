@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
-from types import CodeType
+import sys
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -14,6 +16,9 @@ from torch import Tensor
 
 from pipecompile.compat.step_hooks import unhooked_step
 from pipecompile.runtime.transport import as_bytes
+from pipecompile.utils.libraries import is_installed
+
+_FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
 class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -26,6 +31,10 @@ class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _same, (step,)  # the wrapper would bring this process's global hooks along
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, and errors would not name the user's line
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, FunctionType) and _is_nested_in_library(value):
+            home, cells = sys.modules[value.__globals__["__name__"]], value.__closure__ or ()
+            state = cells, {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}
+            return _empty_function, (value.__code__, home), state, None, None, _fill_function
         if not isinstance(value, Tensor):
             return super().reducer_override(value)
         tensor = value.detach().resolve_conj().resolve_neg()
@@ -37,6 +46,28 @@ class _WirePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _same(value: Any) -> Any:
     return value
+
+
+def _is_nested_in_library(function: FunctionType) -> bool:
+    """Such a function must share its globals with the worker's import of the library. cloudpickle would copy them."""
+    code, scope = function.__code__, function.__globals__
+    if "<locals>" not in function.__qualname__ or not is_installed(code.co_filename):
+        return False
+    return getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is scope
+
+
+def _empty_function(code: CodeType, home: ModuleType) -> FunctionType:
+    return FunctionType(code, vars(home), closure=tuple(CellType() for _ in code.co_freevars))
+
+
+def _fill_function(function: FunctionType, state: tuple[tuple[CellType, ...], dict[str, Any]]) -> None:
+    """A second step, since a closure may lead back to its function."""
+    cells, attributes = state
+    for cell, source in zip(function.__closure__ or (), cells, strict=True):
+        with suppress(ValueError):  # the variable is not bound
+            cell.cell_contents = source.cell_contents
+    for name, value in attributes.items():
+        setattr(function, name, value)
 
 
 def _rebuild(data: bytearray, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """Code that depends on values: assertions, masks from the inputs, and modules that run eagerly."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.support.eager import assert_same_tensors, assert_step_matches, check,
 from tests.support.eager_modules import gets_whole_batch
 from tests.support.models import WIDTH, Net, around, halve, rows
 from tests.support.sweeps import cases
+from tests.support.zoo import ZOO
 
 
 def inside(body, **extras):
@@ -176,6 +178,35 @@ def test_what_cannot_run_eagerly_either(body, message):
     with pytest.raises(CaptureError, match=message):
         pipecompile.compile(model := inside(body, calls=0), 2, example_inputs=rows())
     assert model.inner.calls == 0 and "forward" not in vars(model.inner)
+
+
+def test_a_closure_that_cannot_be_copied_to_a_worker_is_refused():
+    lock = threading.Lock()
+    model = inside(lambda net, h: in_place(net, h.clone()) * (1 + lock.locked()))
+    with pytest.raises(CaptureError, match=r"inner runs eagerly.*cannot be copied to a worker.*lock"):
+        pipecompile.compile(model, 2).step(rows())
+
+
+class Untraceable(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.gain = layer, nn.Parameter(torch.ones(()), requires_grad=False)
+
+    def forward(self, *args, **kwargs):
+        return self.layer(*args, **kwargs) * self.gain.item()
+
+
+@pytest.mark.slow
+def test_a_librarys_hooks_inside_an_eager_module():
+    """transformers collects hidden states in a global, with hooks that stay on the layers."""
+    model, inputs = ZOO["llama"](num_hidden_layers=2, use_cache=False)
+    model.model.layers[1] = Untraceable(model.model.layers[1])
+    model(**inputs, output_hidden_states=True)
+    pipe, reference = compile_with_reference(model, 2)
+    assert_step_matches(pipe, reference, **inputs)
+    assert eager_modules(pipe) == ["model.layers.1"]
+    expected = reference(**inputs, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(pipe(**inputs, output_hidden_states=True).hidden_states, expected)
 
 
 def test_a_weight_that_an_eager_module_reaches_through_a_closure_is_refused():

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from pipecompile.capture.libraries import is_installed
 from pipecompile.capture.python_state import global_random_state
 from pipecompile.capture.retry_state import GlobalName
+from pipecompile.utils.libraries import is_installed
 
 Handler = Callable[[Callable[..., Any], FrameType, tuple[Any, ...], dict[str, Any]], Any]
 """Is given the function, the frame that calls it, and the arguments."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import sympy
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.probing.sample import Sample, is_close, row_axes
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.retry_state import CannotRunEagerlyError, ProbeError
@@ -57,7 +59,8 @@ def observe_effects(
             if not name.startswith("_"):
                 watched[path, name] = Snapshot({"": value}, follows_code=False)
 
-    outside = Snapshot({"its code": sample.call.call.references})
+    references = sample.call.call.references
+    outside = Snapshot({"its code": references} | _globals_of_hooks(references))
     try:
         with sample.seeded(), FlopCounterMode(display=False) as counter:
             before = eager.generator_states(sample.device)
@@ -97,6 +100,17 @@ def observe_effects(
         flops=_scaled_flops(sample, counter.get_total_flops()),
         changed=tuple(run.written),
     )
+
+
+def _globals_of_hooks(references: Iterable[Any]) -> dict[str, Any]:
+    """Those of nested functions, such as a library's hooks. What they left there would stay on the rank."""
+    nested = [each for each in references if isinstance(each, FunctionType) and "<locals>" in each.__code__.co_qualname]
+    return {
+        name: function.__globals__.get(name)
+        for function in nested
+        for name in names_in(function.__code__).globals
+        if not function.__globals__.get("__name__", "").startswith("torch.")
+    }
 
 
 def _changes_a_parameter(sample: Sample, run: eager.ModuleRun, originals: Sequence[Any]) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from pipecompile.capture.libraries import is_installed
+from pipecompile.utils.libraries import is_installed
 
 _KNOW_SYMBOLS = ("torch", "sympy", "pipecompile", "einops")
 """The packages that are written for symbolic sizes. einops relies on their having no hash."""
