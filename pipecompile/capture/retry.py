@@ -162,6 +162,9 @@ class _Capture:
                 if not outer or outer[-1] in self.retry.eager:
                     message = f"{first.cause}. {name} cannot run eagerly, as {reason}. {first.way_out}."
                     raise CaptureError(message) from None
+                if name in first.modules[-1:]:
+                    cause = f"{first.cause}, and {name} cannot run eagerly by itself, as {reason}"
+                    first = UntraceableError(cause, first.way_out, ())
                 self._run_eagerly(outer[-1], first)
             except ProbeError as failure:
                 assert isinstance(failure.__cause__, Exception)

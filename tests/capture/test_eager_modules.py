@@ -180,6 +180,18 @@ def test_what_cannot_run_eagerly_either(body, message):
     assert model.inner.calls == 0 and "forward" not in vars(model.inner)
 
 
+def test_a_larger_module_says_why_it_runs_eagerly_in_place_of_a_small_one():
+    class Caching(nn.Linear):
+        def forward(self, h, cache):
+            cache.append(h)
+            return h * self.bias[0].item()
+
+    pipe = check(inside(lambda net, h: net.small(h, []), small=Caching(1, 1)), rows())
+    assert eager_modules(pipe) == ["inner"]
+    (call,) = pipe._inspected().staged.trace.joint.eager.values()
+    assert "inner.small cannot run eagerly by itself, as it changes an object" in call.cause
+
+
 def test_a_closure_that_cannot_be_copied_to_a_worker_is_refused():
     lock = threading.Lock()
     model = inside(lambda net, h: in_place(net, h.clone()) * (1 + lock.locked()))
