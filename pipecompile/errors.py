@@ -45,3 +45,15 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PipeCompileWarning, stacklevel=level)
+
+
+class OnceWarner:
+    """Gives each warning once. One that is turned into an error is raised every time, so no step gets past it."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._given:
+            warn(message)
+            self._given.add(message)

@@ -26,7 +26,7 @@ def reduce_early(joint: Joint) -> Joint:
 
     Only positions change, and derivatives move with their operators.
     """
-    if joint.coupled is None and joint.local_terms is None:
+    if not joint.has_coupled_loss:
         return joint
     floating = floating_nodes(joint)
     placed = [node for node in body(joint.graph) if node not in floating]

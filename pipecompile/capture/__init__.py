@@ -20,7 +20,7 @@ Four things step in while the model runs:
     placeholders.py    finds which rows own which images (`masked_writes.py`; `vision_towers.py` for transformers)
 
 Before each step, `Trace.mismatch` checks that the graph still holds: its guards on sizes, its conditions (cached by
-`answers.py`), and the Python state that the model can reach (`python_state.py`, which `libraries.py` keeps to the
-user's code, and `lookups.py` for all else). What a call does beside its results is in `side_effects.py`, and what it
-leaves in Python's state in `leftovers.py`.
+`answers.py`), and the Python state that the model can reach (`python_state.py` for the user's code, and `lookups.py`
+for all else). What a call does beside its results is in `side_effects.py`, and what it leaves in
+Python's state in `leftovers.py`.
 """

@@ -31,7 +31,7 @@ from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
 from pipecompile.compat.settings import operator_settings
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import ancestors, body, ctx_op, info, tensor_type
+from pipecompile.ir.graph import ancestors, body, ctx_op, info, last_node, tensor_type
 from pipecompile.ir.operators import has_effect, reads_sizes
 
 _PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm)
@@ -135,11 +135,13 @@ class AttentionRewriter(TorchFunctionMode):
         if func is torch.einsum and self._scope is Scope.ALL and not kwargs and (factors := _as_matmul(*args)):
             func, args = torch.matmul, factors
         if func in _PRODUCTS or func in _SUMS_OF_PRODUCTS or func in _REPEATS:
-            self._tensors |= {self._recorder.node_of(operand): operand for operand in args if _is_traced(operand)}
+            self._tensors |= {
+                self._recorder.node_of(operand): operand for operand in args if tracing.is_traced(operand)
+            }
         elif func in _READ_GRADIENTS or func is torch.autograd.grad:
             dispatcher.tree_map_only(Tensor, lambda tensor: self._watched.add(tensor.grad_fn), args)
         result = self._call(func, args, kwargs)
-        if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(_is_traced, args)):
+        if func in _PRODUCTS and self._scope is Scope.ALL and not kwargs and all(map(tracing.is_traced, args)):
             fused = self._fuse(args[0], args[1], result)
             return result if fused is None else fused
         return result
@@ -147,14 +149,14 @@ class AttentionRewriter(TorchFunctionMode):
     def _call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a function, and note its nodes if autograd does not record it."""
         nodes = self._recorder.graph.nodes
-        last = next(iter(reversed(nodes)))  # in torch 2.11 `reversed` gives no iterator
+        last = last_node(self._recorder.graph)
         result = func(*args, **kwargs)
         if not (torch.is_grad_enabled() and isinstance(result, Tensor) and result.requires_grad):
             self._unseen_by_autograd.update(takewhile(lambda node: node is not last, reversed(nodes)))
         return result
 
     def _attend(self, call: _AttentionCall) -> Tensor:
-        if not all(_is_traced(operand) and operand.ndim == 4 for operand in (call.query, call.key, call.value)):
+        if not all(tracing.is_traced(operand) and operand.ndim == 4 for operand in (call.query, call.key, call.value)):
             return call.run()
         better = self._with_grouped_heads(self._without_mask(call))
         if better is not call:
@@ -309,14 +311,10 @@ class AttentionRewriter(TorchFunctionMode):
         return self._kernels[key]
 
 
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, Tensor) and tracing.is_wrapped(value)
-
-
 def _is_valid_mask(mask: Tensor, call: _AttentionCall) -> bool:
     """Whether PyTorch would take this mask. One that it would refuse is left in place, for it to refuse."""
     query = call.query
-    if not _is_traced(mask) or mask.device != query.device or not 2 <= mask.ndim <= 4:
+    if not tracing.is_traced(mask) or mask.device != query.device or not 2 <= mask.ndim <= 4:
         return False
     is_cast = mask.is_floating_point() and torch.is_autocast_enabled(query.device.type)
     if mask.dtype not in (torch.bool, torch.float32, query.dtype) and not is_cast:
@@ -327,7 +325,7 @@ def _is_valid_mask(mask: Tensor, call: _AttentionCall) -> bool:
 
 def _as_matmul(equation: Any, *operands: Any) -> tuple[Tensor, Tensor] | None:
     """einsum("bhid,bhjd->bhij", q, k)   becomes   q @ k.mT; and likewise "bhij,bhjd->bhid"."""
-    if not isinstance(equation, str) or len(operands) != 2 or not all(map(_is_traced, operands)):
+    if not isinstance(equation, str) or len(operands) != 2 or not all(map(tracing.is_traced, operands)):
         return None
     match = re.fullmatch(r"(\w\w?)(\w)(\w),\1(\w\w)->\1\2(\w)", equation.replace(" ", ""))
     if match is None:

@@ -21,7 +21,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Origin, ancestors, body, ctx_key, ctx_op, info
+from pipecompile.ir.graph import Origin, ancestors, body, ctx_key, ctx_op, info, last_node
 
 Contents = Callable[[], Mapping[int, list[Any]]]
 """By the id of a parameter or a buffer, what the modules now hold in its places."""
@@ -38,9 +38,9 @@ class BackwardWrites(TorchFunctionMode):
         """Of the nodes that Python code has made. Their own origin is that of the node being differentiated."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = self._last_node()
+        before = last_node(self._recorder.graph)
         result = func(*args, **(kwargs or {}))
-        if (last := self._last_node()) is not before:
+        if (last := last_node(self._recorder.graph)) is not before:
             self._lines[last] = self._modules.origin()
         return result
 
@@ -86,9 +86,6 @@ class BackwardWrites(TorchFunctionMode):
         contents = self._contents()
         sources = self._fakes.of_kind(Op.WEIGHT, Op.BUFFER, Op.CONSTANT)
         return [(source, contents.get(id(source.real), [source.tensor])) for source in sources]
-
-    def _last_node(self) -> Node:
-        return next(iter(reversed(self._recorder.graph.nodes)))
 
 
 def _values(held: list[Any]) -> list[Any]:

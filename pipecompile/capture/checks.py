@@ -24,6 +24,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, is_eager, operands, tensor_type
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import Sizes, concrete
+from pipecompile.utils import addresses
 
 
 def check_repeatable(
@@ -172,6 +173,4 @@ class _Extent(NamedTuple):
 
 
 def _extent(tensor: Tensor, name: str) -> _Extent:
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = tensor.data_ptr()
-    return _Extent(tensor.untyped_storage().data_ptr(), start, start + elements * tensor.itemsize, name)
+    return _Extent(tensor.untyped_storage().data_ptr(), *addresses.extent(tensor), name)

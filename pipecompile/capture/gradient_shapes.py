@@ -7,7 +7,7 @@ cannot find the rows.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,15 +18,10 @@ from pipecompile.compat import tracing
 from pipecompile.ir.sizes import has_rows
 
 
-def keep_gradient_shapes(loss: Tensor, shapes: tracing.SymbolicShapes) -> None:
-    """Make the coming backward pass reshape such a gradient where it is computed, before it is added to any other."""
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        function = pending.pop()
-        if function is not None and function not in seen:
-            seen.add(function)
-            function.register_hook(partial(_reshaped, shapes, function.next_functions))
-            pending.extend(receiver for receiver, _ in function.next_functions)
+def keep_gradient_shapes(functions: Iterable[Any], shapes: tracing.SymbolicShapes) -> None:
+    """Make these autograd nodes reshape such a gradient where it is computed, before it is added to any other."""
+    for function in functions:
+        function.register_hook(partial(_reshaped, shapes, function.next_functions))
 
 
 def _reshaped(

@@ -98,7 +98,7 @@ def _bound(args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str]) ->
 
 
 def _are_operands(target: Any, mask: Any, values: Any) -> bool:
-    if not all(isinstance(tensor, Tensor) and tracing.is_wrapped(tensor) for tensor in (target, mask, values)):
+    if not all(map(tracing.is_traced, (target, mask, values))):
         return False
     are_alike = target.dtype == values.dtype and target.device == mask.device == values.device
     return are_alike and mask.dtype == torch.bool and 0 < mask.ndim <= target.ndim

@@ -18,7 +18,7 @@ from pipecompile.ir.graph import Origin
 
 _TRACING_FUNCTION = "_record_call"
 """The method of `Tracer` that calls the model."""
-_BETWEEN = frozenset({"torch", "pipecompile", "numpy", "sympy", *sys.stdlib_module_names})
+NOT_THE_MODEL = frozenset({"torch", "pipecompile", "numpy", "sympy", *sys.stdlib_module_names})
 """The packages whose code may run between the model's line and an operator."""
 
 
@@ -126,7 +126,7 @@ def model_line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
     """The first line outside PyTorch among frames that are listed innermost first; or else the first in torch.nn."""
     fallback = ("", 0)
     for frame, line in frames:
-        if _package(frame) not in _BETWEEN:
+        if _package(frame) not in NOT_THE_MODEL:
             return frame.f_code.co_filename, line
         if not fallback[0] and frame.f_code.co_name == "forward":
             fallback = frame.f_code.co_filename, line

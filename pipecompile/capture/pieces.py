@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.rereading import ConventionBroken
 from pipecompile.compat import tracing, vision
+from pipecompile.utils.attributes import patched
 
 PIECES = "pieces"
 T = TypeVar("T", bound="_StandIn")
@@ -28,7 +29,7 @@ def with_lazy_pieces(encode: Callable[[], Any], recorder: Recorder, kind: type) 
     """Call a method of this class, whose output has the pieces as its `pooler_output`. Submodules are left alone."""
     splits = _LazySplits(recorder)
     try:
-        with vision.replaced(vision.source_of(kind), "list", _LazyList), splits:
+        with patched(vision.source_of(kind), {"list": _LazyList}), splits:
             output = encode()
     except (TypeError, AttributeError, ValueError):  # a stand-in may have been taken for something else
         raise ConventionBroken(PIECES) from None
@@ -143,7 +144,7 @@ class _LazySplits(TorchFunctionMode):
 
 class _ListType(type):
     def __call__(cls, items: Any = (), /) -> Any:
-        is_features = isinstance(items, Tensor) and tracing.is_wrapped(items) and items.is_floating_point()
+        is_features = tracing.is_traced(items) and items.is_floating_point()
         return _Pieces(items, None, list) if is_features and items.ndim > 1 else list(items)
 
     def __instancecheck__(cls, value: Any) -> bool:

@@ -27,7 +27,7 @@ from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.places import MAX_DEPTH, PLAIN, Holder, Place, Unwatched, changed_in, identical, join_path
 from pipecompile.compat.modules import OPERATOR_TYPES
 from pipecompile.compat.tracing import SYMBOLIC, for_real
-from pipecompile.utils.libraries import is_installed
+from pipecompile.utils.libraries import is_users_code
 
 MAX_ITEMS = 10_000
 """The contents of a larger container or array are watched only if the running code names it."""
@@ -265,7 +265,7 @@ class Snapshot:
         if hasattr(function, "__wrapped__"):
             yield path, function.__wrapped__, depth
         code = function.__code__
-        if not _is_users(code.co_filename, function.__module__):
+        if not is_users_code(code.co_filename, function.__module__):
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             read, write = partial(accessors.read_cell, name, cell), partial(accessors.write_cell, name, cell)
@@ -280,7 +280,7 @@ class Snapshot:
     ) -> Iterator[_Reached]:
         """Of a library's globals this takes only its counters, and `lookups.py` the others."""
         names = names_in(code)
-        if not _is_users(code.co_filename, scope.get("__name__")):
+        if not is_users_code(code.co_filename, scope.get("__name__")):
             for name in names.stored:
                 if type(scope.get(name)) in (int, float):
                     self._watch_counter(scope, name)
@@ -290,7 +290,9 @@ class Snapshot:
         yield from self._watch_names("", scope, used, depth, home)
         modules = {name: scope.get(name) for name in used} | {name: sys.modules.get(name) for name in names.imported}
         for name, module in modules.items():
-            if isinstance(module, types.ModuleType) and _is_users(vars(module).get("__file__", ""), module.__name__):
+            if isinstance(module, types.ModuleType) and is_users_code(
+                vars(module).get("__file__", ""), module.__name__
+            ):
                 attributes = [attribute for attribute in names.mentioned if attribute in vars(module)]
                 yield from self._watch_names(name, vars(module), attributes, depth, module)
 
@@ -360,11 +362,4 @@ def _slots(cls: type) -> list[str]:
 
 
 def _is_users_class(cls: type) -> bool:
-    return _is_users(getattr(sys.modules.get(cls.__module__), "__file__", None), cls.__module__)
-
-
-def _is_users(file: str | None, module: str | None) -> bool:
-    """Whether code is the user's own. Installed libraries' globals and class attributes are taken as fixed."""
-    if (module or "").split(".")[0] in ("pipecompile", "torch", *sys.stdlib_module_names):
-        return False
-    return file is None or not is_installed(file)
+    return is_users_code(getattr(sys.modules.get(cls.__module__), "__file__", None), cls.__module__)

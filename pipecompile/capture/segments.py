@@ -62,7 +62,7 @@ class SegmentAttention:
         return None if self._segments(bounds) else function(bounds, *args, **kwargs)
 
     def _segments(self, bounds: Any) -> _Segments | None:
-        if not isinstance(bounds, Tensor) or not tracing.is_wrapped(bounds):
+        if not tracing.is_traced(bounds):
             return None
         node = self._recorder.node_of(bounds)
         while op_name(node) in ("detach", "alias"):  # as a checkpoint makes

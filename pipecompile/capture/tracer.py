@@ -293,7 +293,7 @@ class Tracer:
             if not tracing.is_wrapped(leaf):
                 raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
         has_python = self._has_python_in_backward(functions, fakes)
-        keep_gradient_shapes(loss, self.shapes)
+        keep_gradient_shapes(functions, self.shapes)
         for function in functions:
             function.register_prehook(self.recorder.note_differentiating)
         draws.before_backward(loss, fakes)

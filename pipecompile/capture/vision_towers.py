@@ -31,6 +31,7 @@ from pipecompile.capture.values import Values
 from pipecompile.compat import tracing, vision
 from pipecompile.ir.sizes import concrete
 from pipecompile.ops.ragged import local_order
+from pipecompile.utils.attributes import patched
 
 Function = Callable[..., Any]
 _GRID_FUNCTIONS = {
@@ -74,7 +75,7 @@ class VisionTowers:
 
     def _encode(self, method: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given = [*args[:1], *(value for name, value in kwargs.items() if name.startswith("pixel_values"))]
-        if not given or not _is_traced(given[0]) or not given[0].ndim:
+        if not given or not tracing.is_traced(given[0]) or not given[0].ndim:
             return method(module, *args, **kwargs)
         outer, self._pixels = self._pixels, given[0]
         try:
@@ -86,7 +87,7 @@ class VisionTowers:
     def _rope_index(self, method: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """It gives each token its positions, [..., rows, tokens], and each row an offset, [rows, 1]."""
         tokens: Any = args[0] if args else kwargs.get("input_ids")
-        if not _is_traced(tokens) or tokens.ndim != 2:
+        if not tracing.is_traced(tokens) or tokens.ndim != 2:
             return method(module, *args, **kwargs)
         rows, length = map(self._recorder.shapes.expression, tokens.shape)
         real_rows, real_length = (concrete(size, self._values.batch.sizes) for size in (rows, length))
@@ -101,7 +102,7 @@ class VisionTowers:
 
     def _from_grid(self, kinds: tuple[str, ...], function: Function, *args: Any, **kwargs: Any) -> Any:
         precomputed = kwargs.get("kwargs") or {}
-        if self._pixels is None or any(_is_traced(item) and item.ndim for item in precomputed.values()):
+        if self._pixels is None or any(tracing.is_traced(item) and item.ndim for item in precomputed.values()):
             return function(*args, **kwargs)
         on_host, name = _GridFunction(function, kinds), function.__name__.removeprefix("get_")
         plain = {key: value for key, value in kwargs.items() if key != "kwargs"}
@@ -165,11 +166,7 @@ def _wrap(stack: ExitStack, owner: Any, wrappers: Mapping[str, Function]) -> Non
 
     for name, wrapper in wrappers.items():
         if isinstance(original := vars(owner).get(name), FunctionType):
-            stack.enter_context(vision.replaced(owner, name, through(wrapper, original)))
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, Tensor) and tracing.is_wrapped(value)
+            stack.enter_context(patched(owner, {name: through(wrapper, original)}))
 
 
 def _without_numbers_in_messages(method: Function, *args: Any, **kwargs: Any) -> Any:
@@ -180,4 +177,4 @@ def _without_numbers_in_messages(method: Function, *args: Any, **kwargs: Any) ->
 
 class _Unformatted(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return "?" if func is Tensor.__format__ and _is_traced(args[0]) else func(*args, **(kwargs or {}))
+        return "?" if func is Tensor.__format__ and tracing.is_traced(args[0]) else func(*args, **(kwargs or {}))

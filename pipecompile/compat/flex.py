@@ -14,7 +14,8 @@ from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.attention import flex_attention as flex
 
-from pipecompile.compat.tracing import is_wrapped
+from pipecompile.compat.tracing import is_traced, is_wrapped
+from pipecompile.utils.attributes import patched
 
 Mod = Callable[..., Tensor]
 """A `mask_mod` or a `score_mod`: a function of one element's row, head, query and key."""
@@ -60,8 +61,7 @@ def replacing(
     lists into a table. `note` is shown what `create_block_mask` returns. The checks of the arguments stay PyTorch's,
     but for the one that refuses gradients on the CPU.
     """
-    names = vars(flex)
-    original = dict(names)
+    original = dict(vars(flex))
 
     def operator(query: Tensor, key: Tensor, value: Tensor, score_mod: Mod, blocks: Any, scale: float, *_: Any) -> Any:
         return attend(query, key, value, score_mod, BlockLists.of(blocks), scale)
@@ -83,19 +83,15 @@ def replacing(
         "_create_sparse_block_from_block_mask": from_tables,
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,  # or it would warn that it is slow, and compile its operator
     }
-    names.update(replacements)
-    try:
+    with patched(flex, replacements):
         yield
-    finally:
-        names.update({name: original[name] for name in replacements})
 
 
 def _if_traced(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     """A module that runs eagerly is tried on real tensors in the middle of a trace."""
 
     def choose(*args: Any, **kwargs: Any) -> Any:
-        is_traced = any(isinstance(argument, Tensor) and is_wrapped(argument) for argument in args)
-        return (replacement if is_traced else original)(*args, **kwargs)
+        return (replacement if any(map(is_traced, args)) else original)(*args, **kwargs)
 
     return choose
 
@@ -150,8 +146,3 @@ def vmap_unexpanded(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor
 
 def outside_vmap() -> AbstractContextManager[Any]:
     return temporarily_clear_interpreter_stack()
-
-
-def is_batched(tensor: Tensor) -> bool:
-    """Whether it is one of `vmap`'s."""
-    return _functorch.is_batchedtensor(tensor)

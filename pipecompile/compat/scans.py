@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from pipecompile.utils.attributes import patched
+
 
 @contextmanager
 def refusing_scans(error: Callable[[str, str], Exception]) -> Iterator[None]:
@@ -14,13 +16,10 @@ def refusing_scans(error: Callable[[str, str], Exception]) -> Iterator[None]:
 
     Its recursion takes seconds to trace for each layer, and then fixes the number of rows.
     """
-    module: Any = importlib.import_module("torch._higher_order_ops.associative_scan")
+    module = importlib.import_module("torch._higher_order_ops.associative_scan")
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise error("associative_scan cannot be traced", "Write the scan with cumsum or cumprod, or as a loop")
 
-    original, module.generic_associative_scan = module.generic_associative_scan, refuse
-    try:
+    with patched(module, {"generic_associative_scan": refuse}):
         yield
-    finally:
-        module.generic_associative_scan = original

@@ -295,6 +295,11 @@ def is_wrapped(tensor: Tensor) -> bool:
     return torch._is_functional_tensor(tensor)
 
 
+def is_traced(value: object) -> bool:
+    """As `is_wrapped`, for a value that need not be a tensor."""
+    return isinstance(value, Tensor) and is_wrapped(value)
+
+
 def is_vmapped(tensor: Tensor) -> bool:
     """Whether it is the view that `torch.vmap` gives its function of a larger tensor."""
     return torch._C._functorch.is_batchedtensor(tensor)

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch import nn
 
+from pipecompile.utils.attributes import patched
+
 _SEGMENTED = "pipecompile_flash_segments"
 """With "flash" in its name, an implementation is given all the segments at once, and not one after the other."""
 _PLAIN_IMPLEMENTATIONS = (None, "eager", "sdpa", "flash_attention_2", "flash_attention_3")
-_MISSING = object()
 
 
 def library_classes(model: nn.Module) -> list[type]:
@@ -46,21 +47,7 @@ def attending_with(module: Any, function: Callable[..., Any]) -> Iterator[None]:
     config._attn_implementation_internal = _SEGMENTED
     registry[_SEGMENTED] = function
     try:
-        with replaced(module, "config", config):
+        with patched(module, {"config": config}):
             yield
     finally:
         del registry[_SEGMENTED]
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for a while."""
-    old = vars(owner).get(name, _MISSING)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if old is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, old)

@@ -21,7 +21,7 @@ def may_loop_over_rows(trace: Trace) -> bool:
     """A function with a loop has read a size with rows; or the batch has given Python a count, and rows are mixed."""
     joint = trace.joint
     reads_count = any(isinstance(each, Condition) and type(each.value) is int for each in trace.conditions)
-    mixes_rows = bool(joint.unsplittable or joint.cross_sample or joint.coupled or joint.local_terms)
+    mixes_rows = bool(joint.unsplittable or joint.cross_sample or joint.has_coupled_loss)
     return any(map(has_loop, trace.row_readers)) or (reads_count and mixes_rows)
 
 

@@ -23,7 +23,7 @@ from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.shards import ShardBounds
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes, has_rows, lengths, size_symbol
+from pipecompile.ir.sizes import BATCH, ROWS, Sizes, lengths, selection_symbols, size_symbol
 from pipecompile.passes import with_shards
 from pipecompile.passes.analysis.units import CutPoints, Units
 from pipecompile.passes.stages.split_backward import split_backward
@@ -80,7 +80,7 @@ class Strategy:
         `held` is their number if a coupled loss holds them all.
         """
         planned = self.sizes
-        selections = [symbol for symbol in sizes if has_rows(symbol) and symbol != ROWS]
+        selections = filter(selection_symbols, sizes)
         if _positions(sizes) > _positions(planned) or any(
             sizes[symbol] > planned.get(symbol, 1) for symbol in selections
         ):

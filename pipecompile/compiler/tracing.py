@@ -55,23 +55,19 @@ def best_trace(
     disagreement = batch.disagreement()
     may_be_split = options.may_split and not trace.selects_too_few
     is_poor = bool(disagreement) or _couples_samples(trace.joint)
-    may_be_misread = _has_coupled_loss(trace.joint) and batch.has_ambiguous_rows
+    may_be_misread = trace.joint.has_coupled_loss and batch.has_ambiguous_rows
     if disagreement or (may_be_split and (is_poor or may_be_misread)):
         for other in _alternatives(trace, model_and_loss, batch, training, read):
             with suppress(CaptureError):
                 joint = (other := rewritten(other)).joint
                 # Local terms differ with the axis. That the rows cannot be split does not show that they are elsewhere.
                 is_guess = joint.local_terms and trace.joint.unsplittable and other.axes != trace.axes
-                is_better = (is_poor and (bool(disagreement) or not is_guess)) or not _has_coupled_loss(joint)
+                is_better = (is_poor and (bool(disagreement) or not is_guess)) or not joint.has_coupled_loss
                 if is_better and joint.cross_sample is None and not _couples_samples(joint):
                     return other
     if disagreement:
         raise disagreement
     return trace
-
-
-def _has_coupled_loss(joint: Joint) -> bool:
-    return joint.coupled is not None or joint.local_terms is not None
 
 
 def _couples_samples(joint: Joint) -> bool:

@@ -23,7 +23,7 @@ from pipecompile.driver.carried_state import CarriedState
 from pipecompile.driver.input_memory import InputWrites, check_aliases
 from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
-from pipecompile.errors import warn
+from pipecompile.errors import OnceWarner
 from pipecompile.ir.ctx import Op
 
 
@@ -39,7 +39,7 @@ class SessionCompiler:
         self._leftovers = Leftovers()
         """What the call that was compiled last leaves in Python's state."""
         self._input_writes = InputWrites()
-        self._warned: set[str] = set()
+        self._warn_once = OnceWarner()
         self.latest_batch: Batch | None = None
         """The batch of `session.latest`, for exports that trace again."""
 
@@ -76,9 +76,7 @@ class SessionCompiler:
         trace = executable.staged.trace
         check_aliases(trace, batch, self._session.weights)
         for message in (*trace.effects.warnings, *self._input_writes.warnings(trace, batch)):
-            if message not in self._warned:
-                warn(message)
-                self._warned.add(message)
+            self._warn_once(message)
         if self._leftovers.values or trace.effects.written_inputs:
             batch = trace.bind(batch)
         values = self._input_writes.new_values(trace, batch, partial(self.read, batch))

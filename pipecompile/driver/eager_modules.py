@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import Node
 
 from pipecompile.compiler.executable import Executable
-from pipecompile.errors import CaptureError, PipeCompileError, RankError, warn
+from pipecompile.errors import CaptureError, OnceWarner, PipeCompileError, RankError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall, RowAxes, Seeds
 from pipecompile.ir.graph import TensorType, ctx_key, is_eager, result_types, tensor_type
@@ -30,9 +30,8 @@ from pipecompile.runtime.eager_commands import (
 )
 from pipecompile.runtime.joined_call import Finding
 from pipecompile.runtime.rank import Rank
-from pipecompile.utils.libraries import is_installed
+from pipecompile.utils.libraries import is_users_code
 
-_LIBRARIES = frozenset({"pipecompile", "torch", *sys.stdlib_module_names})
 _TOO_LARGE = Finding("its arguments are too large to be collected from several replicas", mixes_rows=False)
 
 
@@ -44,7 +43,7 @@ class EagerChecks:
         """The calls of that executable that are checked, by name, in the model's order."""
         self._given_up: set[str] = set()
         """The modules of which a warning has said that they cannot be checked."""
-        self._warned: set[str] = set()
+        self._warn_once = OnceWarner()
 
     def adopt(self, executable: Executable) -> None:
         """Send each rank the modules that it runs eagerly, unless it has those of this executable."""
@@ -120,12 +119,6 @@ class EagerChecks:
                     "the workers run the original. Use a subclass, or launch with torchrun."
                 )
 
-    def _warn_once(self, message: str) -> None:
-        """As an error it is raised every time, so no step gets past it."""
-        if message not in self._warned:
-            warn(message)
-            self._warned.add(message)
-
     def _needs_check(self, executable: Executable, call: EagerCall, axes: RowAxes) -> bool:
         """A module that is known to mix rows gets a part of the batch only where the user has accepted that."""
         is_split = executable.plan.microbatches * executable.replicas.working > 1
@@ -173,11 +166,9 @@ def _users_modules(call: EagerCall) -> frozenset[str]:
     found = set()
 
     def is_users(name: str) -> bool:
-        file = getattr(sys.modules.get(name), "__file__", None)
-        is_library = (name or "").partition(".")[0] in _LIBRARIES or (file is not None and is_installed(file))
-        if not is_library:
+        if is_users_code(getattr(sys.modules.get(name), "__file__", None), name):
             found.add(name)
-        return not is_library
+        return name in found
 
     bindings(call.call.references, is_users)
     return frozenset(found)

@@ -25,6 +25,7 @@ from pipecompile.capture.trace import Trace
 from pipecompile.compat import tracing
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError
+from pipecompile.utils.addresses import extent
 
 MOST_LOST_WRITES = 256
 """That are remembered for one storage, such as a data set from which batches are sliced."""
@@ -94,7 +95,7 @@ class InputWrites:
                     "eager it would be missing now, but yours still has it. Pass a copy to each call."
                 )
         for name, tensor in batch.tensors.items() if self._lost else ():
-            start, end = _extent(tensor)
+            start, end = extent(tensor)
             for version, (first, last), origin in self._lost.get(tensor.untyped_storage(), ()):
                 if version == tracing.version(tensor) and start < last and first < end:
                     yield (
@@ -113,7 +114,7 @@ class InputWrites:
                 _overwrite(tensor, values[name])
             else:
                 lost = self._lost.setdefault(tensor.untyped_storage(), deque(maxlen=MOST_LOST_WRITES))
-                lost.append((tracing.version(tensor), _extent(tensor), write.origin))
+                lost.append((tracing.version(tensor), extent(tensor), write.origin))
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:
@@ -128,19 +129,13 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether they have an element in common. Two columns of one table lie in the same range, and have none."""
     if first.device != second.device or first.is_meta or not first.numel() or not second.numel():
         return False
-    (start, end), (other_start, other_end) = _extent(first), _extent(second)
+    (start, end), (other_start, other_end) = extent(first), extent(second)
     if end <= other_start or other_end <= start:
         return False
     try:
         return bool(np.shares_memory(_layout(first), _layout(second), max_work=_MOST_WORK))
     except RuntimeError:
         return True
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses of its first byte, and of the byte after its last."""
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.itemsize
 
 
 def _layout(tensor: Tensor) -> np.ndarray:

@@ -156,6 +156,11 @@ class Joint:
         return any(ctx_op(node) is Op.ACCUMULATE or info(node).phase.is_backward for node in body(self.graph))
 
     @property
+    def has_coupled_loss(self) -> bool:
+        """Whether on the whole batch or within each micro-batch."""
+        return self.coupled is not None or self.local_terms is not None
+
+    @property
     def weights(self) -> int:
         """How many elements the parameters have that it reads."""
         return sum(int(tensor_type(node).numel) for node in body(self.graph) if ctx_op(node) is Op.WEIGHT)
@@ -238,6 +243,10 @@ def new_graph() -> Graph:
 
 def body(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op in ("call_function", "call_method")]
+
+
+def last_node(graph: Graph) -> Node:
+    return next(iter(reversed(graph.nodes)))  # in torch 2.11 `reversed` gives no iterator
 
 
 def operands(node: Node) -> list[Node]:

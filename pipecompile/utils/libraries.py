@@ -40,3 +40,10 @@ def _recorded_files(folder: Path) -> frozenset[str]:
         rows = csv.reader(record.read_text(encoding="utf-8").splitlines())
         files.update(row[0] for row in rows if row and row[0].endswith(".py"))
     return frozenset(files)
+
+
+def is_users_code(file: str | None, module: str | None) -> bool:
+    """Whether code is the user's own, and neither Python's, PyTorch's, ours nor an installed library's."""
+    if (module or "").split(".")[0] in ("pipecompile", "torch", *sys.stdlib_module_names):
+        return False
+    return file is None or not is_installed(file)

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pipecompile.capture.flex.blocks import as_table
 from pipecompile.compat import flex
+from pipecompile.compat.tracing import is_vmapped
 from tests.support.flex import causal, unfused_flex
 
 
@@ -44,7 +45,7 @@ def test_vmap_expands_only_what_depends_on_its_tensors():
     x, seen = torch.arange(3), []
 
     def double(element):
-        seen.append(flex.is_batched(element))
+        seen.append(is_vmapped(element))
         with flex.outside_vmap():
             torch.ones(1).requires_grad_()  # it would raise inside
         return element * 2

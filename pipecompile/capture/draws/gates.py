@@ -25,7 +25,7 @@ from pipecompile.capture.draws.trials import NotSkippableError
 from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import amend, body, ctx_key, ctx_op, info, operands, tensor_type
+from pipecompile.ir.graph import amend, body, ctx_key, ctx_op, info, last_node, operands, tensor_type
 
 GradientEdge = tuple[Any, int]
 """Where a tensor's gradient goes: an autograd node and the index of its result, or a leaf's id and 0."""
@@ -173,7 +173,7 @@ class Gates:
     def _record(self, compute: Callable[[], Tensor]) -> tuple[Tensor, list[Node]]:
         """Returns the result and the new nodes, the last one first."""
         nodes = self._recorder.graph.nodes
-        last = next(iter(reversed(nodes)))
+        last = last_node(self._recorder.graph)
         result = compute()
         return result, list(takewhile(partial(_is_not, last), reversed(nodes)))
 

@@ -41,7 +41,7 @@ class HeldTensors:
     def _watch(self, values: Any) -> list[Node]:
         if isinstance(values, (tuple, list)):
             return [node for value in values for node in self._watch(value)]
-        if not isinstance(values, Tensor) or not tracing.is_wrapped(values):
+        if not tracing.is_traced(values):
             return []
         with tracing.without_function_modes():
             node = self._recorder.node_of(values)

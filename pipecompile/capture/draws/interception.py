@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pipecompile.capture.origins import NOT_THE_MODEL
 from pipecompile.capture.python_state import global_random_state
 from pipecompile.capture.retry_state import GlobalName
 from pipecompile.utils.libraries import is_installed
@@ -22,7 +23,6 @@ from pipecompile.utils.libraries import is_installed
 Handler = Callable[[Callable[..., Any], FrameType, tuple[Any, ...], dict[str, Any]], Any]
 """Is given the function, the frame that calls it, and the arguments."""
 
-_NOT_THE_MODEL = frozenset({"torch", "pipecompile", "numpy", "sympy", *sys.stdlib_module_names})
 _STEERING = ("seed", "getstate", "setstate", "get_state", "set_state")
 _NUMPYS_SEED = np.random.seed
 """Unlike the others, it is no method."""
@@ -54,7 +54,7 @@ def drawing_functions(model: nn.Module) -> Iterator[GlobalName]:
     homes = {type(module).__module__ for module in model.modules()}
     scopes = []
     for home, module in list(sys.modules.items()):
-        if type(module) is ModuleType and home.partition(".")[0] not in _NOT_THE_MODEL:
+        if type(module) is ModuleType and home.partition(".")[0] not in NOT_THE_MODEL:
             file = vars(module).get("__file__")
             if home in homes or (isinstance(file, str) and not is_installed(file)):
                 scopes.append(vars(module))
@@ -86,7 +86,7 @@ def intercepting(names: Iterable[GlobalName], handler: Handler) -> Iterator[None
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             caller = sys._getframe(1)
-            is_models = caller.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_MODEL
+            is_models = caller.f_globals.get("__name__", "").partition(".")[0] not in NOT_THE_MODEL
             if is_models and threading.get_ident() in threads and torch.compiler.is_compiling():
                 return handler(function, caller, args, kwargs)
             return function(*args, **kwargs)

@@ -37,7 +37,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
 from pipecompile.compat import flex
 from pipecompile.compat.flex import BlockLists, Mod
-from pipecompile.ir.graph import Origin, Phase, ancestors, body, ctx_op, is_eager, tensor_type
+from pipecompile.ir.graph import Origin, Phase, ancestors, body, ctx_op, is_eager, last_node, tensor_type
 from pipecompile.ir.operators import is_random
 
 
@@ -99,7 +99,7 @@ class FlexAttention:
             indices = _indices((*query.shape[:3], key.shape[2]), device)
             visible = self._visible_keys(blocks, indices, query, key)
 
-            before = self._last_node()
+            before = last_node(self._recorder.graph)
             scores, is_modified = self._scores(query, key, scale, score_mod, indices, visible)
             log_sum, top = _log_sum_exp(scores) / math.log(2), scores.detach().amax(-1) / math.log(2)
             if is_modified or not scale > 0:  # fused kernels scale after they mask
@@ -185,9 +185,6 @@ class FlexAttention:
 
     def _is_same_size(self, first: Any, second: Any) -> bool:
         return bool(self._recorder.shapes.expression(first) == self._recorder.shapes.expression(second))
-
-    def _last_node(self) -> Node:
-        return next(iter(reversed(self._recorder.graph.nodes)))
 
     def _note_call(self, before: Node) -> None:
         if self._recorder.phase is Phase.F:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.fake_tensors import FakeTensors
 from pipecompile.compat import dispatcher, tracing
-from pipecompile.compat.flex import Mod, is_batched, outside_vmap, vmap_unexpanded
+from pipecompile.compat.flex import Mod, outside_vmap, vmap_unexpanded
 
 _FILLS: dict[Any, Callable[..., Tensor]] = {
     Tensor.new_ones: torch.ones,
@@ -65,7 +65,7 @@ class _Elements(TorchFunctionMode):
 
 def _traced(tensor: Tensor, fakes: FakeTensors) -> Tensor:
     """A mod may capture a real tensor."""
-    if is_batched(tensor) or tracing.is_wrapped(tensor):
+    if tracing.is_vmapped(tensor) or tracing.is_wrapped(tensor):
         return tensor
     with tracing.without_function_modes(), outside_vmap():
         return fakes.swap(tensor)

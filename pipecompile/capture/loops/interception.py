@@ -20,7 +20,7 @@ from pipecompile.capture.conditions import Condition, depends_on
 from pipecompile.capture.loops.chunker import Chunker, Loop
 from pipecompile.capture.loops.rounds import LazySequence, Rounds, calling_frame
 from pipecompile.capture.loops.slices import Slices
-from pipecompile.capture.python_sizes.patching import callable_as, model_frame, patched
+from pipecompile.capture.python_sizes.patching import callable_as, model_frame
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
@@ -28,6 +28,7 @@ from pipecompile.ir.chunks import Chunking, Line, LoopError, LoopMode
 from pipecompile.ir.graph import operands
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import concrete, has_rows
+from pipecompile.utils.attributes import patched
 
 _range, _min, _sum = range, min, sum
 _CUTTING = {

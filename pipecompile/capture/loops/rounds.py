@@ -24,6 +24,7 @@ from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.ir.chunks import Line, LoopError, LoopMode
+from pipecompile.ir.graph import last_node
 
 ROUNDS = 3
 
@@ -117,7 +118,7 @@ class Rounds:
             if run.snapshot is None:
                 if len(run.sources) != run.syntax.sources or not _end_together(run.sources):
                     raise LoopError("something else may end the loop", lines, LoopMode.COUNTED)
-                run.snapshot, run.last_node = Snapshot({"": run.variables}), next(iter(reversed(graph.nodes)))
+                run.snapshot, run.last_node = Snapshot({"": run.variables}), last_node(graph)
                 return
             if path := run.snapshot.change(loosely=True):
                 raise LoopError(f"each round changes {path}", lines, LoopMode.COUNTED)

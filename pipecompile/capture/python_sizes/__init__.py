@@ -2,5 +2,5 @@
 
 as_numbers.py   a size answers as the number that it stands for, and the trace learns what it gave away
 source.py       what the model's source says about the line that is running
-patching.py     replacing builtins and methods while a trace runs
+patching.py     stand-ins for builtins, and whose call a method is answering
 """

@@ -25,10 +25,11 @@ from torch import Tensor, nn
 
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.observer import Function
-from pipecompile.capture.python_sizes.patching import callable_as, knows_symbols, model_frame, patched
+from pipecompile.capture.python_sizes.patching import callable_as, knows_symbols, model_frame
 from pipecompile.capture.python_sizes.source import writes_message
 from pipecompile.compat import tracing
 from pipecompile.ir.sizes import ROWS
+from pipecompile.utils.attributes import patched
 
 _plain_len = len
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}

@@ -1,11 +1,10 @@
-"""Replace attributes and builtins for the length of a trace, and tell the model's calls from PyTorch's."""
+"""Stand in for builtins during a trace, and tell the model's calls from PyTorch's."""
 
 from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -36,22 +35,6 @@ def _works_for_caller(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
     is_standard = module.partition(".")[0] in sys.stdlib_module_names and (file is None or is_installed(file))
     return is_standard or module.partition(".")[0] == "numpy"
-
-
-@contextmanager
-def patched(owner: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
-    """Set attributes of a class or a module, and then put back what it had itself."""
-    before = dict(vars(owner))
-    try:
-        for name, value in attributes.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name in attributes:
-            if name in before:
-                setattr(owner, name, before[name])
-            else:
-                delattr(owner, name)
 
 
 def callable_as(cls: type, call: Callable[..., Any]) -> Any:
