@@ -70,6 +70,10 @@ class CommandQueue:
         self._deferred.clear()
         return results
 
+    def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
+        """It does not see what has been deferred, since one process alone cannot have that run."""
+        return self._cluster.read(command, arguments)
+
     def agree(self, facts: Facts) -> None:
         self._cluster.agree(self._with_queue(facts))
 
@@ -78,6 +82,9 @@ class CommandQueue:
 
     def gather(self, value: T) -> list[T]:
         return self._cluster.gather(value)
+
+    def linger(self) -> None:
+        self._cluster.linger()
 
     def close(self) -> None:
         self._cluster.close()

@@ -39,6 +39,12 @@ class Cluster(Protocol):
         The facts are agreed on first, at no further cost.
         """
 
+    def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
+        """Run a command on the ranks that have arguments, and return their results, or raise RankError.
+
+        It must have no transfers and change nothing. Where several processes run the script, any may read alone.
+        """
+
     def from_first(self, compute: Callable[[], T]) -> T:
         """Where several processes run the script, compute on the first and give them all the result."""
 
@@ -47,6 +53,9 @@ class Cluster(Protocol):
 
     def agree(self, facts: Facts) -> None:
         """Where several processes run the script, raise in all of them unless they state the same facts."""
+
+    def linger(self) -> None:
+        """Where several processes run the script, let the others read this one's rank until they have closed too."""
 
     def close(self) -> None: ...
 

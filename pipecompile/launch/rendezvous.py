@@ -1,4 +1,4 @@
-"""Connect the processes of a torchrun job to each other, with two sockets for each pair.
+"""Connect the processes of a torchrun job to each other, with three sockets for each pair.
 
 torchrun's store outlives a restart, and its nodes count restarts differently, so an address in the store may be a dead
 process's. So each process draws a token, and accepts only the callers that have read it from the store.
@@ -17,6 +17,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from enum import IntEnum
 from functools import cache
 
 import torch.distributed as dist
@@ -26,11 +27,17 @@ from pipecompile.launch.link import Link
 
 LEAST_SECONDS = 30.0
 """Processes do not start together, however short a time-out suits their steps."""
-_GREETING = struct.Struct("!16sI?")
-"""The listener's token, the caller's rank, and whether this socket is for the watchdog."""
+_GREETING = struct.Struct("!16sIB")
+"""The listener's token, the caller's rank, and the socket's `_Use`."""
 _WELCOME = b"\x01"
 _ABSENT = "not listening"
 _numbers = itertools.count()
+
+
+class _Use(IntEnum):
+    CALLS = 0
+    WATCHDOG = 1
+    READS = 2
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,12 @@ class Sockets:
     """By peer."""
     for_watchdog: dict[int, Link]
     """By peer. They are idle until something goes wrong, so that the kernel can test them with keep-alive probes."""
+    for_reads: dict[int, Link]
+    """By peer."""
+
+    def close(self) -> None:
+        for link in (*self.for_calls.values(), *self.for_watchdog.values(), *self.for_reads.values()):
+            link.close()
 
 
 def rendezvous(timeout: float) -> Sockets:
@@ -70,8 +83,8 @@ class _Rendezvous:
         self._master = os.environ["MASTER_ADDR"].strip("[]")
         self._token = secrets.token_bytes(16)
         self._lost: int | None = None
-        self.sockets: dict[tuple[int, bool], socket.socket] = {}
-        """By the peer, and whether the socket is for the watchdog."""
+        self.sockets: dict[tuple[int, _Use], socket.socket] = {}
+        """By the peer and the use."""
 
     def connect(self) -> Sockets:
         store = _job_store(self._seconds)
@@ -79,10 +92,10 @@ class _Rendezvous:
         family, address = _route_to(self._master, int(os.environ["MASTER_PORT"]))
         is_hidden = _is_loopback(address) and not _is_loopback(self._master) and _has_other_nodes(self._ranks)
         host = None if is_hidden else address  # the master's name means loopback only on the master itself
-        with socket.create_server((host or "", 0), family=family, backlog=2 * self._ranks) as listener:
+        with socket.create_server((host or "", 0), family=family, backlog=len(_Use) * self._ranks) as listener:
             self._store.set(str(self._index), json.dumps([host, listener.getsockname()[1], self._token.hex()]))
-            for peer, for_watchdog in itertools.product(range(self._index), (False, True)):
-                while not self._dial(peer, for_watchdog):
+            for peer, use in itertools.product(range(self._index), _Use):
+                while not self._dial(peer, use):
                     self._check()
                     time.sleep(0.02)
             listener.settimeout(0.25)
@@ -94,11 +107,11 @@ class _Rendezvous:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         own_addresses = [connection.getsockname()[0] for connection in self.sockets.values()]
         reachable = next((own for own in own_addresses if not _is_loopback(own)), address)
-        return Sockets(self._index, store, reachable, self._links(for_watchdog=False), self._links(for_watchdog=True))
+        return Sockets(self._index, store, reachable, *map(self._links, _Use))
 
-    def _links(self, for_watchdog: bool) -> dict[int, Link]:
+    def _links(self, use: _Use) -> dict[int, Link]:
         peers = [peer for peer in range(self._ranks) if peer != self._index]
-        return {peer: Link(self.sockets[peer, for_watchdog]) for peer in peers}
+        return {peer: Link(self.sockets[peer, use]) for peer in peers}
 
     def failure(self, error: BaseException) -> Failure:
         if self._lost is not None:
@@ -114,17 +127,18 @@ class _Rendezvous:
         return Failure(rank, text, True)
 
     def _missing(self) -> list[int]:
-        return [peer for peer in range(self._ranks) if peer != self._index and (peer, True) not in self.sockets]
+        last = max(_Use)
+        return [peer for peer in range(self._ranks) if peer != self._index and (peer, last) not in self.sockets]
 
     def _check(self) -> None:
         """Raise if the time is up, or if the store or a connected peer has ended."""
         if time.monotonic() > self._deadline:
             raise TimeoutError
         self._store.check([str(self._index)])  # raises if the store has ended with its node
-        for (peer, for_watchdog), connection in self.sockets.items():
+        for (peer, use), connection in self.sockets.items():
             connection.setblocking(False)
             with suppress(BlockingIOError):
-                if not for_watchdog and not connection.recv(1, socket.MSG_PEEK):
+                if use is _Use.CALLS and not connection.recv(1, socket.MSG_PEEK):
                     self._lost = peer
                     raise ConnectionResetError
 
@@ -132,14 +146,14 @@ class _Rendezvous:
         """Where a peer listens, as it has written that to the store."""
         return self._store.get(str(peer)).decode() if self._store.check([str(peer)]) else _ABSENT
 
-    def _dial(self, peer: int, for_watchdog: bool) -> bool:
+    def _dial(self, peer: int, use: _Use) -> bool:
         if (entry := self._entry(peer)) == _ABSENT:
             return False
         host, port, token = json.loads(entry)
         with ExitStack() as cleanup:
             try:
                 connection = cleanup.enter_context(socket.create_connection((host or self._master, port), 2))
-                connection.sendall(_GREETING.pack(bytes.fromhex(token), self._index, for_watchdog))
+                connection.sendall(_GREETING.pack(bytes.fromhex(token), self._index, use))
             except OSError:
                 return False
             while (answer := _read(connection, len(_WELCOME))) is None:  # it is still dialing others
@@ -147,7 +161,7 @@ class _Rendezvous:
                 if self._entry(peer) not in (entry, _ABSENT):
                     return False
             if answer == _WELCOME:
-                self.sockets[peer, for_watchdog] = connection
+                self.sockets[peer, use] = connection
                 cleanup.pop_all()
             return answer == _WELCOME
 
@@ -155,10 +169,10 @@ class _Rendezvous:
         with ExitStack() as cleanup, suppress(TimeoutError, ConnectionError, struct.error):
             connection = cleanup.enter_context(listener.accept()[0])
             connection.settimeout(2)
-            token, peer, for_watchdog = _GREETING.unpack(_read(connection, _GREETING.size) or b"")
+            token, peer, use = _GREETING.unpack(_read(connection, _GREETING.size) or b"")
             if secrets.compare_digest(token, self._token):
                 connection.sendall(_WELCOME)
-                self.sockets[peer, for_watchdog] = connection
+                self.sockets[peer, _Use(use)] = connection
                 cleanup.pop_all()
                 return True
         return False

@@ -28,7 +28,7 @@ MAX_LISTED = 16
 _TRAINING = {
     **dict.fromkeys(("run", "resume", "profile", "undo", "check_eager_calls"), "a step"),
     **dict.fromkeys(("gradient_norms", "scale_gradients", "zero_grad", "catch_up"), "work on the gradients"),
-    **dict.fromkeys(("fetch", "store"), "copying weights or buffers"),  # in chunks; a step may do it for its buffers
+    **dict.fromkeys(("fetch", "store", "read"), "copying weights or buffers"),  # in chunks, or a step's buffers
     "step_optimizer": "the optimizer's step",
     **dict.fromkeys(("reduce_gradients", "broadcast"), "an exchange of weights or gradients"),
     "open_connections": "connecting to the other ranks",

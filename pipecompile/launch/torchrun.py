@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import pickle
 import secrets
 import threading
@@ -11,6 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from queue import Empty
 from typing import Any, TypeVar
 
 import torch
@@ -18,9 +18,11 @@ import torch.distributed as dist
 
 from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.launch import wire
-from pipecompile.launch.cluster import Arguments, Facts, Failure, results, serve, stopped_error, summary
+from pipecompile.launch.cluster import Arguments, Facts, Failure, Reply, results, serve, stopped_error, summary
+from pipecompile.launch.departure import Departure
 from pipecompile.launch.link import SMALL, Message, poll
-from pipecompile.launch.rendezvous import Sockets, rendezvous
+from pipecompile.launch.reads import ReadService
+from pipecompile.launch.rendezvous import rendezvous
 from pipecompile.launch.stalls import TICK, Observer, backend_timeout
 from pipecompile.launch.watchdog import Watchdog
 from pipecompile.runtime.rank import Rank
@@ -51,7 +53,11 @@ class Torchrun:
         self.index: int | None = self._index
         self._observer = Observer()
         self._watchdog = Watchdog(self._index, self._sockets.for_watchdog, self._observer, timeout)
-        self._finalizer = weakref.finalize(self, _close, os.getpid(), self._sockets, self._watchdog, self._observer)
+        self._reads = ReadService(self._index, device, self._sockets.for_reads, self._observer)
+        self._departure = Departure(self._sockets, self._watchdog, self._reads, self._observer, timeout)
+        self._finalizer = weakref.finalize(self, self._departure.close)
+        self._turn = threading.RLock()
+        """Keeps a read by another of the script's threads out of a call."""
 
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
         if self.refusal is not None:
@@ -62,17 +68,22 @@ class Torchrun:
             mine.extend(arguments(self._index))
             return {"call": command.__name__, **facts()}
 
-        self.agree(prepare)
-        with self._in_lockstep(command.__name__):
-            rank = self._observer.rank or self._start()
-            data, failure = serve(self._index, self.device, lambda: command(rank, *mine))
-            if failure is not None and failure.waited_for is not None:
-                raise self._watchdog.explain(failure.waited_for, failure).error()
-            if failure is not None and failure.fatal:
-                self._watchdog.report(failure)
-            self._raise_if_failed()  # aborted transfers may have left garbage and no error
-            replies = self._exchange(pickle.dumps((data, failure)))
+        with self._turn:
+            self.agree(prepare)
+            with self._in_lockstep(command.__name__):
+                replies = self._exchange(pickle.dumps(self._run(command, mine)))
         return results(list(map(pickle.loads, replies)))
+
+    def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
+        if self.refusal is not None:
+            raise PipeCompileError(self.refusal)
+        requests = {rank: wire.dumps((command, own)) for rank, own in arguments.items()}
+        with self._turn:
+            if self._observer.command not in (None, "from_first"):
+                raise PipeCompileError("the ranks cannot be read by code that runs on a rank, since they are changing")
+            with self._in_lockstep("read"):
+                replies = self._ask(requests)
+        return dict(zip(requests, results([replies[rank] for rank in requests]), strict=True))
 
     def from_first(self, compute: Callable[[], T]) -> T:
         self.agree(lambda: {"call": "from_first"})
@@ -112,6 +123,9 @@ class Torchrun:
         if not is_agreed:
             raise _disagreement(everyone)
 
+    def linger(self) -> None:
+        self._departure.linger()
+
     def close(self) -> None:
         self._finalizer()
 
@@ -120,22 +134,63 @@ class Torchrun:
         """Enclose work that all processes do together. An exception leaves them out of step, so it ends them all."""
         if not self._finalizer.alive:
             raise stopped_error()
-        self._observer.thread, self._observer.command = threading.get_ident(), command
-        try:
-            if command is None:
-                self._raise_if_failed()
-            yield
-        except BaseException as error:
-            how = "was interrupted by Ctrl-C." if isinstance(error, KeyboardInterrupt) else f"failed:\n{summary(error)}"
-            self._watchdog.report(Failure(self._index, how, True))
-            self.close()
-            raise
-        finally:
-            self._observer.command = self._observer.awaited = None
+        with self._turn:
+            enclosing = self._observer.command  # what `from_first` computes may read
+            self._observer.thread, self._observer.command = threading.get_ident(), command
+            try:
+                if command in (None, "read"):
+                    self._raise_if_failed()
+                yield
+            except BaseException as error:
+                is_ctrl_c = isinstance(error, KeyboardInterrupt)
+                how = "was interrupted by Ctrl-C." if is_ctrl_c else f"failed:\n{summary(error)}"
+                self._watchdog.report(Failure(self._index, how, True))
+                self.close()
+                raise
+            finally:
+                self._observer.command, self._observer.awaited = enclosing, None
 
     def _raise_if_failed(self) -> None:
         if self._watchdog.first_error is not None:
             raise self._watchdog.first_error.error()
+
+    def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Reply:
+        """Run a command on this process's rank. Raises at a failure that ends the ranks."""
+        rank = self._observer.rank or self._start()
+        data, failure = serve(self._index, self.device, lambda: command(rank, *arguments))
+        if failure is not None and failure.waited_for is not None:
+            raise self._watchdog.explain(failure.waited_for, failure).error()
+        if failure is not None and failure.fatal:
+            self._watchdog.report(failure)
+        self._raise_if_failed()  # aborted transfers may have left garbage and no error
+        self._reads.note_command()
+        return data, failure
+
+    def _ask(self, requests: Mapping[int, bytes]) -> dict[int, Reply]:
+        """Have each of these ranks serve its request to read. Raises at a failure that ends the ranks."""
+        pending = requests.keys() - {self._index}
+        for peer in pending:
+            self._reads.ask(peer, requests[peer])
+        replies = {self._index: self._reads.serve(requests[self._index])} if self._index in requests else {}
+        self._observer.awaited = Awaited(pending) if pending else None
+        while pending:
+            if lost := pending & self._reads.gone:
+                raise self._broken(min(lost))
+            try:
+                peer, reply = self._reads.replies.get(timeout=TICK)
+            except Empty:
+                self._raise_if_failed()
+                continue
+            if reply is not None:
+                replies[peer] = reply
+                pending.remove(peer)
+        for _, failure in replies.values():
+            if failure is not None and failure.fatal:
+                raise self._watchdog.report(failure).error()
+        return replies
+
+    def _broken(self, peer: int) -> RankError:
+        return self._watchdog.explain(peer, Failure(peer, "has broken its connection.", True)).error()
 
     def _start(self) -> Rank:
         """Make this process's rank. gloo connects in another thread, since it would not notice that a peer has died."""
@@ -195,22 +250,11 @@ class Torchrun:
                 self._raise_if_failed()  # only then: a peer may rightly end as soon as it has had everything
             for peer, message in messages.items():
                 if message is None:
-                    raise self._watchdog.explain(peer, Failure(peer, "has broken its connection.", True)).error()
+                    raise self._broken(peer)
                 heard[peer] = message
                 pending.remove(peer)
         self._observer.awaited = None
         return heard
-
-
-def _close(owner: int, sockets: Sockets, watchdog: Watchdog, observer: Observer) -> None:
-    if os.getpid() != owner:  # a forked data loader has a copy
-        return
-    watchdog.close()
-    for link in (*sockets.for_calls.values(), *sockets.for_watchdog.values()):
-        link.close()
-    if observer.transport is not None:
-        observer.transport.abort()
-    observer.rank = observer.transport = None
 
 
 def _serialized(error: Exception) -> bytes:

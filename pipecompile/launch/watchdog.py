@@ -80,10 +80,21 @@ class Watchdog:
         why = f" after an exception:\n{exception}" if exception else ". Every rank must make this call."
         return self.report(Failure(peer, f"has closed its pipeline or ended its script{why}", True))
 
-    def close(self) -> None:
-        self._is_closed = True
+    def announce_departure(self) -> None:
+        """Tell every rank that this process makes no more calls."""
         error = sys.exception() or getattr(sys, "last_value", None)
         self._send_to_all("leaving", error and summary(error))
+
+    def wait_until_alone(self, seconds: float) -> bool:
+        """Whether, within that time, all other processes have departed or the job has failed."""
+        with self._changed:
+            return self._changed.wait_for(
+                lambda: self.first_error is not None or len(self._departed) == len(self._links), seconds
+            )
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.announce_departure()
         for link in self._links.values():
             link.hang_up()
         if threading.current_thread() is not self._thread:  # the collector may run in any thread

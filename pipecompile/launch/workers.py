@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -51,22 +51,20 @@ class Workers:
         """As the workers have them."""
         self._log = SlowWorkLog(timeout)
         self._closed = threading.Event()
+        self._turn = threading.RLock()
+        """Keeps a read by another of the script's threads out of a call."""
 
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
-        if self._closed.is_set():
-            raise stopped_error()
         settings = read_settings()
         changed = None if settings == self._settings else settings
-        requests = [wire.dumps((command, arguments(rank), changed)) for rank in range(self._ranks)]
-        try:
-            if not self._processes:
-                self._start()
-            replies = self._exchange(requests, is_slow_work(command.__name__))
-        except BaseException:  # Ctrl-C too: the workers are in the middle of a command
-            self.close()
-            raise
+        requests = {rank: wire.dumps((command, arguments(rank), changed)) for rank in range(self._ranks)}
+        replies = self._request(requests, command.__name__)
         self._settings = None if any(failure for _, failure in replies) else settings
         return results(replies)
+
+    def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
+        requests = {rank: wire.dumps((command, own, None)) for rank, own in arguments.items()}
+        return dict(zip(requests, results(self._request(requests, "read")), strict=True))
 
     def from_first(self, compute: Callable[[], T]) -> T:
         return compute()
@@ -75,6 +73,9 @@ class Workers:
         return [value]
 
     def agree(self, facts: Facts) -> None:
+        pass
+
+    def linger(self) -> None:
         pass
 
     def close(self) -> None:
@@ -87,6 +88,18 @@ class Workers:
             with suppress(subprocess.TimeoutExpired):  # one that hangs in a driver ends when that returns
                 process.wait(10)
         self._resources.close()
+
+    def _request(self, requests: Mapping[int, bytes], command: str) -> list[Reply]:
+        with self._turn:
+            if self._closed.is_set():
+                raise stopped_error()
+            try:
+                if not self._processes:
+                    self._start()
+                return self._exchange(requests, is_slow_work(command))
+            except BaseException:  # Ctrl-C too: the workers are in the middle of a command
+                self.close()
+                raise
 
     def _start(self) -> None:
         store = self._resources.enter_context(tempfile.NamedTemporaryFile(prefix="pipecompile-", delete=False))  # noqa: SIM115
@@ -103,7 +116,7 @@ class Workers:
         started.result()
         ranks = self._ranks
         setups = [(path, rank, ranks, self._device_of(rank), self.threads, self._timeout) for rank in range(ranks)]
-        self._exchange(list(map(pickle.dumps, setups)), is_slow=True)
+        self._exchange(dict(enumerate(map(pickle.dumps, setups))), is_slow=True)
 
     def _device_of(self, rank: int) -> torch.device:
         return torch.device("cuda", rank) if self.device.type == "cuda" else self.device
@@ -142,13 +155,13 @@ class Workers:
             )
         self._processes.append(process)
 
-    def _exchange(self, requests: Sequence[bytes], is_slow: bool) -> list[Reply]:
-        """Give each rank its request and wait for them all. Raises at a failure that ends the ranks."""
-        for link, request in zip(self._commands.values(), requests, strict=True):
-            link.send(request)
+    def _exchange(self, requests: Mapping[int, bytes], is_slow: bool) -> list[Reply]:
+        """Give these ranks their requests and wait for them all. Raises at a failure that ends the ranks."""
+        for rank, request in requests.items():
+            self._commands[rank].send(request)
         replies: dict[int, Reply] = {}
-        finished: dict[int, float] = {}
-        pending = set(self._commands)
+        pending = set(requests)
+        finished = dict.fromkeys(self._commands.keys() - pending, time.monotonic())
         broken: Failure | None = None  # a broken transfer, which is reported only if no cause turns up in time
         deadline = math.inf
         inquiry: Inquiry | None = None
@@ -177,7 +190,7 @@ class Workers:
                     if (stall := inquiry.failure(self._log)) is not None:
                         raise stall.error()
                     inquiry, next_inquiry = None, now + 4 * TICK
-        return [replies[rank] for rank in range(self._ranks)]
+        return [replies[rank] for rank in requests]
 
     def _ask(self, is_slow: bool) -> Inquiry:
         inquiry = Inquiry(self._ranks, self._timeout, is_slow and not any(map(_is_stopped, self._processes)))

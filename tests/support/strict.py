@@ -112,6 +112,13 @@ class StrictCluster:
         assert not any(transport.open for transport in self.transports), "a transfer was never waited for"
         return values
 
+    def read(self, command, arguments):
+        def reply(index):
+            own = wire.loads(wire.dumps(arguments[index]))
+            return serve(index, self.device, lambda: command(self.ranks[index], *own))
+
+        return dict(zip(arguments, results([reply(index) for index in arguments]), strict=True))
+
     def describe(self):
         return "; ".join(f"rank {rank} in {at['action']} with {at['peer']}" for rank, at in self.blocked.items())
 
@@ -122,6 +129,9 @@ class StrictCluster:
         return [value]
 
     def agree(self, facts):
+        pass
+
+    def linger(self):
         pass
 
     def close(self):
