@@ -396,7 +396,7 @@ RULES: dict[str, AxisRule] = {
         upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
         im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d
         max_unpool3d nll_loss_forward nll_loss2d_forward _upsample_nearest_exact3d fractional_max_pool2d
-        fractional_max_pool3d""",
+        fractional_max_pool3d pipecompile::logit_statistics""",
     ),
 }
 

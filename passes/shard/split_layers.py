@@ -29,6 +29,7 @@ from pipecompile.passes.shard.shard_graph import (
     summing_dtype,
 )
 from pipecompile.passes.shard.shard_loss import shard_loss
+from pipecompile.passes.shard.shard_statistics import shard_statistics
 from pipecompile.passes.shard.strategies import PRODUCTS, OperandDims, factors, operand_dims, summed_operand_dims
 
 aten = torch.ops.aten
@@ -117,6 +118,8 @@ class _LayerSharder:
             self._shard_accumulation(node)
         elif node in self._losses:
             shard_loss(graph, self._losses[node], graph.sites[info(node).position].bounds)
+        elif op_name(node) == "pipecompile::logit_statistics":
+            shard_statistics(graph, node)
         elif has_effect(node):
             if not ctx_op(node) and operands(node) and graph.is_stored(operands(node)[0]):
                 self._shard_addition_in_place(node, graph.values[operands(node)[0]])

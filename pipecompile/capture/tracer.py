@@ -25,6 +25,7 @@ from pipecompile.capture.conditions import Reader
 from pipecompile.capture.draws.follower import Draws, follow_draws
 from pipecompile.capture.draws.trials import Script
 from pipecompile.capture.eager import EagerModules
+from pipecompile.capture.equivalents.table import using_equivalents
 from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_WAY_OUT, FakeSource, FakeTensors
 from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.function_caches import clear_traced_caches
@@ -195,6 +196,7 @@ class Tracer:
             self._snapshot.extend(*function)
             self._numbers.prepare(function)
 
+    @using_equivalents()
     def _record_call(self, complete: bool) -> list[Node]:
         """Run the forward pass, and when training the backward pass. Only a `complete` call hands out its results."""
         model, recorder = self._model_and_loss.model, self.recorder

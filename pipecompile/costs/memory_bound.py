@@ -37,7 +37,8 @@ REDUCTIONS = _names("""
     sum nansum mean prod amax amin aminmax max min argmax argmin all any count_nonzero std var std_mean var_mean norm
     linalg_vector_norm dist renorm trace logsumexp cumsum cumprod cummax cummin logcumsumexp _softmax _safe_softmax
     _log_softmax sort topk kthvalue median nanmedian mode histc isin bucketize _is_all_true _is_any_true
-    mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits""")
+    mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy_with_logits
+    pipecompile::logit_statistics""")
 NORMS = _names("""
     native_layer_norm _fused_rms_norm native_group_norm native_batch_norm batch_norm cudnn_batch_norm miopen_batch_norm
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training

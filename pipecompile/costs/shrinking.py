@@ -36,7 +36,7 @@ _SHRINKABLE = frozenset(
     {"mm", "bmm", "addmm", "addmm_", "pipecompile::addmm_", "baddbmm", "_grouped_mm"}
     | {"transformers::grouped_mm_fallback", "add_", "_to_copy", "copy", "silu", "zeros_like"}
     | {"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "sum", "mean", "amax", "nll_loss"}
-    | {"pipecompile::softmax_gradient", "embedding", "index_add_"}
+    | {"pipecompile::softmax_gradient", "pipecompile::logit_statistics", "embedding", "index_add_"}
 )
 """Beside aten's pointwise ones. They take no size as an argument, and ask only that some of their axes be equal."""
 

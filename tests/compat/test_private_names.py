@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LIBRARIES = ("torch", "transformers", "peft")
+LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes")
 PYTHONS_OWN = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_current_frames", "_exit", "_getframe"}
 """Documented members of named tuples, `sys` and `os`."""
 OPERATOR_NAMESPACES = ("aten", "torch.ops")

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import pipecompile.ops.operators  # noqa: F401  (it defines pipecompile::addmm_)
 from pipecompile.ir.graph import body, new_graph, result_types
 from pipecompile.ir.operators import arguments, is_random, op_name
+from pipecompile.ops.logit_statistics import LOGIT_STATISTICS
 from pipecompile.passes.analysis.axis_rules import ADDITIVE, LINEAR, RULES
 from pipecompile.passes.analysis.follow_axis import rule_for, shard_strategies
 from pipecompile.passes.analysis.placements import PARTIAL, REPLICATE, Partial, Shard
@@ -229,6 +230,7 @@ calls(1, "nll_loss2d_forward", IMAGES, ids(N, N, N), VECTOR, 0, -100)
 
 MIXED_ADDMM = torch.ops.pipecompile.addmm_.default
 CALLS.append(pytest.param(3, MIXED_ADDMM, (X[0].float(), MATRIX.float(), cube(2).float()), {}, id="pipecompile.addmm_"))
+CALLS.append(pytest.param(1, LOGIT_STATISTICS, (MATRIX, 3, X.flatten(1)[:, :6]), {}, id="pipecompile.logit_statistics"))
 
 ONLY_ON_CUDA = {
     "_scaled_dot_product_flash_attention": (),
