@@ -73,7 +73,7 @@ CASES = [
         devices=("cpu",),
         error="PipeCompileError",
     ),
-    Case("Ctrl-C", "in_step", "sleep", 0, None, 10, signal=signal.SIGINT),
+    Case("Ctrl-C twice", "in_step", "sleep", 0, None, 10, signal=signal.SIGINT),
     Case("parent killed, worker stopped", "in_step", "stop", 1, None, 5, launches=("python",), signal=signal.SIGKILL),
     Case("parent killed, lock held", "in_step", "hold", 1, None, 5, launches=("python",), signal=signal.SIGKILL),
 ]
@@ -86,6 +86,10 @@ def check(job, case, launch, culprit, ranks):
     if case.signal is not None:
         start = time.time()
         os.kill(job.nodes[0].pid, case.signal)
+        if case.signal == signal.SIGINT:  # the first only asks the ranks to abandon the step, and this one is stuck
+            time.sleep(0.5)
+            start = time.time()
+            os.kill(job.nodes[0].pid, case.signal)
         assert until(job.has_ended, case.seconds), "some process is still running"
         return time.time() - start, ""
 

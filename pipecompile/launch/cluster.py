@@ -11,6 +11,8 @@ import torch
 
 from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.launch import wire
+from pipecompile.launch.interrupts import StepAbandoned
+from pipecompile.runtime.abandoning import AbandonedError
 from pipecompile.runtime.executor import TaskError
 from pipecompile.runtime.places import model_line
 from pipecompile.runtime.rank import OutOfStepError
@@ -36,7 +38,7 @@ class Cluster(Protocol):
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
         """Run a method of `Rank` on every rank and return all their results, or raise RankError.
 
-        The facts are agreed on first, at no further cost.
+        The facts are agreed on first, at no further cost. Ctrl-C makes a step raise StepAbandoned: see `interrupts`.
         """
 
     def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
@@ -72,8 +74,11 @@ class Failure:
     """Of failures in one step, the one earliest in the flow of data is reported."""
     waited_for: int | None = None
     """The peer of the transfer that broke, if that is what happened. The cause is then likely to lie elsewhere."""
+    is_abandoned: bool = False
 
     def error(self) -> RankError:
+        if self.is_abandoned:
+            return StepAbandoned(self.rank, self.text)
         ending = "\nThe ranks have stopped; compile a new pipeline." if self.fatal else ""
         return RankError(self.rank, self.text.rstrip() + ending)
 
@@ -125,6 +130,8 @@ def _failure(rank: int, device: torch.device, error: Exception) -> Failure:
     line = model_line(list(traceback.walk_tb(cause.__traceback__)))
     is_out_of_step = isinstance(error, OutOfStepError)
     is_fault = _has_fault(device, may_wait=not is_out_of_step)
+    if isinstance(cause, AbandonedError) and not is_fault:  # first, since its zeros may have made other ranks fail
+        return Failure(rank, "has abandoned the step at Ctrl-C.", False, (-1,), is_abandoned=True)
     lines = [f"failed{place}, at {line}" if line else f"failed{place}:", summary(cause)]
     if is_fault:
         lines += [_FAULT, _LATE]

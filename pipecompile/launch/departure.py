@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 
+from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.launch.reads import ReadService
 from pipecompile.launch.rendezvous import Sockets
 from pipecompile.launch.stalls import TICK, Observer
@@ -78,6 +79,7 @@ class Departure:
                 return False
         return True
 
+    @uninterrupted()
     def _release(self) -> None:
         with self._releasing:
             if self._is_released:

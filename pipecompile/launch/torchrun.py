@@ -6,6 +6,7 @@ import hashlib
 import pickle
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -20,11 +21,13 @@ from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import Arguments, Facts, Failure, Reply, results, serve, stopped_error, summary
 from pipecompile.launch.departure import Departure
+from pipecompile.launch.interrupts import CtrlC, uninterrupted
 from pipecompile.launch.link import SMALL, Message, poll
 from pipecompile.launch.reads import ReadService
 from pipecompile.launch.rendezvous import rendezvous
 from pipecompile.launch.stalls import TICK, Observer, backend_timeout
 from pipecompile.launch.watchdog import Watchdog
+from pipecompile.runtime.abandoning import abandoning_when
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.transport import Awaited, DistributedTransport
 
@@ -33,6 +36,8 @@ _LARGE = b""
 """Is sent in place of a large message, which then follows by broadcast."""
 _UNREADY = "readiness"
 """The topic under which a process reports that it raised while it prepared a call."""
+_CTRL_C_SECONDS = 0.1
+"""How long processes that disagree wait for a Ctrl-C that would explain it."""
 
 
 class Torchrun:
@@ -68,12 +73,17 @@ class Torchrun:
             mine.extend(arguments(self._index))
             return {"call": command.__name__, **facts()}
 
-        with self._turn:
+        with self._turn, uninterrupted() as ctrl_c:
             self.agree(prepare)
             with self._in_lockstep(command.__name__):
-                replies = self._exchange(pickle.dumps(self._run(command, mine)))
-        return results(list(map(pickle.loads, replies)))
+                with abandoning_when(lambda: ctrl_c.abandons(command.__name__)):
+                    reply = self._run(command, mine)
+                replies, holders = self._share(reply, ctrl_c)
+                if holders:
+                    ctrl_c.join_in()
+            return results(replies)
 
+    @uninterrupted()
     def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
         if self.refusal is not None:
             raise PipeCompileError(self.refusal)
@@ -85,6 +95,7 @@ class Torchrun:
                 replies = self._ask(requests)
         return dict(zip(requests, results([replies[rank] for rank in requests]), strict=True))
 
+    @uninterrupted()
     def from_first(self, compute: Callable[[], T]) -> T:
         self.agree(lambda: {"call": "from_first"})
         value: Any = None
@@ -103,6 +114,7 @@ class Torchrun:
             raise problem
         return value
 
+    @uninterrupted()
     def gather(self, value: T) -> list[T]:
         self.agree(lambda: {"call": "gather"})
         with self._in_lockstep(None):
@@ -114,14 +126,12 @@ class Torchrun:
             mine = {topic: fact if isinstance(fact, str) else repr(fact) for topic, fact in facts().items()}
         except Exception as error:
             problem, mine = error, {_UNREADY: summary(error)}
-        with self._in_lockstep(None):
-            digests = self._exchange(hashlib.sha256(repr(sorted(mine.items())).encode()).digest())
-            is_agreed = digests.count(digests[0]) == self._ranks
-            everyone = [] if is_agreed else list(map(pickle.loads, self._exchange(pickle.dumps(mine))))
-        if problem is not None:
-            raise problem
-        if not is_agreed:
-            raise _disagreement(everyone)
+        with uninterrupted() as ctrl_c:
+            everyone = self._compare(mine, ctrl_c)
+            if problem is not None:
+                raise problem
+            if everyone is not None:
+                raise _disagreement(everyone)
 
     def linger(self) -> None:
         self._departure.linger()
@@ -143,7 +153,7 @@ class Torchrun:
                 yield
             except BaseException as error:
                 is_ctrl_c = isinstance(error, KeyboardInterrupt)
-                how = "was interrupted by Ctrl-C." if is_ctrl_c else f"failed:\n{summary(error)}"
+                how = "was interrupted by a second Ctrl-C." if is_ctrl_c else f"failed:\n{summary(error)}"
                 self._watchdog.report(Failure(self._index, how, True))
                 self.close()
                 raise
@@ -153,6 +163,32 @@ class Torchrun:
     def _raise_if_failed(self) -> None:
         if self._watchdog.first_error is not None:
             raise self._watchdog.first_error.error()
+
+    def _compare(self, facts: Mapping[str, str], ctrl_c: CtrlC) -> list[Mapping[str, str]] | None:
+        """The facts of every process, if they differ.
+
+        Ctrl-C makes them differ if it strikes one process in its script, which goes on to save, and another at the
+        start of the next step. Then the one that still holds it withdraws its call, and the others wait for its next.
+        """
+        digest = hashlib.sha256(repr(sorted(facts.items())).encode()).digest()
+        while True:
+            with self._in_lockstep(None):
+                digests, holders = self._share(digest, ctrl_c)
+                if digests.count(digest) == self._ranks:
+                    if holders:
+                        ctrl_c.join_in()
+                    return None
+                time.sleep(_CTRL_C_SECONDS)
+                everyone, holders = self._share(facts, ctrl_c)
+            if not holders:
+                return everyone
+            if self._index in holders:
+                raise KeyboardInterrupt
+
+    def _share(self, value: T, ctrl_c: CtrlC) -> tuple[list[T], list[int]]:
+        """Every rank's value, and the ranks that hold a Ctrl-C back."""
+        shared = list(map(pickle.loads, self._exchange(pickle.dumps((value, ctrl_c.is_held)))))
+        return [value for value, _ in shared], [rank for rank, (_, is_held) in enumerate(shared) if is_held]
 
     def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Reply:
         """Run a command on this process's rank. Raises at a failure that ends the ranks."""

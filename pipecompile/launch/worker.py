@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import pickle
 import signal
@@ -19,6 +20,7 @@ from pipecompile.launch import wire
 from pipecompile.launch.cluster import serve
 from pipecompile.launch.link import Link, poll
 from pipecompile.launch.stalls import TICK, Observer, backend_timeout
+from pipecompile.runtime.abandoning import abandoning_when
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.transport import Awaited, DistributedTransport
 
@@ -29,7 +31,8 @@ def main(parent: int, commands: Link, questions: Link) -> None:
     if sys.platform == "linux":  # this also ends a worker that is stopped, or that holds the interpreter's lock
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     observer = Observer()
-    threading.Thread(target=_answer, args=(parent, questions, observer), daemon=True).start()
+    abandoned: set[int] = set()
+    threading.Thread(target=_answer, args=(parent, questions, observer, abandoned), daemon=True).start()
     store, index, ranks, device, threads, timeout = pickle.loads(_next_request(commands))
     torch.set_num_threads(threads)
     observer.awaited = Awaited([peer for peer in range(ranks) if peer != index]) if ranks > 1 else None
@@ -38,9 +41,10 @@ def main(parent: int, commands: Link, questions: Link) -> None:
     )
     observer.awaited, observer.rank = None, Rank(index, device, observer.transport)
     commands.send(pickle.dumps((b"", None)))
-    while True:
+    for number in itertools.count(2):  # the set-up was the first request
         request = _next_request(commands)
-        reply = serve(index, device, partial(_run_command, observer, request))
+        with abandoning_when(partial(abandoned.__contains__, number)):
+            reply = serve(index, device, partial(_run_command, observer, request))
         commands.send(pickle.dumps(reply))
         del request, reply  # they may be large, and the wait for the next request long
 
@@ -67,13 +71,19 @@ def _run_command(observer: Observer, request: bytearray) -> object:
     return command(observer.rank, *arguments)
 
 
-def _answer(parent: int, questions: Link, observer: Observer) -> None:
-    """Tell the parent what this rank does whenever it asks. End when the parent does, even in the middle of a step."""
+def _answer(parent: int, questions: Link, observer: Observer, abandoned: set[int]) -> None:
+    """Tell the parent what this rank does whenever it asks, and note the numbers of the requests that it abandons.
+
+    End when the parent does, even in the middle of a step.
+    """
     while os.getppid() == parent:
         observer.look()
         for question in poll({0: questions}, (0,), TICK).values():
-            number = pickle.loads(_or_exit(question))
-            questions.send(pickle.dumps((number, observer.status())))
+            kind, number = pickle.loads(_or_exit(question))
+            if kind == "abandon":
+                abandoned.add(number)
+            else:
+                questions.send(pickle.dumps((number, observer.status())))
     os._exit(0)
 
 

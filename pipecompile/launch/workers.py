@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -22,6 +23,7 @@ import torch
 from pipecompile.compat.settings import read_settings
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import Arguments, Facts, Failure, Reply, results, stopped_error
+from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.launch.link import Link, poll
 from pipecompile.launch.stalls import TICK, Inquiry, SlowWorkLog, is_slow_work, waiting
 
@@ -46,6 +48,8 @@ class Workers:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._commands: dict[int, Link] = {}
         self._questions: dict[int, Link] = {}
+        self._requests: Counter[int] = Counter()
+        """How many each rank has been sent. An order to abandon one names it, since it may come too late."""
         self._resources = ExitStack()
         self._settings: dict[str, Any] | None = None
         """As the workers have them."""
@@ -54,6 +58,7 @@ class Workers:
         self._turn = threading.RLock()
         """Keeps a read by another of the script's threads out of a call."""
 
+    @uninterrupted()
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
         settings = read_settings()
         changed = None if settings == self._settings else settings
@@ -62,6 +67,7 @@ class Workers:
         self._settings = None if any(failure for _, failure in replies) else settings
         return results(replies)
 
+    @uninterrupted()
     def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
         requests = {rank: wire.dumps((command, own, None)) for rank, own in arguments.items()}
         return dict(zip(requests, results(self._request(requests, "read")), strict=True))
@@ -78,6 +84,7 @@ class Workers:
     def linger(self) -> None:
         pass
 
+    @uninterrupted()
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked data loader has a copy of this object
             return
@@ -90,14 +97,14 @@ class Workers:
         self._resources.close()
 
     def _request(self, requests: Mapping[int, bytes], command: str) -> list[Reply]:
-        with self._turn:
+        with self._turn, uninterrupted() as ctrl_c:
             if self._closed.is_set():
                 raise stopped_error()
             try:
                 if not self._processes:
                     self._start()
-                return self._exchange(requests, is_slow_work(command))
-            except BaseException:  # Ctrl-C too: the workers are in the middle of a command
+                return self._exchange(requests, is_slow_work(command), lambda: ctrl_c.abandons(command))
+            except BaseException:  # a second Ctrl-C too: the workers are in the middle of a command
                 self.close()
                 raise
 
@@ -116,7 +123,7 @@ class Workers:
         started.result()
         ranks = self._ranks
         setups = [(path, rank, ranks, self._device_of(rank), self.threads, self._timeout) for rank in range(ranks)]
-        self._exchange(dict(enumerate(map(pickle.dumps, setups))), is_slow=True)
+        self._exchange(dict(enumerate(map(pickle.dumps, setups))), is_slow=True, abandons=lambda: False)
 
     def _device_of(self, rank: int) -> torch.device:
         return torch.device("cuda", rank) if self.device.type == "cuda" else self.device
@@ -151,14 +158,15 @@ class Workers:
                 pass_fds=[*descriptors, store],
                 stdin=subprocess.DEVNULL,
                 env=environment,
-                process_group=0,  # Ctrl-C is for the parent, which then ends the workers
+                process_group=0,  # Ctrl-C is for the parent, which tells the workers what to do
             )
         self._processes.append(process)
 
-    def _exchange(self, requests: Mapping[int, bytes], is_slow: bool) -> list[Reply]:
+    def _exchange(self, requests: Mapping[int, bytes], is_slow: bool, abandons: Callable[[], bool]) -> list[Reply]:
         """Give these ranks their requests and wait for them all. Raises at a failure that ends the ranks."""
         for rank, request in requests.items():
             self._commands[rank].send(request)
+            self._requests[rank] += 1
         replies: dict[int, Reply] = {}
         pending = set(requests)
         finished = dict.fromkeys(self._commands.keys() - pending, time.monotonic())
@@ -166,7 +174,11 @@ class Workers:
         deadline = math.inf
         inquiry: Inquiry | None = None
         next_inquiry = time.monotonic() + self._timeout
+        is_abandoned = False
         while pending:
+            if not is_abandoned and (is_abandoned := abandons()):
+                for rank in pending:
+                    self._questions[rank].send(pickle.dumps(("abandon", self._requests[rank])))
             messages, now = poll(self._commands, pending, TICK), time.monotonic()
             for rank, message in messages.items():
                 if message is None:
@@ -195,7 +207,7 @@ class Workers:
     def _ask(self, is_slow: bool) -> Inquiry:
         inquiry = Inquiry(self._ranks, self._timeout, is_slow and not any(map(_is_stopped, self._processes)))
         for link in self._questions.values():
-            link.send(pickle.dumps(inquiry.number))
+            link.send(pickle.dumps(("question", inquiry.number)))
         return inquiry
 
     def _listen(self, inquiry: Inquiry, finished: Mapping[int, float], pending: tuple[int, ...], is_slow: bool) -> None:

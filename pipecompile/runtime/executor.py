@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.ir.program import Compute, Payload
+from pipecompile.runtime import abandoning
 from pipecompile.runtime.context import BatchRows, Context, Handed, StepData
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.places import instruction_at
@@ -193,6 +194,7 @@ class Executor:
         if self._failure is not None:
             return
         try:
+            abandoning.check()
             action(self._context(task.stage, task.microbatch))
         except Exception as error:
             self._fail(task, error)

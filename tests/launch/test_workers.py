@@ -108,7 +108,7 @@ def test_a_stalled_worker_is_named_at_the_timeout():
 
 
 @pytest.mark.slow
-def test_workers_outlive_the_thread_that_started_them_and_end_at_ctrl_c():
+def test_workers_outlive_the_thread_that_started_them_and_end_at_a_second_ctrl_c():
     pipe = pipecompile.compile(mlp(), 1, device="cpu")
     starter = threading.Thread(target=pipe.step, args=(rows(),))
     starter.start()
@@ -116,7 +116,8 @@ def test_workers_outlive_the_thread_that_started_them_and_end_at_ctrl_c():
     pipe.step(rows())
     workers(pipe)[0].send_signal(signal.SIGSTOP)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
-    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    for seconds in (0.5, 1.5):
+        threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         pipe.step(rows())
     signal.signal(signal.SIGINT, before)

@@ -12,6 +12,8 @@ import torch
 
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import results, serve
+from pipecompile.launch.interrupts import uninterrupted
+from pipecompile.runtime.abandoning import abandoning_when
 from pipecompile.runtime.connections import open_connections
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.transport import as_bytes
@@ -89,6 +91,7 @@ class StrictCluster:
         self.opened = set()
         self.is_opening = False
 
+    @uninterrupted()
     def call(self, command, arguments, facts=dict):
         replies = [None] * len(self.ranks)
         requests = [wire.loads(wire.dumps(arguments(rank))) for rank in range(len(self.ranks))]
@@ -103,7 +106,11 @@ class StrictCluster:
                 self.turn.notify_all()
 
         threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(len(self.ranks))]
-        with torch.random.fork_rng([]):
+        with (
+            torch.random.fork_rng([]),
+            uninterrupted() as ctrl_c,
+            abandoning_when(lambda: ctrl_c.abandons(command.__name__)),
+        ):
             for thread in threads:
                 thread.start()
             for thread in threads:
@@ -112,6 +119,7 @@ class StrictCluster:
         assert not any(transport.open for transport in self.transports), "a transfer was never waited for"
         return values
 
+    @uninterrupted()
     def read(self, command, arguments):
         def reply(index):
             own = wire.loads(wire.dumps(arguments[index]))
