@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipecompile.compat import bitsandbytes
 from pipecompile.compat.tracing import gradient_hooks, has_accumulation_hooks, is_wrapped, own_grad_dtype, version
 from pipecompile.utils.sampling import sampled_bytes
 
@@ -24,6 +25,7 @@ def state_traits(tensor: Tensor) -> Contents:
         "grad_dtype": own_grad_dtype(tensor) if tensor.requires_grad and tensor.is_leaf else None,
         "shape": tuple(tensor.shape),
         "hooks": (*gradient_hooks(tensor), has_accumulation_hooks(tensor)),
+        **bitsandbytes.settings_of(tensor),
     }
 
 

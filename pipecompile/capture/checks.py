@@ -13,12 +13,14 @@ from torch.fx.node import map_aggregate
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.bytecode import line_changing
+from pipecompile.capture.equivalents.bitsandbytes import check_weight
 from pipecompile.capture.leftovers import Leftover, Leftovers, have_equal_tables
 from pipecompile.capture.places import Place
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.tracer import Tracer
 from pipecompile.compat import tracing
+from pipecompile.compat.bitsandbytes import is_4bit
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, is_eager, operands, tensor_type
@@ -132,7 +134,8 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} has no shape yet. Run the model once, so that its lazy modules initialize.")
-        if type(tensor) not in (Tensor, nn.Parameter, nn.Buffer) or tensor.layout != torch.strided:
+        check_weight(model, name, tensor)
+        if not (type(tensor) in (Tensor, nn.Parameter, nn.Buffer) or is_4bit(tensor)) or tensor.layout != torch.strided:
             raise CaptureError(f"{name} is a {type(tensor).__name__}, {tensor.layout}. Use plain dense tensors.")
         if training and tracing.has_accumulation_hooks(tensor):
             raise CaptureError(f"{name} has a post-accumulate-grad hook, which the ranks would not run. Remove it.")

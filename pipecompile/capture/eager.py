@@ -27,6 +27,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import CannotRunEagerlyError, ProbeError, RetryState
 from pipecompile.capture.values import Values
 from pipecompile.compat import tracing
+from pipecompile.compat.bitsandbytes import quantization_of
 from pipecompile.compat.modules import reduce_parametrized
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
@@ -137,6 +138,8 @@ class EagerModules:
         self, name: str, fakes: FakeTensors, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[EagerCall, list[Any], ProbeResult]:
         module = self._modules[name]
+        if any(quantization_of(weight) is not None for weight in module.parameters()):
+            raise CannotRunEagerlyError("it has a quantized weight")
         stripped = {
             (id(owner), attribute)
             for owner in module.modules()

@@ -16,7 +16,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.shared_arrays import TAKE_ARRAYS, SharedArrays
 from pipecompile.capture.substitutes import SUBSTITUTES
 from pipecompile.capture.values import Values
-from pipecompile.compat import dispatcher, tracing
+from pipecompile.compat import bitsandbytes, dispatcher, tracing
 from pipecompile.compat.failures import tracks_gradient
 from pipecompile.compat.older_operators import OLDER_SUBSTITUTES
 from pipecompile.ir.ctx import Op
@@ -85,6 +85,8 @@ class FakeTensors(TorchFunctionMode):
             tracing.mark_as_parameter(tensor)
         if kind is Op.WEIGHT:
             tensor.requires_grad_(real.requires_grad)
+        if bitsandbytes.is_4bit(real):
+            bitsandbytes.share_quantization(real, tensor)
         source = FakeSource(kind, name, real, fake, tensor)
         if kind is Op.INPUT:  # the model may hold this very tensor too, and will still hold it for the next batch
             self.inputs.append(source)

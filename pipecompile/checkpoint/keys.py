@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipecompile.checkpoint.manifest import OURS
-from pipecompile.compat import tracing
+from pipecompile.compat import bitsandbytes, tracing
 from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import read_state_dict
 from pipecompile.errors import CheckpointError
@@ -35,13 +35,16 @@ class Keys:
         """The names of the non-persistent buffers."""
         self.required = self.names | {key: name for name, key in self.of.items() if name not in self.optional}
         """By key, the names of the tensors that every checkpoint of this model has."""
+        quantized = filter(self._state.__contains__, bitsandbytes.quantization_keys(session.model))
+        self.quantization: dict[str, Tensor] = {key: self._state[key] for key in quantized}
+        """By key, the scales and settings of quantized weights. They never change, so the model's are up to date."""
 
     def others(self) -> dict[str, Any]:
         """The rest of the state dict: extra state, and what hooks compute. Only for those is the model gathered."""
-        keys = [key for key in self._state if key not in self.names]
+        keys = [key for key in self._state if key not in self.names and key not in self.quantization]
         is_computed = any(isinstance(self._state[key], Tensor) and not key.endswith("_extra_state") for key in keys)
         state = read_state_dict(self._session) if is_computed else self._state
-        return {key: state[key] for key in keys}
+        return {key: state[key] for key in keys} | self.quantization
 
 
 def stateful_modules(model: nn.Module) -> dict[str, nn.Module]:

@@ -48,6 +48,7 @@ def load(session: Session, ranks: int, path: Any, optimizers: Sequence[PipelineO
         extra = _read(session, entries, EXTRA)
         shares = _shared_out({record for saved in entries.values() for record in saved.records}, ranks)
         on_ranks(session.commands, checkpoints.verify, lambda rank: (shares[rank],))
+        _match_quantization(keys, entries, source)
         _set_module_states(session, run["module_states"], source)
     except CheckpointError:
         close_unneeded_files(session)
@@ -164,6 +165,15 @@ def _match_tensors(session: Session, keys: Keys, run: RunState, entries: Entries
         if isinstance(changed, SavedTensor) and _fits(changed, tensors[name]):
             found[name] = changed
     return found
+
+
+def _match_quantization(keys: Keys, entries: Entries, path: Path) -> None:
+    """Packed weights are loaded and their scales are not, so the model must have the same."""
+    for key, tensor in keys.quantization.items():
+        saved = entries.get(key)
+        value = _deferred(saved, tensor).build(key) if isinstance(saved, SavedTensor) and _fits(saved, tensor) else None
+        if value is None or not value.equal(tensor.cpu()):
+            raise CheckpointError(f"{path} was quantized otherwise than the model: {key} differs. {_OTHER_MODEL}")
 
 
 def _fits(saved: SavedTensor, tensor: Tensor) -> bool:

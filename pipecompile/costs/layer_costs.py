@@ -170,10 +170,10 @@ def _temporaries(nodes: Sequence[Node], held: Container[Node], sizes: Sizes) -> 
 
 
 def _users(nodes: Iterable[Node], unit_of: Callable[[Node], int]) -> dict[str, dict[Node, set[int]]]:
-    """For each parameter and buffer, by key: its source nodes, one for each dtype, and the units that read them."""
+    """For each parameter, buffer and constant, by key: its source nodes, one for each dtype, and their readers."""
     users: dict[str, dict[Node, set[int]]] = defaultdict(lambda: defaultdict(set))
     for node in nodes:
         for source in _sources(node):
-            if ctx_op(source) in (Op.WEIGHT, Op.BUFFER):
+            if ctx_op(source) in (Op.WEIGHT, Op.BUFFER, Op.CONSTANT):
                 users[ctx_key(source)][source].add(unit_of(node))
     return users

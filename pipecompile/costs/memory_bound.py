@@ -24,7 +24,7 @@ ELEMENTWISE = _names("""
     gelu silu mish elu celu hardswish hardsigmoid hardtanh hardshrink softshrink softplus leaky_relu threshold
     log_sigmoid _prelu_kernel rrelu_with_noise rrelu_with_noise_functional native_dropout _masked_scale
     _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell
-    fake_quantize_per_tensor_affine_cachemask""")
+    fake_quantize_per_tensor_affine_cachemask pipecompile::dequantize_4bit""")
 """Beside those that are tagged as pointwise."""
 FILLS = _names("""
     empty empty_like empty_strided empty_permuted zeros zeros_like ones ones_like full full_like new_empty

@@ -79,6 +79,8 @@ def _state_bytes(optimizer: Optimizer, spec: OptimizerSpec, precision: Precision
 def _probe_state_bytes(
     spec: OptimizerSpec, settings: Mapping[str, object], shape: torch.Size, dtype: torch.dtype
 ) -> int | None:
+    if not (dtype.is_floating_point or dtype.is_complex):  # as for a quantized weight, which is never trained
+        return None
     parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
     parameter.grad = torch.empty_like(parameter)
     probe = copy.deepcopy(spec).build()

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.ir.program import BLOCKS_MODULE, Payload, Program
+from pipecompile.runtime.constants import shared
 from pipecompile.runtime.inductor import BlockKernels, compiled_function, kernels_for
 
 BLOCKS_FILE = f"{BLOCKS_MODULE}.py"
@@ -31,7 +32,7 @@ class CompileProgress(NamedTuple):
 
 class LoadedProgram:
     def __init__(self, program: Program, constants: Mapping[str, Tensor]) -> None:
-        self.program, self.constants = program, constants
+        self.program, self.constants = program, shared(constants)
         self.step = _execute(program.code, rank_file(program.rank), program.folder)["step"]
         scope = {"__builtins__": _importing(_execute(program.block_code, BLOCKS_FILE, program.folder))}
         self.stages = {

@@ -5,6 +5,7 @@ kernels.py    runs every CUDA operator with the CPU's kernel, on that same memor
 stand_ins.py  the operators that the CPU lacks or does differently
 attention.py  the fused attention kernels, with what they demand of their operands
 recurrent.py  the fused cells, which also serve in place of cuDNN's recurrent layers
+quantization.py  the kernels of bitsandbytes. Call its `register()` before they are needed.
 
 All above the kernels is PyTorch's own: the choice of kernels, autocast, the caching allocator, the generator.
 """

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pipecompile.capture.equivalents import trl
+from pipecompile.capture.equivalents import bitsandbytes, trl
+from pipecompile.compat.bitsandbytes import LAYERS
 from pipecompile.compat.trl import CHOOSES_TRITON
 from pipecompile.utils.attributes import patched
 
@@ -34,6 +35,9 @@ class Equivalent(NamedTuple):
 EQUIVALENTS = (
     Equivalent("trl.kernels.chunked_logprob", "ChunkedLogProbFunction.apply", trl.log_probs, trl.agrees),
     Equivalent("trl.trainer.utils", CHOOSES_TRITON, trl.never_selects_tokens),
+    Equivalent(LAYERS, "Linear4bit.forward", bitsandbytes.linear_4bit, bitsandbytes.agrees),
+    Equivalent("peft.tuners.lora.dora", "dequantize_module_weight", bitsandbytes.weight_of),
+    Equivalent("peft.tuners.lora.variants", "dequantize_module_weight", bitsandbytes.weight_of),
 )
 
 
@@ -58,7 +62,13 @@ def _is_equivalent(equivalent: Equivalent, original: Function) -> bool:
         return False
     if equivalent.agrees is None:
         return True
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        torch.random.fork_rng([]),
+    ):
         try:
             return equivalent.agrees(original)
         except (RuntimeError, TypeError, ValueError):

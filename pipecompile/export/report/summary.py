@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from pipecompile.codegen.text import dtype_name
 from pipecompile.compiler.executable import Executable
 from pipecompile.export.report.analysis import Baseline, bottleneck, busy_times, equal_cuts, simulated
 from pipecompile.export.report.modules import stage_modules
+from pipecompile.export.report.weights import weights_read
 from pipecompile.ir.costs import PRESETS, Hardware
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import ctx_key, ctx_op, operands, tensor_type
+from pipecompile.ir.graph import ctx_op, operands, tensor_type
 from pipecompile.ir.plan import RECOMPUTE_ALL, RECOMPUTE_CHEAP, Plan
 from pipecompile.ir.profile import Profile
 from pipecompile.ir.shards import ShardBounds, shard_with_key, shards_of
@@ -133,13 +133,15 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
     simulation, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
     baseline = equal_cuts(plan, staged.training, barrier=staged.trace.joint.coupled is not None)
     busiest, reason = bottleneck(plan, simulation, busy)
-    nodes = [node for stage in staged.stages for node in stage.nodes()]
+    weights = weights_read(node for stage in staged.stages for node in stage.nodes())
+    elements = {name: math.prod(shape) for name, shape in strategy.binding.parameters}
+    elements |= {weight.key: weight.elements for weight in weights if weight.key in elements}
     users = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE)
     whole = {name: ranks for name, ranks in users.items() if shard_with_key(name, strategy.splits).rows is None}
     return Summary(
         model=model,
-        parameters=sum(math.prod(shape) for _, shape in strategy.binding.parameters),
-        dtypes=tuple(dict.fromkeys(dtype_name(tensor_type(node).dtype) for node in nodes if ctx_op(node) is Op.WEIGHT)),
+        parameters=sum(elements.values()),
+        dtypes=tuple(dict.fromkeys(weight.dtype for weight in weights)),
         hardware=" and ".join(dict.fromkeys(_preset(spec) or strategy.device.upper() for spec in plan.hardware)),
         device=strategy.device,
         training=staged.training,
@@ -188,14 +190,14 @@ def _stages(executable: Executable, simulation: Simulation) -> tuple[StageSummar
         backward_input = sum(layer.backward_input for layer in layers) / speed
         backward_weight = sum(layer.backward_weight for layer in layers) / speed
         time, copy = forward + backward_input + backward_weight, float(simulator.copy[at])
-        weights = {ctx_key(node): tensor_type(node).numel for node in stage.nodes() if ctx_op(node) is Op.WEIGHT}
+        weights = {weight.key: weight.elements for weight in weights_read(stage.nodes())}
         sends = [node for node in stage.nodes() if ctx_op(node) is Op.SEND]
         remote = [node for node in sends if plan.placement[int(str(node.kwargs["to_stage"]))] != rank]
         return StageSummary(
             index=at,
             rank=rank,
             modules=modules,
-            parameters=sum(map(int, weights.values())),
+            parameters=sum(weights.values()),
             forward=forward,
             backward_input=backward_input if staged.training else 0.0,
             backward_weight=backward_weight if staged.training else 0.0,
