@@ -38,6 +38,13 @@ class PipeCompileWarning(UserWarning):
     """The result is right, but probably not obtained in the way that the caller intended."""
 
 
+def add_to_message(error: Exception, sentence: str) -> None:
+    """Say what a failure has left behind. It comes before a rank's traceback, which few people read to the end."""
+    *others, message = error.args
+    summary, gap, traceback = str(message).partition("\n\nTraceback")
+    error.args = (*others, f"{summary}\n{sentence}{gap}{traceback}")
+
+
 def warn(message: str) -> None:
     """Warn at the line of the caller's code that entered the library."""
     frame: FrameType | None = sys._getframe()

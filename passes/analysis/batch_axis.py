@@ -21,7 +21,8 @@ from torch.fx import Node
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import (
-    LOSS_GRADIENT,
+    OUTPUT_GRADIENT,
+    is_seed,
     CrossSample,
     Joint,
     Merge,
@@ -92,7 +93,12 @@ class BatchPlacements:
         sinks = [node for node in nodes if ctx_op(node) and has_effect(node)]
         self._used = set(ancestors(sinks))
         if self._trains:
-            sinks = [sink for sink in sinks if ctx_op(sink) is Op.ACCUMULATE or ctx_key(sink) == 0]
+            needed = {*joint.differentiated, *joint.input_gradients.values()}
+            sinks = [sink for sink in sinks if ctx_op(sink) is Op.ACCUMULATE or ctx_key(sink) in needed]
+        self._seeded = {
+            f"{OUTPUT_GRADIENT}{ctx_key(sink)}": operands(sink)[0] for sink in sinks if ctx_op(sink) is Op.OUTPUT
+        }
+        """By the name that an output's gradient would have, its value."""
         self._urgent = set(ancestors(sinks))
         """What the loss and the gradients need, which therefore cannot wait for the epilogue."""
         self._rearranged_sizes: set[sympy.Expr] = set()
@@ -140,6 +146,8 @@ class BatchPlacements:
             dim = self._joint.split_inputs.get(ctx_key(node)) if ctx_op(node) is Op.INPUT else None
             if BATCH_AXIS.dims(tensor_type(node)) != ([] if dim is None else [dim]):
                 raise CrossSampleError(f"the shape of {ctx_key(node)} follows the number of rows")
+            if dim is not None and is_seed(node) and self.of[output := self._seeded[ctx_key(node)]] != Shard(dim):
+                raise CrossSampleError(f"{_description(output, self._joint)} gives an output with its rows out of order")
             return REPLICATE if dim is None else Shard(dim)
         placement = self.of[operands(node)[0]]
         if ctx_op(node) is Op.UPDATE:
@@ -410,4 +418,4 @@ def is_batch_norm(node: Node) -> bool:
 
 def is_gradient(node: Node) -> bool:
     reached = ancestors([node], skip=lambda operand: not info(operand).phase.is_backward)
-    return any(ctx_op(source) is Op.INPUT and ctx_key(source) == LOSS_GRADIENT for source in reached)
+    return any(map(is_seed, reached))

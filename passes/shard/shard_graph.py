@@ -20,6 +20,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import (
     Info,
     Joint,
+    OutputShard,
     Phase,
     TensorType,
     amend,
@@ -27,6 +28,8 @@ from pipecompile.ir.graph import (
     body,
     call_ctx,
     context,
+    ctx_key,
+    ctx_op,
     info,
     operands,
     tensor_type,
@@ -129,6 +132,8 @@ class ShardGraph:
     def finished(self) -> Joint:
         """Give each slot a position of its own, and put the nodes in the order of their positions."""
         graph = self.joint.graph
+        if self.joint.trains:
+            self._output_shards()
         self._reorder(body(graph))
         remove_dead_nodes(graph)
         self._join_weights_where_read()
@@ -144,6 +149,16 @@ class ShardGraph:
 
         self._reorder(sorted(body(graph), key=turn))
         return self.joint
+
+    def _output_shards(self) -> None:
+        """Logits that only the caller may want are neither sent to one rank nor joined there."""
+        for output in body(self.joint.graph):
+            value = self.values.get(operands(output)[0]) if ctx_op(output) is Op.OUTPUT else None
+            if value is not None and not value.is_stored:
+                for part, shard in enumerate(value.shards):
+                    key = tuple(OutputShard(ctx_key(output), value.dim, part))
+                    self.writer(shard).call(Op.OUTPUT, (key, shard), None)
+                self.joint.graph.erase_node(output)
 
     def _reorder(self, nodes: Iterable[Node]) -> None:
         """Put the nodes in this order, as far as their operands allow."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from pipecompile.ir.graph import Phase
+from pipecompile.ir.graph import Phase, body, is_seed
 from pipecompile.ir.plan import HOST_ACTIONS, Event, Plan
 from pipecompile.ir.program import (
     HOST_TRANSFERS,
@@ -35,7 +35,7 @@ class _Message(NamedTuple):
 
 
 def lower(
-    plan: Plan, stages: Sequence[StageGraphs], channels: Sequence[Channel]
+    plan: Plan, stages: Sequence[StageGraphs], channels: Sequence[Channel], awaits_gradients: bool = False
 ) -> tuple[tuple[Instruction, ...], ...]:
     """Put transfers between the tasks, such that all ranks post them in one global order.
 
@@ -57,17 +57,18 @@ def lower(
     messages.sort(key=lambda message: message.produced)
     on_gpus = any(not payload.on_cpu for channel in channels for payload in channel.payloads)
     late = late_receives(plan, [(each.produced, each.consumed) for each in messages]) if on_gpus else {}
-    return tuple(tuple(_instructions(rank, plan, stages, messages, late)) for rank in range(plan.ranks))
+    between = [list(_between_passes(rank, plan, stages, awaits_gradients)) for rank in range(plan.ranks)]
+    return tuple(tuple(_instructions(rank, plan, stages, messages, late, between[rank])) for rank in range(plan.ranks))
 
 
 def _instructions(
-    rank: int, plan: Plan, stages: Sequence[StageGraphs], messages: Sequence[_Message], late: Mapping[int, int]
+    rank: int, plan: Plan, stages: Sequence[StageGraphs], messages: Sequence[_Message], late: Mapping[int, int], between_passes: Sequence[Instruction]
 ) -> Iterator[Instruction]:
     # What to do when the walk along the timeline passes each event.
     before: dict[int, list[Transfer]] = defaultdict(list)
     after: dict[int, list[Transfer]] = defaultdict(list)
     last_forward = max(index for index, event in enumerate(plan.timeline) if event.kind == "F")
-    pause = last_forward if any(Phase.COUPLED in stage.graphs for stage in stages) else -1
+    pause = last_forward if between_passes else -1
     before_pause: list[Transfer] = []
     for number, message in enumerate(messages):
         source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))
@@ -87,9 +88,7 @@ def _instructions(
     for _, position, (action, *task) in (step for step in plan.host_steps if step.rank == rank):
         host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *task))
 
-    for stage in stages:
-        if plan.placement[stage.index] == rank and Phase.PREPARE in stage.graphs:
-            yield Compute(Phase.PREPARE.value, stage.index, None)
+    yield from _whole_batch_calls(Phase.PREPARE, rank, plan, stages)
     for index, event in enumerate(plan.timeline):
         is_mine = event.rank == rank and event.kind not in HOST_ACTIONS
         yield from before.get(index, ())
@@ -100,15 +99,34 @@ def _instructions(
             yield from host[next(positions)]
         if index == pause:
             yield from before_pause
-            yield from _coupled_part(stages[-1].index, is_mine)
+            yield from between_passes
 
 
-def _coupled_part(stage: int, is_mine: bool) -> Iterator[Instruction]:
-    """All ranks pause here. Every message of the forward pass has arrived, and none of the backward pass is posted."""
-    yield Pause("gather", stage)
-    if is_mine:
-        yield Compute(Phase.COUPLED.value, stage, None)
-    yield Pause("scatter", stage)
+def _between_passes(
+    rank: int, plan: Plan, stages: Sequence[StageGraphs], awaits_gradients: bool
+) -> Iterator[Instruction]:
+    """All ranks pause here. Every message of the forward pass has arrived, and none of the backward pass is posted.
+
+    What runs on the whole batch may hold parts of both passes. So it runs again once the gradients are known.
+    """
+    last, is_coupled = len(plan.stages) - 1, any(Phase.COUPLED in stage.graphs for stage in stages)
+    if is_coupled:
+        yield Pause("gather", last)
+        yield from _whole_batch_calls(Phase.COUPLED, rank, plan, stages)
+    if awaits_gradients:
+        yield Pause("differentiate", last)
+        preparing = [stage for stage in stages if Phase.PREPARE in stage.graphs]
+        reading = [stage for stage in preparing if any(map(is_seed, body(stage.graphs[Phase.PREPARE])))]
+        yield from _whole_batch_calls(Phase.PREPARE, rank, plan, reading)
+        yield from _whole_batch_calls(Phase.COUPLED, rank, plan, stages)
+    if is_coupled:
+        yield Pause("scatter", last)
+
+
+def _whole_batch_calls(phase: Phase, rank: int, plan: Plan, stages: Sequence[StageGraphs]) -> Iterator[Compute]:
+    for stage in stages:
+        if plan.placement[stage.index] == rank and phase in stage.graphs:
+            yield Compute(phase.value, stage.index, None)
 
 
 def _calls(event: Event) -> Iterator[Compute]:

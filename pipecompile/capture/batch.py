@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import Tensor, nn
 
+from pipecompile.capture.request import Request
 from pipecompile.errors import CaptureError
 from pipecompile.ir.closures import tensors_within
 from pipecompile.ir.replicas import entries_of
@@ -75,6 +76,10 @@ class Batch:
     """None if the trace is not to follow placeholders, as one for an export is not."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """The caller's own objects, by name."""
+    module: str = ""
+    """The submodule that is called, if it is not the model itself."""
+    request: Request | None = None
+    """For a call of a model in place."""
 
     @property
     def rows(self) -> int:
@@ -128,7 +133,14 @@ class Batch:
     def key(self) -> Hashable:
         """Batches with equal keys differ only in their tensors' values and sizes."""
         kinds = tuple((name, tensor.ndim, tensor.dtype) for name, tensor in self.tensors.items())
-        return self.structure, self.outputs, kinds
+        return self.structure, self.outputs, kinds, self.module, self.request, self.differentiable
+
+    @property
+    def differentiable(self) -> tuple[str, ...]:
+        """The inputs that are to get a gradient."""
+        if self.request is None or not self.request.with_grad:
+            return ()
+        return tuple(name for name, tensor in self.tensors.items() if tensor.requires_grad)
 
     def read_as(self, shapes: Shapes) -> Batch | None:
         """This batch with another's symbolic shapes. None if its tensors do not fit those."""
@@ -228,13 +240,14 @@ def read_batch(
     kwargs: Mapping[str, Any],
     target: Any = NO_TARGET,
     batch_axes: Axes | None = None,
+    module: str = "",
 ) -> Batch:
     """Take a call's arguments apart.
 
     Unless `batch_axes` says otherwise, the rows are the first axis of the first tensor, and of every other that has as
     many.
     """
-    arguments = named_arguments(model, args, kwargs, target)
+    arguments = named_arguments(model.get_submodule(module), args, kwargs, target)
     names = _leaf_names(arguments)
     try:
         structure, leaves = take_apart((args, dict(kwargs), target), _without_encodings, model=model)
@@ -250,7 +263,7 @@ def read_batch(
         raise ValueError("the batch holds no tensor; pass the arguments that you would pass to the model")
 
     given = _given_axes(tensors, batch_axes or {})
-    batch = Batch(structure, tensors, {}, {}, target is not NO_TARGET, given, arguments=arguments)
+    batch = Batch(structure, tensors, {}, {}, target is not NO_TARGET, given, arguments=arguments, module=module)
     batch = _with_axes(batch, _guessed_axes(tensors, given))
     if batch.rows == 0:
         raise ValueError("the batch is empty; pass at least one row")

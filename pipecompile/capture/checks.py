@@ -21,6 +21,7 @@ from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.tracer import Tracer
 from pipecompile.compat import tracing
 from pipecompile.compat.bitsandbytes import is_4bit
+from pipecompile.compat.subclasses import RemoteTensor, local_tensor
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, ctx_key, ctx_op, is_eager, operands, tensor_type
@@ -140,10 +141,10 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
         if training and tracing.has_accumulation_hooks(tensor):
             raise CaptureError(f"{name} has a post-accumulate-grad hook, which the ranks would not run. Remove it.")
     for name, tensor in batch.tensors.items():
-        if training and tensor.requires_grad:
+        if training and tensor.requires_grad and batch.request is None:
             raise CaptureError(
                 f"input {name!r} requires a gradient, but a step gives gradients only to the model's parameters. "
-                "Detach it, or move what computes it into the model."
+                "Detach it, move what computes it into the model, or compile with inplace=True and call the model."
             )
 
 
@@ -154,7 +155,13 @@ def check_shared_memory(model: nn.Module, constants: Mapping[str, Tensor], nodes
     changing |= {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     named: list[tuple[str, Tensor]] = [*model.named_parameters(), *model.named_buffers()]
     named += [(name, constants[name]) for name in sorted(read)]
-    extents = sorted(_extent(tensor, name) for name, tensor in named if tensor.numel() and not tensor.is_meta)
+    if any(isinstance(constants[name], RemoteTensor) for name in read):
+        raise CaptureError(
+            "the model reads a tensor that is a view of a parameter or an output of an earlier call, and is not "
+            "registered with it. Take views inside forward, and pass outputs as arguments, or clone them."
+        )
+    local = {name: local_tensor(tensor) for name, tensor in named}
+    extents = sorted(_extent(tensor, name) for name, tensor in local.items() if tensor is not None and tensor.numel())
     for _, sharing in groupby(extents, key=lambda extent: extent.storage):
         for first, second in combinations(sharing, 2):
             names = (first.name, second.name)

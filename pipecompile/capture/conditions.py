@@ -21,7 +21,7 @@ from torch.fx.node import map_arg
 from pipecompile.capture.answers import AnswerCache
 from pipecompile.capture.answers import Reader as Reader
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, is_drawn, is_eager, operands
+from pipecompile.ir.graph import is_seed, ancestors, body, ctx_key, ctx_op, is_drawn, is_eager, operands
 from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
 from pipecompile.ir.sizes import Sizes
@@ -72,7 +72,7 @@ def unknown_source(node: Node) -> str | None:
         return "a random number"
     if is_eager(node):
         return f"the result of {ctx_key(node)}"
-    if ctx_op(node) is Op.INPUT and ctx_key(node) == LOSS_GRADIENT:
+    if is_seed(node):
         return "a gradient"
     return None
 

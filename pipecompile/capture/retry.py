@@ -27,6 +27,7 @@ from pipecompile.capture.lookups import watch_constants, watch_lookups
 from pipecompile.capture.origins import model_line, was_raised_under
 from pipecompile.capture.places import Place
 from pipecompile.capture.python_state import Snapshot, global_random_state
+from pipecompile.capture.request import OutputType
 from pipecompile.capture.retry_state import (
     Assertion,
     BranchSurvived,
@@ -48,9 +49,9 @@ from pipecompile.compat.logs import quiet_logs
 from pipecompile.errors import CaptureError
 from pipecompile.ir.chunks import Line, LoopMode
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Joint, Origin, body, ctx_key, ctx_op, is_eager
+from pipecompile.ir.graph import OUTPUT_GRADIENT, Joint, Origin, body, ctx_key, ctx_op, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
-from pipecompile.ir.sizes import ROWS, for_whole_batch, lengths, row_symbols
+from pipecompile.ir.sizes import ROWS, for_whole_batch, has_rows, lengths, row_symbols
 
 _FAILURES = (CaptureError, CannotRunEagerlyError, ProbeError)
 _NO_VARIABLE_ROWS = "the model cannot be traced with a variable number of rows"
@@ -293,6 +294,15 @@ class _Capture:
         eager = {ctx_key(node): tracer.eager.calls[ctx_key(node)] for node in nodes if is_eager(node)}
         sizes, axes = values.batch.planning_sizes, values.batch.split_axes
         joint = Joint(recorder.graph, sizes, axes, unsplittable, tracer.call_shapes(), eager=eager)
+        output_types = tracer.output_types()
+        if (request := batch.request) is not None:
+            joint = replace(
+                joint,
+                split_inputs=axes | _gradient_axes(request.seeds, output_types, values.batch),
+                differentiated=frozenset(request.seeds),
+                input_gradients=tracer.input_gradients,
+                awaits_gradients=request.awaits_gradients,
+            )
         never_symbolic = [symbol for symbol in batch.sizes if symbol in {ROWS, *batch.symbols} - {*self._symbols}]
         fixed = [sympy.Eq(symbol, batch.sizes[symbol]) for symbol in never_symbolic]
         output_sizes = {index: for_whole_batch(shapes.expression(size)) for index, size in tracer.output_sizes.items()}
@@ -303,6 +313,7 @@ class _Capture:
             shapes=batch.shapes,
             outputs=tracer.outputs,
             output_sizes=output_sizes,
+            output_types=output_types,
             constants=recorder.constants,
             constant_versions=tuple(map(tracing.version, recorder.constants.values())),
             guards=tuple(dict.fromkeys((*fixed, *shapes.guards(), *tracer.draws.guards()))),
@@ -347,6 +358,16 @@ class _Capture:
         if any(isinstance(guard, sympy.Eq) and len(row_symbols(guard)) > 1 for guard in tracer.shapes.guards()):
             return "the model pairs up what a mask selects with elements of other rows"
         return None
+
+
+def _gradient_axes(seeds: Iterable[int], types: Mapping[int, OutputType], batch: Batch) -> dict[str, int]:
+    """For the outputs' gradients that can be shared out among the rows, the axis."""
+    found = {}
+    for index in seeds:
+        axes = [axis for axis, size in enumerate(types[index].shape) if has_rows(size)]
+        if len(axes) == 1 and batch.by_row(types[index].shape[axes[0]]) is not None:
+            found[f"{OUTPUT_GRADIENT}{index}"] = axes[0]
+    return found
 
 
 def _is_pytorchs(module: torch.nn.Module) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import CodeType
 
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from pipecompile.capture.answers import Query
 from pipecompile.capture.batch import Batch, RaggedReading, Shapes
@@ -18,10 +19,12 @@ from pipecompile.capture.draws.prologue import Prologue
 from pipecompile.capture.host import HostCall
 from pipecompile.capture.masks import MaskCondition
 from pipecompile.capture.python_state import Snapshot
+from pipecompile.capture.request import OutputType
 from pipecompile.capture.side_effects import SideEffects
 from pipecompile.compat import tracing
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Joint, Origin, body, tensor_type
+from pipecompile.ir.graph import Joint, Origin, body, ctx_key, ctx_op, tensor_type
+from pipecompile.ir.operators import is_random
 from pipecompile.ir.sizes import ROWS, concrete, has_rows, row_symbols, selection_symbols
 from pipecompile.ir.structure import Structure
 
@@ -34,9 +37,11 @@ class Trace:
     shapes: Shapes
     """Of the inputs."""
     outputs: Structure
-    """When training, of the loss and a dictionary of other fields."""
+    """For a step that has a loss, of that and a dictionary of other fields."""
     output_sizes: Mapping[int, sympy.Basic]
     """The leaves of `outputs` that are symbolic sizes, not tensors."""
+    output_types: Mapping[int, OutputType]
+    """Of the other leaves."""
     constants: Mapping[str, Tensor]
     """The real tensors that the graph reads and that are neither inputs, parameters nor buffers."""
     constant_versions: tuple[int, ...]
@@ -67,6 +72,22 @@ class Trace:
     def axes(self) -> dict[str, int]:
         """As `Batch.axes`."""
         return {name: shape.index(ROWS) for name, shape in self.shapes.items() if ROWS in shape}
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """All that the ranks run."""
+        return [*body(self.joint.graph), *(body(self.joint.coupled.graph) if self.joint.coupled else ())]
+
+    @cached_property
+    def generators(self) -> frozenset[str]:
+        """The fields of `Seeds` that the ranks use."""
+        found = {generator for call in self.joint.eager.values() for generator in call.draws}
+        return frozenset(found | {"torch"} if any(map(is_random, self.nodes)) else found)
+
+    @cached_property
+    def state(self) -> tuple[str, ...]:
+        """The parameters and buffers that it reads."""
+        return tuple(dict.fromkeys(ctx_key(node) for node in self.nodes if ctx_op(node) in (Op.WEIGHT, Op.BUFFER)))
 
     @property
     def repeated_inputs(self) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType
@@ -37,6 +37,7 @@ from pipecompile.capture.placeholders import following_placeholders
 from pipecompile.capture.python_sizes.as_numbers import SizesAsNumbers
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
+from pipecompile.capture.request import OutputType
 from pipecompile.capture.retry_state import RetryState
 from pipecompile.capture.side_effects import InputWrite, input_write, where_computed
 from pipecompile.capture.values import Values
@@ -44,7 +45,7 @@ from pipecompile.compat import scans, tracing
 from pipecompile.compat.surroundings import custom_function
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import LOSS_GRADIENT, Origin, Phase, body
+from pipecompile.ir.graph import LOSS_GRADIENT, OUTPUT_GRADIENT, Origin, Phase, body
 from pipecompile.ir.sizes import ROWS, has_rows
 from pipecompile.ir.structure import Structure, take_apart
 
@@ -88,6 +89,7 @@ class Tracer:
     ) -> None:
         """Of the batch's symbols only those in `symbols` stay symbolic. The snapshot grows as the model runs."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
+        self._has_grad = training if batch.request is None else batch.request.with_grad
         self._symbols, self._read, self._retry, self._snapshot = symbols, read, retry, snapshot
         self.caught = CaughtErrors(lambda: self.recorder.modules, lambda error: self.boundary.has_explained(error))
         self.observer = CallObserver(self._watch, self.caught)
@@ -119,11 +121,14 @@ class Tracer:
         self.outputs: Structure | None = None
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
+        self._output_tensors: dict[int, Tensor] = {}
+        self.input_gradients: dict[str, int] = {}
+        """As `Joint.input_gradients`."""
 
     def _is_kept(self, symbol: sympy.Symbol) -> bool:
         """Whether tensors keep a symbol after Python has read its value. A loop may also go through a selection."""
         is_rows = has_rows(symbol) if self._retry.loops is not None else symbol == ROWS
-        return is_rows and self._retry.keeps_rows and self._training
+        return is_rows and self._retry.keeps_rows and self._has_grad
 
     def size(self, symbol: sympy.Symbol) -> sympy.Basic:
         """What tracing has made of a symbol: itself, unless the model has fixed it."""
@@ -136,6 +141,12 @@ class Tracer:
             return [tuple(map(self.shapes.expression, shape)) for shape in shapes]
 
         return {name: list(map(symbolic, calls)) for name, calls in self._calls.items()}
+
+    def output_types(self) -> dict[int, OutputType]:
+        return {
+            index: OutputType(tuple(map(self.shapes.expression, leaf.shape)), leaf.dtype, leaf.requires_grad)
+            for index, leaf in self._output_tensors.items()
+        }
 
     def trace(self) -> list[Node]:
         """Record the whole call. Returns the nodes of the model's forward pass.
@@ -209,7 +220,7 @@ class Tracer:
             flex.intercepted(),
             recorder.watching_seed(),
             torch.inference_mode(False),
-            torch.set_grad_enabled(self._training),
+            torch.set_grad_enabled(self._has_grad),
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
             scans.refusing_scans(recorder.untraceable),
@@ -222,7 +233,7 @@ class Tracer:
         ):
             inputs = self._make_fakes(fakes, complete)
             arguments = self._batch.structure.fill(inputs)
-            watched = WatchedArguments(named_arguments(model, *arguments))
+            watched = WatchedArguments(named_arguments(model.get_submodule(self._batch.module), *arguments))
             state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
                 with tracing.swapped(model, state) as contents, self.eager.intercepted(fakes):
@@ -240,9 +251,9 @@ class Tracer:
                         self._record_updates(fakes, contents())
                         draws.end_forward(self.outputs, self.eager.calls, self._snapshot)
                     if self._training and not draws.is_trial:
-                        _check_trains(result[0])  # a trial may have dropped every layer that is not frozen
+                        roots = self._roots(result)  # a trial may have dropped every layer that is not frozen
                         writes = BackwardWrites(recorder, self._modules, fakes, contents)
-                        self._run_backward(result[0], fakes, writes, draws)
+                        self._run_backward(roots, fakes, writes, draws)
                         if complete:
                             writes.record_updates()
             finally:
@@ -270,14 +281,18 @@ class Tracer:
         for name, tensor in batch.tensors.items():
             shape = batch.shape_of(name, self._sizes)
             inputs.append(fakes.add(Op.INPUT, name, tensor, shape).tensor)
+            if name in batch.differentiable:
+                inputs[-1].requires_grad_()
+                if complete:
+                    inputs[-1].register_hook(partial(self._record_input_gradient, name))
         return inputs
 
     def _run_model(self, arguments: tuple[Any, Any, Any], inputs: list[Tensor]) -> Any:
-        """Return the output; or when training, the loss and the fields that were asked for."""
+        """Return the output; or for a step, the loss and the fields that were asked for."""
         model, loss_fn = self._model_and_loss.model, self._model_and_loss.loss_fn
         args, kwargs, target = arguments
-        output = model(*args, **kwargs)
-        if self._training:
+        output = model.get_submodule(self._batch.module)(*args, **kwargs)
+        if self._training and self._batch.request is None:
             loss = _loss_of(output) if loss_fn is None else loss_fn(output, target)
             _check_loss(loss, loss_fn)
             return loss, {name: _field_of(output, name) for name in self._batch.outputs}
@@ -289,8 +304,26 @@ class Tracer:
             )
         return output
 
-    def _run_backward(self, loss: Tensor, fakes: FakeTensors, writes: BackwardWrites, draws: Draws) -> None:
-        functions = _autograd_functions(loss)
+    def _roots(self, result: Any) -> dict[str, Tensor]:
+        """Where the backward pass begins, each by the name of the input that holds its gradient."""
+        if self._batch.request is None:
+            _check_trains(result[0])
+            return {LOSS_GRADIENT: result[0]}
+        _, leaves = take_apart(result)
+        return {f"{OUTPUT_GRADIENT}{index}": leaves[index] for index in self._batch.request.seeds}
+
+    def _seed(self, name: str, root: Tensor) -> Tensor:
+        """A step's scale comes as a double, whatever the loss's dtype."""
+        shape, dtype = ((), torch.float64) if name == LOSS_GRADIENT else (root.shape, root.dtype)
+        seed = self.shapes.empty(shape, None, dtype, root.device)
+        self.recorder.source(Op.INPUT, name, seed)
+        return tracing.wrap(seed).to(root.dtype).reshape(root.shape) if name == LOSS_GRADIENT else tracing.wrap(seed)
+
+    def _run_backward(
+        self, named_roots: Mapping[str, Tensor], fakes: FakeTensors, writes: BackwardWrites, draws: Draws
+    ) -> None:
+        roots = list(named_roots.values())
+        functions = _autograd_functions(roots)
         for leaf in (function.variable for function in functions if hasattr(function, "variable")):
             if not tracing.is_wrapped(leaf):
                 raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
@@ -298,14 +331,12 @@ class Tracer:
         keep_gradient_shapes(functions, self.shapes)
         for function in functions:
             function.register_prehook(self.recorder.note_differentiating)
-        draws.before_backward(loss, fakes)
+        draws.before_backward(roots, fakes)
         self.recorder.phase = Phase.B
         with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:
-            seed = self.shapes.empty((), None, torch.float64, loss.device)
-            self.recorder.source(Op.INPUT, LOSS_GRADIENT, seed)
-            gradient = tracing.wrap(seed).to(loss.dtype).reshape(loss.shape)
+            gradients = [self._seed(name, root) for name, root in named_roots.items()]
             with self.boundary.guarding(observes=has_python):
-                tracing.backward(loss, gradient)
+                tracing.backward(roots, gradients)
 
     def _has_python_in_backward(self, functions: set[Any], fakes: FakeTensors) -> bool:
         """Hooks and custom functions. Observing autograd's own formulas would only slow the trace by half."""
@@ -318,13 +349,22 @@ class Tracer:
         if gradient is not None:
             self.recorder.call(Op.ACCUMULATE, name, gradient)
 
+    def _record_input_gradient(self, name: str, gradient: Tensor | None) -> None:
+        """It becomes an output, after the model's own."""
+        if gradient is not None:
+            index = len(self._output_tensors) + len(self.output_sizes) + len(self.input_gradients)
+            self.recorder.call(Op.OUTPUT, self.input_gradients.setdefault(name, index), gradient)
+
     def _record_outputs(self, result: Any) -> None:
         self.outputs, leaves = take_apart(result)
+        wanted = self._batch.request and self._batch.request.results
         for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Tensor):
-                self.recorder.call(Op.OUTPUT, index, leaf)
-            else:
+            if not isinstance(leaf, Tensor):
                 self.output_sizes[index] = leaf
+                continue
+            self._output_tensors[index] = leaf
+            if wanted is None or index in wanted:
+                self.recorder.call(Op.OUTPUT, index, leaf)
 
     def _record_updates(self, fakes: FakeTensors, contents: Mapping[int, list[Any]]) -> None:
         """Record the inputs and buffers that were written, and refuse such a change to a parameter or a constant."""
@@ -406,8 +446,8 @@ def _check_loss(loss: Any, loss_fn: LossFunction | None) -> None:
         )
 
 
-def _autograd_functions(loss: Tensor) -> set[Any]:
-    seen, pending = set(), [loss.grad_fn]
+def _autograd_functions(roots: Sequence[Tensor]) -> set[Any]:
+    seen, pending = set(), [root.grad_fn for root in roots]
     while pending:
         function = pending.pop()
         if function is not None and function not in seen:

@@ -20,6 +20,7 @@ def step(rank):
 '''
 _PAUSES = {
     "gather": "the driver gathers, from all micro-batches, what the coupled part of the loss reads",
+    "differentiate": "the script gets the outputs, and its backward() brings their gradients",
     "scatter": "the driver hands each micro-batch its gradients from that part",
 }
 _COUNTERS = "ijk"

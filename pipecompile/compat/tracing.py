@@ -29,6 +29,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from pipecompile.compat.dispatcher import TorchDispatchMode, version
+from pipecompile.compat.subclasses import RemoteTensor
 
 __all__ = ["FakeTensor", "FakeTensorMode", "IntTrueDiv", "version"]
 
@@ -313,10 +314,10 @@ def unwrap(tensor: Tensor) -> Tensor:
     return torch._from_functional_tensor(tensor)
 
 
-def backward(loss: Tensor, gradient: Tensor) -> None:
-    """As `loss.backward(gradient)`, which would turn a torch function mode off for the hooks that it runs."""
+def backward(roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """As `torch.autograd.backward`, which would turn a torch function mode off for the hooks that it runs."""
     torch.autograd.graph._engine_run_backward(
-        (loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        tuple(roots), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
@@ -341,6 +342,8 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
 
 def own_grad_dtype(parameter: Tensor) -> torch.dtype | None:
     """The `grad_dtype` that the user has set. One that was never set reads as the tensor's dtype, and follows it."""
+    if isinstance(parameter, RemoteTensor):
+        return parameter.own_grad_dtype
     if parameter.grad_dtype != parameter.dtype:
         return parameter.grad_dtype
     if parameter.itemsize != 2 or parameter.is_inference():

@@ -1,4 +1,4 @@
-"""Reorder the plan for a trace that has a coupled loss where the planned one had none, or the reverse."""
+"""Reorder the plan for a trace that needs a barrier where the planned one needed none, or the reverse."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ def strategy_for(
 
     A plan that was given runs as it is wherever it can, even with a barrier that the graph does not need.
     """
-    is_coupled = joint.coupled is not None
-    if not joint.trains or is_coupled == strategy.is_coupled:
+    has_barrier = joint.barrier is not None
+    if not joint.trains or has_barrier == strategy.has_barrier:
         return strategy
     plan = adapted(strategy.plan, strategy.plan.microbatches, training=True)
-    if is_coupled and plan.has_barrier:
+    if has_barrier and plan.has_barrier:
         return strategy
 
     sizes = microbatch_sizes(joint.sizes, plan.microbatches)
@@ -45,13 +45,17 @@ def strategy_for(
     def measure(reordered: Plan) -> list[float]:
         return peak_memory(sharded, replace(reordered, binding=binding), model, options, device)
 
-    plan = refitted(plan, is_coupled, options.constraints, measure if strategy.is_memory_counted else None)
+    plan = refitted(plan, has_barrier, options.constraints, measure if strategy.is_memory_counted else None)
     if excess := over_limit(plan.peak_memory, plan.hardware):
-        if joint.coupled is None:
+        if not has_barrier:
             return strategy
-        warn(
-            f"{joint.coupled.reason}, so a step holds the activations of all micro-batches at once. The plan was made "
-            f"without that, and now {excess}. It runs as it is; for one that fits, compile with such a batch as "
-            'example_inputs and without plan=, or pass coupled_losses="per_microbatch".'
+        way_out = (
+            'compile with such a batch as example_inputs and without plan=, or pass coupled_losses="per_microbatch"'
+            if joint.coupled
+            else "read outputs after backward(), or pass fewer rows in each call"
         )
-    return replace(strategy, plan=plan, is_coupled=is_coupled)
+        warn(
+            f"{joint.barrier}, so a step holds the activations of all micro-batches at once. The plan was made "
+            f"without that, and now {excess}. It runs as it is; for one that fits, {way_out}."
+        )
+    return replace(strategy, plan=plan, has_barrier=has_barrier)

@@ -35,7 +35,7 @@ from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatc
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.readings import best_reading
 from pipecompile.compiler.strategy import Strategy, choose_strategy
-from pipecompile.compiler.trace_cache import TraceCache
+from pipecompile.compiler.trace_cache import CachedTrace, TraceCache
 from pipecompile.compiler.tracing import best_trace
 from pipecompile.errors import warn
 from pipecompile.ir.fusion import BlockSpec
@@ -87,15 +87,19 @@ class Compiler:
                 raise
         return self._compile_with_narrow_gradients(batch, training, read)
 
+    def trace(self, batch: Batch, training: bool, read: Reader) -> CachedTrace:
+        """Steps 1 and 2: capture and rewrite, unless an earlier trace serves this call."""
+        with self._autocast():
+            return self._cache.find_or_trace(batch, training, read, self._capture)
+
     def start_over(self) -> None:
         """Let the next call choose the cuts anew. Only while no rank holds weights."""
         self._cache.clear()
         self._strategy, self._options = None, self._given_options
 
     def _compile(self, batch: Batch, training: bool, read: Reader) -> Executable:
-        # 1 and 2: capture and rewrite, unless an earlier trace serves this call.
-        with self._autocast():
-            cached = self._cache.find_or_trace(batch, training, read, self._capture)
+        # 1 and 2: capture and rewrite.
+        cached = self.trace(batch, training, read)
         trace = cached.trace
         batch = trace.bind(batch)
 
@@ -108,7 +112,7 @@ class Compiler:
         check_local_terms(trace, batch, count * replicas.working, read)
         sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
         if training and self._options.memory_limit is not None:
-            held = 0 if trace.joint.coupled is None else count
+            held = count if trace.joint.barrier else 0
             for risk in strategy.memory_risks(sizes, masks=len(trace.kept_masks), held=held):
                 self._warn_once(risk)
 
@@ -164,7 +168,7 @@ class Compiler:
 
     @without_gc()
     def _reordered(self, strategy: Strategy, trace: Trace, replicas: Replicas) -> Strategy:
-        """Step 3 for a later trace, which may have a coupled loss where the planned one had none, or the reverse."""
+        """Step 3 for a later trace, which may need a barrier where the planned one needed none, or the reverse."""
         joint = replace(trace.joint, sizes=sizes_for_replica(trace.joint.sizes, replicas.working))
         model, device = self._model_and_loss.model, self._cluster.device
         return strategy_for(joint, strategy, model, self._options, device, self._warn_once)
@@ -185,8 +189,9 @@ class Compiler:
 
     def _lower(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
         """Step 6: put the transfers between the plan's tasks."""
-        plan = adapted(staged.strategy.plan, count, staged.training, barrier=staged.trace.joint.coupled is not None)
-        instructions = lower(plan, staged.stages, staged.channels)
+        joint = staged.trace.joint
+        plan = adapted(staged.strategy.plan, count, staged.training, barrier=joint.barrier is not None)
+        instructions = lower(plan, staged.stages, staged.channels, joint.awaits_gradients)
         verify(instructions, staged.channels, plan.placement)
         return Executable(staged, plan, rank_programs(staged, plan, instructions), replicas)
 

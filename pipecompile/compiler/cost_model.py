@@ -125,7 +125,7 @@ class CostModel:
             self._remade,
         )
         return Problem(
-            layers, self._with_speeds(hardware, sizes), microbatches, ties, barrier=joint.coupled is not None
+            layers, self._with_speeds(hardware, sizes), microbatches, ties, barrier=joint.barrier is not None
         )
 
     def _with_speeds(self, hardware: tuple[Hardware, ...], sizes: Sizes) -> tuple[Hardware, ...]:

@@ -15,7 +15,6 @@ from pipecompile.compiler.strategy import Strategy
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import body, ctx_key, ctx_op, tensor_type
-from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Instruction, Payload, Program
 from pipecompile.ir.replicas import Replicas
@@ -77,9 +76,6 @@ def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[In
     """All that each rank needs to run its instructions."""
     joint = staged.trace.joint
     nodes = [node for stage in staged.stages for node in stage.nodes()]
-    draws = {generator for call in joint.eager.values() for generator in call.draws}
-    if any(map(is_random, nodes)):
-        draws.add("torch")
     constants = [node for node in nodes if ctx_op(node) is Op.CONSTANT]
     cpu_constants = frozenset(ctx_key(node) for node in constants if tensor_type(node).device.type == "cpu")
     gradient_dtypes = gradient_dtypes_by_shard(staged.trace, staged.strategy)
@@ -98,7 +94,7 @@ def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[In
             microbatches=plan.microbatches,
             split_inputs=joint.split_inputs,
             cpu_constants=cpu_constants,
-            draws=frozenset(draws),
+            draws=staged.trace.generators,
             gradient_dtypes=gradient_dtypes,
             is_frugal=saves_memory or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
         )

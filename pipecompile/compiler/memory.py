@@ -34,7 +34,7 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
     lasting, updating = _model_state(stages, plan, model, options, device)
     peers = _peers(stages, channels, plan, options.replicas)
     needs = []
-    for rank, program in enumerate(lower(plan, stages, channels)):
+    for rank, program in enumerate(lower(plan, stages, channels, joint.awaits_gradients)):
         own = [stage for stage in stages if plan.placement[stage.index] == rank]
         casts, inputs = _source_bytes(own, joint)
         stepping = inputs + footprint.peak(rank, program, by_name)

@@ -51,8 +51,8 @@ class Strategy:
     """Whether the number of micro-batches was dictated, and so not the planner's choice."""
     masks: int = 0
     """How many attention masks the graph that was planned keeps."""
-    is_coupled: bool = False
-    """Whether the plan was made with a barrier, for a coupled loss. A given plan never counts as that."""
+    has_barrier: bool = False
+    """Whether the plan was made with one, as for a coupled loss. A given plan never counts as that."""
     is_memory_counted: bool = False
     """Whether the limits hold for the generated programs' tensors, and not for sizes that the user gave."""
 
@@ -77,7 +77,7 @@ class Strategy:
     def memory_risks(self, sizes: Sizes, masks: int, held: int = 0) -> Iterator[str]:
         """Why micro-batches of these sizes, with this many attention masks, may need more memory than was planned.
 
-        `held` is their number if a coupled loss holds them all.
+        `held` is their number if a barrier holds them all.
         """
         planned = self.sizes
         selections = filter(selection_symbols, sizes)
@@ -90,7 +90,7 @@ class Strategy:
             )
         elif (held - 1) * _positions(sizes) >= self.plan.microbatches * _positions(planned):  # the last may be smaller
             yield (
-                "this batch is larger than the plan was made for, and its coupled loss holds all of its activations, "
+                "this batch is larger than the plan was made for, and the step holds all of its activations, "
                 "so it may break memory_limit. Plan with your largest batch as example_inputs."
             )
         if masks > self.masks:
@@ -195,7 +195,7 @@ class _Variant:
             problems, self._constraints, True, measure if is_measured else None, self._is_count_kept, slack
         )
         strategy = Strategy(bound(plan), self._device.type, costs.sources, costs.uncosted)
-        return replace(strategy, is_coupled=joint.coupled is not None, is_memory_counted=is_counted)
+        return replace(strategy, has_barrier=joint.barrier is not None, is_memory_counted=is_counted)
 
 
 def _variants(
@@ -253,7 +253,7 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
     if all(each.memory == math.inf for each in strategy.plan.hardware):
         return None
     plan, binding = adapted(strategy.plan, strategy.plan.microbatches, training=True), strategy.binding
-    if joint.coupled is not None and not plan.has_barrier:  # `barriers.py` reorders it, and counts its memory then
+    if joint.barrier and not plan.has_barrier:  # `barriers.py` reorders it, and counts its memory then
         return None
     if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
         limits = tuple(each.memory for each in plan.hardware)

@@ -16,7 +16,7 @@ from pipecompile.compiler.executable import Executable, Staged
 from pipecompile.errors import warn
 from pipecompile.ir.replicas import Replicas
 
-MAX_TRACES = 16
+MAX_TRACES = 32
 """The least recently used trace makes room for a new one."""
 TRACES_BEFORE_WARNING = 8
 
@@ -64,7 +64,9 @@ class TraceCache:
         # A process's first attention on CUDA may itself reorder the kernels' priority, so the key is made again.
         entry = CachedTrace(self._key(batch, training), trace)
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
-        self._count_trace(mismatches)
+        self.count += 1
+        if batch.request is None or batch.request.is_outline:  # the other requests of a call follow from that one
+            self._warn_of_many(mismatches)
         return entry
 
     def clear(self) -> None:
@@ -82,8 +84,7 @@ class TraceCache:
         known = batch.with_axes(self._batch_axes[batch.key])
         return known if known.read_as(known.shapes) else batch
 
-    def _count_trace(self, mismatches: Sequence[str]) -> None:
-        self.count += 1
+    def _warn_of_many(self, mismatches: Sequence[str]) -> None:
         if ANOTHER_PATTERN in mismatches:  # a mask has few patterns, and the user can do nothing about them
             return
         self._avoidable_traces += 1

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -25,6 +26,8 @@ from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
 from pipecompile.errors import OnceWarner
 from pipecompile.ir.ctx import Op
+
+T = TypeVar("T")
 
 
 class SessionCompiler:
@@ -55,25 +58,44 @@ class SessionCompiler:
             self._compile(example, training=False)
 
     def compile_call(self, batch: Batch, training: bool) -> Executable:
+        self._plan_anew_for(training)
+        return self._following_state(batch, training, partial(self._compile, batch, training), _trace_of)
+
+    def outline(self, batch: Batch) -> Trace:
+        """For a call of a model in place: the trace of its forward pass, which shows what it will return."""
+        read = partial(self.read, batch)
+        return self._following_state(batch, False, lambda: self._compiler.trace(batch, False, read).trace, lambda it: it)
+
+    def compile_request(self, batch: Batch, surroundings: AbstractContextManager[None]) -> Executable:
+        """For such a call, once it is known what has to run. `surroundings` puts all back as the outline found it."""
+        assert batch.request is not None
+        self._plan_anew_for(training := bool(batch.request.seeds))
+        with self._carried.hidden(), surroundings:
+            return self._compile(batch, training)
+
+    def _plan_anew_for(self, training: bool) -> None:
         latest = self._session.latest
         ignored_backward = latest is not None and not latest.staged.training
         if training and ignored_backward and not self._session.weights.shards:
             self._compiler.start_over()  # the example had no loss, and no rank holds a weight yet
+
+    def _following_state(
+        self, batch: Batch, training: bool, make: Callable[[], T], trace_of: Callable[[T], Trace]
+    ) -> T:
+        """Make it again for as long as what earlier calls have left in Python's state makes a difference."""
         read = partial(self.read, batch)
         with self._carried.hidden():
             while True:
-                executable = self._compile(batch, training)
-                trace = executable.staged.trace
-                if (leftovers := self._carried.leftovers(trace, batch, training, read)) is not None:
+                made = make()
+                if (leftovers := self._carried.leftovers(trace_of(made), batch, training, read)) is not None:
                     self._leftovers = leftovers
-                    return executable
+                    return made
                 self._carried.commit(read)
                 self._session.begin()  # the state may include new buffers
 
     @contextmanager
-    def side_effects(self, executable: Executable, batch: Batch) -> Iterator[None]:
+    def side_effects(self, trace: Trace, batch: Batch) -> Iterator[None]:
         """Run the call that was compiled last in here. If it succeeds, it has the effects that eager's would have."""
-        trace = executable.staged.trace
         check_aliases(trace, batch, self._session.weights)
         for message in (*trace.effects.warnings, *self._input_writes.warnings(trace, batch)):
             self._warn_once(message)
@@ -99,3 +121,7 @@ class SessionCompiler:
         if executable is not self._session.latest and (training or self._session.latest is None):
             self._session.latest, self.latest_batch = executable, batch
         return executable
+
+
+def _trace_of(executable: Executable) -> Trace:
+    return executable.staged.trace

@@ -17,6 +17,7 @@ from torch import Tensor
 from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver.outputs import merged_values
+from pipecompile.driver.shares import step_sizes
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Coupled, Exchanged
 from pipecompile.ir.sizes import concrete, size_symbol
@@ -27,35 +28,49 @@ from pipecompile.runtime.rank import Rank, StepOutputs
 
 
 class CoupledStep:
-    def __init__(self, cluster: Cluster, executable: Executable, batch: Batch, sizes: StepSizes) -> None:
+    def __init__(self, cluster: Cluster, executable: Executable, batch: Batch, step: int) -> None:
         coupled = executable.staged.trace.joint.coupled
         assert coupled is not None
         self._coupled: Coupled = coupled
-        self._cluster, self._executable, self._batch, self._sizes = cluster, executable, batch, sizes
+        self._cluster, self._executable, self._batch, self._step = cluster, executable, batch, step
+        self._sizes = step_sizes(batch)
 
-    def finish(self, after_forward: Sequence[StepOutputs]) -> list[StepOutputs]:
-        handed = self.exchange(after_forward)
-        return self._cluster.call(Rank.resume, lambda rank: (handed(rank, Op.SCATTERED),))
+    def gather(self, after_forward: Sequence[StepOutputs]) -> list[StepOutputs]:
+        """Run the coupled part, as far as the next pause."""
+        return self._resume(self._gathered(after_forward))
 
-    def exchange(self, after_forward: Sequence[StepOutputs]) -> Callable[[int, Op], Handed]:
-        """Run the coupled part. Returns a function that says what a rank reads as GATHERED or as SCATTERED."""
-        plan = self._executable.plan
+    def scatter(self, after_coupled: Sequence[StepOutputs]) -> list[StepOutputs]:
+        """Run the backward pass."""
+        return self._resume(self._scattered(after_coupled))
+
+    def rehearse(self, after_forward: Sequence[StepOutputs]) -> Callable[[int], Handed]:
+        """Run the coupled part. Returns all that each rank is handed, for a run without pauses."""
+        gathered = self._gathered(after_forward)
+        scattered = self._scattered(self._resume(gathered))
+        return lambda rank: {**gathered(rank), **scattered(rank)}
+
+    def _resume(self, handed: Callable[[int], Handed]) -> list[StepOutputs]:
+        return self._cluster.call(Rank.resume, lambda rank: (self._step, handed(rank)))
+
+    def _gathered(self, after_forward: Sequence[StepOutputs]) -> Callable[[int], Handed]:
         merges = {name: value.merge for name, value in self._coupled.gathered.items()}
-        values = merged_values([outcome.exchanged for outcome in after_forward], merges, self._batch, plan.ranks)
+        replies = [outcome.exchanged for outcome in after_forward]
+        values = merged_values(replies, merges, self._batch, self._executable.plan.ranks)
+        return lambda rank: {(Op.GATHERED.value, name): {0: values[name]} for name in self._read_by(rank, Op.GATHERED)}
 
-        def handed(rank: int, op: Op) -> Handed:
-            rows = self._executable.replicas.rows(rank, self._batch.rows, plan.microbatches)
-            readers = self._executable.ranks_using(op)
-            names = [name for name in readers if rows and rank % plan.ranks in readers[name]]
-            if op is Op.GATHERED:
-                return {(op.value, name): {0: values[name]} for name in names}
-            return {
-                (op.value, name): self._parts(results[name][0], self._coupled.scattered[name], rows) for name in names
-            }
+    def _scattered(self, after_coupled: Sequence[StepOutputs]) -> Callable[[int], Handed]:
+        results, scattered = after_coupled[self._executable.plan.placement[-1]].exchanged, self._coupled.scattered
+        return lambda rank: {
+            (Op.SCATTERED.value, name): self._parts(results[name][0], scattered[name], self._rows(rank))
+            for name in self._read_by(rank, Op.SCATTERED)
+        }
 
-        outcomes = self._cluster.call(Rank.resume, lambda rank: (handed(rank, Op.GATHERED),))
-        results = outcomes[plan.placement[-1]].exchanged
-        return handed
+    def _rows(self, rank: int) -> Sequence[range]:
+        return self._executable.replicas.rows(rank, self._batch.rows, self._executable.plan.microbatches)
+
+    def _read_by(self, rank: int, op: Op) -> list[str]:
+        readers, position = self._executable.ranks_using(op), rank % self._executable.plan.ranks
+        return [name for name in readers if position in readers[name]] if self._rows(rank) else []
 
     def _parts(self, value: Tensor, exchanged: Exchanged, microbatches: Sequence[range]) -> Mapping[int, Tensor]:
         """By each micro-batch's first row."""

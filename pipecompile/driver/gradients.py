@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from functools import partial
 from typing import Literal
 
 import torch
@@ -19,6 +21,7 @@ from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
 from pipecompile.runtime.exchange import in_rounds
 from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.operations import add_gradients
 
 
 class Gradients:
@@ -84,6 +87,32 @@ class Gradients:
             gradients[name] = gradient.to(self._precision.visible_dtype(weights.in_model[name]))
         return gradients
 
+    def peek(self, record: TensorRecord) -> Tensor:
+        """One gradient, which must exist. Unless commands are waiting, one process may ask alone under torchrun."""
+        self._commands.flush()
+        total = rank_copies.peek(self._commands, record, "gradients", lambda shard: shard.gradient_ranks)
+        return total if self._factor == 1 else total / self._factor
+
+    def add(self, terms: Mapping[TensorRecord, Tensor]) -> None:
+        """Add to the gradients of tensors that are placed."""
+        self._rescale(1.0)
+        for chunk in rank_copies.chunks(terms):
+            agreed = self._commands.from_first(partial(list, map(terms.__getitem__, chunk)))
+            parts: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            dtypes = {}
+            for record, term in zip(chunk, agreed, strict=True):
+                for shard in record.shards:
+                    parts[shard.owner][shard.key] = shard.shard.of(term)
+                    dtypes[shard.key] = self._precision.accumulation_dtype(record.tensor)
+            self._commands.call(add_gradients, partial(_own_terms, parts, dtypes))
+            for shard in (shard for record in chunk for shard in record.shards):
+                shard.gradient_ranks.add(shard.owner)
+                shard.gradient_peak = None
+
+    @property
+    def is_scaled(self) -> bool:
+        return self._factor != 1
+
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         """By the formula of `torch.nn.utils.clip_grad_norm_`. The scaling waits for the ranks' next command."""
         if not self.exist:
@@ -136,3 +165,9 @@ class Gradients:
         if factor != self._factor and self.exist:
             self._commands.defer(Rank.scale_gradients, factor / self._factor)
         self._factor = factor
+
+
+def _own_terms(
+    terms: Mapping[int, Mapping[str, Tensor]], dtypes: Mapping[str, torch.dtype], rank: int
+) -> tuple[object, ...]:
+    return terms.get(rank, {}), dtypes

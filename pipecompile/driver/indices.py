@@ -13,7 +13,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
 from pipecompile.errors import RankError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import LOSS_GRADIENT, ancestors, body, ctx_key, ctx_op, info, result_types, tensor_type
+from pipecompile.ir.graph import is_seed, ancestors, body, ctx_key, ctx_op, info, result_types, tensor_type
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import arguments, op_name, weight_free
 from pipecompile.ir.sizes import concrete
@@ -46,8 +46,7 @@ class IndexCheck:
 
         def is_light(node: Node) -> bool:
             is_small = all(concrete(result.numel, sizes) <= most for result in result_types(node))
-            is_seed = ctx_op(node) is Op.INPUT and ctx_key(node) == LOSS_GRADIENT
-            return is_small and not is_seed and ctx_op(node) is not Op.BUFFER
+            return is_small and not is_seed(node) and ctx_op(node) is not Op.BUFFER
 
         uses = (use for node in nodes if not info(node).phase.is_backward for use in _uses(node))
         self._uses = [use for use in uses if use.indices in free and all(map(is_light, ancestors([use.indices])))]

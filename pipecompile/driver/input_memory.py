@@ -23,6 +23,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.capture.trace import Trace
 from pipecompile.compat import tracing
+from pipecompile.compat.subclasses import RemoteTensor
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError
 from pipecompile.utils.addresses import extent
@@ -66,7 +67,8 @@ def _tensors_beside(name: str, trace: Trace, batch: Batch, weights: Weights) -> 
     for other in sorted({*trace.effects.read_inputs, *trace.effects.written_inputs} - {name}):
         yield f"input {other!r}", batch.tensors[other]
     for record in weights.records():
-        yield record.name, record.tensor
+        if not record.is_handle:
+            yield record.name, record.tensor
     for constant in trace.constants.values():
         yield "a tensor that the model holds", constant
 
@@ -151,4 +153,4 @@ def _layout(tensor: Tensor) -> np.ndarray:
 
 
 def _storage(tensor: Tensor) -> int:
-    return 0 if tensor.is_meta else tensor.untyped_storage().data_ptr()
+    return 0 if tensor.is_meta or isinstance(tensor, RemoteTensor) else tensor.untyped_storage().data_ptr()

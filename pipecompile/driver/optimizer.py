@@ -7,19 +7,23 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pipecompile.compat.optimizers import has_scheduler
+from pipecompile.compat.optimizers import has_scheduler, own_attributes
+from pipecompile.compiler.precision import Precision
+from pipecompile.launch import wire
+from pipecompile.driver.optimizer_state import OptimizerState
+from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.driver import agreement, rank_copies
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.optimizer_spec import spec_for
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.session import Session
-from pipecompile.errors import PipeCompileError, RankError, warn
+from pipecompile.errors import PipeCompileError, RankError, add_to_message, warn
 from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.checkpoint_files import SavedTensor, value_of
 from pipecompile.runtime.checkpoints import optimizer_common
@@ -30,6 +34,9 @@ from pipecompile.runtime.rank import Rank
 
 MASTER_WEIGHT = "master_weight"
 """The entry of a parameter's state in which a state dict has its master weight."""
+MOST_NAMES = 5
+"""In a message."""
+T = TypeVar("T")
 
 
 class PipelineOptimizer(Optimizer):
@@ -39,8 +46,13 @@ class PipelineOptimizer(Optimizer):
         self._session = session
         self._spec = replace(spec_for(original), master_weights=session.precision.master_weights)
         super().__init__(original.param_groups, original.defaults)
+        self._original = original
+        """It also keeps the attributes that its class defines."""
         # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
-        self.state.update({key: state for key, state in original.state.items() if not _has_meta_tensors(state)})
+        self._show(OptimizerState({key: state for key, state in original.state.items() if not _has_meta_tensors(state)}))
+        self._sent_attributes: dict[str, bytes] = {}
+        self._has_failed = False
+        """Whether the latest update has."""
         self.key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
@@ -50,6 +62,15 @@ class PipelineOptimizer(Optimizer):
         """From a checkpoint, if it had a scheduler and this has none yet."""
         self._check_memory()
 
+    def __getattr__(self, name: str) -> Any:
+        if "_original" in vars(self) and name in self._spec.attributes:
+            return getattr(self._original, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_originals = "_original" in vars(self) and name not in vars(self) and name in self._spec.attributes
+        object.__setattr__(self._original if is_originals else self, name, value)
+
     @property
     def kind(self) -> str:
         return self._spec.kind.__name__
@@ -57,7 +78,19 @@ class PipelineOptimizer(Optimizer):
     @property
     def is_on_ranks(self) -> bool:
         """If not, its state waits in `state` for the next step. What a checkpoint gave it has not been read yet."""
+        if self._sent is not None and (self.state is not self._state or self._state.is_edited):
+            self.take_back()
         return self._sent is not None
+
+    def take_back(self) -> None:
+        """Let the state in this process count, together with what the optimizer has written on the ranks."""
+        common, entries = self.common(), dict(self.state)
+        for index, settings in common.settings.items():
+            self.param_groups[index].update(settings)
+        if self.state is not self._state:
+            self._show(OptimizerState(entries))
+        self._state.detach()
+        self._sent, self._attributes = None, common.attributes
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -71,8 +104,14 @@ class PipelineOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
+        with uninterrupted():
+            self._session.begin()
+            self.update()
+        return loss
+
+    def update(self) -> None:
+        """A step, without its closure and its hooks."""
         session = self._session
-        session.begin()
         shards = [shard for shard in self._shards() if shard.gradient_ranks]
         optimized = (record for optimizer in session.optimizers for record in optimizer._records())
         # An optimizer that we do not know may change weights without any gradient.
@@ -84,7 +123,6 @@ class PipelineOptimizer(Optimizer):
             if not self.is_on_ranks:
                 self._start()
             self._update(shards)
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._session.begin(insist=False)
@@ -95,8 +133,7 @@ class PipelineOptimizer(Optimizer):
         session = self._session
         if self.is_on_ranks:
             session.begin(insist=False)
-            self._follow_assignments()
-            found = self.whole_state(session.commands.call(Rank.optimizer_state, lambda rank: (self.key,)))
+            found = self._state_on_ranks()
         else:
             waiting = self.waiting_state().items()
             found = {name: {key: value_of(value) for key, value in state.items()} for name, state in waiting}
@@ -112,12 +149,33 @@ class PipelineOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         shared = self.param_groups
         super().load_state_dict(state_dict := copy.deepcopy(state_dict))
-        self._undo_rounding(state_dict)
+        undo_rounding(self, state_dict, self._session.precision)
+        self._show(OptimizerState(self.state))
         for group, loaded in zip(shared, self.param_groups, strict=True):
             group.clear()
             group.update(loaded)
         self.param_groups = shared
         self._sent = None
+
+    def _show(self, state: OptimizerState) -> None:
+        self._state = state
+        self.state: Any = state
+
+    def _state_on_ranks(self) -> dict[str, dict[Any, Any]]:
+        """By name. Under torchrun one process may ask alone."""
+        self._follow_assignments()
+        return self.whole_state(self._ask(Rank.optimizer_state))
+
+    def _fetch_state(self) -> dict[Any, Any]:
+        """For `state`."""
+        found, tensors = self._with_masters(self._state_on_ranks()), self._session.weights.in_model
+        return {tensors[name]: found.get(name, {}) for group in self.names() for name in group} | self.common().state
+
+    def _ask(self, command: Callable[[Rank, int], T]) -> list[T]:
+        """The ranks that have any of its parameters."""
+        self._session.check_open()
+        ranks = sorted({rank for shard in self._shards() for rank in shard.ranks})
+        return list(self._session.commands.read(command, dict.fromkeys(ranks, (self.key,))).values())
 
     def _with_masters(self, state: dict[str, dict[Any, Any]]) -> dict[str, dict[Any, Any]]:
         """An optimizer without state, such as plain SGD, has master weights too."""
@@ -131,20 +189,12 @@ class PipelineOptimizer(Optimizer):
         is_trained = record.tensor.requires_grad or record.is_trained
         return is_trained and self._session.precision.has_master(record.tensor)
 
-    def _undo_rounding(self, loaded: dict[str, Any]) -> None:
-        """`Optimizer.load_state_dict` casts state to its parameter's dtype, where it needs the master weight's."""
-        for group, saved in zip(self.param_groups, loaded["param_groups"], strict=False):
-            for parameter, index in zip(group["params"], saved["params"], strict=False):
-                if self._session.precision.has_master(parameter) and index in loaded["state"]:
-                    self.state[parameter] = loaded["state"][index]
-
     def resume(self, common: Common, state: Mapping[str, dict[Any, Any]]) -> None:
         """Take what a checkpoint holds, with the state by the parameters' names."""
         parameters, groups = self._session.weights.in_model, list(common.settings.values())
         for group, saved in zip(self.param_groups, groups, strict=True):
             group.update(saved)
-        self.state.clear()
-        self.state.update({parameters[name]: entries for name, entries in state.items()} | common.state)
+        self._show(OptimizerState({parameters[name]: entries for name, entries in state.items()} | common.state))
         self._sent, self._attributes = None, common.attributes
         lacks_scheduler = not has_scheduler(self) and any("initial_lr" in saved for saved in groups)
         self._loaded_rates = copy.deepcopy([saved.get("lr") for saved in groups]) if lacks_scheduler else None
@@ -154,7 +204,7 @@ class PipelineOptimizer(Optimizer):
         settings = dict(enumerate(map(settings_of, self.param_groups)))
         if self._sent is None:
             return Common(settings, common_state(self), self._attributes)
-        replies = list(filter(None, self._session.commands.call(optimizer_common, lambda rank: (self.key,))))
+        replies = list(filter(None, self._ask(optimizer_common)))
         for (index, here), sent in zip(settings.items(), self._sent, strict=False):
             there = next((reply.settings[index] for reply in replies if index in reply.settings), sent)
             here.update(_changes(there, sent) | _changes(here, sent))
@@ -164,8 +214,8 @@ class PipelineOptimizer(Optimizer):
     def waiting_state(self) -> dict[str, dict[Any, Any]]:
         """By name, while it is not on the ranks."""
         self._follow_assignments()
-        tensors = self._session.weights.in_model
-        return {name: self.state[tensor] for name, tensor in tensors.items() if tensor in self.state}
+        tensors, own = self._session.weights.in_model, {name for group in self.names() for name in group}
+        return {name: self.state[tensor] for name, tensor in tensors.items() if name in own and tensor in self.state}
 
     def whole_state(self, replies: Sequence[Mapping[str, dict[Any, Any]]]) -> dict[str, dict[Any, Any]]:
         """By name, from what each rank has by shard key."""
@@ -220,8 +270,9 @@ class PipelineOptimizer(Optimizer):
         masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
         if self._spec.master_weights:
             session.weights.restore_masters({name: value_of(master) for name, master in masters.items()})
-        attributes = {**self._spec.attributes, **copy.deepcopy(self._attributes)}
-        spec = replace(self._spec, attributes=attributes, state=common_state(self))
+        vars(self._original).update(copy.deepcopy(self._attributes))
+        self._sent_attributes = {}
+        spec = replace(self._spec, attributes=self._changed_attributes(), state=common_state(self))
         settings = self._settings()
         groups, gathered = self._groups(settings), self._gathered()
 
@@ -235,7 +286,27 @@ class PipelineOptimizer(Optimizer):
 
         session.start_optimizer(arguments)  # should this fail, the state is still here
         self._sent = settings
-        self.state.clear()
+        if self.state is not self._state:
+            self._show(OptimizerState(self.state))
+        for key in (*(session.weights.in_model[name] for name in state), *spec.state):
+            del self._state.here[key]
+        self._state.fetch = self._fetch_state
+
+    def _changed_attributes(self) -> dict[str, Any]:
+        """Those that the ranks do not have as they are here."""
+        before, attributes = self._sent_attributes, own_attributes(self._original) if self._spec.attributes else {}
+        self._sent_attributes = {name: wire.dumps(value) for name, value in attributes.items()}
+        return {name: wire.loads(data) for name, data in self._sent_attributes.items() if data != before.get(name)}
+
+    def follow_ranks(self) -> None:
+        """Show what an optimizer that we do not know has written to its own attributes and groups."""
+        if self._sent is not None and not self._spec.is_elementwise:
+            common = self.common()
+            vars(self._original).update(common.attributes)
+            self._changed_attributes()
+            for index, settings in common.settings.items():
+                self.param_groups[index].update(_changes(settings, self.param_groups[index]))
+            self._sent = self._settings()
 
     def _update(self, shards: Sequence[ShardRecord]) -> None:
         """In one round trip the owners update these shards and broadcast them."""
@@ -249,24 +320,44 @@ class PipelineOptimizer(Optimizer):
         groups, gathered = self._groups(changes), self._gathered()
         broadcast = rank_copies.broadcast_from({shard: shard.owner for shard in shards})
 
+        rest = gathered, broadcast, self._changed_attributes(), self._has_failed
+
+        self._state.forget()
         self._sent = unchanged  # a call that fails may or may not have delivered the rest
         try:
             replies = self._session.commands.call(
-                Rank.step_optimizer, lambda rank: (self.key, groups(rank), gathered, broadcast), self._facts
+                Rank.step_optimizer, lambda rank: (self.key, groups(rank), *rest), self._facts
             )
-        except RankError:  # the other ranks have updated theirs
+        except RankError as error:  # the other ranks have updated theirs
+            self._has_failed = True
             self._mark_trained(shards)
-            if not self._spec.is_elementwise:
-                with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
+            with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
+                add_to_message(error, self._give_up(shards))
+                if not self._spec.is_elementwise:
                     self._spread([shard for shard in self._shards() if shard.ranks and not shard.gradient_ranks])
             raise
-        self._sent = settings
+        self._sent, self._has_failed = settings, False
         self._mark_trained(shards)
         if written := {key for reply in replies for key in reply}:
             others = [shard for shard in self._shards() if not shard.gradient_ranks]
             self._spread([shard for shard in others if {shard.key, shard.shard.name} & written])
         for shard in shards:
             shard.is_gradient_applied = True
+        if self._spec.attributes:
+            self.follow_ranks()
+
+    def _give_up(self, shards: Sequence[ShardRecord]) -> str:
+        """Drop the gradients that a failed update has used. Returns words for the state that it leaves."""
+        replies = self._session.commands.call(Rank.give_up_update, lambda rank: (self.key,))
+        updated, uncertain = ({key for reply in replies for key in reply[field]} for field in (0, 1))
+        used = [shard for shard in shards if {shard.key, shard.shard.name} & (updated | uncertain)]
+        self._session.weights.zero_gradients(used, set_to_none=True)
+        if not used:
+            return "No parameter was updated, and the gradients are as they were."
+        text = f"{len(updated)} of {len(shards)} parameters were updated"
+        if uncertain:
+            text += f", and {len(uncertain)} perhaps in part: {', '.join(sorted(uncertain)[:MOST_NAMES])}"
+        return f"{text}. Their gradients have been cleared, so another step() updates only the rest."
 
     def _spread(self, shards: Sequence[ShardRecord]) -> None:
         """Broadcast shards that an optimizer has changed although they have no gradient, as in a moving average."""
@@ -305,7 +396,7 @@ class PipelineOptimizer(Optimizer):
         for parameters in (group["params"] for group in self.param_groups):
             for index, old in enumerate(parameters):
                 parameters[index] = new = successor(old)
-                if new is not old and old in self.state:
+                if new is not old and self._sent is None and old in self.state:
                     self.state[new] = self.state.pop(old)
 
     def _records(self) -> list[TensorRecord]:
@@ -319,6 +410,14 @@ class PipelineOptimizer(Optimizer):
         self._follow_assignments()
         names = {id(tensor): name for name, tensor in self._session.weights.in_model.items()}
         return [[names[id(p)] for p in group["params"] if id(p) in names] for group in self.param_groups]
+
+
+def undo_rounding(optimizer: Optimizer, loaded: Mapping[str, Any], precision: Precision) -> None:
+    """`Optimizer.load_state_dict` casts state to its parameter's dtype, where it needs the master weight's."""
+    for group, saved in zip(optimizer.param_groups, loaded["param_groups"], strict=False):
+        for parameter, index in zip(group["params"], saved["params"], strict=False):
+            if precision.has_master(parameter) and index in loaded["state"]:
+                optimizer.state[parameter] = loaded["state"][index]
 
 
 def own_optimizers(given: Any, session: Session) -> list[PipelineOptimizer]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -12,21 +13,22 @@ from torch import Tensor
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Merge, body
+from pipecompile.ir.graph import Merge, OutputShard, body
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.replicas import split_rows
 from pipecompile.ir.sizes import concrete
+from pipecompile.runtime.context import OutputKey
 
 Key = TypeVar("Key")
 
 
 def merged_outputs(
-    trace: Trace, batch: Batch, replies: Sequence[Mapping[int, list[Tensor]]], depth: int
-) -> tuple[list[Any], dict[str, Tensor]]:
-    """The output's leaves, and the buffers' values that the epilogue gives."""
+    trace: Trace, batch: Batch, replies: Sequence[Mapping[OutputKey, list[Tensor]]], depth: int
+) -> tuple[dict[int, Any], dict[str, Tensor]]:
+    """The output's leaves by their indices, and the buffers' values that the epilogue gives."""
     joint = trace.joint
     values = {index: concrete(size, batch.sizes) for index, size in trace.output_sizes.items()}
-    values |= merged_values(replies, joint.merges, batch, depth)
+    values |= joined_outputs(replies, joint.merges, batch, depth)
     updates: dict[str, Tensor] = {}
 
     def call(op: Op, key: Any, value: Any = None) -> Any:
@@ -40,7 +42,20 @@ def merged_outputs(
 
     if joint.epilogue is not None:
         interpret(body(joint.epilogue), call, batch.sizes)
-    return [values[index] for index in range(len(values))], updates
+    return values, updates
+
+
+def joined_outputs(
+    replies: Sequence[Mapping[OutputKey, list[Tensor]]], merges: Mapping[int, Merge], batch: Batch, depth: int
+) -> dict[int, Any]:
+    """Join the micro-batches' parts of each output, and then its shards if it has any."""
+    keys = {key: merges[key if isinstance(key, int) else OutputShard(*key).output] for reply in replies for key in reply}
+    merged = merged_values(replies, keys, batch, depth)
+    values = {key: value for key, value in merged.items() if isinstance(key, int)}
+    shards = sorted(OutputShard(*key) for key in merged if not isinstance(key, int))
+    for (index, dim), parts in groupby(shards, key=lambda shard: (shard.output, shard.dim)):
+        values[index] = torch.cat([merged.pop(part) for part in parts], dim)
+    return values
 
 
 def merged_values(

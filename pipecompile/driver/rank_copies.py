@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -64,6 +65,24 @@ def fetch(cluster: Cluster, records: Iterable[TensorRecord], kind: Kind) -> dict
             elif found:
                 values[record.name] = parts[record.name]
     return values
+
+
+def peek(
+    cluster: Cluster, record: TensorRecord, kind: Kind, ranks_of: Callable[[ShardRecord], Iterable[int]]
+) -> Tensor:
+    """The sum of what these ranks have of a tensor. It is a one-sided read, so it overtakes deferred commands."""
+    keys: dict[int, list[str]] = defaultdict(list)
+    for shard in record.shards:
+        for rank in sorted(ranks_of(shard)):
+            keys[rank].append(shard.key)
+    replies = cluster.read(Rank.fetch, {rank: (own, kind) for rank, own in keys.items()})
+    parts = [(shard, reply[shard.key]) for shard in record.shards for reply in replies.values() if shard.key in reply]
+    if len(parts) == 1 and not record.is_sharded:
+        return parts[0][1]
+    whole = parts[0][1].new_zeros(record.tensor.shape)
+    for shard, part in parts:
+        shard.shard.of(whole).add_(part)
+    return whole
 
 
 def store(

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.compat import tracing
+from pipecompile.compat.subclasses import RemoteTensor
 from pipecompile.ir.shards import WeightShard
 from pipecompile.runtime.checkpoint_files import SavedTensor
 from pipecompile.runtime.deferred import DeferredTensor
@@ -38,11 +39,16 @@ class Stamp:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Stamp:
-        return cls(tensor, tensor.data_ptr(), tracing.version(tensor), tensor.dtype, sampled_bytes(tensor))
+        return cls(tensor, *_traits(tensor))
 
     def matches(self, tensor: Tensor) -> bool:
-        now = tensor.data_ptr(), tracing.version(tensor), tensor.dtype, sampled_bytes(tensor)
-        return tensor is self.tensor and now == (self.address, self.version, self.dtype, self.sample)
+        return tensor is self.tensor and _traits(tensor) == (self.address, self.version, self.dtype, self.sample)
+
+
+def _traits(tensor: Tensor) -> tuple[int, int, torch.dtype, bytes]:
+    if isinstance(tensor, RemoteTensor):  # a handle, which has no value of its own to differ in
+        return 0, 0, tensor.dtype, b""
+    return tensor.data_ptr(), tracing.version(tensor), tensor.dtype, sampled_bytes(tensor)
 
 
 @dataclass(eq=False)
@@ -98,6 +104,8 @@ class TensorRecord:
     """The pipeline's value is newer than the model's."""
     is_trained: bool = False
     """A step or an optimizer has written it at some time."""
+    writes: int = 0
+    """How often the pipeline's value has changed."""
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> TensorRecord:
@@ -106,6 +114,11 @@ class TensorRecord:
     @property
     def is_parameter(self) -> bool:
         return isinstance(self.tensor, nn.Parameter)
+
+    @property
+    def is_handle(self) -> bool:
+        """Whether the model's tensor stands for the pipeline's, as in a model in place. Then it is never dirty."""
+        return isinstance(self.tensor, RemoteTensor)
 
     @property
     def is_placed(self) -> bool:
@@ -155,7 +168,8 @@ class TensorRecord:
         self.stamp = Stamp.of(self.tensor)
 
     def mark_trained(self) -> None:
-        self.is_dirty = self.is_trained = True
+        self.is_dirty, self.is_trained = not self.is_handle, True
+        self.writes += 1
 
     def mark_clean(self) -> None:
         """The model has the present value."""

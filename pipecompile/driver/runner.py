@@ -1,16 +1,18 @@
-"""Run an executable on the ranks, and put their outputs together as the model would have returned them."""
+"""Load executables on the ranks, draw each call's random numbers, and make its `Step`."""
 
 from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.draws.prologue import keeping_generators
@@ -35,14 +37,24 @@ from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.context import Handed, check_shared
 from pipecompile.runtime.executor import StepSizes
 from pipecompile.runtime.foreign_operators import ForeignOperator
-from pipecompile.runtime.rank import Rank, Share
+from pipecompile.runtime.rank import Rank, Retained, Share
+from pipecompile.driver.commands import CommandQueue
+from pipecompile.driver.step import Step
+from pipecompile.driver.shares import share_of, step_sizes
 
 MAX_LOADED = 32
 """Programs per rank. The oldest makes room for a new one."""
 
 
+class Drawn(NamedTuple):
+    """A call's random numbers. With the same ones it can be run again."""
+
+    seeds: Seeds
+    inputs: Mapping[str, Tensor]
+
+
 class Runner:
-    def __init__(self, weights: Weights, gradients: Gradients, cluster: Cluster) -> None:
+    def __init__(self, weights: Weights, gradients: Gradients, cluster: CommandQueue) -> None:
         self._weights, self._gradients, self._cluster = weights, gradients, cluster
         self.code_folders: list[str | None] = [None]
         """Where code has been exported. After each export the ranks load it anew, under the latest paths."""
@@ -50,63 +62,64 @@ class Runner:
         self._keys = itertools.count()
         self.steps = 0
         """Calls so far, which seed the generators that the model has not been seen to use."""
+        self.retained = Retained()
+        """What the next step leaves on the ranks of earlier ones."""
         self._precompiler = Precompiler(cluster)
         self._eager_checks = EagerChecks(cluster)
         self._index_checks: dict[int, IndexCheck] = {}
         self.connections = Connections(weights, gradients, cluster)
 
     def run(self, executable: Executable, batch: Batch, scale: float = 1.0) -> Any:
-        trace, training = executable.staged.trace, executable.staged.training
-        batch = self._with_draws(trace, trace.bind(batch))
-        seeds = self._seeds(executable.programs[0].draws)
-        if training:
-            scale *= self._gradients.before_step(is_scaled=trace.autocast is torch.float16)
-        share, depth = self._shares(executable, batch, scale), executable.plan.ranks
-        program = self._loaded[executable, len(self.code_folders)]
-        step, skipped = next(self._keys), self._skipped_shards(trace, batch)
-        facts = {"model's modes or other arguments (compiled version)": program, "scale": scale}
-        try:
-            if self._cluster.device.type == "cuda":
-                self._index_check(executable, program)(batch)
-            outcomes = self._cluster.call(
-                Rank.run, lambda rank: (share(rank)._replace(skipped=skipped), seeds, step), lambda: facts
-            )
-            if trace.joint.coupled is not None:
-                outcomes = CoupledStep(self._cluster, executable, batch, _step_sizes(batch)).finish(outcomes)
-            for rank, outcome in enumerate(outcomes):
-                for name, results in outcome.shared.items():
-                    check_shared(trace.joint.eager[name], results, outcomes[rank % depth].shared[name])
-            self._eager_checks.check(executable, batch.sizes, seeds)
-        except (RankError, CaptureError, PipeCompileWarning) as error:
-            with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
-                self._cluster.call(Rank.undo, lambda rank: (step, training))
-            if training:
-                self._gradients.forget()
-            if isinstance(error, RankError):
-                self._eager_checks.explain(error, executable, batch.sizes, seeds)
-            raise
-        self._gradients.added_by(executable, skipped)
-        self._weights.changed_on({name: ranks[0] for name, ranks in executable.ranks_using(Op.UPDATE).items()})
+        """A whole step, or a forward pass. Returns what was traced."""
+        trace = executable.staged.trace
+        step = self.step(executable, batch, self.draw(trace, batch), scales_loss=trace.autocast is torch.float16)
+        values = step.run(scale)
+        return trace.outputs.fill([values[index] for index in range(len(values))])
 
-        leaves, updates = merged_outputs(trace, batch, [outcome.outputs for outcome in outcomes], depth)
-        self._weights.assign(updates)
-        return trace.outputs.fill(leaves)
+    def draw(self, trace: Trace, batch: Batch) -> Drawn:
+        """Advance the generators as a call of the model does. Under torchrun the first process's inputs count."""
+        inputs = self._drawn_inputs(trace, batch)
+        return Drawn(self._seeds(trace.generators), inputs)
+
+    def step(self, executable: Executable, batch: Batch, drawn: Drawn, scales_loss: bool = False) -> Step:
+        """Make the ranks ready for one."""
+        batch = _with_draws(executable.staged.trace, batch, drawn.inputs)
+        program = self._prepare(executable, batch)
+        # A bad index ends a GPU's process. Anywhere it would cost the gradients that have been added up.
+        if self._cluster.device.type == "cuda" or (executable.staged.training and self._gradients.exist):
+            self._index_check(executable, program)(batch)
+        return Step(
+            executable,
+            batch,
+            drawn.seeds,
+            next(self._keys),
+            program,
+            self.retained,
+            self._cluster,
+            self._weights,
+            self._gradients,
+            self._eager_checks,
+            scales_loss,
+        )
 
     def profile(self, executable: Executable, batch: Batch) -> Profile:
         trace = executable.staged.trace
         with keeping_generators():
-            batch = self._with_draws(trace, trace.bind(batch))
-        share = self._shares(executable, batch, 1.0)
+            batch = _with_draws(trace, batch, self._drawn_inputs(trace, batch))
+        scale = {LOSS_GRADIENT: torch.ones((), dtype=torch.float64, device="cpu")}
+        share = partial(share_of, executable, self._prepare(executable, batch), batch, scale)
         trainers, depth = executable.ranks_using(Op.GRAD, Op.ACCUMULATE), executable.plan.ranks
         handed = None
-        if executable.staged.trace.joint.coupled is not None:  # a rehearsal, which ends before any gradient is touched
+        if trace.joint.coupled is not None:  # a rehearsal, which ends before any gradient is touched
             step = next(self._keys)
-            outcomes = self._cluster.call(Rank.run, lambda rank: (share(rank), Seeds(), step))
-            handed = CoupledStep(self._cluster, executable, batch, _step_sizes(batch)).exchange(outcomes)
+            outcomes = self._cluster.call(
+                Rank.run, lambda rank: (share(rank)._replace(retained=self.retained), Seeds(), step)
+            )
+            handed = CoupledStep(self._cluster, executable, batch, step).rehearse(outcomes)
 
         def arguments(rank: int) -> tuple[Share, list[str], Handed]:
-            values = {**handed(rank, Op.GATHERED), **handed(rank, Op.SCATTERED)} if handed else {}
-            return share(rank), [name for name in trainers if rank % depth in trainers[name]], values
+            trained = [name for name in trainers if rank % depth in trainers[name]]
+            return share(rank)._replace(retained=self.retained), trained, handed(rank) if handed else {}
 
         return profile_of(executable.plan, self._cluster.call(Rank.profile, arguments))
 
@@ -117,18 +130,11 @@ class Runner:
             self._index_checks[key] = IndexCheck(executable)
         return self._index_checks[key]
 
-    def _with_draws(self, trace: Trace, batch: Batch) -> Batch:
-        """Add the drawn inputs. Under torchrun every process draws, and the first one's numbers count."""
+    def _drawn_inputs(self, trace: Trace, batch: Batch) -> Mapping[str, Tensor]:
         if trace.prologue is None:
-            return batch
-        own = trace.draw(batch, lambda kind, name: self._weights.read([name])[name])
-        drawn = self._cluster.from_first(lambda: own)
-        return batch.with_tensors(drawn, trace.prologue.shapes)
-
-    def _skipped_shards(self, trace: Trace, batch: Batch) -> frozenset[str]:
-        """Those of the weights that only the layers use which this step drops."""
-        names = trace.prologue.skipped_weights(batch.tensors) if trace.prologue else []
-        return frozenset(key for name in names for key in self._weights[name].keys)
+            return {}
+        own = trace.draw(trace.bind(batch), lambda kind, name: self._weights.read([name])[name])
+        return self._cluster.from_first(lambda: own)
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
         """A generator that the model has not been seen to use is left alone, but its seed still changes."""
@@ -140,28 +146,13 @@ class Runner:
             int(np.random.randint(2**31)) if "numpy" in draws else spare,
         )
 
-    def _shares(self, executable: Executable, batch: Batch, scale: float) -> Callable[[int], Share]:
-        """A rank gets the inputs that it reads, and of those only its replica's rows, unless `prepare` needs all."""
-        depth = executable.plan.ranks
+    def _prepare(self, executable: Executable, batch: Batch) -> int:
+        """Give the ranks the code and the weights. Returns the key of their programs."""
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         self._eager_checks.adopt(executable)
-        readers = executable.ranks_using(Op.INPUT)
-        sizes = _step_sizes(batch)
-        self._precompiler.prepare(executable, key, sizes)
-        inputs = {**batch.tensors, LOSS_GRADIENT: torch.tensor(scale, dtype=torch.float64, device="cpu")}
-        axes, prepared = executable.staged.trace.joint.split_inputs, executable.prepared_inputs
-
-        def share(rank: int) -> Share:
-            rows = executable.replicas.rows(rank, batch.rows, executable.plan.microbatches)
-            mine = {name: inputs[name] for name in readers if rows and rank % depth in readers[name]}
-            trimmed = frozenset(name for name in mine if name in axes and (name, rank % depth) not in prepared)
-            if trimmed:
-                own = batch.part(range(rows[0].start, rows[-1].stop)).tensors
-                mine |= {name: own[name] for name in trimmed}
-            return Share(key, mine, sizes, rows, trimmed, batch.ragged_counts)
-
-        return share
+        self._precompiler.prepare(executable, key, step_sizes(batch))
+        return key
 
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
@@ -193,6 +184,6 @@ class Runner:
         return key
 
 
-def _step_sizes(batch: Batch) -> StepSizes:
-    sizes: dict[Any, Any] = {**batch.sizes, **batch.counts}
-    return {symbol.name: size for symbol, size in sizes.items()}
+def _with_draws(trace: Trace, batch: Batch, inputs: Mapping[str, Tensor]) -> Batch:
+    bound = trace.bind(batch)
+    return bound if trace.prologue is None else bound.with_tensors(inputs, trace.prologue.shapes)

@@ -27,7 +27,7 @@ class Weights:
         self, model: nn.Module, commands: CommandQueue, deferred_tensors: Mapping[str, DeferredTensor | str]
     ) -> None:
         self._model, self._commands = model, commands
-        self.in_model = _named_tensors(model)
+        self.in_model = named_tensors(model)
         """The model's own tensors as of the last `follow_model`. While it is traced, the model has fake ones."""
         self._records = {name: TensorRecord.of(name, tensor) for name, tensor in self.in_model.items()}
         """Also of tensors that have left the model, since they may come back."""
@@ -62,7 +62,7 @@ class Weights:
 
     def model_is_stale(self) -> bool:
         """Whether any of its tensors is stale."""
-        present = _named_tensors(self._model)
+        present = named_tensors(self._model)
         return any(record.is_stale(present.get(record.name)) for record in self.records())
 
     # Reading
@@ -77,10 +77,21 @@ class Weights:
             values |= self._from_first({record.name: _local_value(record) for record in chunk})
         return {record.name: values[record.name] for record in records}
 
+    def peek(self, record: TensorRecord) -> Tensor:
+        """As `read`, but under torchrun one process may ask alone."""
+        if record.is_placed:
+            return rank_copies.peek(self._commands, record, "values", lambda shard: [shard.owner])
+        deferred = _deferred_tensors([record]).get(record)
+        return _local_value(record) if deferred is None else deferred.build(record.name)
+
     def read_masters(self, names: Sequence[str]) -> dict[str, Tensor]:
         """The master weights, of those that have any."""
         records = self.records(names)
-        masters = rank_copies.fetch(self._commands, [record for record in records if record.is_placed], "masters")
+        placed = [record for record in records if record.is_placed]
+        masters = {
+            record.name: rank_copies.peek(self._commands, record, "masters", lambda shard: [shard.owner])
+            for record in placed
+        }
         for record in records:
             if record.pending_master is not None:
                 name = record.name
@@ -127,14 +138,15 @@ class Weights:
 
     # Writing
 
-    def load(self, values: Mapping[str, Tensor]) -> None:
+    def load(self, values: Mapping[str, Tensor], keeps_masters: bool = False) -> None:
         """New values for the pipeline. The model keeps its own."""
-        self._upload({name: value for name, value in values.items() if self[name].is_placed})
+        self._upload({name: value for name, value in values.items() if self[name].is_placed}, keeps_masters)
         for name, value in values.items():
             record = self[name]
             record.pending = None if record.is_placed else value
             record.pending_master = None
-            record.is_dirty = not _equal(value, record.tensor)
+            record.is_dirty = not record.is_handle and not _equal(value, record.tensor)
+            record.writes += 1
             record.restamp()
 
     def load_deferred(
@@ -148,7 +160,8 @@ class Weights:
             record = self[name]
             record.pending = None if record.is_placed else deferred
             record.pending_master = masters.get(name)
-            record.is_dirty = True
+            record.is_dirty = not record.is_handle
+            record.writes += 1
             record.restamp()
         self._build_masters()
 
@@ -161,7 +174,7 @@ class Weights:
         """Undo what steps did to these buffers: they get the model's values, or on the meta device their first ones."""
         values, deferred_tensors = {}, {}
         for record in buffers:
-            if not record.tensor.is_meta:
+            if not record.tensor.is_meta and not record.is_handle:
                 values[record.name] = record.tensor.detach()
             elif record.initial is not None:
                 deferred_tensors[record.name] = record.initial
@@ -225,7 +238,7 @@ class Weights:
         Then this raises; or, without `insist`, leaves those tensors as they are.
         """
         before = self.in_model
-        self.in_model = now = _named_tensors(self._model)
+        self.in_model = now = named_tensors(self._model)
         if before.keys() != now.keys() or any(before[name] is not now[name] for name in now):
             self._follow_structure(before)
         edited = [record for record in self.records() if record.is_edited]
@@ -295,7 +308,7 @@ class Weights:
         self._index_shards()
 
 
-def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 

@@ -15,7 +15,7 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import sympy
 import torch
@@ -30,6 +30,8 @@ EAGER = (Op.EAGER.value, Op.EAGER_BACKWARD.value)
 _OPS: dict[object, Op] = {op.value: op for op in Op if op.value not in EAGER}
 LOSS_GRADIENT = "loss.grad"
 """The input with which the backward pass begins: 1, unless the step or its loss is scaled."""
+OUTPUT_GRADIENT = "gradient of output "
+"""Begins the name of an input that takes its place, where the loss is computed outside the model."""
 DRAWN = "drawn #"
 """Begins the name of an input that the driver draws for each call, such as a decision of layer drop."""
 CoupledLosses = Literal["exact", "per_microbatch"]
@@ -135,6 +137,12 @@ class Joint:
     """For each module that is called, for each call, the shapes of its tensor arguments."""
     merges: Mapping[int, Merge] = field(default_factory=dict)
     """How each output's values from the micro-batches combine."""
+    differentiated: frozenset[int] = frozenset({0})
+    """The outputs at which the backward pass begins: the loss, unless that is outside the model."""
+    input_gradients: Mapping[str, int] = field(default_factory=dict)
+    """For each input that gets a gradient, the output that holds it."""
+    awaits_gradients: bool = False
+    """Whether the step pauses after its forward pass, until the outputs' gradients have been computed from them."""
     eager: Mapping[str, EagerCall] = field(default_factory=dict)
     chunkings: tuple[Chunking, ...] = ()
     """The loops that were traced on symbolic chunks, until `roll_loops` has replaced them."""
@@ -154,6 +162,13 @@ class Joint:
     @property
     def trains(self) -> bool:
         return any(ctx_op(node) is Op.ACCUMULATE or info(node).phase.is_backward for node in body(self.graph))
+
+    @property
+    def barrier(self) -> str | None:
+        """Why every micro-batch's forward pass has to end before any backward pass begins, if it has to."""
+        if self.coupled is not None:
+            return self.coupled.reason
+        return "the script reads the model's output before backward()" if self.awaits_gradients else None
 
     @property
     def has_coupled_loss(self) -> bool:
@@ -210,6 +225,14 @@ class Merge:
     how: str
     axis: int = 0
     groups: Any = 1
+
+
+class OutputShard(NamedTuple):
+    """The key of one part of an output that a sharded layer gives. The driver joins the parts."""
+
+    output: int
+    dim: int
+    part: int
 
 
 def info(node: Node) -> Info:
@@ -269,6 +292,11 @@ def is_eager(node: Node) -> bool:
 
 def is_drawn(node: Node) -> bool:
     return ctx_op(node) is Op.INPUT and ctx_key(node).startswith(DRAWN)
+
+
+def is_seed(node: Node) -> bool:
+    """Whether it is a gradient with which the backward pass begins."""
+    return ctx_op(node) is Op.INPUT and (ctx_key(node) == LOSS_GRADIENT or ctx_key(node).startswith(OUTPUT_GRADIENT))
 
 
 def ctx_key(node: Node) -> Any:

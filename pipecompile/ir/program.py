@@ -67,7 +67,10 @@ class Compute(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Return to the driver, which then does the `action`, "gather" or "scatter", for the coupled part on `stage`."""
+    """Return to the driver, which then does the `action`.
+
+    That is "gather" or "scatter" for the coupled part on `stage`, or "differentiate" for a loss outside the model.
+    """
 
     action: str
     stage: int

@@ -22,6 +22,9 @@ from pipecompile.runtime.state import State
 Handed = Mapping[tuple[str, str], Mapping[int, Tensor]]
 """What the driver sends in a pause: by the operation that reads it and its name, and then by its first row."""
 
+OutputKey = int | tuple[int, int, int]
+"""An output's index, or the fields of an `OutputShard`."""
+
 
 class BatchRows(NamedTuple):
     """A tensor that holds some of the batch's rows, on `axis`; or without one, the same for all of them."""
@@ -59,12 +62,15 @@ class StepData:
     eager_log: EagerLog = field(default_factory=EagerLog)
     skipped: frozenset[str] = frozenset()
     """The weights whose gradients go to `scratch`."""
+    kept: frozenset[int] = frozenset()
+    """The outputs that stay on the rank."""
     scratch: Scratch = field(default_factory=Scratch)
     counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """By symbol, what each row adds to it."""
     prepared: dict[str, BatchRows] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
-    outputs: dict[int, list[Tensor]] = field(default_factory=dict)
+    outputs: dict[OutputKey, dict[int, Tensor]] = field(default_factory=dict)
+    """For each, by the micro-batches' first rows."""
     updates: dict[str, Tensor] = field(default_factory=dict)
     for_driver: dict[str, list[Tensor]] = field(default_factory=dict)
     """What it fetches at the next pause."""
@@ -120,8 +126,8 @@ class Context:
         if gradient is not None and name not in self._step.skipped:
             self._step.state.accumulate(name, gradient, self._step.gradient_dtypes.get(name))
 
-    def output(self, index: int, value: Tensor) -> None:
-        self._step.outputs.setdefault(index, []).append(value)
+    def output(self, key: OutputKey, value: Tensor) -> None:
+        self._step.outputs.setdefault(key, {})[self._rows.start] = value
 
     def update(self, name: str, value: Tensor) -> None:
         """A buffer takes its new value when the step has ended."""

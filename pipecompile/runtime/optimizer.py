@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
+from pipecompile.compat.dispatcher import version
 from pipecompile.runtime.checkpoint_files import value_of
 from pipecompile.runtime.state import State
 from pipecompile.runtime.writes import WriteWatch
 
 CHUNK_ELEMENTS = {"cuda": 2**25, "cpu": 2**20}
 """Parameters are stepped this many elements at a time, since a foreach step has a temporary for each of them."""
+SAMPLED_ELEMENTS = 4096
 
 _ELEMENTWISE = (
     optim.SGD,
@@ -78,12 +80,22 @@ class Common(NamedTuple):
     """The numbers among them that steps have changed."""
 
 
+class Progress(NamedTuple):
+    """How far a rank got with a step, by shard keys."""
+
+    updated: list[str]
+    uncertain: list[str]
+    """Those that were being updated when the optimizer raised."""
+
+
 class OptimizerShard:
     def __init__(self, spec: OptimizerSpec, held: State) -> None:
         self.optimizer = spec.build()
         self._spec, self._held = spec, held
         self._first_numbers = copy.deepcopy(_numbers(self.optimizer))
         self._parameters: dict[str, Tensor] = {}
+        self._progress = Progress([], [])
+        """Of the latest step."""
 
     def set_groups(self, groups: Sequence[Group]) -> None:
         mine, tensors = self.optimizer.param_groups, self._held.tensors
@@ -94,14 +106,47 @@ class OptimizerShard:
             target.update(group.settings, params=[tensors[key] for key in group.keys])
         self._parameters = {key: tensors[key] for group in groups for key in group.keys}
 
-    def step(self) -> list[str]:
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        vars(self.optimizer).update(attributes)
+
+    def begin_step(self) -> None:
+        self._progress = Progress([], [])
+
+    def step(self, is_retry: bool) -> list[str]:
         """Returns the keys of the parameters that it has written to although they have no gradient."""
         keys = [key for key, parameter in self._parameters.items() if parameter.grad is not None]
         if self._spec.is_elementwise:
             self._step_in_chunks(keys)
-        elif self._parameters:
+        elif keys or (self._parameters and not is_retry):
             return self._step_at_once(keys)
         return []
+
+    def give_up_step(self) -> Progress:
+        """After it has failed on some rank. What has been applied loses its gradient, so no retry applies it again."""
+        for key in (*self._progress.updated, *self._progress.uncertain):
+            self._parameters[key].grad = None
+        return self._progress
+
+    @contextmanager
+    def _noting_progress(self, keys: Sequence[str]) -> Iterator[None]:
+        before = self._fingerprints(keys)
+        try:
+            yield
+        except Exception:
+            after = self._fingerprints(keys)
+            self._progress.uncertain.extend(key for key in keys if not before[key].equals(after[key]))
+            raise
+        self._progress.updated.extend(keys)
+
+    def _fingerprints(self, keys: Sequence[str]) -> dict[str, _Fingerprint]:
+        """PyTorch's own optimizers never write behind the version counters, so they need no sample."""
+        found = {}
+        for key in keys:
+            parameter = self._parameters[key]
+            values = [parameter, *self.optimizer.state.get(parameter, {}).values()]
+            counts = [version(value) if isinstance(value, Tensor) else repr(value) for value in values]
+            found[key] = _Fingerprint(counts, None if self._spec.is_elementwise else _sample(parameter))
+        return found
 
     def _step_at_once(self, keys: Sequence[str]) -> list[str]:
         """An optimizer that we do not know may count its steps, or write to a parameter that has no gradient."""
@@ -111,7 +156,7 @@ class OptimizerShard:
             held.written(key)
         with held.updating([*keys, *with_masters], self._spec.master_weights):
             watch = WriteWatch({key: self._parameters[key] for key in others})
-            with watch if others else nullcontext():
+            with self._noting_progress(keys), watch if others else nullcontext():
                 self.optimizer.step()
             return watch.written()
 
@@ -125,7 +170,7 @@ class OptimizerShard:
                     group["params"] = []
                 for parameter in map(self._parameters.__getitem__, chunk):
                     groups[group_of[id(parameter)]]["params"].append(parameter)
-                with self._held.updating(chunk, self._spec.master_weights):
+                with self._held.updating(chunk, self._spec.master_weights), self._noting_progress(chunk):
                     self.optimizer.step()
         finally:
             for group, parameters in zip(groups, members, strict=True):
@@ -163,6 +208,21 @@ class OptimizerShard:
                 packed["state"][index] = {entry: value_of(value) for entry, value in state[key].items()}
         with self._held.updating(state.keys() & self._parameters.keys(), self._spec.master_weights):
             self.optimizer.load_state_dict(packed)
+
+
+class _Fingerprint(NamedTuple):
+    """Enough of a parameter and its state to tell whether an update has begun."""
+
+    counts: list[Any]
+    sample: Tensor | None
+
+    def equals(self, other: _Fingerprint) -> bool:
+        return self.counts == other.counts and (self.sample is None or bool((self.sample == other.sample).all()))
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    count = min(parameter.numel(), SAMPLED_ELEMENTS)
+    return parameter.detach().as_strided([count], [parameter.numel() // max(count, 1)]).clone()
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

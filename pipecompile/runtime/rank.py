@@ -16,7 +16,7 @@ from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.program import Program
 from pipecompile.ir.shards import WeightShard
 from pipecompile.ops.eager import adopt_globals
-from pipecompile.runtime.context import BatchRows, Handed, StepData
+from pipecompile.runtime.context import BatchRows, Handed, OutputKey, StepData
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
@@ -24,31 +24,38 @@ from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_f
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.host_memory import HostMemory
 from pipecompile.runtime.loader import CompileProgress, LoadedProgram
-from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec
+from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec, Progress
 from pipecompile.runtime.profiling import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
 from pipecompile.utils.heap import heap_for_step
 
 
+class Retained(NamedTuple):
+    """What a rank goes on holding of earlier steps, by their numbers. The rest is freed when a step begins."""
+
+    paused: frozenset[int] = frozenset()
+    """Activations, for a backward pass that is still to come."""
+    outputs: frozenset[int] = frozenset()
+
+
 class Share(NamedTuple):
     """What one rank is given of a step."""
 
     program: int
-    inputs: Mapping[str, Tensor]
+    inputs: Mapping[str, BatchRows]
     sizes: StepSizes
     rows: Sequence[range]
     """Of each micro-batch. None at all for a replica that rests."""
-    trimmed: frozenset[str]
-    """The inputs that hold only those rows."""
-    ragged: Mapping[str, Sequence[int]]
-    """For the ragged inputs, how many entries each row of the batch has."""
     skipped: frozenset[str] = frozenset()
-    """The weights that get no gradient, since the step drops their layers."""
+    """The weights that get no gradient, as when the step drops their layers."""
+    kept: frozenset[int] = frozenset()
+    """The outputs that stay here until they are asked for."""
+    retained: Retained = Retained()
 
 
 class StepOutputs(NamedTuple):
-    outputs: dict[int, list[Tensor]]
+    outputs: dict[OutputKey, list[Tensor]]
     """For each output that this rank computes, its value in each micro-batch."""
     shared: dict[str, list[Tensor]]
     """Results of modules that run eagerly, which must be the same in every replica."""
@@ -87,8 +94,11 @@ class Rank:
         """The latest step's, until the driver has had it checked."""
         self._replaced: dict[int, dict[str, Tensor]] = {}
         """The buffers from before the latest step, under its number."""
-        self._step = 0
-        self._executor: Executor | None = None
+        self._executors: dict[int, Executor] = {}
+        """Of the steps that have begun and not ended, by their numbers."""
+        self._running: Executor | None = None
+        self._kept: dict[int, dict[OutputKey, list[Tensor]]] = {}
+        """Outputs, by the step's number."""
         self._exchange = Exchange(index, self.state, transport)
         self._caught_up_to = 0
         """The number of the latest deferred command that has run."""
@@ -96,7 +106,7 @@ class Rank:
     @property
     def instruction(self) -> str | None:
         """Where its program is, during a step. Another thread may ask."""
-        return None if (executor := self._executor) is None else executor.instruction
+        return None if (executor := self._running) is None else executor.instruction
 
     def catch_up(self, deferred: Sequence[DeferredCommand]) -> None:
         """A failure is fatal: the driver counts these as done, and the next command may have transfers."""
@@ -174,37 +184,62 @@ class Rank:
         return self._programs[key].compile_more(self.state.device, [sizes_for(part, sizes) for part in rows])
 
     def run(self, share: Share, seeds: Seeds, step: int) -> StepOutputs:
-        """Run one step; or if its loss has a coupled part, as far as the first pause."""
-        self._replaced, self._step = {}, step
-        self._abandon_step()
-        return self._advance(self._begin(share, seeds), {}) if share.rows else StepOutputs({}, {}, {})
+        """Run one step, as far as its first pause if it has any."""
+        self._replaced = {}
+        self._free_all_but(share.retained)
+        if not share.rows:
+            return StepOutputs({}, {}, {})
+        self._executors[step] = self._begin(share, seeds)
+        return self.resume(step, {}, share.inputs)
 
-    def resume(self, handed: Handed) -> StepOutputs:
+    def resume(
+        self,
+        step: int,
+        handed: Handed,
+        inputs: Mapping[str, BatchRows] | None = None,
+        skipped: frozenset[str] | None = None,
+    ) -> StepOutputs:
         """Go on to the next pause, or to the end. A replica that rests has no step to resume."""
-        return StepOutputs({}, {}, {}) if self._executor is None else self._advance({}, handed)
-
-    def _advance(self, inputs: Mapping[str, BatchRows], handed: Handed) -> StepOutputs:
-        assert self._executor is not None
-        data, tensors = self._executor.data, self.state.tensors
-        if not self._execute(inputs, handed):
+        if (executor := self._executors.get(step)) is None:
+            return StepOutputs({}, {}, {})
+        data = executor.data
+        if skipped is not None:
+            data.skipped = skipped
+        if not self._execute(executor, inputs or {}, handed):
             exchanged, data.for_driver = data.for_driver, {}
             return StepOutputs({}, {}, exchanged)
-        self._replaced[self._step] = {name: tensors[name] for name in data.updates}
+        results = self.deliver(step)
+        del self._executors[step]
+        return results
+
+    def deliver(self, step: int) -> StepOutputs:
+        """Give buffers their new values, and hand over the outputs so far."""
+        if (executor := self._executors.get(step)) is None:
+            return StepOutputs({}, {}, {})
+        data, tensors = executor.data, self.state.tensors
+        self._replaced = {step: {name: tensors[name] for name in data.updates}}
         for name, value in data.updates.items():
             self.state.replace(name, torch.empty_like(tensors[name]).copy_(value))
-        return StepOutputs(data.outputs, data.shared, {})
+        outputs = {key: [parts[row] for row in sorted(parts)] for key, parts in data.outputs.items()}
+        kept = {key: outputs.pop(key) for key in list(outputs) if _index(key) in data.kept}
+        self._kept[step] = kept | self._kept.get(step, {})
+        data.outputs, data.updates = {}, {}
+        return StepOutputs(outputs, data.shared, {})
+
+    def kept_output(self, step: int, index: int) -> dict[OutputKey, list[Tensor]]:
+        return {key: parts for key, parts in self._kept[step].items() if _index(key) == index}
 
     def profile(self, share: Share, trained: Sequence[str], handed: Handed) -> tuple[list[Span], int]:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each.
 
         It does not stop at pauses, since all that the driver would send in them is `handed` now.
         """
-        self._abandon_step()
+        self._free_all_but(share.retained)
         if not share.rows:
             return [], 0
         state, dtypes = self.state, self._programs[share.program].program.gradient_dtypes
         with state.other_gradients({name: dtypes.get(name) for name in trained}):
-            held = [*state.held(), *share.inputs.values()]
+            held = [*state.held(), *(rows.tensor for rows in share.inputs.values())]
             for shard in self.optimizers.values():
                 held += [value for entries in shard.optimizer.state.values() for value in entries.values()]
             failure: TaskError | None = None
@@ -221,12 +256,12 @@ class Rank:
         return stopwatch.spans(), peak
 
     def _run_through(self, share: Share, handed: Handed, stopwatch: Stopwatch | None = None) -> None:
-        has_ended = self._execute(self._begin(share, Seeds(), stopwatch), handed)
+        executor = self._begin(share, Seeds(), stopwatch)
+        has_ended = self._execute(executor, share.inputs, handed)
         while not has_ended:
-            has_ended = self._execute({}, {})
+            has_ended = self._execute(executor, {}, {})
 
-    def _begin(self, share: Share, seeds: Seeds, stopwatch: Stopwatch | None = None) -> dict[str, BatchRows]:
-        """Make the step's executor. Returns the inputs, which that has yet to copy."""
+    def _begin(self, share: Share, seeds: Seeds, stopwatch: Stopwatch | None = None) -> Executor:
         with _fatal_on_error():
             loaded = self._programs[share.program]
             program, rows = loaded.program, share.sizes["batch"]
@@ -234,43 +269,38 @@ class Rank:
             data = StepData(
                 self.state, self._host, loaded.constants, {}, rows, seeds, self.eager_calls, program.gradient_dtypes
             )
-            self.eager_log, data.skipped = data.eager_log, share.skipped
+            self.eager_log, data.skipped, data.kept = data.eager_log, share.skipped, share.kept
             data.counts = {name: size for name, size in share.sizes.items() if not isinstance(size, int)}
             self.eager_log.with_gradient.update(self.state.gradients() if self.eager_calls else ())
-            self._executor = Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
-            whole, own = range(rows), range(share.rows[0].start, share.rows[-1].stop)
-            axes = program.split_inputs
-            return {
-                name: BatchRows(tensor, axes.get(name), own if name in share.trimmed else whole, share.ragged.get(name))
-                for name, tensor in share.inputs.items()
-            }
+            return Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
 
-    def _execute(self, inputs: Mapping[str, BatchRows], handed: Handed) -> bool:
+    def _execute(self, executor: Executor, inputs: Mapping[str, BatchRows], handed: Handed) -> bool:
         """As `Executor.advance`."""
-        assert self._executor is not None
-        device, program = self.state.device, self._executor.program
-        with _fatal_on_error():
-            with (
-                torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
-                heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
-                nullcontext() if self.eager_calls else without_autograd(),
-            ):
-                has_ended = self._executor.advance(inputs, handed)
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
-        if has_ended:
-            self._executor = None
+        device, program = self.state.device, executor.program
+        self._running = executor
+        try:
+            with _fatal_on_error():
+                with (
+                    torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=bool(program.draws)),
+                    heap_for_step(program.is_frugal) if device.type == "cpu" else nullcontext(),
+                    nullcontext() if executor.data.eager else without_autograd(),
+                ):
+                    has_ended = executor.advance(inputs, handed)
+                if device.type == "cuda":
+                    torch.cuda.synchronize(device)  # so that a fault is reported with the step that caused it
+        finally:
+            self._running = None
         return has_ended
 
-    def _abandon_step(self) -> None:
-        """One that has paused, and that the driver has not resumed."""
-        if self._executor is not None:
-            self._executor.abandon()
-            self._executor = None
+    def _free_all_but(self, retained: Retained) -> None:
+        for step in self._executors.keys() - retained.paused:
+            self._executors.pop(step).abandon()
+        self._kept = {step: outputs for step, outputs in self._kept.items() if step in retained.outputs}
 
     def undo(self, step: int, gradients: bool) -> None:
         """After a step that failed on some rank: put the buffers back, and drop gradients that are incomplete."""
-        self._abandon_step()
+        if step in self._executors:
+            self._executors.pop(step).abandon()
         for name, value in self._replaced.get(step, {}).items():
             self.state.replace(name, value)
         if gradients:
@@ -322,6 +352,8 @@ class Rank:
         groups: Sequence[Group],
         gathered: Sequence[GatheredWeight],
         broadcast: Sequence[ShardTransfer],
+        attributes: Mapping[str, Any],
+        is_retry: bool,
     ) -> list[str]:
         """Update the weights that this rank owns, and broadcast them. Returns what `OptimizerShard.step` does.
 
@@ -330,8 +362,10 @@ class Rank:
         try:
             with self._gathering(gathered):
                 shard = self.optimizers[key]
+                shard.begin_step()
                 shard.set_groups(groups)
-                written = shard.step()
+                shard.set_attributes(attributes)
+                written = shard.step(is_retry)
         except OutOfStepError:
             raise
         except Exception:
@@ -339,6 +373,9 @@ class Rank:
             raise
         self.broadcast(broadcast)
         return written
+
+    def give_up_update(self, key: int) -> Progress:
+        return self.optimizers[key].give_up_step()
 
     def optimizer_state(self, key: int) -> dict[str, Any]:
         return self.optimizers[key].state()
@@ -355,6 +392,10 @@ class Rank:
         finally:
             with _fatal_on_error():
                 self._exchange.scatter(weights)
+
+
+def _index(key: OutputKey) -> int:
+    return key if isinstance(key, int) else key[0]
 
 
 def _norms(gradients: Mapping[str, Tensor], norm_type: float) -> dict[str, Tensor]:

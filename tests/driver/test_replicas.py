@@ -79,7 +79,7 @@ def test_a_replica_has_neighbouring_ranks_its_own_rows_and_a_part_of_the_optimiz
     pipe.step(x := rows(7))
     optimizer.step()
     assert [seen[rank].rows for rank in range(4)] == [[range(2), range(2, 4)]] * 2 + [[range(4, 6), range(6, 7)]] * 2
-    assert torch.equal(seen[2].inputs["inputs.0"], x[4:])
+    assert torch.equal(seen[2].inputs["inputs.0"].tensor, x[4:])
     for first, second in zip(ranks_of(pipe)[:2], ranks_of(pipe)[2:], strict=True):
         torch.testing.assert_close(first.state.tensors, second.state.tensors, rtol=0, atol=0)
     stepped = [list(rank.optimizer_state(0)) for rank in ranks_of(pipe)]

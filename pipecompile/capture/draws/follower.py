@@ -140,10 +140,10 @@ class Draws(TorchFunctionMode):
         assert self.forward is not None  # nothing before the first branch depends on the script
         return self.forward
 
-    def before_backward(self, loss: Tensor, fakes: FakeTensors) -> None:
+    def before_backward(self, roots: Sequence[Tensor], fakes: FakeTensors) -> None:
         if self._gates is not None:
             weights = {id(source.tensor): source.name for source in fakes.of_kind(Op.WEIGHT)}
-            self._gates.gate_gradients(loss, weights)
+            self._gates.gate_gradients(roots, weights)
 
     def guards(self) -> list[sympy.Basic]:
         """What the other sides of the branches assume of the sizes."""

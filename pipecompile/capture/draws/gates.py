@@ -68,7 +68,7 @@ class Gates:
                 relax = partial(_holds_or_is_skipped, gate, self._tensor(holds))
                 assertion.replace_input_with(holds, self._record_after(assertion.prev, relax))
 
-    def gate_gradients(self, loss: Tensor, weights: Mapping[int, str]) -> None:
+    def gate_gradients(self, roots: Sequence[Tensor], weights: Mapping[int, str]) -> None:
         """`weights` names the leaves by their ids."""
         detours: dict[GradientEdge, tuple[Skip, GradientEdge | None]] = {}
         for skip in self._skips:
@@ -78,7 +78,7 @@ class Gates:
                     detours[edge] = skip, detour
                 elif detour is not None:
                     raise NotSkippableError(skip.branch, _LOSES_GRADIENT)
-        graph = _AutogradGraph(loss, detours, weights)
+        graph = _AutogradGraph(roots, detours, weights)
         self.paths = graph.paths
 
         everything = graph.paths.reached(())
@@ -189,15 +189,17 @@ class _AutogradGraph:
     """Numbers autograd's nodes and the leaves, with one more vertex on each edge that has a detour."""
 
     def __init__(
-        self, loss: Tensor, detours: Mapping[GradientEdge, tuple[Skip, GradientEdge | None]], weights: Mapping[int, str]
+        self, roots: Sequence[Tensor], detours: Mapping[GradientEdge, tuple[Skip, GradientEdge | None]], weights: Mapping[int, str]
     ) -> None:
         self._detours = detours
         self.vertices: dict[Any, int] = {}
         self._items: list[Any] = []
-        self._vertex(edge_of(loss))
+        self._number(self)  # stands for the loss, which may be outside the model
         successors, forks = [], {}
         for vertex, item in enumerate(self._items):  # grows as it goes
-            if isinstance(item, tuple):
+            if item is self:
+                successors.append([self._vertex(edge_of(root)) for root in roots])
+            elif isinstance(item, tuple):
                 skip, detour = detours[item]
                 successors.append([self._number(item[0])])
                 forks[vertex] = ctx_key(skip.branch.gate), [] if detour is None else [self._vertex(detour)]

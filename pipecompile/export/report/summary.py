@@ -131,7 +131,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
     plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
     joint = staged.trace.joint
     simulation, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
-    baseline = equal_cuts(plan, staged.training, barrier=staged.trace.joint.coupled is not None)
+    baseline = equal_cuts(plan, staged.training, barrier=staged.trace.joint.barrier is not None)
     busiest, reason = bottleneck(plan, simulation, busy)
     weights = weights_read(node for stage in staged.stages for node in stage.nodes())
     elements = {name: math.prod(shape) for name, shape in strategy.binding.parameters}
