@@ -1,0 +1,12 @@
+"""A model that trains in place: its calls run on the ranks, and its tensors stand for the ranks' own.
+
+model.py         puts the parts together, and follows the model's structure
+handles.py       the tensors that take the place of parameters, buffers and gradients
+operators.py     how an operator on those runs: on the ranks, or by fetching, computing and writing back
+sources.py       what a handle and its views stand for
+calls.py         a call of the model, which runs when its first output or its backward pass is needed
+outputs.py       which outputs are computed, and where they wait
+lazy.py          the tensors that such a call returns
+surroundings.py  the state in which it was made
+optimizers.py    any optimizer's step, moved to the ranks
+"""

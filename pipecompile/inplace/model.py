@@ -1,0 +1,182 @@
+"""A model in place: its calls are intercepted, and its tensors are handles, for as long as the pipeline is open."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from pipecompile.capture.checks import check_shared_memory
+from pipecompile.capture.places import Unwatched
+from pipecompile.compat import subclasses
+from pipecompile.compiler.options import Options
+from pipecompile.driver.compilation import SessionCompiler
+from pipecompile.driver.session import Session
+from pipecompile.driver.weights import named_tensors
+from pipecompile.errors import CaptureError, OnceWarner, PipeCompileError, PlanError, warn
+from pipecompile.inplace.autograd import History
+from pipecompile.inplace.calls import Calls
+from pipecompile.inplace.handles import Handle, become_handle, become_plain
+from pipecompile.inplace.optimizers import Optimizers
+from pipecompile.inplace.sources import Sources
+from pipecompile.launch.interrupts import uninterrupted
+from pipecompile.utils.quantities import format_bytes
+
+PIPELINED_SHARE = 0.25
+"""A submodule with more of the parameters runs on the ranks when the script calls it. Others run in this process."""
+
+
+class InPlaceModel:
+    """It is the session's `ModelKeeper`."""
+
+    def __init__(
+        self, session: Session, compiler: SessionCompiler, options: Options, check_devices: Callable[[], None]
+    ) -> None:
+        check_shared_memory(session.model, {}, [])
+        self._session, self._check_devices = session, check_devices
+        self.calls = Calls(session, compiler, options, lambda: self._sources.receive_changes(of_weights=False))
+        self._sources = Sources(session, self.calls.run_updates, self.calls.run_all)
+        self._history = History(self.calls, self._sources)
+        self.optimizers = Optimizers(session)
+        self._intercepted: list[nn.Module] = []
+        self._warn_once = OnceWarner()
+        session.cluster.linger()
+        self._take_over()
+
+    @staticmethod
+    def of(model: nn.Module) -> list[InPlaceModel]:
+        """Those that the model, or a part of it, belongs to."""
+        found = (subclasses.interceptor_of(module) for module in model.modules())
+        return list(dict.fromkeys(each.owner for each in found if isinstance(each, _Interceptor)))
+
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model = self._session.model
+        name = next((name for name, each in model.named_modules() if each is module), None)
+        if name is None:
+            return subclasses.call_eagerly(module, *args, **kwargs)
+        self._session.check_open()
+        self._check_devices()
+        try:
+            with uninterrupted():
+                self.follow_script()
+            call, given = self.calls.begin(name, args, kwargs)
+            leaves = self._history.attach(call, given, self.calls.leaves(call))
+        except (CaptureError, PlanError) as error:
+            if module is model:
+                raise
+            self._warn_once(f"{name} runs in this process when it is called alone, which is exact but slow: {error}")
+            return subclasses.call_eagerly(module, *args, **kwargs)
+        return call.outline.outputs.fill([leaves[index] for index in range(len(leaves))])
+
+    def follow_script(self, insist: bool = True) -> None:
+        """Tell the ranks what the script has done to the model, its tensors and its gradients."""
+        weights = self._session.weights
+        before, now = weights.in_model, named_tensors(self._session.model)
+        is_same = before.keys() == now.keys() and all(before[name] is now[name] for name in now)
+        self._sources.send_changes()
+        if not is_same or any(record.is_edited for record in weights.records() if not record.is_handle):
+            self.calls.run_all()
+            self._follow_structure(now, insist)
+        self._sources.collect_gradients(weights.records())
+
+    # As the session's keeper
+
+    def before_use(self, insist: bool) -> None:
+        with subclasses.as_at_top_level(), uninterrupted():
+            self.calls.run_all()
+            self.follow_script(insist)
+            self.calls.make_room(None)
+
+    def after_change(self) -> None:
+        self._sources.receive_changes()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        yield
+
+    def close(self) -> None:
+        """Give the model its values back, with their gradients and their optimizers' state."""
+        has_ranks = True
+        try:
+            self._session.check_open()
+            self.before_use(insist=False)
+            self.calls.fetch_all()
+            self._session.commands.flush()
+            with_values = self._fit_here()
+        except PipeCompileError as error:
+            has_ranks = with_values = False
+            warn(f"the model is left on the meta device, as its values could not be fetched: {error}")
+        self.optimizers.close(with_state=has_ranks and with_values)
+        for record in self._session.weights.records():
+            if isinstance(record.tensor, Handle):
+                become_plain(record.tensor, with_value=record.has_value and (with_values or not record.is_placed))
+                record.mark_clean()
+        self._intercept([])
+
+    def end(self) -> None:
+        """Close its pipeline."""
+        self._session.close()
+
+    # Following the model
+
+    def _follow_structure(self, now: dict[str, Tensor], insist: bool) -> None:
+        """A tensor that leaves the model takes its value along, and one that joins it becomes a handle."""
+        weights, staying = self._session.weights, set(map(id, now.values()))
+        known = set(map(id, weights.in_model.values()))
+        for tensor in now.values():
+            if isinstance(tensor, Handle) and id(tensor) not in known:  # as after `nn.Parameter(other.data)`
+                value = tensor.clone().detach()
+                vars(tensor).pop("view_of")
+                subclasses.take_place_of(tensor, value)
+        for record in weights.records():
+            if isinstance(record.tensor, Handle) and id(record.tensor) not in staying:
+                become_plain(record.tensor, with_value=record.has_value)
+                record.mark_clean()
+        weights.follow_model(insist)
+        self._session.commands.flush()
+        self._take_over()
+
+    def _take_over(self) -> None:
+        """Tensors of other classes, such as quantized weights, stay as they are."""
+        model = self._session.model
+        for record in self._session.weights.records():
+            is_plain = type(record.tensor) in (Tensor, nn.Parameter) and record.tensor.is_leaf
+            if is_plain and not record.tensor.is_sparse and (record.has_value or record.pending is not None):
+                become_handle(self._sources, record)
+        least = PIPELINED_SHARE * _size(model)
+        large = [each for each in model.modules() if next(each.children(), None) is not None and _size(each) > least]
+        self._intercept(list(dict.fromkeys([model, *large])))
+
+    def _intercept(self, modules: list[nn.Module]) -> None:
+        for module in self._intercepted:
+            subclasses.intercept_calls(module, None)
+        for module in modules:
+            subclasses.intercept_calls(module, _Interceptor(self, module))
+        self._intercepted = modules
+
+    def _fit_here(self) -> bool:
+        """Whether this machine has room for the weights, in each of its processes."""
+        needed = sum(record.tensor.nbytes for record in self._session.weights.records() if record.is_placed)
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if needed > total / 2:
+            raise PipeCompileError(f"its {format_bytes(needed)} do not fit in this process")
+        return True
+
+
+class _Interceptor(Unwatched):
+    """Takes the place of a module's `__call__`."""
+
+    def __init__(self, owner: InPlaceModel, module: nn.Module) -> None:
+        self.owner, self._module = owner, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if subclasses.is_swapped_out(self._module):
+            return subclasses.call_eagerly(self._module, *args, **kwargs)
+        return self.owner.call(self._module, args, kwargs)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,55 @@
+"""How much of the ranks' memory the plan leaves for what outlasts a call: outputs, and the activations of paused steps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.options import Options
+from pipecompile.costs.devices import this_machine
+from pipecompile.driver.session import Session
+
+OUTPUTS_SHARE = 0.1
+"""The most of a rank's memory that goes to outputs which the script holds and may never read."""
+
+
+class Room:
+    def __init__(self, session: Session, options: Options) -> None:
+        self._session = session
+        hardware = options.hardware or (this_machine(session.cluster.device, options.gpus),) * options.ranks
+        self._limit = min(session.commands.gather(min(each.memory for each in options.limited(hardware))))
+        self._planned = 0
+        """The bytes of outputs that the plan has counted."""
+
+    def note_planned(self, outputs: int) -> None:
+        """Before each call is compiled. The first one is planned."""
+        if self._session.latest is None:
+            self._planned = outputs
+
+    @property
+    def for_outputs(self) -> float:
+        """In bytes."""
+        if (latest := self._session.latest) is None:
+            return OUTPUTS_SHARE * self._limit
+        spare = min(each.memory - peak for each, peak in zip(latest.plan.hardware, latest.plan.peak_memory, strict=True))
+        return min(OUTPUTS_SHARE * self._limit, spare + self._planned)
+
+    def fits_beside(self, executable: Executable | None, paused: Sequence[Executable]) -> bool:
+        """Whether paused steps can keep their activations while another runs. None is one that is not known yet.
+
+        A forward pass alone needs less than the backward pass that a paused step has room for.
+        """
+        if not paused:
+            return True
+        if executable is None or any(each.plan.host_steps for each in paused):
+            return False
+        plans = [each.plan for each in (*paused, executable) if each.staged.training]
+        weights: Counter[int] = Counter()
+        for record in self._session.weights.records():
+            for shard in record.shards:
+                weights.update(dict.fromkeys(shard.ranks, record.tensor.nbytes // len(record.shards)))
+        return len(plans) == 1 or all(
+            weights[rank] + sum(plan.peak_memory[rank] - weights[rank] for plan in plans) <= hardware.memory
+            for rank, hardware in enumerate(executable.plan.hardware)
+        )
