@@ -24,6 +24,7 @@ from pipecompile.compiler.options import (
 from pipecompile.compiler.precision import Precision
 from pipecompile.compiler.strategy import check_parameters
 from pipecompile.driver import agreement, launch
+from pipecompile.inplace.model import InPlaceModel
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.loading.deferring import defer_initialization
@@ -39,6 +40,7 @@ def compile(
     model: nn.Module,
     gpus: int,
     *,
+    inplace: bool = False,
     example_inputs: Any = None,
     loss_fn: Callable[[Any, Any], Tensor] | None = None,
     example_target: Any = None,
@@ -65,11 +67,13 @@ def compile(
     backend: str = "eager",
     timeout: float = 600,
 ) -> Pipeline:
-    """Compile a model, as it is, into a pipeline of `gpus` ranks. This starts no process and changes no tensor.
+    """Compile a model, as it is, into a pipeline of `gpus` ranks. This starts no process and changes no value.
 
     Args:
         model: Any module. Without `loss_fn`, its loss is its scalar output, or that output's `loss` field or key.
         gpus: The number of ranks.
+        inplace: Whether the model itself trains on the ranks: its calls run there, and its parameters and gradients are
+            the ranks' own. Then a training loop needs no other change. `close()` gives the model its values back.
         example_inputs: One whole batch: a tensor, a tuple of arguments or a mapping of keywords. The cuts are
             balanced for it. Without it they are chosen at the first call.
         loss_fn: `loss_fn(output, target)`, fed by `step(..., target=y)`.
@@ -112,6 +116,8 @@ def compile(
         raise TypeError(f"loss_fn must be a function or a module, such as nn.MSELoss(), not {loss_fn!r}")
     if example_target is not None and (loss_fn is None or example_inputs is None):
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
+    if not isinstance(inplace, bool):
+        raise TypeError(f"inplace must be True or False, not {inplace!r}")
     options = planning_options(
         gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload, replicas
     )
@@ -119,11 +125,13 @@ def compile(
     options = with_call_options(options, model, autocast, batch_axes, backend)
     options = with_coupled_losses(options, coupled_losses)
     options = with_split_layers(options, model, split_layers)
-    options = replace(options, precision=Precision.of(master_weights, grad_dtype))
+    options = replace(options, precision=Precision.of(master_weights, grad_dtype), inplace=inplace)
     if options.plan is not None:
         check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)
     kind = launch.device_type(device, options.gpus)
+    for earlier in InPlaceModel.of(model):  # as when a notebook's cell runs again
+        earlier.end()
     cluster = launch.open_cluster(options, kind)
     cluster.agree(lambda: agreement.of_model(model, loss_fn, weights))
     options = replace(options, nodes=tuple(cluster.gather(launch.node())))

@@ -123,7 +123,10 @@ class Inspectable:
         if not isinstance(weights, bool | None):
             raise TypeError(f"weights must be True, False or None, not {weights!r}")
         path, executable = checked_path(folder, "folder"), self._inspected()
-        model, batch = self._model_and_loss.model, replace(self._traced_batch(unlabelled=True), outputs=(), request=None)
+        model, batch = (
+            self._model_and_loss.model,
+            replace(self._traced_batch(unlabelled=True), outputs=(), request=None),
+        )
         on_cpu = replace(self._model_and_loss, device=torch.device("cpu"), rewrites_attention=False)
         traced = partial(eval_trace, model, batch, partial(self._compiler.capture, on_cpu, False))
         if weights is None:

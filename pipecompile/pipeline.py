@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
@@ -18,6 +18,7 @@ from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.checkpoint import export, resuming, saving
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
+from pipecompile.driver import agreement
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.data_shards import joined
 from pipecompile.driver.optimizer import PipelineOptimizer, own_optimizers
@@ -25,11 +26,12 @@ from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.export.weight_values import come_from_files
+from pipecompile.inplace.model import InPlaceModel
 from pipecompile.inspectable import Inspectable
 from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
+from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.runtime.deferred import DeferredTensor
-from pipecompile.runtime.transport import as_bytes
 from pipecompile.utils.files import PathLike
 from pipecompile.utils.quantities import parse_bytes
 
@@ -44,7 +46,8 @@ class StepResult:
 class Pipeline(Inspectable):
     """A model cut into stages, with the ranks that run them. Make one with `pipecompile.compile`.
 
-    The weights that train live on the ranks; the model keeps its own until you copy `state_dict()` back.
+    The weights that train live on the ranks; the model keeps its own until you copy `state_dict()` back. With `inplace`
+    it has none of its own.
     """
 
     def __init__(
@@ -63,7 +66,11 @@ class Pipeline(Inspectable):
         super().__init__(model_and_loss, options, session, compiler, come_from_files(deferred_tensors))
         self._check_devices = check_devices
         self._warned_of_old_gradients = False
-        self._session.model_guard.arm()
+        self._in_place: InPlaceModel | None = None
+        if options.inplace:
+            session.optimizer_guard.close()
+            session.keeper = self._in_place = InPlaceModel(session, compiler, options, check_devices)
+        session.keeper.after_change()
 
     # Running
 
@@ -100,7 +107,7 @@ class Pipeline(Inspectable):
                 "step() adds gradients, and grad mode is off; for a loss without them call pipe(...)"
             )
         batch = replace(self._training_batch(tuple(args), dict(kwargs or {})), outputs=names)
-        if self._session.gradients.any_applied and not self._warned_of_old_gradients:
+        if self._session.gradients.any_applied and not (self._warned_of_old_gradients or self._in_place):
             self._warned_of_old_gradients = True
             warn(
                 "this step adds to gradients that the optimizer has already applied. Clear them with "
@@ -142,9 +149,10 @@ class Pipeline(Inspectable):
 
     def _run(self, batch: Batch, training: bool, scale: float = 1.0) -> Any:
         executable = self._executable(batch, training)
-        with self._compiler.side_effects(executable, batch):
-            result = self._session.runner.run(executable, batch, scale)
-        self._session.model_guard.arm()
+        with uninterrupted():
+            with self._compiler.side_effects(executable.staged.trace, batch):
+                result = self._session.runner.run(executable, batch, scale)
+            self._session.keeper.after_change()
         return result
 
     def _executable(self, batch: Batch, training: bool) -> Executable:
@@ -153,7 +161,7 @@ class Pipeline(Inspectable):
         self._check_devices()
         if meta_inputs := [name for name, tensor in batch.tensors.items() if tensor.is_meta]:
             raise ValueError(f"input {meta_inputs[0]!r} is on the meta device and has no values; pass a real batch")
-        session.commands.agree(lambda: {"call": "step" if training else "forward", **_describe(batch)})
+        session.commands.agree(lambda: {"call": "step" if training else "forward", **agreement.of_batch(batch)})
         session.begin()
         return self._compiler.compile_call(batch, training)
 
@@ -189,6 +197,9 @@ class Pipeline(Inspectable):
             raise TypeError(f"pass an optimizer, as in torch.optim.AdamW(model.parameters()), not {optimizer!r}")
         if isinstance(optimizer, PipelineOptimizer):
             raise ValueError("this optimizer already belongs to a pipeline; pass a new torch.optim optimizer")
+        if self._in_place:
+            self._in_place.optimizers.adopt(optimizer)
+            return optimizer
         wrapped = PipelineOptimizer(optimizer, self._session)
         self._session.optimizer_guard.originals.add(optimizer)
         return wrapped
@@ -202,7 +213,10 @@ class Pipeline(Inspectable):
             )
         if not float(max_norm) >= 0 or not float(norm_type) > 0:
             raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}")
-        return self._session.gradients.clip(float(max_norm), float(norm_type))
+        if self._in_place:
+            return clip_grad_norm_(self._session.model.parameters(), float(max_norm), float(norm_type))
+        with uninterrupted():
+            return self._session.gradients.clip(float(max_norm), float(norm_type))
 
     @property
     def loss_scale(self) -> float:
@@ -212,7 +226,10 @@ class Pipeline(Inspectable):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear every parameter's gradient."""
         self._session.check_open()
-        self._session.gradients.zero(set_to_none)
+        if self._in_place:
+            self._session.model.zero_grad(set_to_none)
+        else:
+            self._session.gradients.zero(set_to_none)
 
     def gradients(self) -> dict[str, Tensor]:
         """The gradients on the CPU, under the names of `model.named_parameters()`. One without is left out."""
@@ -224,11 +241,12 @@ class Pipeline(Inspectable):
         self._session.begin(insist=False)
         return read_state_dict(self._session)
 
+    @uninterrupted()
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Set the ranks' weights, as `model.load_state_dict` would the model's. The model is not changed."""
         self._session.begin(insist=False)
         result = write_state_dict(self._session, state_dict, strict)
-        self._session.model_guard.arm()
+        self._session.keeper.after_change()
         return result
 
     def copy_to_model(self) -> None:
@@ -237,10 +255,12 @@ class Pipeline(Inspectable):
         Unlike a state dict, this includes the buffers that are not saved, so a meta model can be called afterwards.
         """
         self._session.begin(insist=False)
-        copy_to_model(self._session)
+        if not self._in_place:
+            copy_to_model(self._session)
 
     # Checkpoints
 
+    @uninterrupted()
     def save(self, path: PathLike, opt: Optimizer | Sequence[Optimizer] | None = None, extra: Any = None) -> None:
         """Write a checkpoint to a folder, whole or not at all. Gradients are not saved, so save after `opt.step()`.
 
@@ -248,21 +268,30 @@ class Pipeline(Inspectable):
             opt: What `optimizer()` returned, or a list of those.
             extra: What `load` will return: tensors, arrays, numbers and strings, in any containers.
         """
-        saving.save(self._with_ranks(), path, own_optimizers(opt, self._session), extra)
+        saving.save(self._with_ranks(), path, self._own_optimizers(opt), extra)
 
+    @uninterrupted()
     def load(self, path: PathLike, opt: Optimizer | Sequence[Optimizer] | None = None) -> Any:
         """Resume from a checkpoint of any plan and number of ranks, and return its `extra`. Gradients are cleared.
 
         One that is damaged or does not fit raises CheckpointError, and nothing changes.
         """
-        extra = resuming.load(self._with_ranks(), self._options.gpus, path, own_optimizers(opt, self._session))
-        self._session.model_guard.arm()
+        extra = resuming.load(self._with_ranks(), self._options.gpus, path, self._own_optimizers(opt))
+        if self._in_place:
+            self._in_place.optimizers.show_loaded(_listed(opt))
+        self._session.keeper.after_change()
         return extra
 
     def export_safetensors(self, folder: PathLike, max_shard_size: float | str = "2GB") -> None:
         """Write the weights for `from_pretrained` and `weights=`. Each rank writes its own, a shard at a time."""
         size = parse_bytes(max_shard_size, "max_shard_size")
         export.export_safetensors(self._with_ranks(), self._options.gpus, folder, size)
+
+    def _own_optimizers(self, opt: Any) -> list[PipelineOptimizer]:
+        given = _listed(opt)
+        if self._in_place:
+            given = [self._in_place.optimizers.for_checkpoint(each) for each in given]
+        return own_optimizers(given, self._session)
 
     def _with_ranks(self) -> Session:
         self._session.begin(insist=False)
@@ -272,7 +301,10 @@ class Pipeline(Inspectable):
     # Ending
 
     def close(self) -> None:
-        """End the workers. Their weights go with them, so take `state_dict()` first. Inspection still works."""
+        """End the workers. Inspection still works.
+
+        A model in place gets its values back. Otherwise they go with the workers, so take `state_dict()` first.
+        """
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -285,10 +317,5 @@ class Pipeline(Inspectable):
         return f"Pipeline({type(self._model_and_loss.model).__name__}, gpus={self._options.gpus})"
 
 
-def _describe(batch: Batch) -> dict[str, object]:
-    """Under torchrun one rank reads the tokens and another the labels, so batches that differ would go unnoticed."""
-    facts: dict[str, object] = {f"shape of {name}": list(tensor.shape) for name, tensor in batch.tensors.items()}
-    for name, tensor in batch.tensors.items():
-        facts[f"dtype of {name}"] = tensor.dtype
-        facts[f"checksum of {name}"] = zlib.crc32(as_bytes(tensor.cpu().contiguous()).numpy().data)
-    return facts
+def _listed(opt: Any) -> list[Any]:
+    return [] if opt is None else list(opt) if isinstance(opt, (list, tuple)) else [opt]

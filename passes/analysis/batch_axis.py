@@ -22,7 +22,6 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
 from pipecompile.ir.graph import (
     OUTPUT_GRADIENT,
-    is_seed,
     CrossSample,
     Joint,
     Merge,
@@ -33,6 +32,7 @@ from pipecompile.ir.graph import (
     ctx_op,
     info,
     is_eager,
+    is_seed,
     operands,
     result_types,
     tensor_type,
@@ -147,7 +147,9 @@ class BatchPlacements:
             if BATCH_AXIS.dims(tensor_type(node)) != ([] if dim is None else [dim]):
                 raise CrossSampleError(f"the shape of {ctx_key(node)} follows the number of rows")
             if dim is not None and is_seed(node) and self.of[output := self._seeded[ctx_key(node)]] != Shard(dim):
-                raise CrossSampleError(f"{_description(output, self._joint)} gives an output with its rows out of order")
+                raise CrossSampleError(
+                    f"{_description(output, self._joint)} gives an output with its rows out of order"
+                )
             return REPLICATE if dim is None else Shard(dim)
         placement = self.of[operands(node)[0]]
         if ctx_op(node) is Op.UPDATE:

@@ -62,7 +62,12 @@ def lower(
 
 
 def _instructions(
-    rank: int, plan: Plan, stages: Sequence[StageGraphs], messages: Sequence[_Message], late: Mapping[int, int], between_passes: Sequence[Instruction]
+    rank: int,
+    plan: Plan,
+    stages: Sequence[StageGraphs],
+    messages: Sequence[_Message],
+    late: Mapping[int, int],
+    between_passes: Sequence[Instruction],
 ) -> Iterator[Instruction]:
     # What to do when the walk along the timeline passes each event.
     before: dict[int, list[Transfer]] = defaultdict(list)

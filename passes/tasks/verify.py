@@ -69,6 +69,8 @@ def _check_data_flow(
 
     done: set[Instruction] = set()
     for step in program:
+        if isinstance(step, Pause) and step.action == "differentiate":  # work on the whole batch may now run again
+            done = {each for each in done if each.microbatch is not None}
         if step in done:
             raise PlanError(f"rank {rank} would run {step} twice")
         if missing := [needed for needed in prerequisites(step) if needed not in done]:

@@ -136,7 +136,8 @@ def check_tensors(model: nn.Module, batch: Batch, training: bool) -> None:
         if nn.parameter.is_lazy(tensor):
             raise CaptureError(f"{name} has no shape yet. Run the model once, so that its lazy modules initialize.")
         check_weight(model, name, tensor)
-        if not (type(tensor) in (Tensor, nn.Parameter, nn.Buffer) or is_4bit(tensor)) or tensor.layout != torch.strided:
+        is_known = type(tensor) in (Tensor, nn.Parameter, nn.Buffer) or isinstance(tensor, RemoteTensor)
+        if not (is_known or is_4bit(tensor)) or tensor.layout != torch.strided:
             raise CaptureError(f"{name} is a {type(tensor).__name__}, {tensor.layout}. Use plain dense tensors.")
         if training and tracing.has_accumulation_hooks(tensor):
             raise CaptureError(f"{name} has a post-accumulate-grad hook, which the ranks would not run. Remove it.")

@@ -21,7 +21,7 @@ from torch.fx.node import map_arg
 from pipecompile.capture.answers import AnswerCache
 from pipecompile.capture.answers import Reader as Reader
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import is_seed, ancestors, body, ctx_key, ctx_op, is_drawn, is_eager, operands
+from pipecompile.ir.graph import ancestors, body, ctx_key, ctx_op, is_drawn, is_eager, is_seed, operands
 from pipecompile.ir.interpreter import copied, interpret
 from pipecompile.ir.operators import is_random, op_name
 from pipecompile.ir.sizes import Sizes

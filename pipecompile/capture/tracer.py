@@ -357,7 +357,7 @@ class Tracer:
 
     def _record_outputs(self, result: Any) -> None:
         self.outputs, leaves = take_apart(result)
-        wanted = self._batch.request and self._batch.request.results
+        wanted = self._batch.request.results if self._batch.request else None
         for index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 self.output_sizes[index] = leaf

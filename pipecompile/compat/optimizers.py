@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from torch.optim import Optimizer
@@ -24,5 +25,14 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     return {name: value for name, value in vars(optimizer).items() if name not in foreign}
 
 
+def copy_of(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> Optimizer:
+    """One of the same class with other groups and another state, and without hooks. Its constructor is not run."""
+    made = object.__new__(type(optimizer))
+    Optimizer.__init__(made, [{"params": []}], optimizer.defaults)
+    vars(made).update(own_attributes(optimizer), param_groups=groups, state=state)
+    return made
+
+
+@cache
 def _base_attributes() -> list[str]:
     return list(vars(Optimizer([{"params": []}], {})))

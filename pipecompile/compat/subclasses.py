@@ -11,6 +11,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_leaves as leaves_of
+
+__all__ = ["leaves_of"]
 
 _DATA, _GRAD = (vars(torch._C.TensorBase)[name] for name in ("data", "grad"))
 _CALL = "_compiled_call_impl"
@@ -27,7 +30,7 @@ class RemoteTensor(Tensor):
     def like(cls, layout: Tensor, device: torch.device) -> Self:
         """With the dtype, the shape and the strides of `layout`."""
         with torch.inference_mode(False):
-            return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+            return Tensor._make_wrapper_subclass(
                 cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
             )
 
@@ -45,6 +48,27 @@ class RemoteTensor(Tensor):
     def local(self) -> Tensor | None:
         """The tensor in this process that has the elements, if there is one."""
         return None
+
+    def take_memory(self) -> None:
+        """Get real memory through `set_layout`, which a plain tensor is about to share."""
+        raise NotImplementedError
+
+
+def _before_assigning_data(tensor: Tensor, data: Tensor) -> bool:
+    """`tensor.data = data` copies a pointer to the memory, and this check is the only operator that it calls."""
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.PythonTLSSnapshot)):
+        is_compatible = torch._has_compatible_shallow_copy_type(tensor, data)
+    if isinstance(data, RemoteTensor) and not isinstance(tensor, RemoteTensor):
+        data.take_memory()
+    return is_compatible
+
+
+@cache
+def guard_data_assignment() -> torch.library.Library:
+    """From now on. Only calls with a tensor of a subclass, or under a mode, have this dispatch key."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", _before_assigning_data, "PythonTLSSnapshot")
+    return library
 
 
 def local_tensor(tensor: Tensor) -> Tensor | None:
@@ -75,16 +99,12 @@ def take_place_of(tensor: Tensor, other: Tensor) -> None:
         tensor._post_accumulate_grad_hooks = accumulation_hooks
 
 
-def users_attributes(tensor: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if name != "_is_param"}
-
-
 def plain_data(tensor: Tensor) -> Tensor:
     """`tensor.data`, whatever a subclass has made of that property."""
     return _DATA.__get__(tensor)
 
 
-def set_layout(tensor: RemoteTensor, like: RemoteTensor) -> None:
+def set_layout(tensor: RemoteTensor, like: Tensor) -> None:
     _DATA.__set__(tensor, like)
 
 
@@ -133,7 +153,7 @@ def call_eagerly(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def will_get_gradient(accumulator: Any) -> bool:
     """Whether the running backward pass is to give this leaf a gradient. With `inputs=`, only some get one."""
     try:
-        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(accumulator)
     except RuntimeError:  # only for a leaf that `torch.autograd.grad` was asked for
         return True
 
@@ -159,5 +179,3 @@ def _default_keys() -> tuple[Any, Any]:
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(keys).result()
-
-

@@ -54,6 +54,7 @@ class Options:
     coupled_losses: CoupledLosses = "exact"
     precision: Precision = field(default_factory=Precision)
     replicas: int = 1
+    inplace: bool = False
     nodes: tuple[str, ...] = ()
     """The machine of each process that runs the script."""
 

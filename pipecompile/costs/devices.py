@@ -48,9 +48,12 @@ NOMINAL = {
 
 def this_machine(device: torch.device, ranks: int) -> Hardware:
     """The nominal figures, with this machine's memory. CPU ranks share that."""
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local_ranks
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory(ranks)
     return replace(NOMINAL[device.type], memory=int(USABLE_SHARE * memory))
+
+
+def host_memory(processes: int = 1) -> int:
+    """One process's part of it. Under torchrun, that says how many there are."""
+    return (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", processes))
+    )

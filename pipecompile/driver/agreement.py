@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
 from torch import Tensor, nn
 
+from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.ir.plan import Plan
 from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
+from pipecompile.runtime.transport import as_bytes
 
 COMPILING = "compiling anew, as after a change to the model or to what it reads"
 _OPTION_NAMES = {"stages_per_rank": "stages_per_gpu"}
@@ -34,6 +37,15 @@ def of_model(model: nn.Module, loss_fn: object, weights: object) -> dict[str, ob
         for name, tensor in named(remove_duplicate=False):
             twin = first.setdefault(id(tensor), name)
             facts[f"{kind} {name}"] = _tensor_type(tensor) if twin == name else f"tied to {twin}"
+    return facts
+
+
+def of_batch(batch: Batch) -> dict[str, object]:
+    """One rank reads the tokens and another the labels, so batches that differ would go unnoticed."""
+    facts: dict[str, object] = {f"shape of {name}": list(tensor.shape) for name, tensor in batch.tensors.items()}
+    for name, tensor in batch.tensors.items():
+        facts[f"dtype of {name}"] = tensor.dtype
+        facts[f"checksum of {name}"] = zlib.crc32(as_bytes(tensor.cpu().contiguous()).numpy().data)
     return facts
 
 

@@ -72,6 +72,7 @@ class CommandQueue:
 
     def read(self, command: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, T]:
         """It does not see what has been deferred, since one process alone cannot have that run."""
+        self._cluster.linger()  # the other processes may read later than this one
         return self._cluster.read(command, arguments)
 
     def agree(self, facts: Facts) -> None:

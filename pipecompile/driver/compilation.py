@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -64,7 +64,9 @@ class SessionCompiler:
     def outline(self, batch: Batch) -> Trace:
         """For a call of a model in place: the trace of its forward pass, which shows what it will return."""
         read = partial(self.read, batch)
-        return self._following_state(batch, False, lambda: self._compiler.trace(batch, False, read).trace, lambda it: it)
+        return self._following_state(
+            batch, False, lambda: self._compiler.trace(batch, False, read).trace, lambda it: it
+        )
 
     def compile_request(self, batch: Batch, surroundings: AbstractContextManager[None]) -> Executable:
         """For such a call, once it is known what has to run. `surroundings` puts all back as the outline found it."""

@@ -23,7 +23,7 @@ from pipecompile.ir.graph import Coupled, Exchanged
 from pipecompile.ir.sizes import concrete, size_symbol
 from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.context import Handed
-from pipecompile.runtime.executor import StepSizes, sizes_for
+from pipecompile.runtime.executor import sizes_for
 from pipecompile.runtime.rank import Rank, StepOutputs
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Literal
 
@@ -20,14 +20,16 @@ from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
 from pipecompile.runtime.exchange import in_rounds
-from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.operations import add_gradients
+from pipecompile.runtime.rank import Rank
 
 
 class Gradients:
     def __init__(self, weights: Weights, commands: CommandQueue, precision: Precision) -> None:
         self._weights, self._commands, self._precision = weights, commands, precision
         self.loss_scale = LossScale()
+        self.additions = 0
+        """How often anything has been added to them."""
         self._factor = 1.0
         """By how much the gradients on the ranks are scaled. That is undone when they are first read."""
         self._is_finite: bool | Literal["unchecked"] = True
@@ -57,6 +59,7 @@ class Gradients:
         return self._factor
 
     def added_by(self, executable: Executable, skipped: frozenset[str]) -> None:
+        self.additions += executable.staged.training
         for key, positions in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
             if key not in skipped:
                 self._weights.shards[key].gradient_ranks.update(executable.replicas.ranks(positions, working=True))
@@ -95,9 +98,10 @@ class Gradients:
 
     def add(self, terms: Mapping[TensorRecord, Tensor]) -> None:
         """Add to the gradients of tensors that are placed."""
+        self.additions += 1
         self._rescale(1.0)
         for chunk in rank_copies.chunks(terms):
-            agreed = self._commands.from_first(partial(list, map(terms.__getitem__, chunk)))
+            agreed: list[Tensor] = self._commands.from_first(partial(list, map(terms.__getitem__, chunk)))
             parts: dict[int, dict[str, Tensor]] = defaultdict(dict)
             dtypes = {}
             for record, term in zip(chunk, agreed, strict=True):
@@ -109,9 +113,10 @@ class Gradients:
                 shard.gradient_ranks.add(shard.owner)
                 shard.gradient_peak = None
 
-    @property
-    def is_scaled(self) -> bool:
-        return self._factor != 1
+    def are_reduced(self, records: Iterable[TensorRecord]) -> bool:
+        """Whether their owners have them as the user should see them."""
+        shards = (shard for record in records for shard in record.shards)
+        return self._factor == 1 and all(shard.gradient_ranks == {shard.owner} for shard in shards)
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
         """By the formula of `torch.nn.utils.clip_grad_norm_`. The scaling waits for the ranks' next command."""

@@ -30,7 +30,10 @@ class StaleModelGuard(Unwatched):
         self._quiet = False
         self._closed = False
 
-    def arm(self) -> None:
+    def before_use(self, insist: bool) -> None:
+        self._weights.follow_model(insist)
+
+    def after_change(self) -> None:
         if not self._handles and self._weights.model_is_stale():
             self._handles = [
                 self._model.register_forward_pre_hook(self),

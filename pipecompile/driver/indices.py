@@ -13,7 +13,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
 from pipecompile.errors import RankError
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import is_seed, ancestors, body, ctx_key, ctx_op, info, result_types, tensor_type
+from pipecompile.ir.graph import ancestors, body, ctx_key, ctx_op, info, is_seed, result_types, tensor_type
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import arguments, op_name, weight_free
 from pipecompile.ir.sizes import concrete

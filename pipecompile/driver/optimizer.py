@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,16 +16,16 @@ from torch.optim import Optimizer
 
 from pipecompile.compat.optimizers import has_scheduler, own_attributes
 from pipecompile.compiler.precision import Precision
-from pipecompile.launch import wire
-from pipecompile.driver.optimizer_state import OptimizerState
-from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.driver import agreement, rank_copies
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.optimizer_spec import spec_for
+from pipecompile.driver.optimizer_state import OptimizerState
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.session import Session
 from pipecompile.errors import PipeCompileError, RankError, add_to_message, warn
 from pipecompile.ir.shards import WeightShard
+from pipecompile.launch import wire
+from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.runtime.checkpoint_files import SavedTensor, value_of
 from pipecompile.runtime.checkpoints import optimizer_common
 from pipecompile.runtime.deferred import leaves
@@ -34,8 +35,6 @@ from pipecompile.runtime.rank import Rank
 
 MASTER_WEIGHT = "master_weight"
 """The entry of a parameter's state in which a state dict has its master weight."""
-MOST_NAMES = 5
-"""In a message."""
 T = TypeVar("T")
 
 
@@ -46,13 +45,15 @@ class PipelineOptimizer(Optimizer):
         self._session = session
         self._spec = replace(spec_for(original), master_weights=session.precision.master_weights)
         super().__init__(original.param_groups, original.defaults)
-        self._original = original
+        self.original = original
         """It also keeps the attributes that its class defines."""
         # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
-        self._show(OptimizerState({key: state for key, state in original.state.items() if not _has_meta_tensors(state)}))
+        self._show(
+            OptimizerState({key: state for key, state in original.state.items() if not _has_meta_tensors(state)})
+        )
         self._sent_attributes: dict[str, bytes] = {}
-        self._has_failed = False
-        """Whether the latest update has."""
+        self._done: tuple[int, frozenset[str]] = 0, frozenset()
+        """After an update has failed: `Gradients.additions`, and the keys of what has had those gradients applied."""
         self.key = session.new_optimizer_key(self)
         self._sent: list[dict[str, Any]] | None = None
         """Each group's settings as the ranks have them. None while the state is here and not there."""
@@ -63,13 +64,13 @@ class PipelineOptimizer(Optimizer):
         self._check_memory()
 
     def __getattr__(self, name: str) -> Any:
-        if "_original" in vars(self) and name in self._spec.attributes:
-            return getattr(self._original, name)
+        if "original" in vars(self) and name in self._spec.attributes:
+            return getattr(self.original, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_originals = "_original" in vars(self) and name not in vars(self) and name in self._spec.attributes
-        object.__setattr__(self._original if is_originals else self, name, value)
+        is_originals = "original" in vars(self) and name not in vars(self) and name in self._spec.attributes
+        object.__setattr__(self.original if is_originals else self, name, value)
 
     @property
     def kind(self) -> str:
@@ -270,7 +271,7 @@ class PipelineOptimizer(Optimizer):
         masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
         if self._spec.master_weights:
             session.weights.restore_masters({name: value_of(master) for name, master in masters.items()})
-        vars(self._original).update(copy.deepcopy(self._attributes))
+        vars(self.original).update(copy.deepcopy(self._attributes))
         self._sent_attributes = {}
         spec = replace(self._spec, attributes=self._changed_attributes(), state=common_state(self))
         settings = self._settings()
@@ -290,11 +291,11 @@ class PipelineOptimizer(Optimizer):
             self._show(OptimizerState(self.state))
         for key in (*(session.weights.in_model[name] for name in state), *spec.state):
             del self._state.here[key]
-        self._state.fetch = self._fetch_state
+        self._state.fetch = weakref.WeakMethod(self._fetch_state)
 
     def _changed_attributes(self) -> dict[str, Any]:
         """Those that the ranks do not have as they are here."""
-        before, attributes = self._sent_attributes, own_attributes(self._original) if self._spec.attributes else {}
+        before, attributes = self._sent_attributes, own_attributes(self.original) if self._spec.attributes else {}
         self._sent_attributes = {name: wire.dumps(value) for name, value in attributes.items()}
         return {name: wire.loads(data) for name, data in self._sent_attributes.items() if data != before.get(name)}
 
@@ -302,7 +303,7 @@ class PipelineOptimizer(Optimizer):
         """Show what an optimizer that we do not know has written to its own attributes and groups."""
         if self._sent is not None and not self._spec.is_elementwise:
             common = self.common()
-            vars(self._original).update(common.attributes)
+            vars(self.original).update(common.attributes)
             self._changed_attributes()
             for index, settings in common.settings.items():
                 self.param_groups[index].update(_changes(settings, self.param_groups[index]))
@@ -317,10 +318,12 @@ class PipelineOptimizer(Optimizer):
             changed = _changes(group, self._sent[index] if index < len(self._sent) else {})
             changes.append(changed)
             unchanged.append({key: value for key, value in group.items() if key not in changed})
-        groups, gathered = self._groups(changes), self._gathered()
+        additions, done = self._done
+        done = done if additions == self._session.gradients.additions else frozenset()
+        groups, gathered = self._groups(changes, done), self._gathered()
         broadcast = rank_copies.broadcast_from({shard: shard.owner for shard in shards})
 
-        rest = gathered, broadcast, self._changed_attributes(), self._has_failed
+        rest = gathered, broadcast, self._changed_attributes()
 
         self._state.forget()
         self._sent = unchanged  # a call that fails may or may not have delivered the rest
@@ -329,14 +332,13 @@ class PipelineOptimizer(Optimizer):
                 Rank.step_optimizer, lambda rank: (self.key, groups(rank), *rest), self._facts
             )
         except RankError as error:  # the other ranks have updated theirs
-            self._has_failed = True
             self._mark_trained(shards)
             with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
-                add_to_message(error, self._give_up(shards))
+                add_to_message(error, self._note_progress(shards, done))
                 if not self._spec.is_elementwise:
                     self._spread([shard for shard in self._shards() if shard.ranks and not shard.gradient_ranks])
             raise
-        self._sent, self._has_failed = settings, False
+        self._sent, self._done = settings, (0, frozenset())
         self._mark_trained(shards)
         if written := {key for reply in replies for key in reply}:
             others = [shard for shard in self._shards() if not shard.gradient_ranks]
@@ -346,18 +348,18 @@ class PipelineOptimizer(Optimizer):
         if self._spec.attributes:
             self.follow_ranks()
 
-    def _give_up(self, shards: Sequence[ShardRecord]) -> str:
-        """Drop the gradients that a failed update has used. Returns words for the state that it leaves."""
-        replies = self._session.commands.call(Rank.give_up_update, lambda rank: (self.key,))
-        updated, uncertain = ({key for reply in replies for key in reply[field]} for field in (0, 1))
-        used = [shard for shard in shards if {shard.key, shard.shard.name} & (updated | uncertain)]
-        self._session.weights.zero_gradients(used, set_to_none=True)
-        if not used:
-            return "No parameter was updated, and the gradients are as they were."
+    def _note_progress(self, shards: Sequence[ShardRecord], done: frozenset[str]) -> str:
+        """After a failed update. Returns words for the state that it leaves."""
+        replies = self._session.commands.call(Rank.optimizer_progress, lambda rank: (self.key,))
+        updated = done.union(*(reply.updated for reply in replies))
+        uncertain = sorted(key for reply in replies for key in reply.uncertain)
+        self._done = self._session.gradients.additions, updated.union(uncertain)
+        if not updated and not uncertain:
+            return "No parameter was updated."
         text = f"{len(updated)} of {len(shards)} parameters were updated"
         if uncertain:
-            text += f", and {len(uncertain)} perhaps in part: {', '.join(sorted(uncertain)[:MOST_NAMES])}"
-        return f"{text}. Their gradients have been cleared, so another step() updates only the rest."
+            text += f", and {len(uncertain)} perhaps in part, such as {uncertain[0]}"
+        return f"{text}. Another step() on the same gradients updates only the rest."
 
     def _spread(self, shards: Sequence[ShardRecord]) -> None:
         """Broadcast shards that an optimizer has changed although they have no gradient, as in a moving average."""
@@ -369,20 +371,22 @@ class PipelineOptimizer(Optimizer):
     def _mark_trained(self, shards: Sequence[ShardRecord]) -> None:
         for shard in shards:
             self._session.weights[shard.shard.name].mark_trained()
-        self._session.model_guard.arm()
+        self._session.keeper.after_change()
 
     def _settings(self) -> list[dict[str, Any]]:
         return copy.deepcopy([settings_of(group) for group in self.param_groups])
 
-    def _groups(self, settings: list[dict[str, Any]]) -> Callable[[int], list[Group]]:
-        """For a rank: each group's parameters that it owns, with these settings."""
+    def _groups(self, settings: list[dict[str, Any]], done: Container[str] = ()) -> Callable[[int], list[Group]]:
+        """For a rank: each group's parameters that it owns and that are not `done`, with these settings."""
         settings = copy.deepcopy(settings)  # under torchrun nothing else copies them, and an optimizer may write there
         owners = []
         for names in self.names():
             owners.append([pair for record in self._session.weights.records(names) for pair in self._owners(record)])
 
         def of_rank(rank: int) -> list[Group]:
-            keys = [[shard.key for shard, owner in group if owner == rank] for group in owners]
+            keys = [
+                [shard.key for shard, owner in group if owner == rank and shard.key not in done] for group in owners
+            ]
             return [Group(*fields) for fields in zip(keys, settings, strict=True)]
 
         return of_rank
@@ -420,11 +424,8 @@ def undo_rounding(optimizer: Optimizer, loaded: Mapping[str, Any], precision: Pr
                 optimizer.state[parameter] = loaded["state"][index]
 
 
-def own_optimizers(given: Any, session: Session) -> list[PipelineOptimizer]:
+def own_optimizers(optimizers: list[Any], session: Session) -> list[PipelineOptimizer]:
     """Check the `opt` of `save` and `load`."""
-    if given is None:
-        return []
-    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
     for optimizer in optimizers:
         kind = type(optimizer).__name__
         if not isinstance(optimizer, Optimizer):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pipecompile.errors import PipeCompileError
 from pipecompile.launch import wire
 
 Entries = Mapping[Any, Any]
@@ -18,7 +20,7 @@ class OptimizerState(UserDict[Any, Any]):
     def __init__(self, entries: Entries) -> None:
         self.here: defaultdict[Any, Any] = defaultdict(dict, entries)
         """The entries in this process. Using these fetches nothing."""
-        self.fetch: Callable[[], Entries] | None = None
+        self.fetch: weakref.WeakMethod[Callable[[], Entries]] | None = None
         """Set while the ranks have entries. A parameter that has none there yet gets an empty one."""
         self._checksums: dict[Any, int] | None = None
         """Of what has been fetched."""
@@ -26,7 +28,11 @@ class OptimizerState(UserDict[Any, Any]):
     @property
     def data(self) -> dict[Any, Any]:  # type: ignore[override]
         if self.fetch is not None and self._checksums is None:
-            fetched = self.fetch()
+            if (fetch := self.fetch()) is None:
+                raise PipeCompileError(
+                    "this state has gone with its optimizer; keep the optimizer, or its state_dict()"
+                )
+            fetched = fetch()
             self.here.update({key: entry for key, entry in fetched.items() if not _is_empty(entry)})
             self._checksums = {key: _checksum(entry) for key, entry in fetched.items()}
         return self.here

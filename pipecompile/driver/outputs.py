@@ -49,7 +49,9 @@ def joined_outputs(
     replies: Sequence[Mapping[OutputKey, list[Tensor]]], merges: Mapping[int, Merge], batch: Batch, depth: int
 ) -> dict[int, Any]:
     """Join the micro-batches' parts of each output, and then its shards if it has any."""
-    keys = {key: merges[key if isinstance(key, int) else OutputShard(*key).output] for reply in replies for key in reply}
+    keys = {
+        key: merges[key if isinstance(key, int) else OutputShard(*key).output] for reply in replies for key in reply
+    }
     merged = merged_values(replies, keys, batch, depth)
     values = {key: value for key, value in merged.items() if isinstance(key, int)}
     shards = sorted(OutputShard(*key) for key in merged if not isinstance(key, int))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,28 +18,25 @@ from pipecompile.capture.draws.prologue import keeping_generators
 from pipecompile.capture.trace import Trace
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver import agreement
+from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.connections import Connections
 from pipecompile.driver.coupled import CoupledStep
 from pipecompile.driver.eager_modules import EagerChecks
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
-from pipecompile.driver.outputs import merged_outputs
 from pipecompile.driver.precompile import Precompiler
 from pipecompile.driver.profiling import profile_of
+from pipecompile.driver.shares import share_of, step_sizes
+from pipecompile.driver.step import Step
 from pipecompile.driver.weights import Weights
-from pipecompile.errors import CaptureError, PipeCompileError, PipeCompileWarning, RankError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import Seeds
 from pipecompile.ir.graph import LOSS_GRADIENT
 from pipecompile.ir.profile import Profile
-from pipecompile.launch.cluster import Cluster
-from pipecompile.runtime.context import Handed, check_shared
-from pipecompile.runtime.executor import StepSizes
+from pipecompile.launch.interrupts import uninterrupted
+from pipecompile.runtime.context import Handed
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.rank import Rank, Retained, Share
-from pipecompile.driver.commands import CommandQueue
-from pipecompile.driver.step import Step
-from pipecompile.driver.shares import share_of, step_sizes
 
 MAX_LOADED = 32
 """Programs per rank. The oldest makes room for a new one."""
@@ -102,6 +98,7 @@ class Runner:
             scales_loss,
         )
 
+    @uninterrupted()
     def profile(self, executable: Executable, batch: Batch) -> Profile:
         trace = executable.staged.trace
         with keeping_generators():
@@ -154,6 +151,7 @@ class Runner:
         self._precompiler.prepare(executable, key, step_sizes(batch))
         return key
 
+    @uninterrupted()
     def _load(self, executable: Executable) -> int:
         programs = [replace(program, folder=self.code_folders[-1]) for program in executable.programs]
         self._cluster.agree(lambda: agreement.of_code(executable))

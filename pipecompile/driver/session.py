@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -18,9 +19,26 @@ from pipecompile.driver.runner import Runner
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError
 from pipecompile.launch.cluster import Arguments, Cluster
+from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.runtime.checkpoint_files import OpenFile
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.rank import Rank
+
+
+class ModelKeeper(Protocol):
+    """Minds how the model's own tensors relate to the ranks': they are a copy that goes stale, or they are handles."""
+
+    def before_use(self, insist: bool) -> None:
+        """Take over what the script has done to the model. Unless it may `insist`, a conflict does not raise."""
+
+    def after_change(self) -> None:
+        """The ranks have new values."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """For the pipeline's own use of the model."""
+
+    def close(self) -> None:
+        """The ranks are about to end."""
 
 
 class Session:
@@ -39,7 +57,7 @@ class Session:
         self.weights = Weights(model, self.commands, deferred_tensors)
         self.gradients = Gradients(self.weights, self.commands, precision)
         self.runner = Runner(self.weights, self.gradients, self.commands)
-        self.model_guard = StaleModelGuard(model, self.weights)
+        self.keeper: ModelKeeper = StaleModelGuard(model, self.weights)
         self.optimizer_guard = OptimizerGuard(model, self.gradients)
         self.open_files: list[OpenFile] = []
         """Of checkpoints that have been loaded and not yet read."""
@@ -48,19 +66,22 @@ class Session:
         self._finalizer = weakref.finalize(self, cluster.close)
 
     def close(self) -> None:
-        self._finalizer()
-        self.open_files = []
-        self.model_guard.close()
-        self.optimizer_guard.close()
+        try:
+            self.keeper.close()
+        finally:
+            self._finalizer()
+            self.open_files = []
+            self.optimizer_guard.close()
 
     def check_open(self) -> None:
         if not self._finalizer.alive:
             raise PipeCompileError("the pipeline is closed; compile a new one")
 
+    @uninterrupted()
     def begin(self, insist: bool = True) -> None:
         """Before any work that uses the weights."""
         self.check_open()
-        self.weights.follow_model(insist)
+        self.keeper.before_use(insist)
 
     @property
     def optimizers(self) -> list[Any]:

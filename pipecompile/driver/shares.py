@@ -11,7 +11,6 @@ from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import OUTPUT_GRADIENT
-from pipecompile.ir.replicas import entries_of
 from pipecompile.runtime.context import BatchRows
 from pipecompile.runtime.executor import StepSizes
 from pipecompile.runtime.rank import Share
@@ -24,7 +23,9 @@ def share_of(executable: Executable, program: int, batch: Batch, seeds: Mapping[
     return Share(program, inputs, step_sizes(batch), _rows(executable, batch, rank))
 
 
-def gradient_shares(executable: Executable, batch: Batch, seeds: Mapping[str, Tensor], rank: int) -> dict[str, BatchRows]:
+def gradient_shares(
+    executable: Executable, batch: Batch, seeds: Mapping[str, Tensor], rank: int
+) -> dict[str, BatchRows]:
     trace, by_row = executable.staged.trace, {}
     for index, output in trace.output_types.items():
         name = f"{OUTPUT_GRADIENT}{index}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +17,14 @@ from pipecompile.driver.coupled import CoupledStep
 from pipecompile.driver.eager_modules import EagerChecks
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.outputs import joined_outputs, merged_outputs
-from pipecompile.driver.shares import gradient_shares, share_of, step_sizes
+from pipecompile.driver.shares import gradient_shares, share_of
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import CaptureError, PipeCompileError, PipeCompileWarning, RankError, add_to_message
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import Seeds
 from pipecompile.ir.graph import LOSS_GRADIENT, OUTPUT_GRADIENT
 from pipecompile.ir.sizes import concrete, for_whole_batch
+from pipecompile.launch.interrupts import StepAbandoned, uninterrupted
 from pipecompile.runtime.context import check_shared
 from pipecompile.runtime.rank import Rank, Retained, StepOutputs
 
@@ -56,6 +57,7 @@ class Step:
             self.commands, self.executable, self.batch, self.number
         )
 
+    @uninterrupted()
     def run(
         self, seeds: Mapping[int, Tensor] | float, kept: Collection[int] = (), frozen: Collection[str] = ()
     ) -> Values:
@@ -75,6 +77,7 @@ class Step:
         self.gradients.added_by(self.executable, skipped)
         return self._unscaled(self._results(outcomes), factor)
 
+    @uninterrupted()
     def forward(self, kept: Collection[int] = (), goes_on: bool = True) -> Values:
         """Run until the outputs are known. Unless it `goes_on` at once, this is when eager modules are checked."""
         with self._undone_on_failure(touches_gradients=False):
@@ -87,6 +90,7 @@ class Step:
                 self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
         return self._results(outcomes)
 
+    @uninterrupted()
     def backward(self, seeds: Mapping[int, Tensor], frozen: Collection[str] = ()) -> Values:
         """Finish what `forward` began. Returns the inputs' gradients among the values."""
         factor, skipped = self.gradients.before_step(self.scales_loss), self._skipped(frozen)
@@ -176,7 +180,9 @@ class Step:
             if touches_gradients:
                 if self.gradients.exist:
                     add_to_message(error, _GRADIENTS_LOST)
+                    if isinstance(error, StepAbandoned):  # the KeyboardInterrupt takes over only its notes
+                        error.add_note(_GRADIENTS_LOST)
                 self.gradients.forget()
-            if isinstance(error, RankError):
+            if isinstance(error, RankError) and not isinstance(error, StepAbandoned):
                 self.eager_checks.explain(error, self.executable, self.batch.sizes, self.seeds)
             raise

@@ -305,6 +305,7 @@ class Weights:
         self._records = renamed(self._records, moved)
         if self.shards and moved:
             self._commands.defer(Rank.rename, keys)
+            self._commands.flush()  # a one-sided read would overtake it
         self._index_shards()
 
 

@@ -16,7 +16,6 @@ from pipecompile.errors import PipeCompileError
 from pipecompile.inplace.calls import Call, Calls
 from pipecompile.inplace.sources import Sources
 from pipecompile.inplace.stand_ins import plain
-from pipecompile.launch.interrupts import uninterrupted
 
 
 class History:
@@ -30,13 +29,17 @@ class History:
     def attach(self, call: Call, given: Batch, leaves: Values) -> Values:
         if not call.differentiable:
             return leaves
-        records = [each for each in self._sources.session.weights.records(call.outline.state) if each.tensor.requires_grad]
+        records = [
+            each for each in self._sources.session.weights.records(call.outline.state) if each.tensor.requires_grad
+        ]
         # Autograd would call a hook with None. Those of the other parameters run on the ranks.
         linked = [record for record in records if not tracing.gradient_hooks(record.tensor)]
         inputs = [given.tensors[name] for name in given.differentiable]
         anchor = torch.empty((), device="cpu", requires_grad=True)
         outputs = [leaves[index] for index in call.differentiable]
-        outputs = _Node.apply((self, call, records, linked, outputs), anchor, *inputs, *(each.tensor for each in linked))
+        outputs = _Node.apply(
+            (self, call, records, linked, outputs), anchor, *inputs, *(each.tensor for each in linked)
+        )
         return leaves | dict(zip(call.differentiable, outputs, strict=True))
 
     def backward(
@@ -56,7 +59,9 @@ class History:
             self._latest_with_hooks = subclasses.running_backward()
         self._sources.send_changes(with_weights=False)
         if wanted is None:
-            return self._calls.backward(call, seeds, [each.name for each in records if not each.tensor.requires_grad]), {}
+            return self._calls.backward(
+                call, seeds, [each.name for each in records if not each.tensor.requires_grad]
+            ), {}
 
         earlier = self._take_gradients(wanted)
         try:
@@ -98,7 +103,7 @@ class _Node(torch.autograd.Function):
         if not subclasses.will_get_gradient(anchor):
             leaves = zip(ctx.linked, others[len(names) :], strict=True)
             wanted = dict.fromkeys(record for record, leaf in leaves if subclasses.will_get_gradient(leaf))
-        with subclasses.as_at_top_level(), uninterrupted():
+        with subclasses.as_at_top_level():
             inputs, weights = ctx.history.backward(call, seeds, ctx.records, wanted)
         inputs = {name: gradient.to(call.batch.tensors[name].device) for name, gradient in inputs.items()}
         weights = {record: gradient.to(record.tensor.device) for record, gradient in weights.items()}

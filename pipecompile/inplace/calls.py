@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -39,7 +39,6 @@ from pipecompile.inplace.room import Room
 from pipecompile.inplace.stand_ins import plain
 from pipecompile.inplace.surroundings import Surroundings
 from pipecompile.ir.sizes import concrete, for_whole_batch
-from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.runtime.rank import Retained
 
 LARGE_OUTPUT = 2**20
@@ -211,7 +210,8 @@ class Calls:
             if call.first is not None:
                 call.habit.late_reads.add(index)
             self._check_unchanged(
-                call, "this output, which was too large to keep, cannot be computed. Read it before the optimizer's step"
+                call,
+                "this output, which was too large to keep, cannot be computed. Read it before the optimizer's step",
             )
             self._forward(call, (index,))
         if index not in call.kept:
@@ -274,27 +274,26 @@ class Calls:
         session, is_first = self._session, call.first is None
         session.check_open()
         weights = session.weights
-        with uninterrupted():
-            updated = weights.read(sorted(call.outline.effects.updated_buffers) if is_first else ())
-            present = weights.read(call.buffers)
-            writes = {name: weights[name].writes for name in present}
-            if is_first and call is self._updating:
-                self._updating = None
-            try:
-                weights.assign(call.buffers)
-                yield
-            except BaseException as error:
-                if call.first is None:
-                    call.failure = f"{type(error).__name__}: {error}".partition("\n\n")[0]
-                raise
-            finally:
-                with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
-                    weights.assign(present)
-                for name, count in writes.items():
-                    weights[name].writes = count
-            for other in self._live.values():
-                other.buffers = {name: updated[name] for name in updated if name in other.writes} | other.buffers
-            self._after_run()
+        updated = weights.read(sorted(call.outline.effects.updated_buffers) if is_first else ())
+        present = weights.read(call.buffers)
+        writes = {name: weights[name].writes for name in present}
+        if is_first and call is self._updating:
+            self._updating = None
+        try:
+            weights.assign(call.buffers)
+            yield
+        except BaseException as error:
+            if call.first is None:
+                call.failure = f"{type(error).__name__}: {error}".partition("\n\n")[0]
+            raise
+        finally:
+            with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
+                weights.assign(present)
+            for name, count in writes.items():
+                weights[name].writes = count
+        for other in self._live.values():
+            other.buffers = {name: updated[name] for name in updated if name in other.writes} | other.buffers
+        self._after_run()
 
     def _agree(self, call: Call, needed: tuple[int, ...], seeds: tuple[int, ...], is_backward: bool) -> _Wishes:
         """Under torchrun one process may print a loss while the others go on to its backward pass."""
@@ -354,7 +353,7 @@ class Calls:
             types = {index: output for index, output in outline.output_types.items() if output.requires_grad}
             if seeds := tuple([index for index in types if not types[index].shape] or types)[:1]:
                 request = Request(True, seeds, seeds, awaits_gradients=bool(types[seeds[0]].shape))
-                self._compiler.compile_request(replace(batch, request=request), suppress())
+                self._compiler.compile_request(replace(batch, request=request), nullcontext())
 
 
 @dataclass(frozen=True)

@@ -46,18 +46,12 @@ class Handle(StandIn):
                 f"{operator.overloadpacket.__name__}() cannot change the shape or the memory of a model in place. "
                 "Assign the new tensor to the parameter's .data."
             )
-        handles: dict[View, Handle] = {}
-
-        def as_view(argument: Any) -> Any:
-            if isinstance(argument, (list, tuple)):
-                return list(map(as_view, argument))
-            if isinstance(argument, Handle):
-                handles[argument.view_of] = argument
-                return argument.view_of
-            return argument
-
-        result = operators.run(operator, tuple(map(as_view, args)), {key: as_view(kwargs[key]) for key in kwargs})
-        return result if isinstance(result, list) else dispatcher.tree_map_only(View, handles.__getitem__, result)
+        views = tuple(map(_as_view, args)), {name: _as_view(value) for name, value in kwargs.items()}
+        result = operators.run(operator, *views)
+        if not dispatcher.is_mutable(operator) or result is None:
+            return result
+        handles = {each.view_of: each for each in subclasses.leaves_of((args, kwargs)) if isinstance(each, Handle)}
+        return dispatcher.tree_map_only(View, handles.__getitem__, result)
 
     def local(self) -> Tensor | None:
         source = self.view_of.source
@@ -97,16 +91,11 @@ class Handle(StandIn):
     @data.setter
     def data(self, value: Tensor) -> None:
         """As in eager, earlier views keep the old value."""
-        if isinstance(value, Handle) and value.view_of.source is self.view_of.source and value.view_of.is_whole:
-            if self.view_of.is_whole:
-                return
         sources, record = self.view_of.source.sources, self.view_of.source.record
-        if isinstance(value, Handle) and value.view_of.source.released is None and self.record:
-            if value.view_of.source is not self.view_of.source and not value.view_of.source.is_gradient:
-                raise PipeCompileError(
-                    f"{record.name} cannot share memory with {value.view_of.source.record.name}. Assign a clone(), or "
-                    "tie the two by using one Parameter in both places."
-                )
+        if isinstance(value, Handle):
+            if value.view_of.source is self.view_of.source and value.view_of.is_whole and self.view_of.is_whole:
+                return
+            _check_not_shared(self, value.view_of.source)
         value, owner = plain(value), record.tensor
         is_gradient = isinstance(owner, Handle) and owner._gradient is not None and owner._gradient() is self
         source, earlier = Source(sources, record, value, is_gradient), weakref.ref(self.view_of.source)
@@ -137,7 +126,7 @@ class Handle(StandIn):
             sources.collect_gradients([record])
         if not sources.has_gradient(record):
             return None
-        if (handle := self._gradient and self._gradient()) is None:
+        if (handle := self._gradient() if self._gradient else None) is None:
             source = (self._gradient_source and self._gradient_source()) or self._new_gradient_source()
             handle = Handle.of(View(source, source.layout))
             self._gradient = weakref.ref(handle)
@@ -163,7 +152,6 @@ class Handle(StandIn):
             source = self._new_gradient_source()
             source.write(value)
             source.follow(value)
-            sources.pinned.append(lambda: source)
 
     @grad.deleter
     def grad(self) -> None:
@@ -198,7 +186,10 @@ def become_handle(sources: Sources, record: TensorRecord) -> None:
     tensor = record.tensor
     if not record.is_placed and record.pending is None:
         record.pending = tensor.detach()
-    source, grad_dtype = Source(sources, record, tensor), tracing.own_grad_dtype(tensor) if tensor.requires_grad else None
+    source, grad_dtype = (
+        Source(sources, record, tensor),
+        tracing.own_grad_dtype(tensor) if tensor.requires_grad else None,
+    )
     handle = Handle.of(View(source, source.layout))
     view = handle.view_of
     subclasses.take_place_of(tensor, handle)
@@ -207,21 +198,41 @@ def become_handle(sources: Sources, record: TensorRecord) -> None:
     record.restamp()
 
 
-def become_plain(handle: Handle, with_value: bool = True) -> None:
+def become_plain(record: TensorRecord, with_value: bool, with_gradient: bool) -> None:
     """The reverse. Without its value the tensor is left on the meta device."""
+    handle = record.tensor
+    assert isinstance(handle, Handle)
     source, grad_dtype = handle.view_of.source, handle.own_grad_dtype
-    gradient = handle.grad if with_value and handle.requires_grad else None
-    gradient = None if gradient is None else plain(gradient)
+    gradient = subclasses.local_grad(handle)
+    if with_gradient and source.sources.has_gradient(record):
+        kept = (handle._gradient_source and handle._gradient_source()) or handle._new_gradient_source()
+        gradient = kept.release() if gradient is None else kept.release().add_(gradient)
     value = source.release() if with_value else source.layout
-    handle.forget_gradient() if with_value else None
     for name in ("view_of", "own_grad_dtype", "_gradient", "_gradient_source"):
         vars(handle).pop(name, None)
     subclasses.take_place_of(handle, subclasses.plain_data(value))
     tensor: Tensor = handle
     if grad_dtype is not None:
         tensor.grad_dtype = grad_dtype
-    if gradient is not None:
+    if gradient is not None and with_value:
         tensor.grad = gradient.to(tensor.grad_dtype)
+    if with_value:
+        record.mark_clean()
+
+
+def _as_view(argument: Any) -> Any:
+    if isinstance(argument, (list, tuple)):
+        return list(map(_as_view, argument))
+    return argument.view_of if isinstance(argument, Handle) else argument
+
+
+def _check_not_shared(handle: Handle, source: Source) -> None:
+    is_another_weight = source.released is None and not source.is_gradient and source.record is not handle.record
+    if handle.record and is_another_weight:
+        raise PipeCompileError(
+            f"{handle.record.name} cannot share memory with {source.record.name}. Assign a clone(), or tie the two by "
+            "using one Parameter in both places."
+        )
 
 
 def _release(source: weakref.ref[Source]) -> None:

@@ -50,8 +50,8 @@ class _Cell:
     """The memory of a lazy tensor and its views."""
 
     def __init__(self, promise: Promise) -> None:
-        self.promise, self._tensor = promise, None
-        self._tensor: Tensor | None
+        self.promise = promise
+        self._tensor: Tensor | None = None
 
     @property
     def is_costly(self) -> bool:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,7 +11,9 @@ from torch import Tensor, nn
 from pipecompile.capture.checks import check_shared_memory
 from pipecompile.capture.places import Unwatched
 from pipecompile.compat import subclasses
+from pipecompile.compat.tracing import is_traced
 from pipecompile.compiler.options import Options
+from pipecompile.costs.devices import host_memory
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
 from pipecompile.driver.weights import named_tensors
@@ -27,6 +28,8 @@ from pipecompile.utils.quantities import format_bytes
 
 PIPELINED_SHARE = 0.25
 """A submodule with more of the parameters runs on the ranks when the script calls it. Others run in this process."""
+HOST_SHARE = 0.5
+"""Of this process's part of the machine's memory: the most that `close` fills."""
 
 
 class InPlaceModel:
@@ -36,7 +39,7 @@ class InPlaceModel:
         self, session: Session, compiler: SessionCompiler, options: Options, check_devices: Callable[[], None]
     ) -> None:
         check_shared_memory(session.model, {}, [])
-        self._session, self._check_devices = session, check_devices
+        self._session, self._check_devices, self._options = session, check_devices, options
         self.calls = Calls(session, compiler, options, lambda: self._sources.receive_changes(of_weights=False))
         self._sources = Sources(session, self.calls.run_updates, self.calls.run_all)
         self._history = History(self.calls, self._sources)
@@ -44,6 +47,7 @@ class InPlaceModel:
         self._intercepted: list[nn.Module] = []
         self._warn_once = OnceWarner()
         session.cluster.linger()
+        subclasses.guard_data_assignment()
         self._take_over()
 
     @staticmethod
@@ -98,23 +102,32 @@ class InPlaceModel:
         yield
 
     def close(self) -> None:
-        """Give the model its values back, with their gradients and their optimizers' state."""
-        has_ranks = True
+        """Give the model its values back, with their gradients and their optimizers' state, as far as they fit."""
+        handles = [record for record in self._session.weights.records() if record.is_handle]
+        values = sum(record.tensor.nbytes for record in handles if record.is_placed)
+        trained = [record.tensor for record in handles if record.is_placed and record.tensor.requires_grad]
+        state = sum(tensor.nbytes + tensor.numel() * self._options.optimizer_bytes for tensor in trained)
+        room, problem = HOST_SHARE * host_memory(), None
         try:
-            self._session.check_open()
-            self.before_use(insist=False)
-            self.calls.fetch_all()
-            self._session.commands.flush()
-            with_values = self._fit_here()
+            with suppress(PipeCompileError):  # under torchrun this process may be the only one that closes
+                self.calls.fetch_all()
+                self._sources.send_changes()
+            self.optimizers.close(with_state=values + state <= room)
+            if values > room:
+                raise PipeCompileError(f"this process has no room for {format_bytes(values)}")
+            for record in handles:
+                become_plain(record, with_value=not record.is_deferred, with_gradient=values + state <= room)
         except PipeCompileError as error:
-            has_ranks = with_values = False
-            warn(f"the model is left on the meta device, as its values could not be fetched: {error}")
-        self.optimizers.close(with_state=has_ranks and with_values)
-        for record in self._session.weights.records():
-            if isinstance(record.tensor, Handle):
-                become_plain(record.tensor, with_value=record.has_value and (with_values or not record.is_placed))
-                record.mark_clean()
+            problem = str(error).partition("\n")[0]
+            for record in handles:
+                if record.is_handle:
+                    become_plain(record, with_value=isinstance(record.pending, Tensor), with_gradient=False)
         self._intercept([])
+        if problem is not None:
+            warn(
+                f"the model is left on the meta device, since its values could not be fetched: {problem}. To keep "
+                "them, call pipe.export_safetensors() or pipe.save() before close()."
+            )
 
     def end(self) -> None:
         """Close its pipeline."""
@@ -133,10 +146,8 @@ class InPlaceModel:
                 subclasses.take_place_of(tensor, value)
         for record in weights.records():
             if isinstance(record.tensor, Handle) and id(record.tensor) not in staying:
-                become_plain(record.tensor, with_value=record.has_value)
-                record.mark_clean()
+                become_plain(record, with_value=record.has_value, with_gradient=True)
         weights.follow_model(insist)
-        self._session.commands.flush()
         self._take_over()
 
     def _take_over(self) -> None:
@@ -157,14 +168,6 @@ class InPlaceModel:
             subclasses.intercept_calls(module, _Interceptor(self, module))
         self._intercepted = modules
 
-    def _fit_here(self) -> bool:
-        """Whether this machine has room for the weights, in each of its processes."""
-        needed = sum(record.tensor.nbytes for record in self._session.weights.records() if record.is_placed)
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if needed > total / 2:
-            raise PipeCompileError(f"its {format_bytes(needed)} do not fit in this process")
-        return True
-
 
 class _Interceptor(Unwatched):
     """Takes the place of a module's `__call__`."""
@@ -173,7 +176,8 @@ class _Interceptor(Unwatched):
         self.owner, self._module = owner, module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if subclasses.is_swapped_out(self._module):
+        # Other tensors are in the parameters' places while the model is traced, and under `torch.func`.
+        if any(is_traced(each) or not isinstance(each, nn.Parameter) for each in self._module.parameters()):
             return subclasses.call_eagerly(self._module, *args, **kwargs)
         return self.owner.call(self._module, args, kwargs)
 

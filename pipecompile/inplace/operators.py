@@ -37,7 +37,11 @@ def run(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         return None
     if operator is FOREACH_NORM and (norms := _norms(*args, **kwargs)) is not None:
         return norms
-    if operator is aten.linalg_vector_norm.default and len(args) < 3 and (norms := _norms([args[0]], *args[1:], **kwargs)):
+    if (
+        operator is aten.linalg_vector_norm.default
+        and len(args) < 3
+        and (norms := _norms([args[0]], *args[1:], **kwargs))
+    ):
         return norms[0]
     is_foreach = foreach_name(operator) is not None
     if _is_pointwise_write(operator):
@@ -53,7 +57,9 @@ def run(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _run_here(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-    written = [view for view in leaves_of(dispatcher.written_arguments(operator, args, kwargs)) if isinstance(view, View)]
+    written = [
+        view for view in leaves_of(dispatcher.written_arguments(operator, args, kwargs)) if isinstance(view, View)
+    ]
     views = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, View)]
     values: dict[Source, Tensor] = {}
     for view in written:
@@ -118,17 +124,14 @@ def _write_on_ranks(operator: Any, args: Arguments, kwargs: Keywords, targets: S
     sources, by_rank = targets[0].source.sources, _by_owner(targets)
     session, weights = sources.session, [view.source.record for view in targets if not view.source.is_gradient]
 
-    def on_rank(argument: Any, shards: Sequence[tuple[int, ShardRecord]]) -> Any:
-        if isinstance(argument, list):
-            return [on_rank(argument[index], [(index, shard)]) for index, shard in shards]
-        return Held(shards[0][1].key, argument.source.is_gradient) if isinstance(argument, View) else argument
-
     def arguments(rank: int) -> tuple[list[Operation]]:
         found = []
         own = by_rank.get(rank, [])
         for shards in [own] if own and isinstance(args[0], list) else ([shard] for shard in own):
             written = [shard.key for index, shard in shards if not targets[index].source.is_gradient]
-            found.append(Operation(str(operator), tuple(on_rank(argument, shards) for argument in args), kwargs, written))
+            found.append(
+                Operation(str(operator), tuple(_on_rank(argument, shards) for argument in args), kwargs, written)
+            )
         return (found,)
 
     with sources.writing(to_weights=bool(weights)):
@@ -143,6 +146,13 @@ def _write_on_ranks(operator: Any, args: Arguments, kwargs: Keywords, targets: S
         if transfers := rank_copies.broadcast_from({shard: shard.owner for shard in changed}):
             session.runner.connections.open_to_copies(changed)
             session.commands.call(Rank.broadcast, lambda rank: (transfers,))
+
+
+def _on_rank(argument: Any, shards: Sequence[tuple[int, ShardRecord]]) -> Any:
+    """An argument for these shards, each of which comes with its index in the lists."""
+    if isinstance(argument, list):
+        return [_on_rank(argument[index], [(index, shard)]) for index, shard in shards]
+    return Held(shards[0][1].key, argument.source.is_gradient) if isinstance(argument, View) else argument
 
 
 def _by_owner(views: Sequence[View]) -> dict[int, list[tuple[int, ShardRecord]]]:

@@ -9,7 +9,7 @@ An optimizer that no rank could run, such as L-BFGS, is left alone. It works on 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +20,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pipecompile.compat import optimizers as compat
 from pipecompile.driver.optimizer import MASTER_WEIGHT, PipelineOptimizer, undo_rounding
-from pipecompile.driver.optimizer_state import OptimizerState
 from pipecompile.driver.session import Session
 from pipecompile.errors import OnceWarner, PipeCompileError
 from pipecompile.inplace.handles import Handle
@@ -63,6 +62,26 @@ class Optimizers:
             vars(part.original).update(compat.own_attributes(optimizer))
         return part
 
+    def for_checkpoint(self, optimizer: Any) -> Any:
+        """What is not an optimizer is left for the checkpoint to refuse."""
+        if not isinstance(optimizer, Optimizer):
+            return optimizer
+        is_whole = all(self._is_ours(parameter) for group in optimizer.param_groups for parameter in group["params"])
+        if not is_whole or (part := self.on_ranks(optimizer)) is None:
+            raise ValueError(
+                f"this {type(optimizer).__name__} does not step on the ranks alone, so they cannot save it. Pass its "
+                "state_dict() in extra=."
+            )
+        return part
+
+    def show_loaded(self, optimizers: Iterable[Optimizer]) -> None:
+        """After their parts have taken a checkpoint's state."""
+        for optimizer in optimizers:
+            part = self._on_ranks[optimizer]
+            assert part is not None
+            optimizer.state = part.state
+            self._show_changes(optimizer, part)
+
     def close(self, with_state: bool) -> None:
         self._handle.remove()
         for handle in self._hooks.values():
@@ -72,7 +91,11 @@ class Optimizers:
                 optimizer.state = _without_masters(optimizer.state.copy())
 
     def _is_ours(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, Handle) and bool(tensor.record) and tensor.view_of.source.sources.session is self._session
+        return (
+            isinstance(tensor, Handle)
+            and bool(tensor.record)
+            and tensor.view_of.source.sources.session is self._session
+        )
 
     def _notice(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """This runs first, for every optimizer. Ours has to come after the optimizer's own hooks."""
@@ -103,7 +126,9 @@ class Optimizers:
             if not all(record.is_placed for record in session.weights.records() if record.is_handle):
                 session.weights.place(session.latest)
                 session.begin()
-            groups = [group | {"params": [p for p in group["params"] if not self._is_ours(p)]} for group in rest.param_groups]
+            groups = [
+                group | {"params": [p for p in group["params"] if not self._is_ours(p)]} for group in rest.param_groups
+            ]
             rest = compat.copy_of(rest, groups, part.state.here)
             part.update()
             self._show_changes(optimizer, part)
@@ -150,9 +175,13 @@ def _without_masters(state: Any) -> Any:
     """A plain optimizer needs its state in its parameters' dtype."""
     for parameter, entries in state.items():
         if isinstance(entries, dict) and entries.pop(MASTER_WEIGHT, None) is not None:
-            entries.update({key: v.to(parameter.dtype) for key, v in entries.items() if isinstance(v, Tensor) and v.ndim})
+            entries.update(
+                {key: v.to(parameter.dtype) for key, v in entries.items() if isinstance(v, Tensor) and v.ndim}
+            )
         if isinstance(entries, dict) and isinstance(parameter, Tensor):
-            entries.update({key: v.to(parameter.device) for key, v in entries.items() if isinstance(v, Tensor) and v.ndim})
+            entries.update(
+                {key: v.to(parameter.device) for key, v in entries.items() if isinstance(v, Tensor) and v.ndim}
+            )
     return state
 
 

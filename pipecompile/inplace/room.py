@@ -1,4 +1,4 @@
-"""How much of the ranks' memory the plan leaves for what outlasts a call: outputs, and the activations of paused steps."""
+"""The memory that the plan leaves on the ranks for what outlasts a call: outputs, and paused steps' activations."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ class Room:
         """In bytes."""
         if (latest := self._session.latest) is None:
             return OUTPUTS_SHARE * self._limit
-        spare = min(each.memory - peak for each, peak in zip(latest.plan.hardware, latest.plan.peak_memory, strict=True))
+        spare = min(
+            each.memory - peak for each, peak in zip(latest.plan.hardware, latest.plan.peak_memory, strict=True)
+        )
         return min(OUTPUTS_SHARE * self._limit, spare + self._planned)
 
     def fits_beside(self, executable: Executable | None, paused: Sequence[Executable]) -> bool:

@@ -45,7 +45,7 @@ class Source:
 
     @property
     def lent(self) -> Tensor | None:
-        storage = self._loan and self._loan.storage()
+        storage = self._loan.storage() if self._loan else None
         if storage is None:
             return None
         empty = torch.empty(0, dtype=self.layout.dtype, device=storage.device)
@@ -73,18 +73,22 @@ class Source:
     def follow(self, tensor: Tensor) -> None:
         """Keep this tensor, which has the present value, equal to the ranks' for as long as it lives."""
         if self._is_laid_out(tensor):
-            self._loan = _Loan(weakref.ref(tensor.untyped_storage()), _checksum(tensor))
+            self._loan = _Loan(weakref.ref(tensor.untyped_storage(), self._end_loan), _checksum(tensor))
             self.sources.lent.add(self)
+
+    def _end_loan(self, storage: object = None) -> None:
+        self._loan = None
+        self.sources.lent.discard(self)
 
     def release(self) -> Tensor:
         """Let the views that are left keep the value that they have now."""
         self.released = self.read()
+        self._end_loan()
         return self.released
 
     def send_changes(self) -> None:
-        if self.released is None and self._loan and (lent := self.lent) is not None:
-            if _checksum(lent) != self._loan.checksum:
-                self.write(lent)
+        if (lent := self.lent) is not None and self._loan and _checksum(lent) != self._loan.checksum:
+            self.write(lent)
 
     def receive_changes(self) -> None:
         if self.released is None and (lent := self.lent) is not None:
@@ -127,8 +131,8 @@ class Sources:
     def __init__(self, session: Session, run_updates: Callable[[], None], run_calls: Callable[[], None]) -> None:
         """Calls are lazy. `run_updates` runs those that change buffers, and `run_calls` all that may be needed."""
         self.session, self._run_updates, self._run_calls = session, run_updates, run_calls
-        self.lent: weakref.WeakSet[Source] = weakref.WeakSet()
-        self.pinned: list[Callable[[], None]] = []
+        self.lent: set[Source] = set()
+        self.pinned: list[Callable[[], object]] = []
         """Each holds memory whose address the script has taken, and is called at the next use of the ranks."""
         self._cleared: set[TensorRecord] = set()
         """Those whose gradients have been set to None, one by one. The ranks are told of all at once."""
@@ -200,7 +204,7 @@ class Sources:
 
     def send_changes(self, with_weights: bool = True) -> None:
         """All that the script has done to tensors in this process."""
-        for source in sorted(self.lent, key=lambda source: (source.record.name, source.is_gradient)):
+        for source in sorted(self.lent.copy(), key=lambda source: (source.record.name, source.is_gradient)):
             if with_weights or source.is_gradient:
                 source.send_changes()
         while with_weights and self.pinned:
@@ -208,9 +212,9 @@ class Sources:
         self._send_cleared()
 
     def receive_changes(self, of_weights: bool = True) -> None:
-        for source in list(self.lent):
+        for source in self.lent.copy():
             if source.is_gradient and not self.has_gradient(source.record):
-                source.released = source.lent
+                source.release()
             elif of_weights or not source.record.is_parameter or source.is_gradient:
                 source.receive_changes()
 

@@ -26,7 +26,7 @@ BUSY_ANSWER_SECONDS = 60.0
 MAX_LISTED = 16
 
 _TRAINING = {
-    **dict.fromkeys(("run", "resume", "profile", "undo", "check_eager_calls"), "a step"),
+    **dict.fromkeys(("run", "resume", "deliver", "profile", "undo", "check_eager_calls"), "a step"),
     **dict.fromkeys(("gradient_norms", "scale_gradients", "zero_grad", "catch_up"), "work on the gradients"),
     **dict.fromkeys(("fetch", "store", "read"), "copying weights or buffers"),  # in chunks, or a step's buffers
     "step_optimizer": "the optimizer's step",

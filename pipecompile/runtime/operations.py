@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pipecompile.compat.dispatcher import tree_map_only
-from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.rank import Rank, norms_of
 
 
 class Held:
@@ -28,21 +27,24 @@ class Operation(NamedTuple):
     """As in "aten.mul_.Tensor"."""
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    written: str | None = None
-    """The key of the weight that it writes to."""
+    written: Sequence[str]
+    """The keys of the weights that it writes to."""
 
 
-def compute(rank: Rank, operations: Sequence[Operation]) -> list[Any]:
-    """Operations that change nothing."""
-    return [_apply(rank, operation) for operation in operations]
+def norms(rank: Rank, tensors: Sequence[Held], order: float) -> Tensor:
+    """In float32 at least."""
+    found = norms_of({str(index): _tensor_of(rank, held) for index, held in enumerate(tensors)}, order)
+    return torch.stack([found[str(index)] for index in range(len(tensors))])
 
 
 def write(rank: Rank, operations: Sequence[Operation]) -> None:
     """Operations in place. A weight that has a master is written as an optimizer would write it."""
     state = rank.state
     for operation in operations:
-        keys = [] if operation.written is None else [operation.written]
-        with state.updating(keys, master_weights=any(state.master(key) is not None for key in keys)):
+        with_masters = [key for key in operation.written if state.master(key) is not None]
+        for key in set(operation.written).difference(with_masters):
+            state.written(key)
+        with state.updating(with_masters, master_weights=True):
             _apply(rank, operation)
 
 
@@ -51,12 +53,18 @@ def add_gradients(rank: Rank, gradients: Mapping[str, Tensor], dtypes: Mapping[s
         rank.state.accumulate(key, gradient.to(rank.state.device), dtypes[key])
 
 
-def _apply(rank: Rank, operation: Operation) -> Any:
-    def tensor_of(held: Held) -> Any:
-        tensor = rank.state.tensors[held.key]
-        return tensor.grad if held.is_gradient else tensor
+def _tensor_of(rank: Rank, held: Held) -> Any:
+    tensor = rank.state.tensors[held.key]
+    return tensor.grad if held.is_gradient else tensor
 
-    arguments = tree_map_only(Tensor, lambda tensor: tensor.to(rank.state.device), (operation.args, operation.kwargs))
-    args, kwargs = tree_map_only(Held, tensor_of, arguments)
+
+def _apply(rank: Rank, operation: Operation) -> None:
+    def operand(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return list(map(operand, argument))
+        if isinstance(argument, Tensor):
+            return argument.to(rank.state.device)
+        return _tensor_of(rank, argument) if isinstance(argument, Held) else argument
+
     operator: Any = reduce(getattr, operation.operator.split("."), torch.ops)
-    return operator(*args, **kwargs)
+    operator(*map(operand, operation.args), **{name: operand(value) for name, value in operation.kwargs.items()})

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, optim
 from torch.optim import Optimizer
@@ -94,7 +94,7 @@ class OptimizerShard:
         self._spec, self._held = spec, held
         self._first_numbers = copy.deepcopy(_numbers(self.optimizer))
         self._parameters: dict[str, Tensor] = {}
-        self._progress = Progress([], [])
+        self.progress = Progress([], [])
         """Of the latest step."""
 
     def set_groups(self, groups: Sequence[Group]) -> None:
@@ -109,23 +109,14 @@ class OptimizerShard:
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         vars(self.optimizer).update(attributes)
 
-    def begin_step(self) -> None:
-        self._progress = Progress([], [])
-
-    def step(self, is_retry: bool) -> list[str]:
+    def step(self) -> list[str]:
         """Returns the keys of the parameters that it has written to although they have no gradient."""
         keys = [key for key, parameter in self._parameters.items() if parameter.grad is not None]
         if self._spec.is_elementwise:
             self._step_in_chunks(keys)
-        elif keys or (self._parameters and not is_retry):
+        elif self._parameters:
             return self._step_at_once(keys)
         return []
-
-    def give_up_step(self) -> Progress:
-        """After it has failed on some rank. What has been applied loses its gradient, so no retry applies it again."""
-        for key in (*self._progress.updated, *self._progress.uncertain):
-            self._parameters[key].grad = None
-        return self._progress
 
     @contextmanager
     def _noting_progress(self, keys: Sequence[str]) -> Iterator[None]:
@@ -134,9 +125,9 @@ class OptimizerShard:
             yield
         except Exception:
             after = self._fingerprints(keys)
-            self._progress.uncertain.extend(key for key in keys if not before[key].equals(after[key]))
+            self.progress.uncertain.extend(key for key in keys if not before[key].equals(after[key]))
             raise
-        self._progress.updated.extend(keys)
+        self.progress.updated.extend(keys)
 
     def _fingerprints(self, keys: Sequence[str]) -> dict[str, _Fingerprint]:
         """PyTorch's own optimizers never write behind the version counters, so they need no sample."""
@@ -217,7 +208,7 @@ class _Fingerprint(NamedTuple):
     sample: Tensor | None
 
     def equals(self, other: _Fingerprint) -> bool:
-        return self.counts == other.counts and (self.sample is None or bool((self.sample == other.sample).all()))
+        return self.counts == other.counts and (self.sample is None or self.sample.equal(cast(Tensor, other.sample)))
 
 
 def _sample(parameter: Tensor) -> Tensor:

@@ -315,8 +315,8 @@ class Rank:
     def gradient_norms(self, norm_type: float | None, with_peaks: bool) -> GradientNorms:
         """Without a `norm_type` only the peaks are wanted."""
         gradients = self.state.gradients()
-        norms = {} if norm_type is None else _norms(gradients, norm_type)
-        peaks = _norms(gradients, math.inf) if with_peaks else {}
+        norms = {} if norm_type is None else norms_of(gradients, norm_type)
+        peaks = norms_of(gradients, math.inf) if with_peaks else {}
         return GradientNorms(_stacked(norms), dict(zip(peaks, _stacked(peaks).tolist(), strict=True)))
 
     def scale_gradients(self, factor: float) -> None:
@@ -353,7 +353,6 @@ class Rank:
         gathered: Sequence[GatheredWeight],
         broadcast: Sequence[ShardTransfer],
         attributes: Mapping[str, Any],
-        is_retry: bool,
     ) -> list[str]:
         """Update the weights that this rank owns, and broadcast them. Returns what `OptimizerShard.step` does.
 
@@ -362,10 +361,10 @@ class Rank:
         try:
             with self._gathering(gathered):
                 shard = self.optimizers[key]
-                shard.begin_step()
+                shard.progress = Progress([], [])
                 shard.set_groups(groups)
                 shard.set_attributes(attributes)
-                written = shard.step(is_retry)
+                written = shard.step()
         except OutOfStepError:
             raise
         except Exception:
@@ -374,8 +373,8 @@ class Rank:
         self.broadcast(broadcast)
         return written
 
-    def give_up_update(self, key: int) -> Progress:
-        return self.optimizers[key].give_up_step()
+    def optimizer_progress(self, key: int) -> Progress:
+        return self.optimizers[key].progress
 
     def optimizer_state(self, key: int) -> dict[str, Any]:
         return self.optimizers[key].state()
@@ -398,7 +397,7 @@ def _index(key: OutputKey) -> int:
     return key if isinstance(key, int) else key[0]
 
 
-def _norms(gradients: Mapping[str, Tensor], norm_type: float) -> dict[str, Tensor]:
+def norms_of(gradients: Mapping[str, Tensor], norm_type: float) -> dict[str, Tensor]:
     """In float32 at least. A gradient without elements is left out."""
     keys_by_dtype: dict[torch.dtype, list[str]] = defaultdict(list)
     for key, gradient in gradients.items():

@@ -189,7 +189,10 @@ class _AutogradGraph:
     """Numbers autograd's nodes and the leaves, with one more vertex on each edge that has a detour."""
 
     def __init__(
-        self, roots: Sequence[Tensor], detours: Mapping[GradientEdge, tuple[Skip, GradientEdge | None]], weights: Mapping[int, str]
+        self,
+        roots: Sequence[Tensor],
+        detours: Mapping[GradientEdge, tuple[Skip, GradientEdge | None]],
+        weights: Mapping[int, str],
     ) -> None:
         self._detours = detours
         self.vertices: dict[Any, int] = {}
