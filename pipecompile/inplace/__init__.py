@@ -5,8 +5,10 @@ handles.py       the tensors that take the place of parameters, buffers and grad
 operators.py     how an operator on those runs: on the ranks, or by fetching, computing and writing back
 sources.py       what a handle and its views stand for
 calls.py         a call of the model, which runs when its first output or its backward pass is needed
-outputs.py       which outputs are computed, and where they wait
+autograd.py      its place in autograd's graph
+room.py          the memory for what outlasts it
 lazy.py          the tensors that such a call returns
 surroundings.py  the state in which it was made
+stand_ins.py     what those and handles have in common
 optimizers.py    any optimizer's step, moved to the ranks
 """

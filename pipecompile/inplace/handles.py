@@ -12,7 +12,7 @@ from pipecompile.compat import dispatcher, subclasses, tracing
 from pipecompile.driver.records import TensorRecord
 from pipecompile.errors import PipeCompileError
 from pipecompile.inplace import operators
-from pipecompile.inplace.sources import Source, Sources, View
+from pipecompile.inplace.sources import Source, Sources, SourceView
 from pipecompile.inplace.stand_ins import StandIn, from_shape, needs_only_shape, plain
 
 aten = torch.ops.aten
@@ -21,12 +21,12 @@ aten = torch.ops.aten
 class Handle(StandIn):
     """Its views, such as `.data` and the entries of a state dict, are handles too. So writes to them take effect."""
 
-    view_of: View
+    view_of: SourceView
     _gradient: weakref.ref[Handle] | None = None
     _gradient_source: weakref.ref[Source] | None = None
 
     @classmethod
-    def of(cls, view: View) -> Handle:
+    def of(cls, view: SourceView) -> Handle:
         handle = cls.like(view.layout, view.source.device)
         handle.view_of = view
         return handle
@@ -40,7 +40,7 @@ class Handle(StandIn):
         if operator.is_view and isinstance(args[0], Handle) and not args[0].is_complex():
             source = args[0].view_of.source
             layouts = operator(args[0].view_of.layout, *args[1:], **kwargs)
-            return dispatcher.tree_map_only(Tensor, lambda layout: cls.of(View(source, layout)), layouts)
+            return dispatcher.tree_map_only(Tensor, lambda layout: cls.of(SourceView(source, layout)), layouts)
         if torch.Tag.inplace_view in operator.tags and operator is not aten.detach_.default:
             raise PipeCompileError(
                 f"{operator.overloadpacket.__name__}() cannot change the shape or the memory of a model in place. "
@@ -51,7 +51,7 @@ class Handle(StandIn):
         if not dispatcher.is_mutable(operator) or result is None:
             return result
         handles = {each.view_of: each for each in subclasses.leaves_of((args, kwargs)) if isinstance(each, Handle)}
-        return dispatcher.tree_map_only(View, handles.__getitem__, result)
+        return dispatcher.tree_map_only(SourceView, handles.__getitem__, result)
 
     def local(self) -> Tensor | None:
         source = self.view_of.source
@@ -101,17 +101,17 @@ class Handle(StandIn):
         source, earlier = Source(sources, record, value, is_gradient), weakref.ref(self.view_of.source)
         if not is_gradient and self.record is None:
             source.released = torch.empty_like(source.layout, device=source.device).copy_(value)
-            self._show(View(source, source.layout))
+            self._show(SourceView(source, source.layout))
             return
         sources.before_write(source)
-        self._show(View(source, source.layout))
+        self._show(SourceView(source, source.layout))
         _release(earlier)
         if is_gradient:
             owner._gradient_source = weakref.ref(source)  # type: ignore[attr-defined]
         source.write(value)
         source.follow(value)
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: SourceView) -> None:
         subclasses.set_layout(self, Handle.like(view.layout, view.source.device))
         self.view_of = view
 
@@ -128,7 +128,7 @@ class Handle(StandIn):
             return None
         if (handle := self._gradient() if self._gradient else None) is None:
             source = (self._gradient_source and self._gradient_source()) or self._new_gradient_source()
-            handle = Handle.of(View(source, source.layout))
+            handle = Handle.of(SourceView(source, source.layout))
             self._gradient = weakref.ref(handle)
         return handle
 
@@ -190,7 +190,7 @@ def become_handle(sources: Sources, record: TensorRecord) -> None:
         Source(sources, record, tensor),
         tracing.own_grad_dtype(tensor) if tensor.requires_grad else None,
     )
-    handle = Handle.of(View(source, source.layout))
+    handle = Handle.of(SourceView(source, source.layout))
     view = handle.view_of
     subclasses.take_place_of(tensor, handle)
     vars(tensor).update(view_of=view, own_grad_dtype=grad_dtype)

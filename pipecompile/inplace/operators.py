@@ -18,7 +18,7 @@ from pipecompile.compat import dispatcher
 from pipecompile.compat.subclasses import FOREACH_MULTIPLY, FOREACH_NORM, UNSCALE, foreach_name, leaves_of
 from pipecompile.driver import rank_copies
 from pipecompile.driver.records import ShardRecord
-from pipecompile.inplace.sources import Source, Sources, View
+from pipecompile.inplace.sources import Source, Sources, SourceView
 from pipecompile.runtime import operations
 from pipecompile.runtime.operations import Held, Operation
 from pipecompile.runtime.rank import Rank
@@ -30,10 +30,10 @@ Keywords = dict[str, Any]
 
 
 def run(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """Where the result is an operand that was written to, this returns its `View`."""
+    """Where the result is an operand that was written to, this returns its `SourceView`."""
     if operator is UNSCALE:
         return _unscale(*args)
-    if operator is FOREACH_MULTIPLY and not isinstance(args[1], View) and bool(args[1] == 1):
+    if operator is FOREACH_MULTIPLY and not isinstance(args[1], SourceView) and bool(args[1] == 1):
         return None
     if operator is FOREACH_NORM and (norms := _norms(*args, **kwargs)) is not None:
         return norms
@@ -58,9 +58,9 @@ def run(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def _run_here(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
     written = [
-        view for view in leaves_of(dispatcher.written_arguments(operator, args, kwargs)) if isinstance(view, View)
+        view for view in leaves_of(dispatcher.written_arguments(operator, args, kwargs)) if isinstance(view, SourceView)
     ]
-    views = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, View)]
+    views = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, SourceView)]
     values: dict[Source, Tensor] = {}
     for view in written:
         view.source.sources.before_write(view.source)
@@ -71,7 +71,7 @@ def _run_here(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
     values |= {source: source.read() for source in dict.fromkeys(view.source for view in views) if source not in values}
     tensors = {id(view): view.of(values[view.source]) for view in views}
 
-    plain_args, plain_kwargs = dispatcher.tree_map_only(View, lambda view: tensors[id(view)], (args, kwargs))
+    plain_args, plain_kwargs = dispatcher.tree_map_only(SourceView, lambda view: tensors[id(view)], (args, kwargs))
     result = operator(*plain_args, **plain_kwargs)
     for view in written:
         if tensors[id(view)].shape != view.layout.shape:
@@ -89,11 +89,11 @@ def _entry(argument: Any, index: int) -> Any:
 
 
 def _has_views(argument: Any) -> bool:
-    return any(isinstance(item, View) for item in (argument if isinstance(argument, list) else [argument]))
+    return any(isinstance(item, SourceView) for item in (argument if isinstance(argument, list) else [argument]))
 
 
 def _is_whole_on_ranks(item: Any) -> bool:
-    if not isinstance(item, View) or not item.is_whole or not item.source.is_on_ranks:
+    if not isinstance(item, SourceView) or not item.is_whole or not item.source.is_on_ranks:
         return False
     return not item.source.is_gradient or item.source.sources.has_gradient(item.source.record)
 
@@ -112,7 +112,7 @@ def _stay_on_ranks(columns: Sequence[list[Any]], args: Arguments, kwargs: Keywor
     if not _has_views(args[0]) or not all(_is_whole_on_ranks(item) for column in columns for item in column):
         return False
     others = leaves_of(([argument for argument in args if not _has_views(argument)], kwargs))
-    if any(isinstance(other, View) or (isinstance(other, Tensor) and other.ndim) for other in others):
+    if any(isinstance(other, SourceView) or (isinstance(other, Tensor) and other.ndim) for other in others):
         return False
     if is_foreach and not all(isinstance(argument, list) for argument in args if _has_views(argument)):
         return False
@@ -120,7 +120,7 @@ def _stay_on_ranks(columns: Sequence[list[Any]], args: Arguments, kwargs: Keywor
     return is_one_model and all(len({view.source.record for view in row}) == 1 for row in zip(*columns, strict=True))
 
 
-def _write_on_ranks(operator: Any, args: Arguments, kwargs: Keywords, targets: Sequence[View]) -> None:
+def _write_on_ranks(operator: Any, args: Arguments, kwargs: Keywords, targets: Sequence[SourceView]) -> None:
     sources, by_rank = targets[0].source.sources, _by_owner(targets)
     session, weights = sources.session, [view.source.record for view in targets if not view.source.is_gradient]
 
@@ -152,10 +152,10 @@ def _on_rank(argument: Any, shards: Sequence[tuple[int, ShardRecord]]) -> Any:
     """An argument for these shards, each of which comes with its index in the lists."""
     if isinstance(argument, list):
         return [_on_rank(argument[index], [(index, shard)]) for index, shard in shards]
-    return Held(shards[0][1].key, argument.source.is_gradient) if isinstance(argument, View) else argument
+    return Held(shards[0][1].key, argument.source.is_gradient) if isinstance(argument, SourceView) else argument
 
 
-def _by_owner(views: Sequence[View]) -> dict[int, list[tuple[int, ShardRecord]]]:
+def _by_owner(views: Sequence[SourceView]) -> dict[int, list[tuple[int, ShardRecord]]]:
     """Each shard, with the index of its view."""
     found = defaultdict(list)
     for index, view in enumerate(views):

@@ -106,7 +106,7 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class SourceView:
     """Some of a source's elements."""
 
     source: Source

@@ -49,7 +49,7 @@ class StandIn(RemoteTensor):
     def __format__(self, spec: str) -> str:
         return format(self.plain(), spec) if spec or not self.ndim else repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._as_users(self.plain()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -80,7 +80,7 @@ class Common(NamedTuple):
     """The numbers among them that steps have changed."""
 
 
-class Progress(NamedTuple):
+class UpdateProgress(NamedTuple):
     """How far a rank got with a step, by shard keys."""
 
     updated: list[str]
@@ -94,7 +94,7 @@ class OptimizerShard:
         self._spec, self._held = spec, held
         self._first_numbers = copy.deepcopy(_numbers(self.optimizer))
         self._parameters: dict[str, Tensor] = {}
-        self.progress = Progress([], [])
+        self.progress = UpdateProgress([], [])
         """Of the latest step."""
 
     def set_groups(self, groups: Sequence[Group]) -> None:

@@ -24,7 +24,7 @@ from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_f
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.host_memory import HostMemory
 from pipecompile.runtime.loader import CompileProgress, LoadedProgram
-from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec, Progress
+from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec, UpdateProgress
 from pipecompile.runtime.profiling import MemoryGauge, Span, Stopwatch
 from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
@@ -361,7 +361,7 @@ class Rank:
         try:
             with self._gathering(gathered):
                 shard = self.optimizers[key]
-                shard.progress = Progress([], [])
+                shard.progress = UpdateProgress([], [])
                 shard.set_groups(groups)
                 shard.set_attributes(attributes)
                 written = shard.step()
@@ -373,7 +373,7 @@ class Rank:
         self.broadcast(broadcast)
         return written
 
-    def optimizer_progress(self, key: int) -> Progress:
+    def optimizer_progress(self, key: int) -> UpdateProgress:
         return self.optimizers[key].progress
 
     def optimizer_state(self, key: int) -> dict[str, Any]:

@@ -82,6 +82,7 @@ def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_p
     pipe, reference = compile_with_reference(TiedLM(), 2)
     wrong = text() | {"labels": torch.full((6, 5), 99)}
     assert_step_matches(pipe, reference, **text())
+    pipe.zero_grad()  # or the indices would be checked before the step
     last = "blocks.py"
     for folder, is_edited in ((tmp_path / "a", False), (tmp_path / "b", True)):
         pipe.export_code(folder)

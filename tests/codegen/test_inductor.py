@@ -111,6 +111,7 @@ def test_compiled_kernels_give_eagers_gradients_and_errors(real_kernels):
     assert config.get_config_copy() == settings and torch.is_grad_enabled()
 
     default = pipecompile.compile(model, 1, microbatches=2)
+    pipe.zero_grad()  # or the indices would be checked before the step
     for name, value in (("tokens", 11), ("labels", 11), ("labels", -1)):
         bad = batch | {name: batch[name].index_fill(1, torch.tensor([2]), value)}
         message = error_of(pipe, **bad)

@@ -34,7 +34,7 @@ def test_a_checkpoint_ends_its_recomputation_by_an_exception():
     loss = checkpoint(lambda x: x.sin(), torch.ones((), requires_grad=True), use_reentrant=False)
     seed = torch.ones(())
     with Listener():
-        tracing.backward(loss, seed)
+        tracing.backward([loss], [seed])
     assert tuple(raised) == failures.CONTROL_FLOW
 
 

@@ -177,7 +177,7 @@ def test_backward_leaves_function_modes_on_for_hooks():
     x.register_hook(torch.tanh)
     loss, seed = 2 * x, torch.ones(())
     with Functions() as functions:
-        tracing.backward(loss, seed)
+        tracing.backward([loss], [seed])
     assert torch.tanh in functions.seen and x.grad == torch.tensor(2.0).tanh()
 
 

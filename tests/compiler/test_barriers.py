@@ -71,5 +71,5 @@ def test_more_microbatches_than_planned_are_a_risk_only_with_a_coupled_loss():
     pipe, reference = compile_with_reference(Net(sometimes_coupled), 2, memory_limit="1GiB", **OPTIONS)
     assert_step_matches(pipe, reference, rows(4, 3), True)
     assert_step_matches(pipe, reference, rows(8, 3), False)
-    with pytest.warns(PipeCompileWarning, match="its coupled loss holds all of its activations"):
+    with pytest.warns(PipeCompileWarning, match="the step holds all of its activations"):
         assert_step_matches(pipe, reference, rows(8, 3), True)

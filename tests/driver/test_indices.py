@@ -1,7 +1,5 @@
 """The check of indices that comes before each step on a GPU. It runs on the host, so it is tested there."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -71,15 +69,14 @@ def test_indices_that_are_looked_up_by_others():
         check(pipe, rows(), torch.full([7], WIDTH))
 
 
-def test_a_refused_batch_clears_the_gradients_and_leaves_the_buffers_of_the_step_before(monkeypatch):
+def test_a_refused_batch_leaves_the_gradients_and_the_buffers_of_the_step_before():
     def body(net, x, at):
         return net.chain(x * net.calls.add_(1).clone()).gather(1, at[:, None]).mean()
 
     pipe = pipecompile.compile(Net(body, calls=torch.zeros(())), 2)
     pipe.step(rows(), torch.full([7], 0))
-    as_if_on_cuda = copy.copy(pipe._session.cluster)
-    as_if_on_cuda.device = torch.device("cuda")
-    monkeypatch.setattr(pipe._session.runner, "_cluster", as_if_on_cuda)
+    gradients = pipe.gradients()
     with pytest.raises(pipecompile.RankError, match="would fail"):
         pipe.step(rows(), torch.full([7], WIDTH))
-    assert (pipe.state_dict()["calls"], pipe.gradients()) == (1, {})
+    assert pipe.state_dict()["calls"] == 1
+    torch.testing.assert_close(pipe.gradients(), gradients, rtol=0, atol=0)

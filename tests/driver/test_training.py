@@ -346,6 +346,7 @@ def test_a_failed_step_names_its_place_and_the_next_one_works():
     pipe.step(rows(4), torch.tensor([0, 1, 2, 0]))
     eager_step(reference, rows(4), torch.tensor([0, 1, 2, 0]))
     reference.zero_grad()
+    pipe.zero_grad()  # or the indices would be checked before the step
     with pytest.raises(pipecompile.RankError, match=r"(?s)micro-batch 2.*stage_\d\.py.*aten\.embedding.*IndexError"):
         pipe.step(rows(4), torch.tensor([0, 1, 7, 0]))
     assert pipe.gradients() == {}

@@ -61,7 +61,8 @@ def test_running_out_of_memory_frees_the_step_and_is_not_fatal(phase):
     finally:
         gc.enable()
         armed.clear()
-    place, source, message = first_lines(caught)
+    place, source, message, loss = first_lines(caught)
+    assert loss.startswith("The gradients of earlier batches were cleared")
     assert f"in {phase}" in place and place.endswith(f"test_failures.py:{middle.__code__.co_firstlineno + 1}")
     assert (source, message) == ('    return fragile(h * 2, "forward") + 1', "torch.OutOfMemoryError: no room")
     assert_step_matches(pipe, reference, rows())
