@@ -24,6 +24,7 @@ from pipecompile.compiler.options import (
 from pipecompile.compiler.precision import Precision
 from pipecompile.compiler.strategy import check_parameters
 from pipecompile.driver import agreement, launch
+from pipecompile.inplace.companions import check_companion
 from pipecompile.inplace.model import InPlaceModel
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
@@ -41,6 +42,7 @@ def compile(
     gpus: int,
     *,
     inplace: bool = False,
+    companions: Iterable[nn.Module] = (),
     example_inputs: Any = None,
     loss_fn: Callable[[Any, Any], Tensor] | None = None,
     example_target: Any = None,
@@ -74,6 +76,8 @@ def compile(
         gpus: The number of ranks.
         inplace: Whether the model itself trains on the ranks: its calls run there, and its parameters and gradients are
             the ranks' own. Then a training loop needs no other change. `close()` gives the model its values back.
+        companions: Other models that are called without gradients, such as a reference model or a teacher. They run in
+            place on the same ranks, and the plan counts their weights.
         example_inputs: One whole batch: a tensor, a tuple of arguments or a mapping of keywords. The cuts are
             balanced for it. Without it they are chosen at the first call.
         loss_fn: `loss_fn(output, target)`, fed by `step(..., target=y)`.
@@ -126,6 +130,10 @@ def compile(
     options = with_coupled_losses(options, coupled_losses)
     options = with_split_layers(options, model, split_layers)
     options = replace(options, precision=Precision.of(master_weights, grad_dtype), inplace=inplace)
+    if isinstance(companions, nn.Module):
+        raise TypeError("companions takes a list of models, as in companions=[reference]")
+    for companion in companions:
+        options.companions.append(check_companion(companion, [model, *options.companions]))
     if options.plan is not None:
         check_parameters(options.plan, model)
     example = None if example_inputs is None else _example_batch(model, example_inputs, example_target, options)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
@@ -26,6 +26,7 @@ from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.export.weight_values import come_from_files
+from pipecompile.inplace.companions import add_companion, check_companion
 from pipecompile.inplace.model import InPlaceModel
 from pipecompile.inspectable import Inspectable
 from pipecompile.ir.profile import Profile
@@ -71,6 +72,15 @@ class Pipeline(Inspectable):
             session.optimizer_guard.close()
             session.keeper = self._in_place = InPlaceModel(session, compiler, options, check_devices)
         session.keeper.after_change()
+        for companion in options.companions:
+            add_companion(companion, session, compiler, options, check_devices)
+
+    def add_companion(self, model: nn.Module) -> None:
+        """As `compile(companions=[model])`. A plan that has been made already does not count its weights."""
+        self._session.check_open()
+        check_companion(model, [self._session.model, *self._options.companions])
+        add_companion(model, self._session, self._compiler, self._options, self._check_devices)
+        self._options.companions.append(model)
 
     # Running
 

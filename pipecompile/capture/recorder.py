@@ -55,6 +55,7 @@ class Recorder:
         """For each forward node, the sequence number that autograd was to give next."""
         self._anchor = Info(None, Origin(), Phase.F, 0)
         """That of the latest forward node, or in the backward pass that of the one being differentiated."""
+        self._outer_node = tracing.running_autograd_node()
         self._draws: dict[int, int] = {}
         self._seed = 0
         self._replacements = shapes.replacements()
@@ -225,7 +226,7 @@ class Recorder:
         Autograd numbers its node before the operator is dispatched, so that is the first forward node that saw a
         higher number. The autograd nodes that the backward pass itself makes stay where that pass has got to.
         """
-        number = tracing.running_autograd_number()
+        number = tracing.running_autograd_number(self._outer_node)
         if number is not None:
             index = bisect_right(self._autograd_numbers, number)
             if index < len(self._forward):

@@ -326,9 +326,14 @@ def next_autograd_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def running_autograd_number() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def running_autograd_number(outer: Any = None) -> int | None:
+    """None between nodes. If the trace itself is made within a backward pass, its `outer` node runs there."""
+    node = running_autograd_node()
+    return None if node is None or node is outer else node._sequence_nr()
 
 
 def gradient_shape(function: Any, index: int) -> Sequence[Any]:

@@ -92,6 +92,10 @@ class Compiler:
         with self._autocast():
             return self._cache.find_or_trace(batch, training, read, self._capture)
 
+    def adopt(self, strategy: Strategy) -> None:
+        """Cut as was planned for another model with the same parameters."""
+        self._strategy = strategy
+
     def start_over(self) -> None:
         """Let the next call choose the cuts anew. Only while no rank holds weights."""
         self._cache.clear()

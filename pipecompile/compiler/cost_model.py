@@ -72,11 +72,12 @@ class CostModel:
     ) -> None:
         self._joint, self._units, self._options = joint, units, options
         self._overrides = Overrides(options.costs, model)
-        self._stored: dict[str, torch.dtype] = {}
+        self._stored: dict[str, float] = {}
+        beside = options.companion_bytes(model)
         self._trained: dict[str, tuple[float, float]] = {}
         for name, parameter in model.named_parameters():
             for shard in shards_of(name, splits):
-                self._stored[shard.key] = parameter.dtype
+                self._stored[shard.key] = parameter.itemsize + beside
                 if parameter.requires_grad:
                     per_element = options.precision.training_bytes(parameter, options.optimizer_bytes)
                     self._trained[shard.key] = per_element.gradient, per_element.state

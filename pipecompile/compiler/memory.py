@@ -66,13 +66,13 @@ def _model_state(
     trainers = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE)
     lasting, largest, in_chunk = ([0.0] * plan.ranks for _ in range(3))
     room = [CHUNK_ELEMENTS[device.type]] * plan.ranks
-    ranks = [0]
+    ranks, beside = [0], options.companion_bytes(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         for shard in shards_of(name, dict(plan.binding.splits)):
             ranks = holders.get(shard.key, ranks[:1])
             elements = shard.of(tensor).numel()
             for rank in ranks:
-                lasting[rank] += elements * tensor.itemsize
+                lasting[rank] += elements * (tensor.itemsize + (beside if isinstance(tensor, nn.Parameter) else 0))
             if shard.key not in trainers:
                 continue
             owner = ranks[0]

@@ -55,6 +55,8 @@ class Options:
     precision: Precision = field(default_factory=Precision)
     replicas: int = 1
     inplace: bool = False
+    companions: list[nn.Module] = field(default_factory=list)
+    """The other models on the same ranks. The list grows with `Pipeline.add_companion`."""
     nodes: tuple[str, ...] = ()
     """The machine of each process that runs the script."""
 
@@ -70,6 +72,11 @@ class Options:
     @property
     def constraints(self) -> Constraints:
         return Constraints(self.schedule, self.stages_per_rank, (), self.recompute, self.offload)
+
+    def companion_bytes(self, model: nn.Module) -> float:
+        """Per element of the model's parameters, since the companions' are taken to lie beside those."""
+        size = sum(parameter.nbytes for companion in self.companions for parameter in companion.parameters())
+        return size and size / max(sum(parameter.numel() for parameter in model.parameters()), 1)
 
     def limited(self, hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
         """The hardware with `memory_limit`, if there is one, as its memory; and on the machines that the job has."""

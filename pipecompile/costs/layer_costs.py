@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
-import torch
 from torch.fx import Node
 
 from pipecompile.costs.footprint import allocated
@@ -28,7 +27,7 @@ def layer_costs(
     output_bytes: Sequence[int],
     sizes: Sizes,
     trained: Mapping[str, tuple[float, float]],
-    stored: Mapping[str, torch.dtype],
+    stored: Mapping[str, float],
     overrides: Sequence[Override],
     remade: Mapping[Node, Sequence[Node]],
 ) -> tuple[tuple[LayerCost, ...], tuple[Tie, ...]]:
@@ -36,7 +35,7 @@ def layer_costs(
 
     `seconds` has the nodes that belong to a unit, and `output_bytes` what crosses the end of each unit. `remade` has
     the saved values that are cheap to make again, each with the nodes that do so. By shard key, `stored` has each
-    parameter's dtype, and `trained` the bytes per element of its gradient and of its optimizer's state.
+    parameter's bytes per element, and `trained` those of its gradient and of its optimizer's state.
     """
     table = _CostTable(seconds, unit_of, output_bytes, sizes)
     for override in overrides:
@@ -107,9 +106,7 @@ class _CostTable:
             if not is_getitem(node):
                 row["saved_bytes"] += allocated(node, self._sizes)
 
-    def add_parameters(
-        self, trained: Mapping[str, tuple[float, float]], stored: Mapping[str, torch.dtype]
-    ) -> list[Tie]:
+    def add_parameters(self, trained: Mapping[str, tuple[float, float]], stored: Mapping[str, float]) -> list[Tie]:
         """A trained weight counts for the first unit that uses it, and any other tensor for each."""
         ties = []
         for name, sources in _users(self._not_given("parameter_bytes"), self._unit_of).items():
@@ -120,7 +117,7 @@ class _CostTable:
             units = sorted(set().union(*sources.values()))
             tensor = tensor_type(next(iter(sources)))
             elements = concrete(tensor.numel, self._sizes)
-            size = elements * stored.get(name, tensor.dtype).itemsize
+            size = elements * stored.get(name, tensor.dtype.itemsize)
             if name not in trained:
                 for unit in units:
                     self.rows[unit]["parameter_bytes"] += size

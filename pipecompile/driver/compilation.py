@@ -19,6 +19,7 @@ from pipecompile.capture.tracer import ModelAndLoss, NoLossError
 from pipecompile.compiler.compiler import Compiler
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
+from pipecompile.compiler.strategy import Strategy
 from pipecompile.driver import agreement
 from pipecompile.driver.carried_state import CarriedState
 from pipecompile.driver.input_memory import InputWrites, check_aliases
@@ -49,6 +50,9 @@ class SessionCompiler:
     @property
     def traces(self) -> int:
         return self._compiler.traces
+
+    def adopt(self, strategy: Strategy) -> None:
+        self._compiler.adopt(strategy)
 
     def compile_example(self, example: Batch) -> None:
         """For training if the example has a loss, and otherwise for a forward pass."""

@@ -61,6 +61,8 @@ class Session:
         self.optimizer_guard = OptimizerGuard(model, self.gradients)
         self.open_files: list[OpenFile] = []
         """Of checkpoints that have been loaded and not yet read."""
+        self.companions: list[Session] = []
+        """Of other models on the same ranks."""
         self._optimizer_keys = itertools.count()
         self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._finalizer = weakref.finalize(self, cluster.close)
@@ -68,6 +70,8 @@ class Session:
     def close(self) -> None:
         try:
             self.keeper.close()
+            for companion in self.companions:
+                companion.close()
         finally:
             self._finalizer()
             self.open_files = []

@@ -112,6 +112,8 @@ class Calls:
         """A call that changes buffers and has not run. It has to, even if the script drops its output."""
         self._numbers, self._since_backward = itertools.count(), 0
         self._habits: dict[object, Habit] = {}
+        self.before_first_plan: Callable[[Batch], None] = partial(plan_for_training, session, compiler)
+        """Is called if the first call is one without gradients."""
 
     def begin(self, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Batch]:
         """Trace a call and draw its random numbers. Also returns the batch with the script's own tensors."""
@@ -122,7 +124,7 @@ class Calls:
         batch = replace(given, tensors={name: _copy(name, tensor) for name, tensor in given.tensors.items()})
         session.commands.agree(lambda: {"call": f"a call of {module or 'the model'}", **agreement.of_batch(batch)})
         if session.latest is None and not with_grad:
-            self._plan_for_training(batch)
+            self.before_first_plan(batch)
         outline = self._compiler.outline(batch)
         with self._compiler.side_effects(outline, given):
             call = self._new_call(batch, outline, session.runner.draw(outline, batch))
@@ -344,16 +346,17 @@ class Calls:
             writes={name: weights[name].writes for name in outline.state},
         )
 
-    def _plan_for_training(self, batch: Batch) -> None:
-        """The cuts are chosen once. An evaluation that comes first must not choose them for a forward pass alone."""
-        if not any(parameter.requires_grad for parameter in self._session.model.parameters()):
-            return
-        with suppress(CaptureError, PlanError), torch.inference_mode(False):
-            outline = self._compiler.outline(replace(batch, request=Request(with_grad=True)))
-            types = {index: output for index, output in outline.output_types.items() if output.requires_grad}
-            if seeds := tuple([index for index in types if not types[index].shape] or types)[:1]:
-                request = Request(True, seeds, seeds, awaits_gradients=bool(types[seeds[0]].shape))
-                self._compiler.compile_request(replace(batch, request=request), nullcontext())
+
+def plan_for_training(session: Session, compiler: SessionCompiler, batch: Batch) -> None:
+    """The cuts are chosen once. An evaluation that comes first must not choose them for a forward pass alone."""
+    if not any(parameter.requires_grad for parameter in session.model.parameters()):
+        return
+    with suppress(CaptureError, PlanError), torch.inference_mode(False):
+        outline = compiler.outline(replace(batch, request=Request(with_grad=True)))
+        types = {index: output for index, output in outline.output_types.items() if output.requires_grad}
+        if seeds := tuple([index for index in types if not types[index].shape] or types)[:1]:
+            request = Request(True, seeds, seeds, awaits_gradients=bool(types[seeds[0]].shape))
+            compiler.compile_request(replace(batch, request=request), nullcontext())
 
 
 @dataclass(frozen=True)
