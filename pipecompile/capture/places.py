@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,24 @@ def assign(values: Mapping[Place, Any]) -> None:
     for holder, items in contents.values():
         assert holder.write is not None
         holder.write({key: item for key, item in items.items() if item is not MISSING})
+
+
+class DictionaryWatch:
+    """Holders that are whole dictionaries. A model has thousands, so they are compared without a loop in Python."""
+
+    def __init__(self, holders: Sequence[Holder]) -> None:
+        self.holders = holders
+        self._dictionaries = [holder.owner for holder in holders]
+        self._lengths = [len(holder.saved) for holder in holders]
+        self._keys = [key for holder in holders for key in holder.saved]
+        self._values = [value for holder in holders for value in holder.saved.values()]
+
+    def is_untouched(self) -> bool:
+        if list(map(len, self._dictionaries)) != self._lengths:
+            return False
+        filled = list(filter(None, self._dictionaries))
+        keys, values = chain.from_iterable(filled), chain.from_iterable(map(dict.values, filled))
+        return all(map(operator.is_, keys, self._keys)) and all(map(operator.is_, values, self._values))
 
 
 def changed_in(holders: Iterable[Holder], loosely: bool) -> Iterator[Place]:

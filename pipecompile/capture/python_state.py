@@ -12,9 +12,10 @@ import random
 import sys
 import types
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from pipecompile.capture import accessors
 from pipecompile.capture.accessors import Contents
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.function_caches import clear_traced_caches
-from pipecompile.capture.places import MAX_DEPTH, PLAIN, Holder, Place, Unwatched, changed_in, identical, join_path
+from pipecompile.capture.places import MAX_DEPTH, PLAIN, DictionaryWatch, Holder, Place, Unwatched, changed_in, identical, join_path
 from pipecompile.compat.modules import OPERATOR_TYPES
 from pipecompile.compat.tracing import SYMBOLIC, for_real
 from pipecompile.utils.libraries import is_users_code
@@ -36,6 +37,8 @@ MAX_BYTES = 2**24
 
 _BYTES_PER_ITEM = 64
 """Comparing an item of a container takes about as long as a checksum of this many bytes."""
+_GROUP = 256
+"""How many dictionaries are compared at once."""
 
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
 _BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])
@@ -68,6 +71,8 @@ class Snapshot:
         """The watched names of each class or module: its importable owner if it has one, its scope, and the names."""
         self._tensors: list[tuple[str, Tensor]] = []
         self._holders: list[Holder] = []
+        self._quick_look: tuple[int, list[DictionaryWatch], list[Holder]] | None = None
+        """For this many holders: those that are dictionaries, and the others."""
         self._seen: dict[int, Any] = {}
         self.meta_constants: dict[int, str] = {}
         """The paths, by id, of the tensors on the meta device that are neither parameters nor buffers."""
@@ -141,9 +146,20 @@ class Snapshot:
         `within` is a path that an earlier snapshot gave; only what leads there is looked at.
         """
         holders = self._holders
+        if within is None and next(changed_in(self._suspects(), loosely), None) is None:
+            return None
         if within is not None:
             holders = [holder for holder in holders if within.startswith(holder.path)]
         return next((place.path for place in changed_in(holders, loosely)), None)
+
+    def _suspects(self) -> Iterator[Holder]:
+        """The holders that a quick look does not show to be unchanged."""
+        if self._quick_look is None or self._quick_look[0] != len(self._holders):
+            whole = [holder for holder in self._holders if _is_whole_dictionary(holder)]
+            groups = [DictionaryWatch(whole[start : start + _GROUP]) for start in range(0, len(whole), _GROUP)]
+            self._quick_look = len(self._holders), groups, list(filterfalse(_is_whole_dictionary, self._holders))
+        _, groups, others = self._quick_look
+        return chain(others, *(group.holders for group in groups if not group.is_untouched()))
 
     def changed_places(self) -> list[Place]:
         """All that are no longer as they were, and that `restore` would put back."""
@@ -329,6 +345,10 @@ class Snapshot:
 def global_random_state() -> dict[str, Any]:
     """Roots for the generators behind `random.random()` and `numpy.random.rand()`."""
     return {"random": _PYTHONS_GENERATOR, "numpy.random": _NUMPYS_GENERATOR}
+
+
+def _is_whole_dictionary(holder: Holder) -> bool:
+    return type(holder.owner) in (dict, OrderedDict) and getattr(holder.read, "func", None) is accessors.stored_in
 
 
 def _importable_home(function: types.FunctionType) -> types.ModuleType | None:
