@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import types
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,17 @@ def state_traits(tensor: Tensor) -> Contents:
         "requires_grad": tensor.requires_grad,
         "dtype": tensor.dtype,
         "grad_dtype": own_grad_dtype(tensor) if tensor.requires_grad and tensor.is_leaf else None,
-        "shape": tuple(tensor.shape),
-        "hooks": (*gradient_hooks(tensor), has_accumulation_hooks(tensor)),
+        "shape": _interned(tuple(tensor.shape)),
+        "hooks": tuple(gradient_hooks(tensor)),
+        "accumulation hooks": has_accumulation_hooks(tensor),
         **bitsandbytes.settings_of(tensor),
     }
+
+
+@lru_cache(maxsize=1024)
+def _interned(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Objects that are identical are compared much faster than equal ones."""
+    return shape
 
 
 def constant_traits(tensor: Tensor) -> Contents:

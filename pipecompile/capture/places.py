@@ -89,7 +89,7 @@ class DictionaryWatch:
         if list(map(len, self._dictionaries)) != self._lengths:
             return False
         filled = list(filter(None, self._dictionaries))
-        keys, values = chain.from_iterable(filled), chain.from_iterable(map(dict.values, filled))
+        keys, values = (chain.from_iterable(map(part, filled)) for part in (dict.keys, dict.values))
         return all(map(operator.is_, keys, self._keys)) and all(map(operator.is_, values, self._values))
 
 

@@ -25,7 +25,17 @@ from pipecompile.capture import accessors
 from pipecompile.capture.accessors import Contents
 from pipecompile.capture.bytecode import names_in
 from pipecompile.capture.function_caches import clear_traced_caches
-from pipecompile.capture.places import MAX_DEPTH, PLAIN, DictionaryWatch, Holder, Place, Unwatched, changed_in, identical, join_path
+from pipecompile.capture.places import (
+    MAX_DEPTH,
+    PLAIN,
+    DictionaryWatch,
+    Holder,
+    Place,
+    Unwatched,
+    changed_in,
+    identical,
+    join_path,
+)
 from pipecompile.compat.modules import OPERATOR_TYPES
 from pipecompile.compat.tracing import SYMBOLIC, for_real
 from pipecompile.utils.libraries import is_users_code

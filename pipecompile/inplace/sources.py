@@ -32,7 +32,8 @@ class Source:
 
     def __init__(self, sources: Sources, record: TensorRecord, like: Tensor, is_gradient: bool = False) -> None:
         self.sources, self.record, self.is_gradient = sources, record, is_gradient
-        self.layout = torch.empty_like(like, device="meta", requires_grad=False)
+        is_layout = is_gradient and like.is_meta  # its weight's. Making another for each `.grad` would be slow.
+        self.layout = like if is_layout else torch.empty_like(like, device="meta", requires_grad=False)
         self.device = torch.device("cpu") if like.is_meta else like.device
         self.released: Tensor | None = None
         """Its own value, once the ranks' tensor has gone or has been replaced."""
