@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -26,6 +27,8 @@ from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.export.weight_values import come_from_files
+from pipecompile.generation.borrowing import Borrower
+from pipecompile.generation.decoder import Decoder
 from pipecompile.inplace.companions import add_companion, check_companion
 from pipecompile.inplace.model import InPlaceModel
 from pipecompile.inspectable import Inspectable
@@ -33,6 +36,7 @@ from pipecompile.ir.profile import Profile
 from pipecompile.launch.cluster import Cluster
 from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.runtime.deferred import DeferredTensor
+from pipecompile.runtime.rank import Rank
 from pipecompile.utils.files import PathLike
 from pipecompile.utils.quantities import parse_bytes
 
@@ -67,6 +71,7 @@ class Pipeline(Inspectable):
         super().__init__(model_and_loss, options, session, compiler, come_from_files(deferred_tensors))
         self._check_devices = check_devices
         self._warned_of_old_gradients = False
+        self._borrower = Borrower(session, Decoder(session, compiler, options))
         self._in_place: InPlaceModel | None = None
         if options.inplace:
             session.optimizer_guard.close()
@@ -131,6 +136,20 @@ class Pipeline(Inspectable):
         return self._run(
             read_batch(self._model_and_loss.model, args, kwargs, NO_TARGET, self._options.batch_axes), training=False
         )
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model's `generate`, on the ranks and with their weights. The key-value cache stays there."""
+        session = self._session
+        if not callable(generate := getattr(session.model, "generate", None)):
+            raise TypeError(f"{type(session.model).__name__} has no generate(); for a forward pass call pipe(...)")
+        session.check_open()
+        self._check_devices()
+        if not self._in_place:
+            session.begin()
+        with torch.no_grad(), nullcontext() if self._in_place else self._borrower.borrowing():
+            result = generate(*args, **kwargs)
+        session.commands.call(Rank.catch_up, lambda rank: ((),))  # which frees the cache, unless it is returned
+        return result
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure a step on this batch. Gradients, buffers and random generators stay as they were."""

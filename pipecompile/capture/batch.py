@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -40,6 +40,14 @@ Axes = Mapping[str, int | None]
 
 _OTHER_GUESSES = ((0, (0,)), (0, (0, 1, 2)), (0, (1, 0, 2)), (1, (1, 0, 2)), (1, (0, 1, 2)))
 """The first tensor's axis of rows, and the axes of the other tensors in which to look for as many, in order."""
+
+
+class KnownInput(NamedTuple):
+    """An input of which nothing has to be guessed, such as a tensor in a cache."""
+
+    name: str
+    row_axis: int | None
+    length_axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,11 @@ class Batch:
     module: str = ""
     """The submodule that is called, if it is not the model itself."""
     request: Request | None = None
-    """For a call of a model in place."""
+    """For a call of a model in place, or of one that generates."""
+    length_axes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Those of the known inputs."""
+    most_microbatches: int | None = None
+    """In each replica, if more would only be slower."""
 
     @property
     def rows(self) -> int:
@@ -241,14 +253,16 @@ def read_batch(
     target: Any = NO_TARGET,
     batch_axes: Axes | None = None,
     module: str = "",
+    known: Mapping[int, KnownInput] | None = None,
 ) -> Batch:
     """Take a call's arguments apart.
 
     Unless `batch_axes` says otherwise, the rows are the first axis of the first tensor, and of every other that has as
-    many.
+    many. `known` goes by the tensors' ids.
     """
+    known = known or {}
     arguments = named_arguments(model.get_submodule(module), args, kwargs, target)
-    names = _leaf_names(arguments)
+    names = _leaf_names(arguments) | {key: each.name for key, each in known.items()}
     try:
         structure, leaves = take_apart((args, dict(kwargs), target), _without_encodings, model=model)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -262,8 +276,10 @@ def read_batch(
     if not tensors:
         raise ValueError("the batch holds no tensor; pass the arguments that you would pass to the model")
 
-    given = _given_axes(tensors, batch_axes or {})
+    described = {name: known[id(tensor)] for name, tensor in tensors.items() if id(tensor) in known}
+    given = _given_axes(tensors, batch_axes or {}) | {name: each.row_axis for name, each in described.items()}
     batch = Batch(structure, tensors, {}, {}, target is not NO_TARGET, given, arguments=arguments, module=module)
+    batch = replace(batch, length_axes={name: each.length_axes for name, each in described.items()})
     batch = _with_axes(batch, _guessed_axes(tensors, given))
     if batch.rows == 0:
         raise ValueError("the batch is empty; pass at least one row")
@@ -328,16 +344,26 @@ def _with_axes(batch: Batch, axes: Axes) -> Batch:
     ragged = {} if batch.ragged is None else batch.ragged.lengths
     rows = 1
     lengths: dict[int, sympy.Symbol] = {}
+
+    def length_of(size: int) -> Axis:
+        if size > 1 and size not in lengths:
+            lengths[size] = length_symbol(len(lengths))
+        return lengths.get(size, size)
+
     for name, tensor in batch.tensors.items():
         if (axis := axes.get(name)) is None or name in ragged:
             continue
         rows = tensor.shape[axis]
         shapes[name][axis] = ROWS if rows > 1 else rows
         along = _length_axis(tensor, axis)
-        if tensor.ndim in (2, 3) and tensor.shape[along] > 1:
-            shapes[name][along] = lengths.setdefault(tensor.shape[along], length_symbol(len(lengths)))
+        if tensor.ndim in (2, 3) and name not in batch.length_axes:
+            shapes[name][along] = length_of(tensor.shape[along])
+    for name, known in batch.length_axes.items():
+        for axis in known:
+            shapes[name][axis] = length_of(batch.tensors[name].shape[axis])
     for name, shape in shapes.items():  # masks and tables follow the lengths too
-        if name not in ragged and (axes.get(name) is None or _looks_like_attention_mask(batch.tensors[name])):
+        is_guessed = name not in ragged and name not in batch.length_axes
+        if is_guessed and (axes.get(name) is None or _looks_like_attention_mask(batch.tensors[name])):
             shape[:] = [lengths.get(size, size) if isinstance(size, int) else size for size in shape]
     sizes = {ROWS: rows} | {symbol: length for length, symbol in lengths.items()}
     for name, length in ragged.items():

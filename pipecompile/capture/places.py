@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import pickle
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -120,7 +121,7 @@ def _same(new: Any, old: Any, loosely: bool, depth: int = 0) -> bool:
         return repr(new) == repr(old)
     if type(new) is not type(old):
         return False
-    if isinstance(new, PLAIN):
+    if isinstance(new, (*PLAIN, types.MethodType)):  # each look-up of a method makes a new object
         return bool(new == old)
     if isinstance(new, GeneratorState):
         return pickle.dumps(new.state) == pickle.dumps(old.state)  # it may hold arrays

@@ -21,6 +21,8 @@ class Request:
     """The leaves at which the backward pass begins. Their gradients are inputs of the graph."""
     awaits_gradients: bool = False
     """Whether those inputs come only after the caller has seen the results."""
+    caches: tuple[str, ...] = ()
+    """The arguments that the call updates. With any, its result is a dictionary of them and then the output."""
 
     @property
     def is_outline(self) -> bool:

@@ -314,6 +314,8 @@ class _Capture:
             outputs=tracer.outputs,
             output_sizes=output_sizes,
             output_types=output_types,
+            cache_outputs=tracer.cache_outputs,
+            unchanged_outputs=tracer.unchanged_outputs,
             constants=recorder.constants,
             constant_versions=tuple(map(tracing.version, recorder.constants.values())),
             guards=tuple(dict.fromkeys((*fixed, *shapes.guards(), *tracer.draws.guards()))),

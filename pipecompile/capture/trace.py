@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import CodeType
 
@@ -67,6 +67,10 @@ class Trace:
     """The model's functions that turned a size with rows into a number."""
     has_even_masks: bool = False
     """Whether it is of a batch `with_even_masks`."""
+    cache_outputs: Sequence[int] = ()
+    """For a call with caches, the leaves of `outputs` that it computes for them."""
+    unchanged_outputs: Mapping[int, str] = field(default_factory=dict)
+    """For such a call, the leaves that are inputs, with their names. The graph does not give them."""
 
     @property
     def axes(self) -> dict[str, int]:

@@ -90,6 +90,7 @@ class Tracer:
         """Of the batch's symbols only those in `symbols` stay symbolic. The snapshot grows as the model runs."""
         self._model_and_loss, self._batch, self._training = model_and_loss, batch, training
         self._has_grad = training if batch.request is None else batch.request.with_grad
+        self._caches = () if batch.request is None else batch.request.caches
         self._symbols, self._read, self._retry, self._snapshot = symbols, read, retry, snapshot
         self.caught = CaughtErrors(lambda: self.recorder.modules, lambda error: self.boundary.has_explained(error))
         self.observer = CallObserver(self._watch, self.caught)
@@ -122,6 +123,9 @@ class Tracer:
         self.output_sizes: dict[int, Any] = {}
         """The leaves of the output that are symbolic sizes, not tensors."""
         self._output_tensors: dict[int, Tensor] = {}
+        self.cache_outputs: list[int] = []
+        self.unchanged_outputs: dict[int, str] = {}
+        """Those two are as in `Trace`."""
         self.input_gradients: dict[str, int] = {}
         """As `Joint.input_gradients`."""
 
@@ -233,13 +237,15 @@ class Tracer:
         ):
             inputs = self._make_fakes(fakes, complete)
             arguments = self._batch.structure.fill(inputs)
-            watched = WatchedArguments(named_arguments(model.get_submodule(self._batch.module), *arguments))
+            named = named_arguments(model.get_submodule(self._batch.module), *arguments)
+            caches = {name: named.pop(name) for name in self._caches}
+            watched = WatchedArguments(named)
             state = {id(source.real): source.tensor for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER)}
             try:
                 with tracing.swapped(model, state) as contents, self.eager.intercepted(fakes):
                     self.boundary.surround(map(model.get_submodule, self._retry.eager))
                     with self._attention, fakes, draws, self.boundary.guarding():
-                        result = self._run_model(arguments, inputs)
+                        result = self._run_model(arguments, inputs, caches)
                     self.values.end_forced_branch(now=True)
                     self.eager.check_aliases()
                     fakes.arrays.check()
@@ -247,7 +253,7 @@ class Tracer:
                     if complete:
                         self._calls = {name: list(calls) for name, calls in self._modules.calls.items()}
                         self.argument_changes = tuple(watched.changes(self.codes))
-                        self._record_outputs(result)
+                        self._record_outputs(result, fakes)
                         self._record_updates(fakes, contents())
                         draws.end_forward(self.outputs, self.eager.calls, self._snapshot)
                     if self._training and not draws.is_trial:
@@ -287,8 +293,8 @@ class Tracer:
                     inputs[-1].register_hook(partial(self._record_input_gradient, name))
         return inputs
 
-    def _run_model(self, arguments: tuple[Any, Any, Any], inputs: list[Tensor]) -> Any:
-        """Return the output; or for a step, the loss and the fields that were asked for."""
+    def _run_model(self, arguments: tuple[Any, Any, Any], inputs: list[Tensor], caches: dict[str, Any]) -> Any:
+        """Return the output, after any caches; or for a step, the loss and the fields that were asked for."""
         model, loss_fn = self._model_and_loss.model, self._model_and_loss.loss_fn
         args, kwargs, target = arguments
         output = model.get_submodule(self._batch.module)(*args, **kwargs)
@@ -296,13 +302,13 @@ class Tracer:
             loss = _loss_of(output) if loss_fn is None else loss_fn(output, target)
             _check_loss(loss, loss_fn)
             return loss, {name: _field_of(output, name) for name in self._batch.outputs}
-        _, leaves = take_apart(arguments)
-        if new := [leaf for leaf in leaves if all(leaf is not given for given in inputs)]:
+        allowed = set(map(id, (*inputs, *take_apart(caches)[1])))
+        if new := [leaf for leaf in take_apart(arguments)[1] if id(leaf) not in allowed]:
             raise CaptureError(
                 f"the model stores new tensors in an argument, such as a key-value cache{self._at(new[0])}, and the "
                 "caller's copy would not get them. Call it without that argument."
             )
-        return output
+        return (caches, output) if caches else output
 
     def _roots(self, result: Any) -> dict[str, Tensor]:
         """Where the backward pass begins, each by the name of the input that holds its gradient."""
@@ -355,21 +361,26 @@ class Tracer:
             index = len(self._output_tensors) + len(self.output_sizes) + len(self.input_gradients)
             self.recorder.call(Op.OUTPUT, self.input_gradients.setdefault(name, index), gradient)
 
-    def _record_outputs(self, result: Any) -> None:
+    def _record_outputs(self, result: Any, fakes: FakeTensors) -> None:
         self.outputs, leaves = take_apart(result)
+        in_caches = len(take_apart(result[0])[1]) if self._caches else 0
+        unchanged = {id(each.tensor): each.name for each in fakes.inputs if self._caches and not each.was_written}
         wanted = self._batch.request.results if self._batch.request else None
         for index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 self.output_sizes[index] = leaf
                 continue
             self._output_tensors[index] = leaf
-            if wanted is None or index in wanted:
+            if id(leaf) in unchanged:
+                self.unchanged_outputs[index] = unchanged[id(leaf)]
+            elif wanted is None or index in wanted:
                 self.recorder.call(Op.OUTPUT, index, leaf)
+                self.cache_outputs += [index] if index < in_caches else []
 
     def _record_updates(self, fakes: FakeTensors, contents: Mapping[int, list[Any]]) -> None:
         """Record the inputs and buffers that were written, and refuse such a change to a parameter or a constant."""
         for source in fakes.inputs:
-            if source.was_written:
+            if source.was_written and source.name not in self._batch.length_axes:  # a cache is among the outputs
                 self.written_inputs[source.name] = input_write(source, self.recorder)
         for source in fakes.of_kind(Op.WEIGHT, Op.BUFFER, Op.CONSTANT):
             held = contents.get(id(source.real), [source.tensor])

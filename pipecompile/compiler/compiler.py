@@ -101,6 +101,13 @@ class Compiler:
         self._cache.clear()
         self._strategy, self._options = None, self._given_options
 
+    def plan_anew(self) -> None:
+        """As `start_over`, but the traces still serve."""
+        if self._options is not self._given_options:
+            self.start_over()
+        self._cache.forget_cuts()
+        self._strategy = None
+
     def _compile(self, batch: Batch, training: bool, read: Reader) -> Executable:
         # 1 and 2: capture and rewrite.
         cached = self.trace(batch, training, read)
@@ -113,6 +120,7 @@ class Compiler:
             self._strategy = self._plan(trace, count, replicas)
         strategy = self._strategy
         count = count or planned_microbatches(strategy, batch.rows // replicas.working, self._options.ranks)
+        count = min(count, batch.most_microbatches or count)
         check_local_terms(trace, batch, count * replicas.working, read)
         sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
         if training and self._options.memory_limit is not None:

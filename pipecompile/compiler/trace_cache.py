@@ -19,6 +19,8 @@ from pipecompile.ir.replicas import Replicas
 MAX_TRACES = 32
 """The least recently used trace makes room for a new one."""
 TRACES_BEFORE_WARNING = 8
+TRACES_OF_ONE_CACHE = 8
+"""So many are usual, as its sizes pass 1, a window, or the length of another input."""
 
 
 @dataclass(eq=False)
@@ -65,12 +67,20 @@ class TraceCache:
         entry = CachedTrace(self._key(batch, training), trace)
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
         self.count += 1
-        if batch.request is None or batch.request.is_outline:  # the other requests of a call follow from that one
+        request = batch.request
+        is_usual = request is not None and request.caches and len(mismatches) < TRACES_OF_ONE_CACHE
+        if not is_usual and (
+            request is None or request.is_outline
+        ):  # the other requests of a call follow from that one
             self._warn_of_many(mismatches)
         return entry
 
     def clear(self) -> None:
         self._entries.clear()
+
+    def forget_cuts(self) -> None:
+        for entry in self._entries:
+            entry.staged, entry.executables = None, {}
 
     def _key(self, batch: Batch, training: bool) -> Hashable:
         """The batch's structure, and the settings outside the model that choose which operators it calls."""

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -49,11 +50,16 @@ class CommandQueue:
         self._cluster = cluster
         self.device, self.threads, self.index = cluster.device, cluster.threads, cluster.index
         self._deferred: list[DeferredCommand] = []
+        self._alone: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._numbers = itertools.count(1)
 
     def defer(self, command: Callable[..., None], *arguments: Any) -> None:
         """Have every rank run it, with the same arguments, before its next command. If it fails the ranks stop."""
         self._deferred.append(DeferredCommand(next(self._numbers), command, arguments))
+
+    def defer_alone(self, command: Callable[..., None], *arguments: Any) -> None:
+        """Likewise for freeing memory. A finalizer may call this, and under torchrun it reaches this process's rank."""
+        self._alone.append((command, arguments))
 
     def flush(self, facts: Facts = dict) -> None:
         """Run what has been deferred now, in a round trip of its own."""
@@ -63,9 +69,10 @@ class CommandQueue:
             self._deferred.clear()
 
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
-        if not self._deferred:
+        alone = [DeferredCommand(next(self._numbers), *self._alone.popleft()) for _ in range(len(self._alone))]
+        if not (deferred := (*self._deferred, *alone)):
             return self._cluster.call(command, arguments, facts)
-        results = self._cluster.call(_AfterDeferred(tuple(self._deferred), command), arguments, self._with_queue(facts))
+        results = self._cluster.call(_AfterDeferred(deferred, command), arguments, self._with_queue(facts))
         # A call that raises may not have reached the ranks. Then these go again, and a rank skips those it has run.
         self._deferred.clear()
         return results

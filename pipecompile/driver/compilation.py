@@ -46,6 +46,8 @@ class SessionCompiler:
         self._warn_once = OnceWarner()
         self.latest_batch: Batch | None = None
         """The batch of `session.latest`, for exports that trace again."""
+        self.is_provisional = False
+        """Whether generation has placed the weights by a plan that was not made for training."""
 
     @property
     def traces(self) -> int:
@@ -79,10 +81,20 @@ class SessionCompiler:
         with self._carried.hidden(), surroundings:
             return self._compile(batch, training)
 
+    def plan_provisionally(self) -> bool:
+        """Before generating, so that the first step will still make its own plan. True if there is none so far."""
+        session = self._session
+        if not session.weights.shards and (session.latest is None or not session.latest.staged.training):
+            self.is_provisional = True
+        return session.latest is None
+
     def _plan_anew_for(self, training: bool) -> None:
-        latest = self._session.latest
-        ignored_backward = latest is not None and not latest.staged.training
-        if training and ignored_backward and not self._session.weights.shards:
+        session = self._session
+        ignored_backward = session.latest is not None and not session.latest.staged.training
+        if training and self.is_provisional and not (session.has_started_optimizer or session.gradients.exist):
+            self._compiler.plan_anew()
+            session.weights.are_misplaced = True
+        elif training and ignored_backward and not session.weights.shards:
             self._compiler.start_over()  # the example had no loss, and no rank holds a weight yet
 
     def _following_state(
@@ -126,6 +138,7 @@ class SessionCompiler:
         executable = self._compiler.executable(batch, training, partial(self.read, batch))
         if executable is not self._session.latest and (training or self._session.latest is None):
             self._session.latest, self.latest_batch = executable, batch
+        self.is_provisional &= not training
         return executable
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -60,6 +61,8 @@ class Runner:
         """Calls so far, which seed the generators that the model has not been seen to use."""
         self.retained = Retained()
         """What the next step leaves on the ranks of earlier ones."""
+        self.holding: weakref.WeakSet[Step] = weakref.WeakSet()
+        """Further steps whose kept outputs stay, for as long as they live."""
         self._precompiler = Precompiler(cluster)
         self._eager_checks = EagerChecks(cluster)
         self._index_checks: dict[int, IndexCheck] = {}
@@ -90,7 +93,7 @@ class Runner:
             drawn.seeds,
             next(self._keys),
             program,
-            self.retained,
+            self._all_retained(),
             self._cluster,
             self._weights,
             self._gradients,
@@ -110,15 +113,18 @@ class Runner:
         if trace.joint.coupled is not None:  # a rehearsal, which ends before any gradient is touched
             step = next(self._keys)
             outcomes = self._cluster.call(
-                Rank.run, lambda rank: (share(rank)._replace(retained=self.retained), Seeds(), step)
+                Rank.run, lambda rank: (share(rank)._replace(retained=self._all_retained()), Seeds(), step)
             )
             handed = CoupledStep(self._cluster, executable, batch, step).rehearse(outcomes)
 
         def arguments(rank: int) -> tuple[Share, list[str], Handed]:
             trained = [name for name in trainers if rank % depth in trainers[name]]
-            return share(rank)._replace(retained=self.retained), trained, handed(rank) if handed else {}
+            return share(rank)._replace(retained=self._all_retained()), trained, handed(rank) if handed else {}
 
         return profile_of(executable.plan, self._cluster.call(Rank.profile, arguments))
+
+    def _all_retained(self) -> Retained:
+        return self.retained._replace(outputs=self.retained.outputs.union(step.number for step in self.holding))
 
     def _index_check(self, executable: Executable, key: int) -> IndexCheck:
         if key not in self._index_checks:

@@ -63,6 +63,7 @@ class Session:
         """Of checkpoints that have been loaded and not yet read."""
         self.companions: list[Session] = []
         """Of other models on the same ranks."""
+        self.has_started_optimizer = False
         self._optimizer_keys = itertools.count()
         self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self._finalizer = weakref.finalize(self, cluster.close)
@@ -99,5 +100,6 @@ class Session:
     def start_optimizer(self, arguments: Arguments) -> None:
         """The ranks also free the state of optimizers that the script has dropped."""
         alive = self.cluster.from_first(lambda: list(self._optimizers))
+        self.has_started_optimizer = True
         self.commands.defer(Rank.keep_optimizers, alive)
         self.commands.call(Rank.start_optimizer, arguments)

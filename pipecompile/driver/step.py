@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from pipecompile.ir.graph import LOSS_GRADIENT, OUTPUT_GRADIENT
 from pipecompile.ir.sizes import concrete, for_whole_batch
 from pipecompile.launch.interrupts import StepAbandoned, uninterrupted
 from pipecompile.runtime.context import check_shared
-from pipecompile.runtime.rank import Rank, Retained, StepOutputs
+from pipecompile.runtime.rank import KeptInput, Rank, Retained, StepOutputs
 
 Values = dict[int, Any]
 """By the output's index."""
@@ -50,6 +50,8 @@ class Step:
     gradients: Gradients
     eager_checks: EagerChecks
     scales_loss: bool = False
+    kept_inputs: Mapping[int, Mapping[str, KeptInput]] = field(default_factory=dict)
+    """By rank, the inputs that it has already. They are not among the batch's tensors."""
 
     def __post_init__(self) -> None:
         self._trace, self._depth = self.executable.staged.trace, self.executable.plan.ranks
@@ -118,7 +120,7 @@ class Step:
         def arguments(rank: int) -> tuple[Any, ...]:
             share = share_of(self.executable, self.program, self.batch, seeds, rank)
             share = share._replace(skipped=skipped, kept=frozenset(kept), retained=self.retained)
-            return share, self.seeds, self.number
+            return share._replace(kept_inputs=self.kept_inputs.get(rank, {})), self.seeds, self.number
 
         scale = seeds.get(LOSS_GRADIENT)
         facts = {

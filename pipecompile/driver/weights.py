@@ -14,7 +14,7 @@ from pipecompile.driver.placement import Placement
 from pipecompile.driver.rank_copies import Targets, chunks
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.errors import PipeCompileError, warn
-from pipecompile.ir.dtypes import restored_master
+from pipecompile.ir.dtypes import is_half, restored_master
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import renamed
@@ -34,6 +34,8 @@ class Weights:
         self.shards: dict[str, ShardRecord] = {}
         """An index of the records' placed shards, by the keys that graphs and ranks use."""
         self._placement = Placement()
+        self.are_misplaced = False
+        """Whether the plan by which they were placed has been given up. Only before any gradient or optimizer state."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
         """By a meta tensor's id: itself, so that the id stays its own, and the tensor that has replaced it."""
         for name, deferred in deferred_tensors.items():
@@ -104,6 +106,8 @@ class Weights:
 
     def place(self, executable: Executable) -> None:
         """Give the ranks what an executable needs."""
+        if self.are_misplaced:
+            self._move(executable)
         missing = self._placement.missing(executable, self.records())
         wanted = [record for record in self.records() if any(shard in missing for shard in record.shards)]
         deferred_tensors = _deferred_tensors(wanted)
@@ -114,6 +118,19 @@ class Weights:
             rank_copies.store(self._commands, chunk, self.read(record.name for record in chunk), missing)
             self._mark_placed(chunk, missing)
         self._build_masters()
+
+    def _move(self, executable: Executable) -> None:
+        """A few at a time, through this process."""
+        self._placement = Placement()
+        for chunk in chunks([record for record in self.records() if record.is_placed]):
+            values = self.read(record.name for record in chunk)
+            masters = self.read_masters([record.name for record in chunk if is_half(record.tensor.dtype)])
+            self._unplace(chunk)
+            missing = self._placement.missing(executable, chunk)
+            rank_copies.store(self._commands, chunk, values, missing)
+            self._mark_placed(chunk, missing)
+            self.restore_masters(masters)
+        self.are_misplaced = False
 
     def _mark_placed(self, records: Iterable[TensorRecord], new_ranks: Targets) -> None:
         for record in records:

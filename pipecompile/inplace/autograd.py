@@ -11,11 +11,11 @@ from torch import Tensor
 from pipecompile.capture.batch import Batch
 from pipecompile.compat import subclasses, tracing
 from pipecompile.driver.records import TensorRecord
+from pipecompile.driver.stand_ins import plain
 from pipecompile.driver.step import Values
 from pipecompile.errors import PipeCompileError
 from pipecompile.inplace.calls import Call, Calls
 from pipecompile.inplace.sources import Sources
-from pipecompile.inplace.stand_ins import plain
 
 
 class History:

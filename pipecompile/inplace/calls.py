@@ -32,11 +32,11 @@ from pipecompile.driver import agreement
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.runner import Drawn
 from pipecompile.driver.session import Session
+from pipecompile.driver.stand_ins import plain
 from pipecompile.driver.step import Step, Values
 from pipecompile.errors import CaptureError, PipeCompileError, PlanError
 from pipecompile.inplace.lazy import LazyTensor, Promise
 from pipecompile.inplace.room import Room
-from pipecompile.inplace.stand_ins import plain
 from pipecompile.inplace.surroundings import Surroundings
 from pipecompile.ir.sizes import concrete, for_whole_batch
 from pipecompile.runtime.rank import Retained

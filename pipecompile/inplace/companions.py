@@ -44,7 +44,7 @@ def add_companion(
     is_twin = _shapes(model) == _shapes(host.model)
 
     def follow_host(batch: Batch) -> None:
-        if is_twin and host.latest is None:
+        if is_twin and (host.latest is None or host_compiler.is_provisional):
             plan_for_training(host, host_compiler, batch)
         if is_twin and host.latest is not None:
             compiler.adopt(host.latest.staged.strategy)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pipecompile.compat import dispatcher, subclasses, tracing
 from pipecompile.driver.records import TensorRecord
+from pipecompile.driver.stand_ins import StandIn, from_shape, needs_only_shape, plain
 from pipecompile.errors import PipeCompileError
 from pipecompile.inplace import operators
 from pipecompile.inplace.sources import Source, Sources, SourceView
-from pipecompile.inplace.stand_ins import StandIn, from_shape, needs_only_shape, plain
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.compat import dispatcher, subclasses
-from pipecompile.inplace.stand_ins import StandIn, from_shape, needs_only_shape
+from pipecompile.driver.stand_ins import StandIn, from_shape, needs_only_shape
 
 aten = torch.ops.aten
 _CAN_WAIT = {aten.clone, aten._to_copy, aten.sum, aten.mean}

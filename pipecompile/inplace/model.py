@@ -18,6 +18,7 @@ from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
 from pipecompile.driver.weights import named_tensors
 from pipecompile.errors import CaptureError, OnceWarner, PipeCompileError, PlanError, warn
+from pipecompile.generation.decoder import Decoder, caches_in, is_for_generation
 from pipecompile.inplace.autograd import History
 from pipecompile.inplace.calls import Calls
 from pipecompile.inplace.handles import Handle, become_handle, become_plain
@@ -43,6 +44,7 @@ class InPlaceModel:
         self.calls = Calls(session, compiler, options, lambda: self._sources.receive_changes(of_weights=False))
         self._sources = Sources(session, self.calls.run_updates, self.calls.run_all)
         self._history = History(self.calls, self._sources)
+        self._decoder = Decoder(session, compiler, options, self.calls.make_room)
         self.optimizers = Optimizers(session)
         self._intercepted: list[nn.Module] = []
         self._warn_once = OnceWarner()
@@ -66,10 +68,13 @@ class InPlaceModel:
         try:
             with uninterrupted():
                 self.follow_script()
+            if is_for_generation(args, kwargs):
+                self.calls.run_updates()
+                return self._decoder.call(name, args, kwargs)
             call, given = self.calls.begin(name, args, kwargs)
             leaves = self._history.attach(call, given, self.calls.leaves(call))
         except (CaptureError, PlanError) as error:
-            if module is model:
+            if module is model or caches_in(args, kwargs):
                 raise
             self._warn_once(f"{name} runs in this process when it is called alone, which is exact but slow: {error}")
             return subclasses.call_eagerly(module, *args, **kwargs)

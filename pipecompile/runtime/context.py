@@ -47,6 +47,31 @@ class BatchRows(NamedTuple):
         return part.contiguous() if self.tensor.is_contiguous() else part
 
 
+class KeptRows(NamedTuple):
+    """A tensor that an earlier step has left here, in the parts that its micro-batches made along the first axis."""
+
+    parts: Sequence[Tensor]
+    has_rows: bool
+    """Otherwise every micro-batch reads all of it."""
+    first_row: int
+    order: Sequence[int] | None
+    """For each row of this step, that of the earlier one, if they differ."""
+
+    def part(self, rows: range) -> Tensor:
+        if self.order is not None:
+            whole = self.parts[0] if len(self.parts) == 1 else torch.cat(list(self.parts))
+            order = self.order[rows.start : rows.stop] if self.has_rows else self.order
+            return whole.index_select(0, torch.tensor([row - self.first_row for row in order], device=whole.device))
+        if not self.has_rows:
+            return self.parts[0].contiguous()
+        pieces, start = [], self.first_row
+        for part in self.parts:
+            if rows.start < start + len(part) and start < rows.stop:
+                pieces.append(part[max(rows.start - start, 0) : rows.stop - start])
+            start += len(part)
+        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).contiguous()
+
+
 @dataclass
 class StepData:
     """What all the micro-batches of one step share on a rank."""
@@ -54,7 +79,7 @@ class StepData:
     state: State
     host: HostMemory
     constants: Mapping[str, Tensor]
-    inputs: dict[str, BatchRows]
+    inputs: dict[str, BatchRows | KeptRows]
     rows: int
     seeds: Seeds
     eager: Mapping[str, EagerCall] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from pipecompile.ir.eager import EagerCall, Seeds
 from pipecompile.ir.program import Program
 from pipecompile.ir.shards import WeightShard
 from pipecompile.ops.eager import adopt_globals
-from pipecompile.runtime.context import BatchRows, Handed, OutputKey, StepData
+from pipecompile.runtime.context import BatchRows, Handed, KeptRows, OutputKey, StepData
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
@@ -39,6 +39,16 @@ class Retained(NamedTuple):
     outputs: frozenset[int] = frozenset()
 
 
+class KeptInput(NamedTuple):
+    """An input that is a kept output of an earlier step. The last three fields are as in `KeptRows`."""
+
+    step: int
+    output: int
+    has_rows: bool
+    first_row: int
+    order: Sequence[int] | None
+
+
 class Share(NamedTuple):
     """What one rank is given of a step."""
 
@@ -52,6 +62,7 @@ class Share(NamedTuple):
     kept: frozenset[int] = frozenset()
     """The outputs that stay here until they are asked for."""
     retained: Retained = Retained()
+    kept_inputs: Mapping[str, KeptInput] = {}
 
 
 class StepOutputs(NamedTuple):
@@ -229,6 +240,11 @@ class Rank:
     def kept_output(self, step: int, index: int) -> dict[OutputKey, list[Tensor]]:
         return {key: parts for key, parts in self._kept[step].items() if _index(key) == index}
 
+    def forget_output(self, step: int, index: int) -> None:
+        kept = self._kept.get(step, {})
+        for key in [key for key in kept if _index(key) == index]:
+            del kept[key]
+
     def profile(self, share: Share, trained: Sequence[str], handed: Handed) -> tuple[list[Span], int]:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each.
 
@@ -270,6 +286,8 @@ class Rank:
                 self.state, self._host, loaded.constants, {}, rows, seeds, self.eager_calls, program.gradient_dtypes
             )
             self.eager_log, data.skipped, data.kept = data.eager_log, share.skipped, share.kept
+            for name, (step, output, *rows_of) in share.kept_inputs.items():
+                data.inputs[name] = KeptRows(self._kept[step][output], *rows_of)
             data.counts = {name: size for name, size in share.sizes.items() if not isinstance(size, int)}
             self.eager_log.with_gradient.update(self.state.gradients() if self.eager_calls else ())
             return Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
