@@ -8,6 +8,7 @@ Only the names that this file exports are public.
 
 from pipecompile.api import compile, plan_layers
 from pipecompile.errors import CaptureError, CheckpointError, PipeCompileError, PipeCompileWarning, PlanError, RankError
+from pipecompile.integrations.pipelined import pipelined
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
 from pipecompile.pipeline import Pipeline
@@ -24,5 +25,6 @@ __all__ = [
     "PlanError",
     "RankError",
     "compile",
+    "pipelined",
     "plan_layers",
 ]

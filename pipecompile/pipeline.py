@@ -217,6 +217,11 @@ class Pipeline(Inspectable):
         parts = cluster.gather(None if (cluster.index or 0) % depth else part)
         return joined(parts[::depth], self._options.batch_axes, padding or {})
 
+    def gather(self, value: Any) -> list[Any]:
+        """Wait for the script's other processes under torchrun, and return each one's value."""
+        self._session.check_open()
+        return self._session.commands.gather(value)
+
     # Gradients and weights
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
