@@ -74,6 +74,24 @@ def loading_on_the_host() -> Iterator[None]:
         PreTrainedModel.from_pretrained = original  # type: ignore[method-assign]
 
 
+def stop_checkpointing(model: nn.Module) -> None:
+    """transformers 5.23 renamed gradient checkpointing to activation checkpointing."""
+    name = "activation" if hasattr(PreTrainedModel, "activation_checkpointing_disable") else "gradient"
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and getattr(module, f"is_{name}_checkpointing"):
+            getattr(module, f"{name}_checkpointing_disable")()
+
+
+@contextmanager
+def without_checkpointing(args: TrainingArguments) -> Iterator[None]:
+    given = {name: value for name, value in vars(args).items() if name.endswith("_checkpointing")}
+    vars(args).update(dict.fromkeys(given, False))
+    try:
+        yield
+    finally:
+        vars(args).update(given)
+
+
 def note_prepared(accelerator: Any, model: nn.Module) -> None:
     accelerator._models.append(model)
 

@@ -63,9 +63,14 @@ class PipelinedTrainer(_AnyTrainer):  # type: ignore[misc]
             return super().call_model_init(trial)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        """The plan recomputes what does not fit, so the model's own checkpointing would only cost time.
+
+        TRL would also switch it off and on at every step, and each time add a hook that needs a new trace.
+        """
         check_arguments(self.args)
         self._find_companions()
-        return super().train(*args, **kwargs)
+        with compat.without_checkpointing(self.args):
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._find_companions()

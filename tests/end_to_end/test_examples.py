@@ -60,3 +60,15 @@ def test_the_tutorial_learns_and_saves(tmp_path):
     assert last < first
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert not saved.lm_head.weight.equal(model.lm_head.weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sft", "dpo"])
+def test_the_trl_examples_train_and_save(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    model = save_tiny_llama(tmp_path / "in")
+    output = run(*PYTHON, f"examples/{name}.py", "--model", tmp_path / "in", "--steps=2", "--out", tmp_path / "out")
+    assert output.count("'grad_norm'") == 2 and "LlamaForCausalLM on 2" in output
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert not saved.lm_head.weight.equal(model.lm_head.weight)

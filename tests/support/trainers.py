@@ -91,7 +91,7 @@ def logs_of(trainer):
 def assert_same_logs(found, expected, tolerance=1e-3):
     assert len(found) == len(expected) > 0
     for log, wanted in zip(found, expected, strict=True):
-        assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10)
+        assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), f"{log} is not {wanted}"
 
 
 def assert_same_files(found, expected, tolerance=1e-3):
