@@ -50,7 +50,7 @@ class PipelineAccelerator(Accelerator):  # type: ignore[misc]
         """That of the trainer's present model. It is compiled if the model is new, or its pipeline has been closed."""
         model = self._trainer.model
         compat.stop_checkpointing(model)
-        if self.pipeline is None or model is not self._compiled or not InPlaceModel.of(model):
+        if self.pipeline is None or model is not self._compiled or not InPlaceModel.of(self._trainer.model):
             if (getattr(model, "tp_size", None) or 1) > 1:
                 raise PipeCompileError("a pipelined trainer cannot honour tp_plan. Load the model without it.")
             self.close_pipeline()

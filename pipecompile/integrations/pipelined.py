@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pipecompile.api import compile
 
@@ -38,4 +38,4 @@ def pipelined(trainer_class: T, gpus: int, **options: Any) -> T:
 
     bases = (trainer_class,) if issubclass(trainer_class, PipelinedTrainer) else (PipelinedTrainer, trainer_class)
     members = {"compile_options": {"gpus": gpus, **options}, "__doc__": trainer_class.__doc__, "__module__": __name__}
-    return type(trainer_class)(trainer_class.__name__, bases, members)
+    return cast(T, type(trainer_class.__name__, bases, members))

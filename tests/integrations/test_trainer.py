@@ -63,9 +63,9 @@ def test_it_trains_evaluates_predicts_saves_and_resumes(tmp_path):
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_models_own_loss_takes_one_step_a_batch(bf16, tmp_path, monkeypatch):
-    steps, paused = count_commands(monkeypatch, "run"), count_commands(monkeypatch, "deliver")
+    steps, stretches = count_commands(monkeypatch, "run"), count_commands(monkeypatch, "resume")
     trainer = assert_as_plain(Trainer, builder(bf16=bf16), tmp_path, tolerance=0.03 if bf16 else 1e-3)
-    assert (len(steps), len(paused)) == (2 * 8, 0)
+    assert (len(steps), len(stretches)) == (2 * 8, 2 * 8)  # no step pauses
     assert ("bf16" in trainer.pipeline.stages[1].code) == bf16
 
 

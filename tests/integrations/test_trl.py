@@ -36,7 +36,7 @@ def lora():
 
 
 def test_sft_runs_each_forward_pass_once_and_no_logits_leave_the_ranks(tmp_path, monkeypatch):
-    started, paused = count_commands(monkeypatch, "run"), count_commands(monkeypatch, "deliver")
+    started, stretches = count_commands(monkeypatch, "run"), count_commands(monkeypatch, "resume")
     shapes, join = [], Step._joined
 
     def note(values):
@@ -47,7 +47,7 @@ def test_sft_runs_each_forward_pass_once_and_no_logits_leave_the_ranks(tmp_path,
     monkeypatch.setattr(Step, "forward", lambda *args, run=Step.forward, **kwargs: note(run(*args, **kwargs)))
     build = builder(saved_llama(tmp_path), trl.SFTConfig, ["prompt", "completion"], pad_to_multiple_of=None)
     trainer = assert_as_plain(trl.SFTTrainer, build, tmp_path)
-    assert (len(started), len(paused)) == (2 * 8, 2 * 8)
+    assert (len(started), len(stretches)) == (2 * 8, 2 * 8 * 2)  # each step pauses once
     assert shapes and not any(len(WORDS) in shape for shape in shapes)
     assert trainer.pipeline._compiler.traces <= 3
 
