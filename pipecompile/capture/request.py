@@ -34,3 +34,7 @@ class OutputType(NamedTuple):
     shape: tuple[sympy.Basic, ...]
     dtype: torch.dtype
     requires_grad: bool
+    same_as: int | None = None
+    """An earlier leaf that is this very tensor."""
+    made_from: tuple[int, ...] = ()
+    """The nearest other leaves through which its gradient flows."""

@@ -49,7 +49,7 @@ from pipecompile.compat.logs import quiet_logs
 from pipecompile.errors import CaptureError
 from pipecompile.ir.chunks import Line, LoopMode
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import OUTPUT_GRADIENT, Joint, Origin, body, ctx_key, ctx_op, is_eager
+from pipecompile.ir.graph import OUTPUT_GRADIENT, Joint, Origin, Phase, body, ctx_key, ctx_op, info, is_eager
 from pipecompile.ir.operators import remove_dead_nodes
 from pipecompile.ir.sizes import ROWS, for_whole_batch, has_rows, lengths, row_symbols
 
@@ -346,6 +346,7 @@ class _Capture:
             written_inputs=tracer.written_inputs,
             read_inputs=frozenset(map(ctx_key, sources)).intersection(self.batch.tensors),
             updated_buffers=checks.updated_buffers(nodes),
+            updated_in_backward=checks.updated_buffers(node for node in nodes if info(node).phase is Phase.B),
             tests_identity=line_testing_identity(users),
             warnings=(*warnings, *tracer.flex_warnings, *about_writes(tracer.argument_changes)),
             argument_changes=tracer.argument_changes,

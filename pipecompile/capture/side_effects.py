@@ -33,6 +33,7 @@ class SideEffects:
     written_inputs: Mapping[str, InputWrite]
     read_inputs: frozenset[str]
     updated_buffers: frozenset[str]
+    updated_in_backward: frozenset[str]
     tests_identity: Origin | None
     """Where the user's code compares two objects with `is`."""
     warnings: tuple[str, ...]

@@ -30,6 +30,7 @@ from pipecompile.capture.fake_tensors import FOREIGN_GRADIENT, FOREIGN_GRADIENT_
 from pipecompile.capture.flex.attention import FlexAttention
 from pipecompile.capture.function_caches import clear_traced_caches
 from pipecompile.capture.gradient_shapes import keep_gradient_shapes
+from pipecompile.capture.lineage import lineage
 from pipecompile.capture.loops.interception import Loops
 from pipecompile.capture.observer import CallObserver, Function
 from pipecompile.capture.origins import ModuleStack
@@ -147,9 +148,10 @@ class Tracer:
         return {name: list(map(symbolic, calls)) for name, calls in self._calls.items()}
 
     def output_types(self) -> dict[int, OutputType]:
+        leaves, size = self._output_tensors, self.shapes.expression
         return {
-            index: OutputType(tuple(map(self.shapes.expression, leaf.shape)), leaf.dtype, leaf.requires_grad)
-            for index, leaf in self._output_tensors.items()
+            index: OutputType(tuple(map(size, leaf.shape)), leaf.dtype, leaf.requires_grad, *lineage(leaves, index))
+            for index, leaf in leaves.items()
         }
 
     def trace(self) -> list[Node]:

@@ -18,6 +18,8 @@ __all__ = ["leaves_of"]
 _DATA, _GRAD = (vars(torch._C.TensorBase)[name] for name in ("data", "grad"))
 _CALL = "_compiled_call_impl"
 """`Module.__call__` calls this attribute if it is set. Copies and pickles of a module leave it out."""
+outside_torch_compile = torch._disable_dynamo
+"""As `torch.compiler.disable`, which would import the compiler at once."""
 
 
 class RemoteTensor(Tensor):
@@ -35,6 +37,7 @@ class RemoteTensor(Tensor):
             )
 
     @classmethod
+    @outside_torch_compile
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func._can_decompose() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -150,10 +153,20 @@ def call_eagerly(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def will_get_gradient(accumulator: Any) -> bool:
-    """Whether the running backward pass is to give this leaf a gradient. With `inputs=`, only some get one."""
+def is_transformed() -> bool:
+    """Whether this runs under a transform of `torch.func`, or under forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def keeps_graph() -> bool:
+    """The `retain_graph` of the running backward pass."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def will_get_gradient(node: Any) -> bool:
+    """Whether the running backward pass is to give this node a gradient. With `inputs=`, only some get one."""
     try:
-        return torch._C._will_engine_execute_node(accumulator)
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # only for a leaf that `torch.autograd.grad` was asked for
         return True
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +27,24 @@ def global_module_hooks() -> tuple[Callable[..., Any], ...]:
 def saved_tensors_hooks() -> tuple[Callable[..., Any], ...]:
     """The innermost pair, which alone is in force; or nothing."""
     return tuple(torch._C._autograd._top_saved_tensors_default_hooks(True) or ())
+
+
+@contextmanager
+def only_saved_tensors_hooks(hooks: tuple[Callable[..., Any], ...]) -> Iterator[None]:
+    """Put this pair in force, or none."""
+    engine, outer = torch._C._autograd, []
+    while pair := saved_tensors_hooks():
+        outer.append(pair)
+        engine._pop_saved_tensors_default_hooks()
+    if hooks:
+        engine._push_saved_tensors_default_hooks(*hooks)
+    try:
+        yield
+    finally:
+        if hooks:
+            engine._pop_saved_tensors_default_hooks()
+        for pair in reversed(outer):
+            engine._push_saved_tensors_default_hooks(*pair)
 
 
 def function_modes() -> tuple[Any, ...]:

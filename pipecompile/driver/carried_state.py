@@ -26,6 +26,7 @@ from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.retry import capture
 from pipecompile.capture.trace import Trace
 from pipecompile.capture.tracer import ModelAndLoss
+from pipecompile.driver.lost_activations import with_lost_activations
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import body, ctx_key, ctx_op
@@ -52,8 +53,8 @@ class _Kept:
 
 
 class CarriedState:
-    def __init__(self, model_and_loss: ModelAndLoss) -> None:
-        self._model_and_loss = model_and_loss
+    def __init__(self, model_and_loss: ModelAndLoss, marks_activations: bool = False) -> None:
+        self._model_and_loss, self._marks_activations = model_and_loss, marks_activations
         self._kept: dict[Place, _Kept] = {}
         self._shown: dict[Place, Any] = {}
         """Between calls, state that has no tensors is in the model, so that a script can read and reset it."""
@@ -69,6 +70,9 @@ class CarriedState:
         finally:
             are_plain = all(kept.leftover.is_plain for kept in self._kept.values())
             self._shown = self._values(_reads_nothing) if are_plain else {}
+            for place, kept in self._kept.items():
+                if self._marks_activations and kept.leftover.has_activations:
+                    self._shown[place] = with_lost_activations(kept.leftover, place.path, kept.sizes)
             assign(self._shown)
 
     def keep(self, leftovers: Leftovers, sizes: Sizes) -> None:

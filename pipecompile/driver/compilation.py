@@ -39,7 +39,7 @@ class SessionCompiler:
         self._revisions = Revisions(session.weights)
         free_gradients = partial(session.commands.flush, lambda: {"call": agreement.COMPILING})
         self._compiler = Compiler(model_and_loss, options, session.cluster, before_tracing=free_gradients)
-        self._carried = CarriedState(model_and_loss)
+        self._carried = CarriedState(model_and_loss, marks_activations=options.inplace)
         self._leftovers = Leftovers()
         """What the call that was compiled last leaves in Python's state."""
         self._input_writes = InputWrites()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -26,6 +25,7 @@ from pipecompile.errors import PipeCompileError, RankError, add_to_message, warn
 from pipecompile.ir.shards import WeightShard
 from pipecompile.launch import wire
 from pipecompile.launch.interrupts import uninterrupted
+from pipecompile.runtime import operations
 from pipecompile.runtime.checkpoint_files import SavedTensor, value_of
 from pipecompile.runtime.checkpoints import optimizer_common
 from pipecompile.runtime.deferred import leaves
@@ -139,7 +139,8 @@ class PipelineOptimizer(Optimizer):
             waiting = self.waiting_state().items()
             found = {name: {key: value_of(value) for key, value in state.items()} for name, state in waiting}
         common, own = self.common(), (self.state, self.param_groups)
-        state = {session.weights.in_model[name]: entries for name, entries in self._with_masters(found).items()}
+        found = self._with_masters(found, (name for group in self.names() for name in group))
+        state = {session.weights.in_model[name]: entries for name, entries in found.items()}
         self.state = defaultdict(dict, state | common.state)
         self.param_groups = [group | common.settings[index] for index, group in enumerate(self.param_groups)]
         try:
@@ -167,20 +168,24 @@ class PipelineOptimizer(Optimizer):
         self._follow_assignments()
         return self.whole_state(self._ask(Rank.optimizer_state))
 
-    def _fetch_state(self) -> dict[Any, Any]:
+    def _fetch_state(self, parameters: Collection[Tensor] | None) -> dict[Any, Any]:
         """For `state`."""
-        found, tensors = self._with_masters(self._state_on_ranks()), self._session.weights.in_model
-        return {tensors[name]: found.get(name, {}) for group in self.names() for name in group} | self.common().state
+        weights, wanted = self._session.weights, set(map(id, parameters or ()))
+        records = [record for record in self._records() if parameters is None or id(record.tensor) in wanted]
+        names, keys = [each.name for each in records], {key for each in records for key in (each.name, *each.keys)}
+        found = self._with_masters(self.whole_state(self._ask(operations.optimizer_state, keys)), names)
+        entries = {weights.in_model[name]: found.get(name, {}) for name in names}
+        return entries | (self.common().state if parameters is None else {})
 
-    def _ask(self, command: Callable[[Rank, int], T]) -> list[T]:
+    def _ask(self, command: Callable[..., T], *arguments: Any) -> list[T]:
         """The ranks that have any of its parameters."""
         self._session.check_open()
         ranks = sorted({rank for shard in self._shards() for rank in shard.ranks})
-        return list(self._session.commands.read(command, dict.fromkeys(ranks, (self.key,))).values())
+        return list(self._session.commands.read(command, dict.fromkeys(ranks, (self.key, *arguments))).values())
 
-    def _with_masters(self, state: dict[str, dict[Any, Any]]) -> dict[str, dict[Any, Any]]:
+    def _with_masters(self, state: dict[str, dict[Any, Any]], among: Iterable[str]) -> dict[str, dict[Any, Any]]:
         """An optimizer without state, such as plain SGD, has master weights too."""
-        names = [name for group in self.names() for name in group if name in state or self._has_master(name)]
+        names = [name for name in among if name in state or self._has_master(name)]
         masters = self._session.weights.read_masters(names if self._spec.master_weights else [])
         return state | {name: {MASTER_WEIGHT: master} | state.get(name, {}) for name, master in masters.items()}
 
@@ -289,9 +294,7 @@ class PipelineOptimizer(Optimizer):
         self._sent = settings
         if self.state is not self._state:
             self._show(OptimizerState(self.state))
-        for key in (*(session.weights.in_model[name] for name in state), *spec.state):
-            del self._state.here[key]
-        self._state.fetch = weakref.WeakMethod(self._fetch_state)
+        self._state.attach([*(session.weights.in_model[name] for name in state), *spec.state], self._fetch_state)
 
     def _changed_attributes(self) -> dict[str, Any]:
         """Those that the ranks do not have as they are here."""
@@ -347,6 +350,7 @@ class PipelineOptimizer(Optimizer):
             shard.is_gradient_applied = True
         if self._spec.attributes:
             self.follow_ranks()
+        self._state.refresh()
 
     def _note_progress(self, shards: Sequence[ShardRecord], done: frozenset[str]) -> str:
         """After a failed update. Returns words for the state that it leaves."""

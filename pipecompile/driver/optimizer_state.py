@@ -2,39 +2,45 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 import zlib
 from collections import UserDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from pipecompile.errors import PipeCompileError
 from pipecompile.launch import wire
 
 Entries = Mapping[Any, Any]
+Fetch = Callable[[Collection[Any] | None], Entries]
+"""Given parameters, or None for everything. A parameter that has no entry on the ranks yet gets an empty one."""
 
 
 class OptimizerState(UserDict[Any, Any]):
-    """The first use after a step fetches the entries. If the script changes them, the next step sends them back."""
+    """The first use after a step fetches the entries. If the script changes them, the next step sends them back.
+
+    What the script goes on holding of them is brought up to date after each step, as the optimizer would have done.
+    """
 
     def __init__(self, entries: Entries) -> None:
         self.here: defaultdict[Any, Any] = defaultdict(dict, entries)
         """The entries in this process. Using these fetches nothing."""
-        self.fetch: weakref.WeakMethod[Callable[[], Entries]] | None = None
-        """Set while the ranks have entries. A parameter that has none there yet gets an empty one."""
-        self._checksums: dict[Any, int] | None = None
+        self._fetch: weakref.WeakMethod[Fetch] | None = None
+        """Set while the ranks have entries."""
+        self._checksums: dict[Any, int] = {}
         """Of what has been fetched."""
+        self._has_all = False
+        self._held: dict[Any, dict[Any, Any]] = {}
+        """During a step: what the script holds of each parameter's entry."""
 
     @property
     def data(self) -> dict[Any, Any]:  # type: ignore[override]
-        if self.fetch is not None and self._checksums is None:
-            if (fetch := self.fetch()) is None:
-                raise PipeCompileError(
-                    "this state has gone with its optimizer; keep the optimizer, or its state_dict()"
-                )
-            fetched = fetch()
-            self.here.update({key: entry for key, entry in fetched.items() if not _is_empty(entry)})
-            self._checksums = {key: _checksum(entry) for key, entry in fetched.items()}
+        if self._fetch is not None and not self._has_all:
+            self._take(None)
+            self._has_all = True
         return self.here
 
     def __missing__(self, key: Any) -> Any:
@@ -42,24 +48,76 @@ class OptimizerState(UserDict[Any, Any]):
 
     @property
     def is_edited(self) -> bool:
-        fetched = self._checksums or {}
-        return any(_checksum(self.here.get(key, {})) != checksum for key, checksum in fetched.items())
+        return any(_checksum(self.here.get(key, {})) != checksum for key, checksum in self._checksums.items())
+
+    def attach(self, sent: Iterable[Any], fetch: Fetch) -> None:
+        """The ranks have taken over these entries."""
+        self.forget()
+        for key in sent:
+            self.here.pop(key, None)
+        self._fetch = weakref.WeakMethod(fetch)
 
     def forget(self) -> None:
         """Drop what has been fetched, as a step is about to outdate it."""
-        for key in self._checksums or ():
-            self.here.pop(key, None)
-        self._checksums = None
+        for key in self._checksums.keys() & self.here.keys():
+            if (held := _pop_held(self.here, key)) is not None and isinstance(key, Tensor):
+                self._held[key] = held
+        self._checksums, self._has_all = {}, False
+
+    def refresh(self) -> None:
+        """After that step."""
+        if self._held:
+            self._take(list(self._held))
 
     def detach(self) -> None:
         """From now on the entries in this process are the state."""
-        self.fetch = self._checksums = None
+        self._fetch = None
+
+    def _take(self, parameters: Collection[Any] | None) -> None:
+        if self._fetch is None or (fetch := self._fetch()) is None:
+            raise PipeCompileError("this state has gone with its optimizer; keep the optimizer, or its state_dict()")
+        for key, entry in fetch(parameters).items():
+            if key not in self._checksums:
+                if key in self._held:
+                    self.here[key] = entry = _updated(self._held.pop(key), entry)
+                elif not _is_empty(entry):
+                    self.here[key] = entry
+                self._checksums[key] = _checksum(entry)
+        self._held = {}
 
     def copy(self) -> Any:
         return defaultdict(dict, self.data)
 
     def __reduce__(self) -> Any:
         return self.copy().__reduce__()
+
+
+def _pop_held(entries: dict[Any, Any], key: Any) -> dict[Any, Any] | None:
+    """Remove an entry. Returns it if something else refers to it, or else those of its tensors that live on."""
+    entry, unshared = entries.pop(key), object()
+    if not isinstance(entry, dict):
+        return None
+    if sys.getrefcount(entry) > sys.getrefcount(unshared):  # a dictionary has no weak references
+        return entry
+    tensors = weakref.WeakValueDictionary({name: value for name, value in entry.items() if isinstance(value, Tensor)})
+    del entry
+    return dict(tensors) or None
+
+
+def _updated(held: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
+    values = dict(new)
+    for name, value in new.items():
+        old = held.get(name)
+        if (
+            isinstance(old, Tensor)
+            and isinstance(value, Tensor)
+            and (old.shape, old.dtype) == (value.shape, value.dtype)
+        ):
+            old.data.copy_(value)
+            values[name] = old
+    held.clear()
+    held.update(values)
+    return held
 
 
 def _is_empty(entry: Any) -> bool:

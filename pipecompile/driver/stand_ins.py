@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipecompile.compat.subclasses import RemoteTensor
+from pipecompile.compat.subclasses import RemoteTensor, as_at_top_level
 
 aten = torch.ops.aten
 _SHAPE_ONLY = {
@@ -36,6 +36,29 @@ class StandIn(RemoteTensor):
 
     def tolist(self) -> Any:
         return self.plain().tolist()
+
+    def _number(self) -> Any:
+        """`torch.tensor(losses)` asks for it while subclasses are switched off."""
+        with as_at_top_level():
+            return self.plain()
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __bool__(self) -> bool:
+        return bool(self._number())
+
+    def __index__(self) -> int:
+        return self._number().__index__()
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """As parametrizations call it."""
+        is_whole = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        self.data = args[0] if is_whole else self.new_empty(0).set_(*args, **kwargs)
+        return self
 
     def data_ptr(self) -> int:
         return self.pinned().data_ptr()

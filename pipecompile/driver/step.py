@@ -140,7 +140,7 @@ class Step:
         found = {}
         for index in self._trace.joint.differentiated:
             if (name := f"{OUTPUT_GRADIENT}{index}") in early:
-                shape, dtype, _ = self._trace.output_types[index]
+                shape, dtype, *_ = self._trace.output_types[index]
                 sizes = [concrete(for_whole_batch(size), self.batch.sizes) for size in shape]
                 found[name] = torch.zeros(sizes, dtype=dtype, device="cpu")
         return found

@@ -1,8 +1,15 @@
-"""Give the outputs of a call their place in autograd's graph."""
+"""Give the outputs of a call their place in autograd's graph.
+
+    inputs, parameters  ->  _CallNode  ->  an _OutputNode for each output  ->  the script's loss
+
+An output's node also has an edge to those that the model has computed it from. No gradient takes that edge, since that
+part of the backward pass runs on the ranks. It is there to notice a script that wants to see such a gradient.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -14,7 +21,8 @@ from pipecompile.driver.records import TensorRecord
 from pipecompile.driver.stand_ins import plain
 from pipecompile.driver.step import Values
 from pipecompile.errors import PipeCompileError
-from pipecompile.inplace.calls import Call, Calls
+from pipecompile.inplace.call import Call
+from pipecompile.inplace.calls import Calls
 from pipecompile.inplace.sources import Sources
 
 
@@ -36,12 +44,16 @@ class History:
         linked = [record for record in records if not tracing.gradient_hooks(record.tensor)]
         inputs = [given.tensors[name] for name in given.differentiable]
         anchor = torch.empty((), device="cpu", requires_grad=True)
-        outputs = [leaves[index] for index in call.differentiable]
-        outputs = _Node.apply(
-            (self, call, records, linked, outputs), anchor, *inputs, *(each.tensor for each in linked)
-        )
-        return leaves | dict(zip(call.differentiable, outputs, strict=True))
+        ends = _CallNode.apply((self, call, records, linked), anchor, *inputs, *(each.tensor for each in linked))
+        ends, attached = dict(zip(call.differentiable, ends, strict=True)), dict(leaves)
+        made_from = {
+            index: [each for each in call.outline.output_types[index].made_from if each in ends] for index in ends
+        }
+        for index in TopologicalSorter(made_from).static_order():
+            attached[index] = _OutputNode.apply([leaves[index]], ends[index], *map(attached.get, made_from[index]))
+        return attached
 
+    @subclasses.outside_torch_compile
     def backward(
         self,
         call: Call,
@@ -77,12 +89,13 @@ class History:
         return found
 
 
-class _Node(torch.autograd.Function):
+class _CallNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Any, anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.history, ctx.call, ctx.records, ctx.linked, outputs = parts
+        ctx.history, ctx.call, ctx.records, ctx.linked = parts
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        call: Call = ctx.call
+        return tuple(subclasses.RemoteTensor.like(call.layouts[index], call.device) for index in call.differentiable)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -90,6 +103,10 @@ class _Node(torch.autograd.Function):
             raise PipeCompileError(
                 "a model in place has no second derivatives, so create_graph=True cannot be served. Take them inside "
                 "the model's forward, where they are traced."
+            )
+        if ctx.call is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True in the first backward()."
             )
         call: Call = ctx.call
         names = call.batch.differentiable
@@ -105,6 +122,28 @@ class _Node(torch.autograd.Function):
             wanted = dict.fromkeys(record for record, leaf in leaves if subclasses.will_get_gradient(leaf))
         with subclasses.as_at_top_level():
             inputs, weights = ctx.history.backward(call, seeds, ctx.records, wanted)
+        if not subclasses.keeps_graph():  # a loss that the script keeps must not keep the batch
+            ctx.call = None
         inputs = {name: gradient.to(call.batch.tensors[name].device) for name, gradient in inputs.items()}
         weights = {record: gradient.to(record.tensor.device) for record, gradient in weights.items()}
         return None, None, *map(inputs.get, names), *map(weights.get, ctx.linked)
+
+
+class _OutputNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: list[Tensor], end: Tensor, *made_from: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.is_watched = False  # until the output gets a hook, or retains its gradient
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        call_node, *made_from = (function for function, _ in ctx.next_functions)
+        stops_early = not subclasses.will_get_gradient(call_node)
+        if any(each.is_watched or (stops_early and subclasses.will_get_gradient(each)) for each in made_from):
+            raise PipeCompileError(
+                "the script asks for the gradient of an output from which the model has computed another, as a loss "
+                "from logits. That gradient exists only on the ranks. Compute the loss outside the model, or register "
+                "the hook inside its forward."
+            )
+        return None, gradient, *(None for _ in made_from)

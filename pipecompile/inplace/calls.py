@@ -16,7 +16,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,70 +35,18 @@ from pipecompile.driver.session import Session
 from pipecompile.driver.stand_ins import plain
 from pipecompile.driver.step import Step, Values
 from pipecompile.errors import CaptureError, PipeCompileError, PlanError
+from pipecompile.inplace.buffers import earlier_buffers, updating_buffers
+from pipecompile.inplace.call import Call, Habit
 from pipecompile.inplace.lazy import LazyTensor, Promise
 from pipecompile.inplace.room import Room
 from pipecompile.inplace.surroundings import Surroundings
+from pipecompile.inplace.wishes import Wishes, agreed_wishes
 from pipecompile.ir.sizes import concrete, for_whole_batch
-from pipecompile.runtime.rank import Retained
 
 LARGE_OUTPUT = 2**20
 """Bytes. A larger output stays on the ranks until it is read."""
 MOST_HABITS = 8
 """How many calls of one iteration are told apart."""
-
-
-@dataclass
-class Habit:
-    """What the script has done with the output of a call like this one."""
-
-    seeds: tuple[int, ...] = ()
-    """The leaves that got a gradient, the last time."""
-    late_reads: set[int] = field(default_factory=set)
-    """Those that it has read although there was no room to keep them."""
-
-
-@dataclass(eq=False)
-class Call:
-    number: int
-    batch: Batch
-    """With copies of the script's tensors."""
-    outline: Trace
-    layouts: Mapping[int, Tensor]
-    """For each tensor of the output, one like it on the meta device."""
-    device: torch.device
-    """Where the script gets them."""
-    drawn: Drawn
-    surroundings: Surroundings
-    habit: Habit
-    writes: Mapping[str, int]
-    """`TensorRecord.writes` of all that it reads."""
-    promises: weakref.WeakValueDictionary[int, Promise] = field(default_factory=weakref.WeakValueDictionary)
-    buffers: dict[str, Tensor] = field(default_factory=dict)
-    """The values that it read, of those that have been updated since."""
-    first: Executable | None = None
-    """What ran first."""
-    results: tuple[int, ...] = ()
-    """The leaves that this computed."""
-    paused: Step | None = None
-    kept: dict[int, Step] = field(default_factory=dict)
-    """The leaves that wait on the ranks."""
-    failure: str | None = None
-
-    @property
-    def differentiable(self) -> list[int]:
-        return [index for index, output in self.outline.output_types.items() if output.requires_grad]
-
-    @property
-    def unread(self) -> list[int]:
-        """The leaves that the script still holds, and that have no value in this process."""
-        return sorted(index for index, promise in self.promises.items() if not promise.is_kept)
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.first is None and self.failure is None
-
-    def bytes_of(self, leaves: Collection[int]) -> int:
-        return sum(self.layouts[index].nbytes for index in leaves)
 
 
 class Calls:
@@ -149,25 +97,17 @@ class Calls:
 
     def backward(self, call: Call, seeds: Mapping[int, Tensor], frozen: Collection[str]) -> dict[str, Tensor]:
         """Add to the gradients of all weights but the `frozen` ones. Returns those of the inputs."""
-        self._check_unchanged(call, "its backward pass cannot run. Call backward() before you change it")
+        self._session.check_open()
+        call.check_can_run(self._session.weights, "its backward pass cannot run. Call backward() before you change it")
         call.habit.seeds, self._since_backward = tuple(seeds), 0
-        wishes = self._agree(call, (), tuple(seeds), is_backward=True) if call.is_waiting else None
-        if wishes is not None and not wishes.is_backward:  # another process reads an output first
-            self._run_forward(call, wishes)
-        with self._running(call):
-            if call.first is None and wishes is not None:
-                step, kept = self._step(call, Request(True, self._results(call, wishes), tuple(seeds)))
-                values = step.run(seeds, kept, frozen)
-                self._deliver(call, step, values, kept)
-            else:
-                paused, call.paused = call.paused, None
-                if paused is not None and paused.executable.staged.trace.joint.differentiated == set(seeds):
-                    step = paused
-                else:
-                    results = tuple(sorted({*call.results, *seeds}))
-                    step, _ = self._step(call, Request(True, results, tuple(seeds), awaits_gradients=True))
-                    step.forward(kept=results)
-                values = step.backward(seeds, frozen)
+        if call.is_waiting:
+            wishes = agreed_wishes(self._session.commands, call, (), tuple(seeds), is_backward=True)
+            if not wishes.is_backward:  # another process reads an output first
+                self._run_forward(call, wishes)
+        if call.is_waiting:
+            step, values = self._run_whole(call, self._results(call, wishes), seeds, frozen)
+        else:
+            step, values = self._run_backward(call, seeds, frozen)
         return {name: values[index] for name, index in step.executable.staged.trace.joint.input_gradients.items()}
 
     def run_updates(self) -> None:
@@ -182,21 +122,8 @@ class Calls:
                 self._forward(call, ())
 
     def make_room(self, executable: Executable | None, new_bytes: int = 0) -> None:
-        """Say what the ranks keep of earlier calls while they run this executable."""
-        calls = list(self._live.values())
-        paused = {call: call.paused.executable for call in calls if call.paused and not self._changed(call)}
-        if not self._room.fits_beside(executable, list(paused.values())):
-            paused = {}
-        waiting = [(call, index) for call in calls for index in call.unread if index in call.kept]
-        while waiting and new_bytes + sum(call.bytes_of([index]) for call, index in waiting) > self._room.for_outputs:
-            call, index = waiting.pop(0)
-            call.promises[index].value()
-        for call in calls:
-            call.paused = call.paused if call in paused else None
-        self._session.runner.retained = Retained(
-            paused=frozenset(call.paused.number for call in paused if call.paused),
-            outputs=frozenset(call.kept[index].number for call, index in waiting),
-        )
+        """Before the ranks run this executable. None is one that is not known yet."""
+        self._room.make(list(self._live.values()), executable, new_bytes)
 
     def fetch_all(self) -> None:
         """Before the ranks end."""
@@ -205,14 +132,42 @@ class Calls:
             for index in set(call.unread) & call.kept.keys():
                 call.promises[index].value()
 
+    # The backward pass
+
+    def _run_whole(
+        self, call: Call, results: tuple[int, ...], seeds: Mapping[int, Tensor], frozen: Collection[str]
+    ) -> tuple[Step, Values]:
+        """Both passes as one step."""
+        with self._running(call, Request(True, results, tuple(seeds))) as (step, kept):
+            values = step.run(seeds, kept, frozen)
+            self._deliver(call, step, values, kept)
+        return step, values
+
+    def _run_backward(self, call: Call, seeds: Mapping[int, Tensor], frozen: Collection[str]) -> tuple[Step, Values]:
+        """After the forward pass. If its step does not wait for just these gradients, this is a replay."""
+        step, call.paused = call.paused, None
+        if step is not None and step.executable.staged.trace.joint.differentiated == set(seeds):
+            with self._as_called(call):
+                values = step.backward(seeds, frozen)
+            self._after_run()
+            return step, values
+        results = tuple(sorted({*call.results, *seeds}))
+        request = Request(True, results, tuple(seeds), awaits_gradients=True)
+        if not self._can_pause(call, request):
+            return self._run_whole(call, results, seeds, frozen)
+        with self._running(call, request) as (step, _):
+            step.forward(kept=results)
+            return step, step.backward(seeds, frozen)
+
     # The forward pass
 
     def _read(self, call: Call, index: int) -> Tensor:
         if index not in call.kept:
             if call.first is not None:
                 call.habit.late_reads.add(index)
-            self._check_unchanged(
-                call,
+            self._session.check_open()
+            call.check_can_run(
+                self._session.weights,
                 "this output, which was too large to keep, cannot be computed. Read it before the optimizer's step",
             )
             self._forward(call, (index,))
@@ -224,26 +179,29 @@ class Calls:
         differentiable = call.differentiable
         guess = [index for index in needed if index in differentiable] or differentiable[:1]
         seeds = tuple(index for index in call.habit.seeds if index in differentiable) or tuple(guess)
-        self._run_forward(call, self._agree(call, needed, seeds, is_backward=False))
+        self._run_forward(call, agreed_wishes(self._session.commands, call, needed, seeds, is_backward=False))
 
-    def _run_forward(self, call: Call, wishes: _Wishes) -> None:
-        results, seeds = self._results(call, wishes), wishes.seeds
-        if seeds:
-            request = Request(True, results, seeds, awaits_gradients=True)
-        else:
+    def _run_forward(self, call: Call, wishes: Wishes) -> None:
+        results = self._results(call, wishes)
+        request = Request(True, results, wishes.seeds, awaits_gradients=True)
+        pauses = bool(wishes.seeds) and self._can_pause(call, request)
+        if not pauses:
             assert call.batch.request is not None
             request = replace(call.batch.request, results=None if len(results) == len(call.layouts) else results)
-        with self._running(call):
-            call.paused = None
-            step, kept = self._step(call, request, wishes.needed)
-            self._deliver(call, step, step.forward(kept, goes_on=False) if seeds else step.run({}, kept), kept)
-            if seeds and not step.executable.staged.trace.joint.eager:  # their check has used up what a rank logged
+        call.paused = None
+        with self._running(call, request, wishes.needed) as (step, kept):
+            self._deliver(call, step, step.forward(kept, goes_on=False) if pauses else step.run({}, kept), kept)
+            if pauses and not step.executable.staged.trace.joint.eager:  # their check has used up what a rank logged
                 call.paused = step
 
-    def _results(self, call: Call, wishes: _Wishes) -> tuple[int, ...]:
+    def _can_pause(self, call: Call, request: Request) -> bool:
+        """A buffer that the backward pass writes to has no value between the passes."""
+        return not self._compiled(call, request).staged.trace.effects.updated_in_backward
+
+    def _results(self, call: Call, wishes: Wishes) -> tuple[int, ...]:
         """All that the script holds; or if the ranks have no room for that, what it is likely to read."""
         results = {*wishes.unread, *wishes.needed, *wishes.seeds, *call.results}
-        likely = {*wishes.needed, *wishes.seeds, *call.habit.late_reads}
+        likely = {*wishes.needed, *wishes.seeds, *wishes.read_late}
         large = {index for index in results if call.bytes_of([index]) > LARGE_OUTPUT}
         has_loss = any(call.layouts[index].numel() == 1 for index in results)
         if (wishes.seeds or has_loss) and call.bytes_of(large - likely) > self._room.for_outputs:
@@ -251,16 +209,45 @@ class Calls:
         self._room.note_planned(call.bytes_of(results & large))
         return tuple(sorted(results))
 
-    def _step(self, call: Call, request: Request, needed: Collection[int] = ()) -> tuple[Step, set[int]]:
-        """Also returns the leaves that are to stay on the ranks."""
-        batch = replace(call.batch, request=request)
-        executable = self._compiler.compile_request(batch, call.surroundings.restored())
+    # Either pass
+
+    def _compiled(self, call: Call, request: Request) -> Executable:
+        """The trace may read buffers."""
+        if request not in call.executables:
+            with self._as_called(call):
+                batch = replace(call.batch, request=request)
+                call.executables[request] = self._compiler.compile_request(batch, call.surroundings.restored())
+        return call.executables[request]
+
+    @contextmanager
+    def _running(self, call: Call, request: Request, needed: Collection[int] = ()) -> Iterator[tuple[Step, set[int]]]:
+        """Gives a step to run, and the leaves that are to stay on the ranks."""
+        executable = self._compiled(call, request)
         _check_same_split(call, executable)
+        trace = executable.staged.trace
         results = call.layouts if request.results is None else request.results
-        on_ranks = executable.staged.trace.joint.merges  # the driver computes the others
-        kept = {index for index in results if call.bytes_of([index]) > LARGE_OUTPUT and index in on_ranks} - {*needed}
-        self.make_room(executable, call.bytes_of(kept))
-        return self._session.runner.step(executable, batch, call.drawn, self._options.autocast is torch.float16), kept
+        on_ranks = trace.joint.merges.keys() - needed  # the driver computes the others
+        kept = {index for index in results if call.bytes_of([index]) > LARGE_OUTPUT and index in on_ranks}
+        lasting = trace.effects.updated_in_backward
+        with updating_buffers(call, self._session.weights, self._live, lasting), self._as_called(call, lasting):
+            self.make_room(executable, call.bytes_of(kept))
+            batch, scales_loss = replace(call.batch, request=request), self._options.autocast is torch.float16
+            yield self._session.runner.step(executable, batch, call.drawn, scales_loss), kept
+        self._after_run()
+
+    @contextmanager
+    def _as_called(self, call: Call, lasting: Collection[str] = ()) -> Iterator[None]:
+        """With the buffers of that time. A call that fails before it has first run is given up."""
+        self._session.check_open()
+        if call is self._updating:
+            self._updating = None
+        try:
+            with earlier_buffers(call, self._session.weights, lasting):
+                yield
+        except BaseException as error:
+            if call.first is None:
+                call.failure = f"{type(error).__name__}: {error}".partition("\n\n")[0]
+            raise
 
     def _deliver(self, call: Call, step: Step, values: Values, kept: Collection[int]) -> None:
         assert step.batch.request is not None
@@ -270,68 +257,11 @@ class Calls:
             if index in values:
                 promise.keep(values[index].contiguous().to(call.device))
 
-    @contextmanager
-    def _running(self, call: Call) -> Iterator[None]:
-        """Give the ranks the buffers that the call has to see, and the present ones again afterwards."""
-        session, is_first = self._session, call.first is None
-        session.check_open()
-        weights = session.weights
-        updated = weights.read(sorted(call.outline.effects.updated_buffers) if is_first else ())
-        present = weights.read(call.buffers)
-        writes = {name: weights[name].writes for name in present}
-        if is_first and call is self._updating:
-            self._updating = None
-        try:
-            weights.assign(call.buffers)
-            yield
-        except BaseException as error:
-            if call.first is None:
-                call.failure = f"{type(error).__name__}: {error}".partition("\n\n")[0]
-            raise
-        finally:
-            with suppress(PipeCompileError):  # after a fatal error there are no ranks left to tell
-                weights.assign(present)
-            for name, count in writes.items():
-                weights[name].writes = count
-        for other in self._live.values():
-            other.buffers = {name: updated[name] for name in updated if name in other.writes} | other.buffers
-        self._after_run()
-
-    def _agree(self, call: Call, needed: tuple[int, ...], seeds: tuple[int, ...], is_backward: bool) -> _Wishes:
-        """Under torchrun one process may print a loss while the others go on to its backward pass."""
-        everyone = self._session.commands.gather(_Wishes(call.number, tuple(call.unread), needed, seeds, is_backward))
-        if len({wishes.call for wishes in everyone}) > 1:
-            raise PipeCompileError(
-                "the processes read the outputs of different calls. Read them in the same order in every process."
-            )
-        return _Wishes(
-            call.number,
-            unread=tuple({index for wishes in everyone for index in wishes.unread}),
-            needed=tuple({index for wishes in everyone for index in wishes.needed}),
-            seeds=max(everyone, key=lambda wishes: wishes.is_backward).seeds,
-            is_backward=all(wishes.is_backward for wishes in everyone),
-        )
-
-    def _changed(self, call: Call) -> str | None:
-        """A tensor that the call reads, and whose value of that time is gone."""
-        weights = self._session.weights
-        for name, count in call.writes.items():
-            if name not in call.buffers and (name not in weights.in_model or weights[name].writes != count):
-                return name
-        return None
-
-    def _check_unchanged(self, call: Call, consequence: str) -> None:
-        self._session.check_open()
-        if call.failure is not None:
-            raise PipeCompileError(f"this call of the model has failed, with {call.failure}")
-        if (name := self._changed(call)) is not None:
-            raise PipeCompileError(f"{name} has been modified since the model was called, so {consequence}.")
-
     def _new_call(self, batch: Batch, outline: Trace, drawn: Drawn) -> Call:
         weights, sizes = self._session.weights, outline.bind(batch).sizes
         layouts = {
             index: torch.empty([concrete(for_whole_batch(size), sizes) for size in shape], dtype=dtype, device="meta")
-            for index, (shape, dtype, _) in outline.output_types.items()
+            for index, (shape, dtype, *_) in outline.output_types.items()
         }
         kind = batch.module, batch.request, len(layouts), min(self._since_backward, MOST_HABITS)
         return Call(
@@ -357,19 +287,6 @@ def plan_for_training(session: Session, compiler: SessionCompiler, batch: Batch)
         if seeds := tuple([index for index in types if not types[index].shape] or types)[:1]:
             request = Request(True, seeds, seeds, awaits_gradients=bool(types[seeds[0]].shape))
             compiler.compile_request(replace(batch, request=request), nullcontext())
-
-
-@dataclass(frozen=True)
-class _Wishes:
-    """What a process wants of a call that is about to run."""
-
-    call: int
-    unread: tuple[int, ...]
-    needed: tuple[int, ...]
-    """The leaves that it reads now."""
-    seeds: tuple[int, ...]
-    is_backward: bool
-    """Whether it has their gradients already."""
 
 
 def _copy(name: str, tensor: Tensor) -> Tensor:

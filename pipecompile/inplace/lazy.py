@@ -12,17 +12,21 @@ import torch
 from torch import Tensor
 
 from pipecompile.compat import dispatcher, subclasses
-from pipecompile.driver.stand_ins import StandIn, from_shape, needs_only_shape
+from pipecompile.driver.stand_ins import StandIn, from_shape, needs_only_shape, plain
 
 aten = torch.ops.aten
 _CAN_WAIT = {aten.clone, aten._to_copy, aten.sum, aten.mean}
 """Beside views and pointwise operators."""
+MOST_WAITING = 48
+"""Operators in one expression. A running total would otherwise wait for ever, and hold every batch."""
 
 
 class Promise:
     """A value that is computed at most once, and never changed."""
 
-    def __init__(self, compute: Callable[[], Tensor], is_costly: Callable[[], bool]) -> None:
+    def __init__(self, compute: Callable[[], Tensor], is_costly: Callable[[], bool], operators: int = 0) -> None:
+        self.operators = operators
+        """How many wait in it."""
         self._state: Tensor | tuple[Callable[[], Tensor], Callable[[], bool]] = compute, is_costly
 
     @property
@@ -38,6 +42,7 @@ class Promise:
         if not isinstance(self._state, Tensor):
             self._state = value
 
+    @subclasses.outside_torch_compile
     def value(self) -> Tensor:
         if not isinstance(self._state, Tensor):
             with subclasses.as_at_top_level():
@@ -81,6 +86,28 @@ class LazyTensor(StandIn):
     def take_memory(self) -> None:
         subclasses.set_layout(self, self.plain())
 
+    @property
+    def data(self) -> Tensor:
+        return subclasses.plain_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._cell = _Cell(_known(plain(value)))
+        subclasses.set_layout(self, self.like(value, value.device))
+
+    def register_hook(self, hook: Any) -> Any:
+        self._note_watched()
+        return super().register_hook(hook)
+
+    def retain_grad(self) -> None:
+        self._note_watched()
+        super().retain_grad()
+
+    def _note_watched(self) -> None:
+        """For `autograd.py`, which knows whether the whole gradient will come by."""
+        if hasattr(self.grad_fn, "is_watched"):
+            self.grad_fn.is_watched = True  # type: ignore[union-attr]
+
     @classmethod
     def dispatch(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if needs_only_shape(operator):
@@ -89,7 +116,8 @@ class LazyTensor(StandIn):
         if _can_wait(operator, args, tensors) and (waiting := cls._later(operator, args, kwargs)) is not None:
             return waiting
         if torch.Tag.inplace_view in operator.tags:
-            return args[0]._reshape(operator, args[1:], kwargs)
+            args[0].data = operator(args[0].plain(), *args[1:], **kwargs)  # as by `squeeze_`
+            return args[0]
         values = {id(tensor): (tensor, tensor.plain()) for tensor in tensors if isinstance(tensor, LazyTensor)}
         args, kwargs = dispatcher.tree_map_only(LazyTensor, lambda lazy: values[id(lazy)][1], (args, kwargs))
         result = operator(*args, **kwargs)
@@ -108,23 +136,18 @@ class LazyTensor(StandIn):
 
         operands = dispatcher.tree_map_only(Tensor, _Operand, (args, kwargs))
         promises = [leaf.promise for leaf in subclasses.leaves_of(operands) if isinstance(leaf, _Operand)]
+        if (operators := 1 + sum(each.operators for each in promises)) > MOST_WAITING:
+            return None
 
         def compute() -> Tensor:
             values = dispatcher.tree_map_only(_Operand, _Operand.value, operands)
             return operator(*values[0], **values[1])
 
-        promise = Promise(compute, lambda: any(each.is_costly for each in promises))
+        promise = Promise(compute, lambda: any(each.is_costly for each in promises), operators)
         if not dispatcher.is_mutable(operator):
             return cls.of(promise, example, example.device)
         args[0]._cell.promise = promise
         return args[0]
-
-    def _reshape(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        """As by `squeeze_`."""
-        value = operator(self.plain(), *args, **kwargs)
-        self._cell = _Cell(_known(value))
-        subclasses.set_layout(self, self.like(value, self.device))
-        return self
 
 
 class _Operand:

@@ -24,6 +24,7 @@ from pipecompile.inplace.calls import Calls
 from pipecompile.inplace.handles import Handle, become_handle, become_plain
 from pipecompile.inplace.optimizers import Optimizers
 from pipecompile.inplace.sources import Sources
+from pipecompile.inplace.surroundings import outside_checkpoint
 from pipecompile.launch.interrupts import uninterrupted
 from pipecompile.utils.quantities import format_bytes
 
@@ -71,13 +72,16 @@ class InPlaceModel:
             if is_for_generation(args, kwargs):
                 self.calls.run_updates()
                 return self._decoder.call(name, args, kwargs)
-            call, given = self.calls.begin(name, args, kwargs)
-            leaves = self._history.attach(call, given, self.calls.leaves(call))
+            with outside_checkpoint():
+                call, given = self.calls.begin(name, args, kwargs)
+                leaves = self._history.attach(call, given, self.calls.leaves(call))
         except (CaptureError, PlanError) as error:
             if module is model or caches_in(args, kwargs):
                 raise
             self._warn_once(f"{name} runs in this process when it is called alone, which is exact but slow: {error}")
             return subclasses.call_eagerly(module, *args, **kwargs)
+        for index, output in call.outline.output_types.items():
+            leaves[index] = leaves[index if output.same_as is None else output.same_as]
         return call.outline.outputs.fill([leaves[index] for index in range(len(leaves))])
 
     def follow_script(self, insist: bool = True) -> None:
@@ -90,6 +94,8 @@ class InPlaceModel:
             self.calls.run_all()
             self._follow_structure(now, insist)
         self._sources.collect_gradients(weights.records())
+        if not all(isinstance(subclasses.interceptor_of(each), _Interceptor) for each in self._intercepted):
+            self._intercept(self._intercepted)  # `Module.compile` takes the same place
 
     # As the session's keeper
 
@@ -180,9 +186,11 @@ class _Interceptor(Unwatched):
     def __init__(self, owner: InPlaceModel, module: nn.Module) -> None:
         self.owner, self._module = owner, module
 
+    @subclasses.outside_torch_compile
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Other tensors are in the parameters' places while the model is traced, and under `torch.func`.
-        if any(is_traced(each) or not isinstance(each, nn.Parameter) for each in self._module.parameters()):
+        is_swapped = any(is_traced(each) or not isinstance(each, nn.Parameter) for each in self._module.parameters())
+        if is_swapped or subclasses.is_transformed():
             return subclasses.call_eagerly(self._module, *args, **kwargs)
         return self.owner.call(self._module, args, kwargs)
 

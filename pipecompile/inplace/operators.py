@@ -33,6 +33,8 @@ def run(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Where the result is an operand that was written to, this returns its `SourceView`."""
     if operator is UNSCALE:
         return _unscale(*args)
+    if operator.namespace == "c10d":
+        return _communicate(operator, args, kwargs)
     if operator is FOREACH_MULTIPLY and not isinstance(args[1], SourceView) and bool(args[1] == 1):
         return None
     if operator is FOREACH_NORM and (norms := _norms(*args, **kwargs)) is not None:
@@ -80,6 +82,23 @@ def _run_here(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         source.write(values[source])
     by_tensor = {id(tensors[id(view)]): view for view in written}
     return dispatcher.tree_map_only(Tensor, lambda tensor: by_tensor.get(id(tensor), tensor), result)
+
+
+def _communicate(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Those of `torch.distributed` do not declare that they write to their first argument, and do so later."""
+    written = [
+        leaf for leaf in leaves_of(args[0]) if isinstance(leaf, SourceView) and operator.__name__ != "send.default"
+    ]
+    for view in written:
+        view.source.sources.before_write(view.source)
+    views = [leaf for leaf in leaves_of(args) if isinstance(leaf, SourceView)]
+    values = {view.source: view.source.read() for view in views}
+    result = operator(*dispatcher.tree_map_only(SourceView, lambda view: view.of(values[view.source]), args), **kwargs)
+    if written:
+        leaves_of(result)[-1].wait()
+    for source in dict.fromkeys(view.source for view in written):
+        source.write(values[source])
+    return result
 
 
 def _entry(argument: Any, index: int) -> Any:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pipecompile.compat import optimizers as compat
+from pipecompile.compat.subclasses import outside_torch_compile
 from pipecompile.driver.optimizer import MASTER_WEIGHT, PipelineOptimizer, undo_rounding
 from pipecompile.driver.session import Session
 from pipecompile.errors import OnceWarner, PipeCompileError
@@ -97,6 +98,7 @@ class Optimizers:
             and tensor.view_of.source.sources.session is self._session
         )
 
+    @outside_torch_compile
     def _notice(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """This runs first, for every optimizer. Ours has to come after the optimizer's own hooks."""
         if isinstance(optimizer, PipelineOptimizer):
@@ -106,6 +108,7 @@ class Optimizers:
                 earlier.remove()
             self._hooks[optimizer] = optimizer.register_step_pre_hook(self._step)
 
+    @outside_torch_compile
     def _step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         rest, *others = args  # another model in place may have taken its own parameters out already
         if self._on_ranks.get(optimizer, True) is None:

@@ -9,6 +9,8 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.costs.devices import this_machine
 from pipecompile.driver.session import Session
+from pipecompile.inplace.call import Call
+from pipecompile.runtime.rank import Retained
 
 OUTPUTS_SHARE = 0.1
 """The most of a rank's memory that goes to outputs which the script holds and may never read."""
@@ -21,6 +23,26 @@ class Room:
         self._limit = min(session.commands.gather(min(each.memory for each in options.limited(hardware))))
         self._planned = 0
         """The bytes of outputs that the plan has counted."""
+        self._holds_outputs = False
+
+    def make(self, calls: Sequence[Call], executable: Executable | None, new_bytes: int) -> None:
+        """Say what the ranks keep of these calls while they run this executable, which leaves that much of outputs."""
+        session = self._session
+        paused = {call: call.paused for call in calls if call.paused and not call.outdated_by(session.weights)}
+        if not self.fits_beside(executable, [step.executable for step in paused.values()]):
+            paused = {}
+        for call in calls:
+            call.paused = paused.get(call)
+
+        waiting = [(call, index) for call in calls for index in call.unread if index in call.kept]
+        while waiting and new_bytes + sum(call.bytes_of([index]) for call, index in waiting) > self.for_outputs:
+            call, index = waiting.pop(0)
+            call.promises[index].value()
+        outputs = frozenset(call.kept[index].number for call, index in waiting)
+        if self._holds_outputs:  # under torchrun another process may have yet to read what this one is done with
+            outputs = outputs.union(*session.commands.gather(outputs))
+        self._holds_outputs = bool(outputs or new_bytes)
+        session.runner.retained = Retained(frozenset(step.number for step in paused.values()), outputs)
 
     def note_planned(self, outputs: int) -> None:
         """Before each call is compiled. The first one is planned."""

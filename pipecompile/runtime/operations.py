@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -51,6 +51,10 @@ def write(rank: Rank, operations: Sequence[Operation]) -> None:
 def add_gradients(rank: Rank, gradients: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> None:
     for key, gradient in gradients.items():
         rank.state.accumulate(key, gradient.to(rank.state.device), dtypes[key])
+
+
+def optimizer_state(rank: Rank, optimizer: int, keys: Container[str]) -> dict[str, Any]:
+    return {key: entry for key, entry in rank.optimizer_state(optimizer).items() if key in keys}
 
 
 def _tensor_of(rank: Rank, held: Held) -> Any:

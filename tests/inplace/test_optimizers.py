@@ -208,3 +208,25 @@ def test_master_weights_survive_a_state_dict():
         torch.testing.assert_close(state_of(step(known)), expected, rtol=0, atol=0)
         with pytest.raises(PipeCompileError, match="rounded"):
             step(unknown)
+
+
+def test_state_that_the_script_holds_follows_the_steps():
+    def script(model):
+        optimizer = train(model, optim.Adam(model.parameters()))
+        entry, average = optimizer.state[model.head.weight], optimizer.state[model.head.bias]["exp_avg"]
+        train(model, optimizer)
+        seen = copy.deepcopy((entry, average))
+        average.zero_()
+        train(model, optimizer)
+        return seen, entry, average, state_of(optimizer)
+
+    assert_as_eager(script)
+
+
+def test_state_that_the_script_has_dropped_is_not_fetched_again(monkeypatch):
+    with in_place(model := Classifier()):
+        optimizer = train(model, optim.Adam(model.parameters()))
+        optimizer.state_dict()
+        reads = count_commands(monkeypatch, "optimizer_state")
+        train(model, optimizer)
+        assert not reads
