@@ -54,7 +54,7 @@ class StandIn(RemoteTensor):
     def __index__(self) -> int:
         return self._number().__index__()
 
-    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """As parametrizations call it."""
         is_whole = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
         self.data = args[0] if is_whole else self.new_empty(0).set_(*args, **kwargs)
