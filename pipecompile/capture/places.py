@@ -90,7 +90,7 @@ class DictionaryWatch:
         if list(map(len, self._dictionaries)) != self._lengths:
             return False
         filled = list(filter(None, self._dictionaries))
-        keys, values = (chain.from_iterable(map(part, filled)) for part in (dict.keys, dict.values))
+        keys, values = chain.from_iterable(map(dict.keys, filled)), chain.from_iterable(map(dict.values, filled))
         return all(map(operator.is_, keys, self._keys)) and all(map(operator.is_, values, self._values))
 
 
