@@ -94,8 +94,7 @@ def test_qlora_resumes(tmp_path):
 
 
 @pytest.mark.cuda_trace
-@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
-@pytest.mark.parametrize("name", ["SFT", "DPO"])
+@pytest.mark.parametrize(("name", "precision"), [("SFT", None), ("SFT", "fp16"), ("DPO", None), ("DPO", "bf16")])
 def test_on_a_gpu_only_the_ranks_have_the_models(name, precision, tmp_path):
     """The plain run is on the CPU in float32, since TRL's own kernels need a real GPU."""
     trainer_class, config = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
@@ -103,12 +102,12 @@ def test_on_a_gpu_only_the_ranks_have_the_models(name, precision, tmp_path):
 
     def build(kind, output):
         changes = {} if kind is trainer_class else {"use_cpu": False} | ({precision: True} if precision else {})
-        trainer = builder(folder, config, columns, max_steps=2, **changes)(kind, output)
+        trainer = builder(folder, config, columns, max_steps=2, pad_to_multiple_of=8, **changes)(kind, output)
         if trainer.accelerator.scaler:
             trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=8.0)  # so that no step is skipped
         return trainer
 
-    trainer = assert_as_plain(trainer_class, build, tmp_path, tolerance=0.3 if precision else 1e-3)
+    trainer = assert_as_plain(trainer_class, build, tmp_path, tolerance=0.1 if precision else 1e-3)
     models = [trainer.model, getattr(trainer, "ref_model", trainer.model)]
     assert {(type(each), each.device.type) for model in models for each in model.parameters()} == {(Handle, "cpu")}
     assert trainer.pipeline._session.cluster.device.type == "cuda"

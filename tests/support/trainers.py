@@ -91,7 +91,7 @@ def logs_of(trainer):
 def assert_same_logs(found, expected, tolerance=1e-3):
     assert len(found) == len(expected) > 0
     for log, wanted in zip(found, expected, strict=True):
-        if abs(wanted.get("rewards/margins", 1)) < 1e-6:  # the model is still its reference, so rounding decides
+        if "rewards/accuracies" in wanted and abs(wanted["rewards/margins"]) < 1e-6:  # a tie, which rounding decides
             log = log | {"rewards/accuracies": wanted["rewards/accuracies"]}
         assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), f"{log} is not {wanted}"
 
