@@ -8,6 +8,7 @@ Only the names that this file exports are public.
 
 from pipecompile.api import compile, plan_layers
 from pipecompile.errors import CaptureError, CheckpointError, PipeCompileError, PipeCompileWarning, PlanError, RankError
+from pipecompile.integrations.lightning import LightningStrategy
 from pipecompile.integrations.pipelined import pipelined
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.plan import Plan
@@ -18,6 +19,7 @@ __all__ = [
     "CheckpointError",
     "Hardware",
     "LayerCost",
+    "LightningStrategy",
     "PipeCompileError",
     "PipeCompileWarning",
     "Pipeline",

@@ -36,6 +36,7 @@ from pipecompile.capture.places import (
     identical,
     join_path,
 )
+from pipecompile.compat import lightning
 from pipecompile.compat.modules import OPERATOR_TYPES
 from pipecompile.compat.tracing import SYMBOLIC, for_real
 from pipecompile.utils.libraries import is_users_code
@@ -49,6 +50,11 @@ _BYTES_PER_ITEM = 64
 """Comparing an item of a container takes about as long as a checksum of this many bytes."""
 _GROUP = 256
 """How many dictionaries are compared at once."""
+
+_COMPUTING_NAMES = frozenset({"getattr", "hasattr", "setattr", "attrgetter", "vars", "__dict__"})
+"""Code that has one of these may reach an attribute without naming it."""
+_ANY_NAME = "<any>"
+"""Counts as mentioned once such code of the user's runs."""
 
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator)
 _BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.c_int.__mro__[1])
@@ -92,6 +98,8 @@ class Snapshot:
             self._state.update(map(id, (*model.parameters(), *model.buffers())))
 
         self._deferred: list[_Deferred] = []
+        self._by_name: list[tuple[str, dict[str, Any]]] = []
+        """The paths and attributes of objects of which only those are watched that the running code names."""
         self._mentioned: set[str] = set()
         self._read: set[str] = set()
         """The names that the running code has, and those of them whose values it may use."""
@@ -113,6 +121,10 @@ class Snapshot:
             self._read |= names_in(code).read
             if id(code) not in self._seen:
                 self._walk(self._visit_code(code, scope, 0))
+            if names_in(code).mentioned & _COMPUTING_NAMES and is_users_code(code.co_filename, scope.get("__name__")):
+                self._mentioned.add(_ANY_NAME)
+            for path, attributes in list(self._by_name):
+                self._walk(self._watch_names(path, attributes, sorted(names_in(code).mentioned), 0))
             while named := [entry for entry in self._deferred if entry.name in self._mentioned]:
                 self._deferred = [entry for entry in self._deferred if entry.name not in self._mentioned]
                 for entry in named:
@@ -227,7 +239,36 @@ class Snapshot:
             return self._visit_class(value, depth)
         if isinstance(value, Iterator):
             return self._watch(path, lambda: {"position": (repr(value), operator.length_hint(value))}, None, depth)
+        if lightning.is_metric(type(value)):
+            return self._visit_metric(path, value)
+        if lightning.keeps_books(type(value)) and hasattr(value, "__dict__"):
+            return self._visit_by_name(path, value)
         return self._visit_object(path, value, depth)
+
+    def _visit_metric(self, path: str, metric: nn.Module) -> Iterable[_Reached]:
+        """Its state changes at every step, and the model that holds it seldom uses it."""
+        names = [name for name in path.split(".") if not name.isdigit()]
+        for name in (*names[-1:], lightning.METRIC_CACHE):
+            self._deferred.append(_Deferred(name, partial(self._visit_object, path, metric, 0)))
+        return self._watch_names(path, vars(metric), list(lightning.MODULE_ATTRIBUTES), 0)
+
+    def _visit_by_name(self, path: str, value: Any) -> Iterable[_Reached]:
+        """A LightningModule holds the training loop's counts and lists beside the model's own settings."""
+        attributes = vars(value)
+
+        def read() -> Contents:
+            return {name: item for name, item in attributes.items() if name not in lightning.LOOP_ATTRIBUTES}
+
+        def write(saved: Contents) -> None:
+            for name in read().keys() - saved.keys():
+                del attributes[name]
+            attributes.update(saved)
+
+        self._by_name.append((path, attributes))
+        if isinstance(value, nn.Module):
+            self._deferred.append(_Deferred(_ANY_NAME, partial(self._watch, path, read, write, 0, attributes)))
+        names = sorted({*self._mentioned, *lightning.MODULE_ATTRIBUTES})
+        return [*self._watch_names(path, attributes, names, 0), (path, type(value), 0)]
 
     def _visit_object(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:
         depth = 0 if isinstance(value, nn.Module) else depth + 1

@@ -47,6 +47,7 @@ class InPlaceModel:
         self._history = History(self.calls, self._sources)
         self._decoder = Decoder(session, compiler, options, self.calls.make_room)
         self.optimizers = Optimizers(session)
+        self.session, self.used_here = session, self._sources.used_here
         self._intercepted: list[nn.Module] = []
         self._warn_once = OnceWarner()
         session.cluster.linger()
@@ -193,6 +194,10 @@ class _Interceptor(Unwatched):
         if is_swapped or subclasses.is_transformed():
             return subclasses.call_eagerly(self._module, *args, **kwargs)
         return self.owner.call(self._module, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets None. With its own `__getstate__`, a LightningModule would take this along."""
+        return type(None), ()
 
 
 def _size(module: nn.Module) -> int:

@@ -71,6 +71,8 @@ def _run_here(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         if source.released is None and source.lent is None:
             values[source] = torch.empty_like(source.layout, device=source.device)
     values |= {source: source.read() for source in dict.fromkeys(view.source for view in views) if source not in values}
+    for source in (source for source in values if not source.is_gradient):
+        source.sources.used_here.add(source.record)
     tensors = {id(view): view.of(values[view.source]) for view in views}
 
     plain_args, plain_kwargs = dispatcher.tree_map_only(SourceView, lambda view: tensors[id(view)], (args, kwargs))

@@ -133,6 +133,8 @@ class Sources:
         """Calls are lazy. `run_updates` runs those that change buffers, and `run_calls` all that may be needed."""
         self.session, self._run_updates, self._run_calls = session, run_updates, run_calls
         self.lent: set[Source] = set()
+        self.used_here: set[TensorRecord] = set()
+        """Those whose values an operator in this process has computed with."""
         self.pinned: list[Callable[[], object]] = []
         """Each holds memory whose address the script has taken, and is called at the next use of the ranks."""
         self._cleared: set[TensorRecord] = set()

@@ -49,6 +49,13 @@ def test_finetune_follows_the_unsplit_run_and_saves(dtype, tolerance, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_lightning_module_learns():
+    output = run(*PYTHON, "examples/lightning_module.py")
+    assert "Counting on 2" in output
+    assert losses(output)[-1] < losses(output)[0] / 10
+
+
+@pytest.mark.slow
 def test_the_tutorial_learns_and_saves(tmp_path):
     model = save_tiny_llama(tmp_path / "in")
     tutorial = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
