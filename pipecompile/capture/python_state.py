@@ -265,6 +265,7 @@ class Snapshot:
             attributes.update(saved)
 
         self._by_name.append((path, attributes))
+        self._watched_names.setdefault(id(attributes), set()).add(lightning.DEVICE)  # every trace sees the ranks'
         if isinstance(value, nn.Module):
             self._deferred.append(_Deferred(_ANY_NAME, partial(self._watch, path, read, write, 0, attributes)))
         names = sorted({*self._mentioned, *lightning.MODULE_ATTRIBUTES})

@@ -42,7 +42,7 @@ from pipecompile.capture.request import OutputType
 from pipecompile.capture.retry_state import RetryState
 from pipecompile.capture.side_effects import InputWrite, input_write, where_computed
 from pipecompile.capture.values import Values
-from pipecompile.compat import scans, tracing
+from pipecompile.compat import lightning, scans, tracing
 from pipecompile.compat.surroundings import custom_function
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
@@ -214,6 +214,7 @@ class Tracer:
             self._numbers.prepare(function)
 
     @using_equivalents()
+    @torch.inference_mode(False)
     def _record_call(self, complete: bool) -> list[Node]:
         """Run the forward pass, and when training the backward pass. Only a `complete` call hands out its results."""
         model, recorder = self._model_and_loss.model, self.recorder
@@ -225,7 +226,6 @@ class Tracer:
         with (
             flex.intercepted(),
             recorder.watching_seed(),
-            torch.inference_mode(False),
             torch.set_grad_enabled(self._has_grad),
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
@@ -236,6 +236,7 @@ class Tracer:
             self.loops.following(self._numbers.compared),
             following_placeholders(model, self._batch, recorder, self.values),
             draws.following(model),
+            lightning.reporting_device(model, self._model_and_loss.device),
         ):
             inputs = self._make_fakes(fakes, complete)
             arguments = self._batch.structure.fill(inputs)

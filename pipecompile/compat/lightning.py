@@ -4,25 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 """The same code under two names. Neither accepts the other's objects."""
 METRIC_CACHE = "_computed"
 """An attribute that each update of a metric, and each computation, names."""
-LOOP_ATTRIBUTES = frozenset({"_trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state"})
+DEVICE = "_device"
+"""What a LightningModule's `device` returns."""
+LOOP_ATTRIBUTES = {DEVICE, "_trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
 """What Lightning's loops keep in a LightningModule."""
 MODULE_ATTRIBUTES = tuple(vars(nn.Module()))
 """The mode, the hooks and the tables."""
 
 
-@lru_cache(1024)
 def package_of(cls: type) -> str | None:
     """The one of `PACKAGES` that a class, or a base of it, comes from."""
-    return next((name for base in cls.__mro__ for name in PACKAGES if base.__module__.startswith(f"{name}.")), None)
+    homes = [str(base.__module__) for base in cls.__mro__]
+    return next((name for home in homes for name in PACKAGES if home.startswith(name + ".")), None)
 
 
 def keeps_books(cls: type) -> bool:
@@ -39,6 +42,20 @@ def is_metric(cls: type) -> bool:
 def is_a(value: object, name: str) -> bool:
     """Whether it is an instance of Lightning's class of that name, in either package."""
     return any(base.__name__ == name and package_of(base) for base in type(value).__mro__)
+
+
+@contextmanager
+def reporting_device(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Have `self.device` of each LightningModule in the model be this one, as that of its traced weights is."""
+    found = [vars(each) for each in model.modules() if DEVICE in vars(each) and package_of(type(each))]
+    before = [attributes[DEVICE] for attributes in found]
+    try:
+        for attributes in found:
+            attributes[DEVICE] = device
+        yield
+    finally:
+        for attributes, own in zip(found, before, strict=True):
+            attributes[DEVICE] = own
 
 
 def has_call_hooks(module: nn.Module) -> bool:

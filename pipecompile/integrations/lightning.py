@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping
-from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -173,8 +172,7 @@ def _packages_in_use() -> tuple[str, ...]:
     raise ModuleNotFoundError("LightningStrategy needs Lightning; run pip install lightning", name="lightning")
 
 
-@cache
-def _for_packages(cls: Any, packages: tuple[str, ...]) -> Any:
+def _for_packages(cls: Any, packages: tuple[str | None, ...]) -> Any:
     """A subclass that is also a Strategy of each package. The Trainer accepts nothing else."""
     plain = vars(cls).get("_plain", cls)
     bases = [importlib.import_module(f"{name}.strategies").Strategy for name in packages]

@@ -214,13 +214,14 @@ def test_settings(settings, tolerance):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-4), ("bf16-mixed", 2e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-4), ("16-mixed", 2e-2)])
 def test_the_ranks_may_have_another_device_than_the_step(device, precision, tolerance):
     class MakesTensors(WithSGD):
         def forward(self, x, y=None):
             return super().forward(x + torch.arange(4, device=self.device), y)
 
-    piped = assert_as_plain(MakesTensors, tolerance, lambda: {"precision": precision}, device=device)
+    piped = fit(strategy(), MakesTensors, precision=precision, accelerator=device)
+    assert_same_run(piped, fit("auto", MakesTensors, precision=precision), tolerance)
     assert {weight.device.type for weight in piped.lightning_module.parameters()} == {"cpu"}
 
 
