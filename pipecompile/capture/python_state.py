@@ -73,6 +73,7 @@ class _Deferred(NamedTuple):
 
     name: str
     watch: Callable[[], Iterable[_Reached]]
+    is_lightnings: bool = False
 
 
 class Snapshot:
@@ -100,6 +101,8 @@ class Snapshot:
         self._deferred: list[_Deferred] = []
         self._by_name: list[tuple[str, dict[str, Any]]] = []
         """The paths and attributes of objects of which only those are watched that the running code names."""
+        self._lightning_names: set[str] = set()
+        """Those of the running code that may be about a LightningModule or a metric."""
         self._mentioned: set[str] = set()
         self._read: set[str] = set()
         """The names that the running code has, and those of them whose values it may use."""
@@ -121,16 +124,25 @@ class Snapshot:
             self._read |= names_in(code).read
             if id(code) not in self._seen:
                 self._walk(self._visit_code(code, scope, 0))
-            if names_in(code).mentioned & _COMPUTING_NAMES and is_users_code(code.co_filename, scope.get("__name__")):
-                self._mentioned.add(_ANY_NAME)
-            for path, attributes in list(self._by_name):
-                self._walk(self._watch_names(path, attributes, sorted(names_in(code).mentioned), 0))
-            while named := [entry for entry in self._deferred if entry.name in self._mentioned]:
-                self._deferred = [entry for entry in self._deferred if entry.name not in self._mentioned]
+            if lightning.may_use_objects(scope.get("__name__") or ""):
+                self._follow_lightning(code, scope)
+            while named := [entry for entry in self._deferred if self._is_due(entry)]:
+                self._deferred = [entry for entry in self._deferred if not self._is_due(entry)]
                 for entry in named:
                     self._walk(entry.watch())
 
         for_real(walk)
+
+    def _is_due(self, entry: _Deferred) -> bool:
+        return entry.name in (self._lightning_names if entry.is_lightnings else self._mentioned)
+
+    def _follow_lightning(self, code: types.CodeType, scope: dict[str, Any]) -> None:
+        names = names_in(code).mentioned
+        self._lightning_names |= names
+        if names & _COMPUTING_NAMES and is_users_code(code.co_filename, scope.get("__name__")):
+            self._lightning_names.add(_ANY_NAME)
+        for path, attributes in list(self._by_name):
+            self._walk(self._watch_names(path, attributes, sorted(names), 0))
 
     def watch(self, path: str, read: Callable[[], Contents]) -> None:
         """Also report a change in what this function returns."""
@@ -249,7 +261,7 @@ class Snapshot:
         """Its state changes at every step, and the model that holds it seldom uses it."""
         names = [name for name in path.split(".") if not name.isdigit()]
         for name in (*names[-1:], lightning.METRIC_CACHE):
-            self._deferred.append(_Deferred(name, partial(self._visit_object, path, metric, 0)))
+            self._deferred.append(_Deferred(name, partial(self._visit_object, path, metric, 0), is_lightnings=True))
         return self._watch_names(path, vars(metric), list(lightning.MODULE_ATTRIBUTES), 0)
 
     def _visit_by_name(self, path: str, value: Any) -> Iterable[_Reached]:
@@ -267,8 +279,9 @@ class Snapshot:
         self._by_name.append((path, attributes))
         self._watched_names.setdefault(id(attributes), set()).add(lightning.DEVICE)  # every trace sees the ranks'
         if isinstance(value, nn.Module):
-            self._deferred.append(_Deferred(_ANY_NAME, partial(self._watch, path, read, write, 0, attributes)))
-        names = sorted({*self._mentioned, *lightning.MODULE_ATTRIBUTES})
+            watch_all = partial(self._watch, path, read, write, 0, attributes)
+            self._deferred.append(_Deferred(_ANY_NAME, watch_all, is_lightnings=True))
+        names = sorted({*self._lightning_names, *lightning.MODULE_ATTRIBUTES})
         return [*self._watch_names(path, attributes, names, 0), (path, type(value), 0)]
 
     def _visit_object(self, path: str, value: Any, depth: int) -> Iterable[_Reached]:

@@ -12,6 +12,8 @@ from torch import nn
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 """The same code under two names. Neither accepts the other's objects."""
+_MODEL_LIBRARIES = ("torch", "torchvision", "transformers", "peft", "diffusers", "timm")
+"""Their `outputs` or `loss` is never that of a LightningModule which holds one of their models."""
 METRIC_CACHE = "_computed"
 """An attribute that each update of a metric, and each computation, names."""
 DEVICE = "_device"
@@ -28,11 +30,15 @@ def package_of(cls: type) -> str | None:
     return next((name for home in homes for name in PACKAGES if home.startswith(name + ".")), None)
 
 
+def may_use_objects(module: str) -> bool:
+    """Whether the code of a Python module may read the attributes of a LightningModule."""
+    return module.partition(".")[0] not in _MODEL_LIBRARIES
+
+
 def keeps_books(cls: type) -> bool:
-    """Whether it is a Trainer, a LightningModule or the like, and none of whose code is a layer of PyTorch's."""
-    if package_of(cls) is None:
-        return False
-    return not any(base is not nn.Module and base.__module__.startswith("torch.nn.") for base in cls.__mro__)
+    """Whether it is a Trainer, a LightningModule or the like, and not also a model library's layer."""
+    bases = (base for base in cls.__mro__ if base is not nn.Module)
+    return package_of(cls) is not None and all(may_use_objects(base.__module__) for base in bases)
 
 
 def is_metric(cls: type) -> bool:

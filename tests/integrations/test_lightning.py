@@ -4,8 +4,10 @@ import copy
 import sys
 from functools import partial
 
+import lightning
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks, plugins
 from torch import nn
 from torch.nn import functional as F
@@ -23,6 +25,7 @@ from tests.support.lightning_runs import (
     strategy,
     trainer,
 )
+from tests.support.zoo import VOCAB, ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -91,6 +94,25 @@ def test_logging_and_bookkeeping_cost_no_forward_pass_and_no_trace(monkeypatch):
     note = callbacks.LambdaCallback(on_validation_end=lambda run, _: traces.append(traces_of(run)))
     fit(strategy(), max_epochs=3, accumulate_grad_batches=2, callbacks=[note], enable_progress_bar=True)
     assert len(traces) == 4 and traces[1] == traces[-1]
+
+
+@pytest.mark.slow
+def test_a_model_of_transformers_beside_a_metric_with_a_common_name():
+    class Language(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.inputs = ZOO["llama"](num_hidden_layers=2)[0], torch.randint(VOCAB, (4, 5))
+            self.loss, self.outputs = torchmetrics.MeanMetric(), []
+
+        def training_step(self, batch):
+            self.outputs.append(self.model(input_ids=self.inputs, labels=self.inputs).loss)
+            self.loss(self.outputs[-1])
+            self.log("loss", self.loss)
+            return self.outputs[-1]
+
+        configure_optimizers = Lit.configure_optimizers
+
+    assert traces_of(assert_as_plain(Language, 1e-3, lambda: {"limit_val_batches": 0})) == 2
 
 
 class Annealed(Lit):
