@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.support.launching import PYTHON, ROOT, run
+from tests.support.launching import PYTHON, ROOT, run, torchrun
 from tests.support.zoo import VOCAB, ZOO
 
 WORDS = [f"w{index}" for index in range(VOCAB)]
@@ -70,12 +70,12 @@ def test_the_tutorial_learns_and_saves(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sft", "dpo"])
-def test_the_trl_examples_train_and_save(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "launch"), [("sft", torchrun(2)), ("dpo", PYTHON)], ids=["sft", "dpo"])
+def test_the_trl_examples_train_and_save(name, launch, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     model = save_tiny_llama(tmp_path / "in")
-    output = run(*PYTHON, f"examples/{name}.py", "--model", tmp_path / "in", "--steps=2", "--out", tmp_path / "out")
+    output = run(*launch, f"examples/{name}.py", "--model", tmp_path / "in", "--steps=2", "--out", tmp_path / "out")
     assert output.count("'grad_norm'") == 2 and "LlamaForCausalLM on 2" in output
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert not saved.lm_head.weight.equal(model.lm_head.weight)

@@ -81,6 +81,17 @@ def test_other_trainers_and_settings(case, tmp_path):
 
 
 @pytest.mark.slow
+def test_grpo_samples_the_plain_runs_completions(tmp_path):
+    def reward(completions, **others):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    sampling = {"num_generations": 2, "max_completion_length": 4, "beta": 0.1, "gradient_accumulation_steps": 1}
+    extra = {"reward_funcs": reward}
+    build = builder(saved_llama(tmp_path), trl.GRPOConfig, ["prompt"], extra.copy, max_steps=3, **sampling)
+    assert_as_plain(trl.GRPOTrainer, build, tmp_path)
+
+
+@pytest.mark.slow
 def test_qlora_resumes(tmp_path):
     def quantized():
         return lora() | {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
