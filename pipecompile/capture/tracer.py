@@ -229,7 +229,7 @@ class Tracer:
             torch.set_grad_enabled(self._has_grad),
             torch.autograd.set_multithreading_enabled(False),
             tracing.tracing(self.shapes),
-            scans.refusing_scans(recorder.untraceable),
+            scans.doubling_scans() if self._caches else scans.refusing_scans(recorder.untraceable),
             self._modules.following(),
             self._numbers.acting(self.observer.functions),
             BoundedRecordingMode(recorder, self.values, self.boundary),

@@ -68,10 +68,9 @@ class TraceCache:
         self._entries = [entry, *self._entries[: MAX_TRACES - 1]]
         self.count += 1
         request = batch.request
-        is_usual = request is not None and request.caches and len(mismatches) < TRACES_OF_ONE_CACHE
-        if not is_usual and (
-            request is None or request.is_outline
-        ):  # the other requests of a call follow from that one
+        if request is not None and request.caches and len(mismatches) < TRACES_OF_ONE_CACHE:
+            return entry
+        if request is None or request.is_outline:  # the other requests of a call follow from that one
             self._warn_of_many(mismatches)
         return entry
 
