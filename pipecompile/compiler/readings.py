@@ -26,7 +26,8 @@ class _Choice(NamedTuple):
 def best_reading(batch: Batch, trace_with: Tracing, options: Options, warn: Callable[[str], None]) -> Trace:
     """Most models fill no placeholders, and so are traced once."""
     trace, obstacle = _choose(replace(batch, ragged=RaggedReading()), trace_with)
-    if options.may_split and trace.repeated_inputs and _obstacle(trace) is None:
+    is_encoded = batch.request is not None and batch.request.caches  # `generate` encodes the images beforehand
+    if options.may_split and trace.repeated_inputs and _obstacle(trace) is None and not is_encoded:
         warn(
             f"the entries of {trace.repeated_inputs[0]!r} cannot be shared out among the rows: {obstacle}. So every "
             "micro-batch encodes them all, which is exact but repeats that work. Pass microbatches=1 to do it once."

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -50,16 +50,19 @@ class CommandQueue:
         self._cluster = cluster
         self.device, self.threads, self.index = cluster.device, cluster.threads, cluster.index
         self._deferred: list[DeferredCommand] = []
-        self._alone: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._alone: deque[tuple[Callable[..., None], Any]] = deque()
         self._numbers = itertools.count(1)
 
     def defer(self, command: Callable[..., None], *arguments: Any) -> None:
         """Have every rank run it, with the same arguments, before its next command. If it fails the ranks stop."""
         self._deferred.append(DeferredCommand(next(self._numbers), command, arguments))
 
-    def defer_alone(self, command: Callable[..., None], *arguments: Any) -> None:
-        """Likewise for freeing memory. A finalizer may call this, and under torchrun it reaches this process's rank."""
-        self._alone.append((command, arguments))
+    def defer_alone(self, command: Callable[..., None], item: Any) -> None:
+        """Likewise for a command that frees a list of items.
+
+        A finalizer may call this. Under torchrun it reaches only this process's rank, so the processes need not agree.
+        """
+        self._alone.append((command, item))
 
     def flush(self, facts: Facts = dict) -> None:
         """Run what has been deferred now, in a round trip of its own."""
@@ -69,8 +72,7 @@ class CommandQueue:
             self._deferred.clear()
 
     def call(self, command: Callable[..., T], arguments: Arguments, facts: Facts = dict) -> list[T]:
-        alone = [DeferredCommand(next(self._numbers), *self._alone.popleft()) for _ in range(len(self._alone))]
-        if not (deferred := (*self._deferred, *alone)):
+        if not (deferred := (*self._deferred, *self._take_alone())):
             return self._cluster.call(command, arguments, facts)
         results = self._cluster.call(_AfterDeferred(deferred, command), arguments, self._with_queue(facts))
         # A call that raises may not have reached the ranks. Then these go again, and a rank skips those it has run.
@@ -96,6 +98,13 @@ class CommandQueue:
 
     def close(self) -> None:
         self._cluster.close()
+
+    def _take_alone(self) -> list[DeferredCommand]:
+        items: dict[Callable[..., None], list[Any]] = defaultdict(list)
+        while self._alone:
+            command, item = self._alone.popleft()
+            items[command].append(item)
+        return [DeferredCommand(next(self._numbers), command, (each,)) for command, each in items.items()]
 
     def _with_queue(self, facts: Facts) -> Facts:
         """Under torchrun, a `zero_grad()` that only some processes call must be noticed."""

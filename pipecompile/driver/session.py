@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -63,6 +63,7 @@ class Session:
         """Of checkpoints that have been loaded and not yet read."""
         self.companions: list[Session] = []
         """Of other models on the same ranks."""
+        self.before_close: list[Callable[[], None]] = []
         self.has_started_optimizer = False
         self._optimizer_keys = itertools.count()
         self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -71,6 +72,8 @@ class Session:
     def close(self) -> None:
         try:
             self.keeper.close()
+            while self.before_close:
+                self.before_close.pop()()
             for companion in self.companions:
                 companion.close()
         finally:

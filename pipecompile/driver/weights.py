@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from pipecompile.compat.modules import registered_tensors
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver import rank_copies
 from pipecompile.driver.commands import CommandQueue
@@ -327,7 +328,8 @@ class Weights:
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    parameters, buffers = registered_tensors(model)
+    return parameters | buffers
 
 
 def _local_value(record: TensorRecord) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -55,7 +56,7 @@ class Borrower:
 
 class _Redirection(Unwatched):
     def __init__(self, borrower: Borrower, name: str, module: nn.Module) -> None:
-        self._borrower, self._name, self._module = borrower, name, module
+        self._borrower, self._name, self._module = weakref.proxy(borrower), name, module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._borrower.call(self._name, self._module, args, kwargs)

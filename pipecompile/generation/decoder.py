@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -54,6 +55,8 @@ class Decoder:
         self._session, self._compiler, self._options, self._make_room = session, compiler, options, make_room
         self._growth = Growth()
         self._has_run: weakref.WeakSet[Executable] = weakref.WeakSet()
+        self._outputs: weakref.WeakSet[KeptOutput] = weakref.WeakSet()
+        session.before_close.append(partial(_save_all, self._outputs))
 
     def call(self, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return what the submodule of this name would, and leave its caches as it would."""
@@ -61,7 +64,7 @@ class Decoder:
         if any(map(generating.is_offloaded, given)):
             raise PipeCompileError("the cache stays on the ranks, and cannot be offloaded; leave out that option")
         arguments = named_arguments(session.model.get_submodule(module), args, kwargs, NO_TARGET)
-        caches = {name: value for name, value in arguments.items() if any(value is cache for cache in given)}
+        caches = {name: value for name, value in arguments.items() if any(value is each for each in given)}
         tokens = next((each for each in arguments.values() if isinstance(each, Tensor) and each.ndim > 1), None)
         opened = self._growth.opened(caches, 1 if tokens is None else len(tokens))
         batch = self._batch(module, args, kwargs, caches, opened)
@@ -138,11 +141,24 @@ class Decoder:
         values = step.run({}, kept)
         values = {index: value.to(device) if isinstance(value, Tensor) else value for index, value in values.items()}
         session.runner.holding.add(step)
+
+        @cache  # the layers' are mostly alike
+        def layout(shape: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
+            sizes = [concrete(for_whole_batch(size), step.batch.sizes) for size in shape]
+            return torch.empty(sizes, dtype=dtype, device="meta")
+
         for index in kept:
-            output = trace.output_types[index]
-            sizes = [concrete(for_whole_batch(size), step.batch.sizes) for size in output.shape]
-            values[index] = KeptTensor.of(KeptOutput(step, index), sizes, output.dtype, device)
+            self._outputs.add(output := KeptOutput(step, index))
+            kind = trace.output_types[index]
+            values[index] = KeptTensor.of(output, layout(kind.shape, kind.dtype), device, None)
         return values
+
+
+def _save_all(outputs: Iterable[KeptOutput]) -> None:
+    """A cache that the script still holds outlasts the ranks, unless they have failed."""
+    with suppress(PipeCompileError):
+        for output in list(outputs):
+            output.save()
 
 
 def _with_kept_inputs(step: Step) -> Step:
@@ -159,16 +175,16 @@ def _with_kept_inputs(step: Step) -> Step:
 
 
 def _facts(batch: Batch, opened: OpenedCaches) -> dict[str, object]:
-    """What the ranks have made is the same for every process, whether or not it has looked at that."""
-    own = {name: it for name, it in batch.tensors.items() if not isinstance(opened.originals.get(id(it)), KeptTensor)}
+    """Of a cache only the sizes count, since its values may be on the ranks."""
+    own = {name: it for name, it in batch.tensors.items() if id(it) not in opened.known}
     return {"call": "generate", **agreement.of_batch(replace(batch, tensors=own)), "sizes": list(batch.sizes.values())}
 
 
 def _with_callers_caches(new: Mapping[str, Any], output: Any, caches: Mapping[str, Any]) -> Any:
     """Update those, and put them where the output has their traced copies."""
     successors: dict[int, Any] = {}
-    for name, cache in caches.items():
-        overwritten(cache, new[name], successors)
+    for name, own in caches.items():
+        overwritten(own, new[name], successors)
     if type(output) in (tuple, list):
         return type(output)(successors.get(id(item), item) for item in output)
     for key, item in list(output.items()) if isinstance(output, dict) else ():

@@ -7,7 +7,8 @@ from then on the script's copy counts, since that may be written to.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from pipecompile.driver.stand_ins import StandIn, from_shape, needs_only_shape
 from pipecompile.driver.step import Step
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Merge
+from pipecompile.ir.replicas import Replicas
 from pipecompile.runtime.rank import KeptInput, Rank
 
 _BY_ROWS = Merge("concatenate", axis=0)
@@ -30,35 +32,41 @@ class KeptOutput:
 
     def __init__(self, step: Step, index: int) -> None:
         self.step, self.index = step, index
+        self._saved: Tensor | None = None
+
+    def fetch(self) -> Tensor:
+        return self.step.fetch(self.index) if self._saved is None else self._saved
+
+    def save(self) -> None:
+        """Before the ranks end."""
+        self._saved = self.fetch()
 
     def __del__(self) -> None:
-        self.step.commands.defer_alone(Rank.forget_output, self.step.number, self.index)
+        self.step.commands.defer_alone(Rank.forget_outputs, (self.step.number, self.index))
 
 
 class KeptTensor(StandIn):
     _output: KeptOutput
-    _order: Sequence[int] | None = None
+    _order: Sequence[int] | None
     """The output's rows that it consists of, if that is not all of them."""
     _value: Tensor | None = None
 
     @classmethod
-    def of(cls, output: KeptOutput, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> KeptTensor:
-        kept = cls.like(torch.empty(shape, dtype=dtype, device="meta"), device)
-        kept._output = output
+    def of(cls, output: KeptOutput, layout: Tensor, device: torch.device, order: Sequence[int] | None) -> KeptTensor:
+        kept = cls.like(layout, device)
+        kept._output, kept._order = output, order
         return kept
 
     def borrowed(self) -> Tensor:
         """The same tensor for one call. Whatever goes on holding it, as a tracer may, holds no memory on the ranks."""
         if self._value is not None:
             return self._value
-        other = self.like(self, self.device)
-        other._output, other._order = weakref.proxy(self._output), self._order
-        return other
+        return self.of(weakref.proxy(self._output), self, self.device, self._order)
 
     def plain(self) -> Tensor:
         if self._value is None:
             with subclasses.as_at_top_level():
-                whole = self._output.step.fetch(self._output.index)
+                whole = self._output.fetch()
                 rows = whole if self._order is None else whole[list(self._order)]
                 self._value = rows.to(self.device, copy=True, memory_format=torch.contiguous_format)
         return self._value.view(self.shape)
@@ -72,19 +80,20 @@ class KeptTensor(StandIn):
         earlier, readers = step.executable, executable.ranks_using(Op.INPUT).get(name, [])
         if not readers:
             return {}
-        if self._value is not None or readers != earlier.ranks_using(Op.OUTPUT).get(index):  # type: ignore[call-overload]
+        holders: Mapping[Any, list[int]] = earlier.ranks_using(Op.OUTPUT)
+        if readers != holders.get(index):
             return None
         axis = executable.staged.trace.joint.split_inputs.get(name)
         is_whole = earlier.plan.microbatches == earlier.replicas.working == 1
         has_parts = axis == 0 and earlier.staged.trace.joint.merges[index] == _BY_ROWS
-        if not (is_whole or has_parts) or axis not in (0, None) or (name, readers[0]) in executable.prepared_inputs:
+        is_prepared = any((name, reader) in executable.prepared_inputs for reader in readers)
+        if not (is_whole or has_parts) or axis not in (0, None) or is_prepared:
             return None
 
         found = {}
         for rank in executable.replicas.ranks(readers, working=True):
-            held, wanted = _rows_on(rank, earlier, step.batch.rows), _rows_on(rank, executable, batch.rows)
-            if axis is None:
-                held, wanted = range(step.batch.rows) if held else held, range(len(self))
+            held = _rows_on(rank, earlier.replicas, step.batch.rows, earlier.plan.microbatches)
+            wanted = _rows_on(rank, executable.replicas, batch.rows, executable.plan.microbatches)
             sources = wanted if self._order is None else self._order[wanted.start : wanted.stop]
             if not held or (not is_whole and not all(row in held for row in sources)):
                 return None
@@ -113,11 +122,12 @@ class KeptTensor(StandIn):
         rows = index.tolist()
         if not rows or min(rows) < 0 or max(rows) >= len(self):
             return None
-        selected = self.of(self._output, (len(rows), *self.shape[1:]), self.dtype, self.device)
-        selected._order = rows if self._order is None else [self._order[row] for row in rows]
-        return selected
+        layout = torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="meta")
+        order = rows if self._order is None else [self._order[row] for row in rows]
+        return self.of(self._output, layout, self.device, order)
 
 
-def _rows_on(rank: int, executable: Executable, rows: int) -> range:
-    parts = executable.replicas.rows(rank, rows, executable.plan.microbatches)
+@lru_cache(maxsize=256)
+def _rows_on(rank: int, replicas: Replicas, rows: int, microbatches: int) -> range:
+    parts = replicas.rows(rank, rows, microbatches)
     return range(parts[0].start, parts[-1].stop) if parts else range(0)

@@ -240,10 +240,13 @@ class Rank:
     def kept_output(self, step: int, index: int) -> dict[OutputKey, list[Tensor]]:
         return {key: parts for key, parts in self._kept[step].items() if _index(key) == index}
 
-    def forget_output(self, step: int, index: int) -> None:
-        kept = self._kept.get(step, {})
-        for key in [key for key in kept if _index(key) == index]:
-            del kept[key]
+    def forget_outputs(self, outputs: Sequence[tuple[int, int]]) -> None:
+        """Each is a step's number and an index."""
+        unwanted = set(outputs)
+        self._kept = {
+            step: {key: parts for key, parts in kept.items() if (step, _index(key)) not in unwanted}
+            for step, kept in self._kept.items()
+        }
 
     def profile(self, share: Share, trained: Sequence[str], handed: Handed) -> tuple[list[Span], int]:
         """Returns the tasks' times and the peak of memory. Gauging is slow, so the step runs once for each.

@@ -73,3 +73,14 @@ def test_an_operator_that_fails_on_fake_tensors_can_be_kept_out_of_the_log():
         assert records
     finally:
         logger.removeHandler(handler)
+
+
+def test_registered_tensors_are_the_named_ones():
+    shared = torch.nn.BatchNorm1d(2)
+    model = torch.nn.Sequential(
+        torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), shared), shared, torch.nn.Linear(2, 2)
+    )
+    model[2].weight = model[0][0].weight
+    parameters, buffers = modules.registered_tensors(model)
+    assert list(parameters.items()) == list(model.named_parameters())
+    assert list(buffers.items()) == list(model.named_buffers())
