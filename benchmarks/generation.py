@@ -2,8 +2,8 @@
 
     python -m benchmarks.generation [--rows 8] [--tokens 24] [--rounds 3] [--in-place]
 
-SmolLM2-135M-Instruct continues left-padded prompts in float32. The two take turns, and the figures are medians. Decoding
-is timed from the first new token to the last, and the whole call includes the prompt. The tokens must be equal.
+SmolLM2-135M-Instruct continues left-padded prompts in float32. The two take turns, and the figures are medians.
+Decoding is timed from the first new token to the last; the whole call includes the prompt. The tokens must be equal.
 """
 
 import argparse

@@ -115,6 +115,20 @@ class CutPoints:
         places, reads = self._places(), self._first_reads()
         return next((cut for cut in cuts if cut[:3] not in places and not {cut.after, cut.before} & reads.keys()), None)
 
+    def anchored(self, cuts: Sequence[Cut]) -> list[Cut]:
+        """All of a plan's cuts, each beside the nearest parameters that this trace reads.
+
+        It may be of an encoder alone, or skip a layer whose result is cached. The others still stay in their stages.
+        """
+        reads = self._first_reads()
+        names = [name for cut in cuts for name in (cut.after, cut.before)]
+        earlier = list(accumulate(names, lambda known, name: name if name in reads else known))
+        later = list(accumulate(names[::-1], lambda known, name: name if name in reads else known))[::-1]
+        return [
+            cut._replace(after=cut.after and earlier[2 * index], before=cut.before and later[2 * index + 1])
+            for index, cut in enumerate(cuts)
+        ]
+
     def locate(self, cuts: Sequence[Cut]) -> tuple[int, ...]:
         """The positions of cuts that were named in this or another trace. Equal positions leave a stage empty."""
         places, reads = self._places(), self._first_reads()

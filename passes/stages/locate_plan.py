@@ -27,7 +27,8 @@ def locate_plan(joint: Joint, plan: Plan, sizes: Sizes) -> LocatedPlan:
     level_changes = {layer for layer in range(1, len(levels)) if levels[layer] != levels[layer - 1]}
     layers = sorted(level_changes | {stage.start for stage in plan.stages})
     cut_points = CutPoints(joint, sizes)
-    positions = [0, *cut_points.locate([plan.binding.cuts[layer - 1] for layer in layers[1:]])]
+    named = cut_points.anchored(plan.binding.cuts)
+    positions = [0, *cut_points.locate([named[layer - 1] for layer in layers[1:]])]
     position_of = dict(zip(layers, positions, strict=True))
 
     offloaded = plan.offloaded_stages

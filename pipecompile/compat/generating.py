@@ -24,7 +24,7 @@ def is_generating() -> bool:
     return frame is not None
 
 
-def is_cache(keyword: str | int, value: Any) -> bool:
+def is_cache(keyword: object, value: Any) -> bool:
     library = sys.modules.get("transformers.cache_utils")
     if library is None or isinstance(value, Tensor):
         return False

@@ -86,7 +86,7 @@ class Decoder:
             types = {id(values[index]): each for index, each in trace.output_types.items()}
             self._growth.learn(opened.entries, result[0], types)
         self._has_run.add(executable)
-        return _with_callers_caches(*result, caches) if caches else result
+        return _with_callers_caches(result[0], result[1], caches) if caches else result
 
     def _batch(
         self, module: str, args: tuple[Any, ...], kwargs: dict[str, Any], caches: dict[str, Any], opened: OpenedCaches

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipecompile.capture.checks import check_shared_memory
 from pipecompile.capture.places import Unwatched
 from pipecompile.compat import subclasses
+from pipecompile.compat.modules import registered_tensors
 from pipecompile.compat.tracing import is_traced
 from pipecompile.compiler.options import Options
 from pipecompile.costs.devices import host_memory
@@ -190,7 +191,8 @@ class _Interceptor(Unwatched):
     @subclasses.outside_torch_compile
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Other tensors are in the parameters' places while the model is traced, and under `torch.func`.
-        is_swapped = any(is_traced(each) or not isinstance(each, nn.Parameter) for each in self._module.parameters())
+        parameters = registered_tensors(self._module)[0].values()
+        is_swapped = any(is_traced(each) or not isinstance(each, nn.Parameter) for each in parameters)
         if is_swapped or subclasses.is_transformed():
             return subclasses.call_eagerly(self._module, *args, **kwargs)
         return self.owner.call(self._module, args, kwargs)

@@ -289,8 +289,8 @@ class Rank:
                 self.state, self._host, loaded.constants, {}, rows, seeds, self.eager_calls, program.gradient_dtypes
             )
             self.eager_log, data.skipped, data.kept = data.eager_log, share.skipped, share.kept
-            for name, (step, output, *rows_of) in share.kept_inputs.items():
-                data.inputs[name] = KeptRows(self._kept[step][output], *rows_of)
+            for name, (step, output, has_rows, first_row, order) in share.kept_inputs.items():
+                data.inputs[name] = KeptRows(self._kept[step][output], has_rows, first_row, order)
             data.counts = {name: size for name, size in share.sizes.items() if not isinstance(size, int)}
             self.eager_log.with_gradient.update(self.state.gradients() if self.eager_calls else ())
             return Executor(loaded, data, self.transport, self.index, share.rows, share.sizes, stopwatch)
