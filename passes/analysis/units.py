@@ -122,8 +122,11 @@ class CutPoints:
         """
         reads = self._first_reads()
         names = [name for cut in cuts for name in (cut.after, cut.before)]
-        earlier = list(accumulate(names, lambda known, name: name if name in reads else known))
-        later = list(accumulate(names[::-1], lambda known, name: name if name in reads else known))[::-1]
+
+        def latest_read(known: str | None, name: str | None) -> str | None:
+            return name if name in reads else known
+
+        earlier, later = list(accumulate(names, latest_read)), list(accumulate(names[::-1], latest_read))[::-1]
         return [
             cut._replace(after=cut.after and earlier[2 * index], before=cut.before and later[2 * index + 1])
             for index, cut in enumerate(cuts)

@@ -112,6 +112,10 @@ class Decoder:
     def _compile(self, batch: Batch, arguments: Mapping[str, Any]) -> Executable:
         if self._compiler.plan_provisionally():
             self._plan_for_all_layers(arguments)
+        session = self._session
+        if session.latest is not None and not session.weights.shards:
+            with uninterrupted():  # an encoder's call would leave the decoder's weights on a rank that never needs them
+                session.weights.place(session.latest)
         try:
             return self._compiler.compile_call(batch, training=False)
         except CaptureError as error:
