@@ -73,13 +73,16 @@ class EagerChecks:
                     self._compare_code(call, reply[name])
         self._adopted = executable
 
-    def check(self, executable: Executable, sizes: Sizes, seeds: Seeds) -> None:
-        """After a step. Raises CaptureError if a module has mixed rows, and warns of what cannot be ruled out."""
+    def check(self, executable: Executable, sizes: Sizes, seeds: Seeds) -> frozenset[str]:
+        """After a step. Raises CaptureError if a module has mixed rows, and warns of what cannot be ruled out.
+
+        Returns the keys of the weights that have turned out to get no gradient.
+        """
         calls = executable.staged.trace.joint.eager
         if not calls:
-            return
-        findings, changes, with_gradient, given_zeros = self._report(executable, self._checked, sizes, seeds)
-        if unused := sorted(given_zeros - with_gradient):  # an optimizer would decay a weight whose gradient is zero
+            return frozenset()
+        findings, changes, with_gradient, unused_once = self._report(executable, self._checked, sizes, seeds)
+        if unused := sorted(unused_once - with_gradient):  # an optimizer would decay a weight whose gradient is zero
             self._cluster.call(Rank.zero_grad, lambda rank: (unused, True))
         for name, change in changes.items():  # first, since such a change may be why results differ
             self._warn_once(
@@ -96,6 +99,7 @@ class EagerChecks:
             )
             self._given_up.add(calls[name].module)
             self._adopted = None
+        return frozenset(unused)
 
     def explain(self, error: RankError, executable: Executable, sizes: Sizes, seeds: Seeds) -> None:
         """After a failed step. Raises CaptureError if a module failed only because it lacked the other rows."""
@@ -148,7 +152,7 @@ class EagerChecks:
             findings=dict.fromkeys(names, _TOO_LARGE) if is_too_large else findings,
             changes={name: change for reply in replies for name, change in reply.changes.items()},
             with_gradient=set().union(*(reply.with_gradient for reply in replies)),
-            given_zeros=set().union(*(reply.given_zeros for reply in replies)),
+            unused_once=set().union(*(reply.unused_once for reply in replies)),
         )
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pipecompile.compat.dispatcher import version
 from pipecompile.compat.optimizers import has_hooks, own_attributes
 from pipecompile.ir.structure import take_apart
 from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
@@ -36,6 +38,29 @@ def spec_for(optimizer: Optimizer) -> OptimizerSpec:
             f"{name}'s update of one parameter depends on the others, and a rank has only some. {_USE_A_PLAIN_ONE}"
         )
     return spec
+
+
+def only_begins_with_closure(optimizer: Optimizer) -> bool:
+    """Whether `step(closure)` is `closure()` and then `step()`. A line search, for one, calls it with other weights."""
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return not isinstance(optimizer, torch.optim.LBFGS)
+    probe = copy.deepcopy(OptimizerSpec(type(optimizer), optimizer.defaults, own_attributes(optimizer))).build()
+    weights, is_untouched = [], []
+    for group in (group for group in optimizer.param_groups if group["params"]):
+        weights.append(nn.Parameter(torch.ones([4] * group["params"][0].ndim)))
+        probe.param_groups.append({**copy.deepcopy(settings_of(group)), "params": weights[-1:]})
+    versions = list(map(version, weights))
+
+    def closure() -> Tensor:
+        is_untouched.append(list(map(version, weights)) == versions and all((each == 1).all() for each in weights))
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        return torch.ones(())
+
+    closure()
+    with torch.random.fork_rng([]), suppress(Exception):  # it may need real shapes or a GPU, after the closure
+        probe.step(closure)
+    return is_untouched == [True, True]
 
 
 def _couples_parameters(spec: OptimizerSpec, optimizer: Optimizer) -> bool:

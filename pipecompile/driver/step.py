@@ -75,8 +75,8 @@ class Step:
             if self._coupled:
                 outcomes = self._coupled.scatter(self._coupled.gather(outcomes))
             self._check_shared(outcomes)
-            self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
-        self.gradients.added_by(self.executable, skipped)
+            unused = self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
+        self.gradients.added_by(self.executable, skipped | unused)
         return self._unscaled(self._results(outcomes), factor)
 
     @uninterrupted()
@@ -105,8 +105,8 @@ class Step:
             outcomes = self.commands.call(Rank.resume, arguments)
             if self._coupled:
                 outcomes = self._coupled.scatter(outcomes)
-            self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
-        self.gradients.added_by(self.executable, skipped)
+            unused = self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
+        self.gradients.added_by(self.executable, skipped | unused)
         self._spread_buffers()
         return self._unscaled(self._joined([outcome.outputs for outcome in outcomes]), factor)
 

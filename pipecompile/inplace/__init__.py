@@ -2,6 +2,7 @@
 
 model.py         puts the parts together, and follows the model's structure
 handles.py       the tensors that take the place of parameters, buffers and gradients
+conversion.py    how those become handles, and plain tensors again
 operators.py     how an operator on those runs: on the ranks, or by fetching, computing and writing back
 sources.py       what a handle and its views stand for
 calls.py         runs a call of the model, when its first output or its backward pass is needed

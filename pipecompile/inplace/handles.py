@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipecompile.compat import dispatcher, subclasses, tracing
+from pipecompile.compat import dispatcher, subclasses
 from pipecompile.driver.records import TensorRecord
 from pipecompile.driver.stand_ins import StandIn, from_shape, needs_only_shape, plain
 from pipecompile.errors import PipeCompileError
 from pipecompile.inplace import operators
-from pipecompile.inplace.sources import Source, Sources, SourceView
+from pipecompile.inplace.sources import Source, SourceView
 
 aten = torch.ops.aten
 
@@ -127,7 +127,7 @@ class Handle(StandIn):
         if not sources.has_gradient(record):
             return None
         if (handle := self._gradient() if self._gradient else None) is None:
-            source = (self._gradient_source and self._gradient_source()) or self._new_gradient_source()
+            source = self.gradient_source()
             handle = Handle.of(SourceView(source, source.layout))
             self._gradient = weakref.ref(handle)
         return handle
@@ -149,7 +149,7 @@ class Handle(StandIn):
         subclasses.set_local_grad(self, None)
         sources.clear_gradient(record)
         if value is not None:
-            source = self._new_gradient_source()
+            source = self.gradient_source()
             source.write(value)
             source.follow(value)
 
@@ -171,7 +171,10 @@ class Handle(StandIn):
             _release(self._gradient_source)
         self._gradient = self._gradient_source = None
 
-    def _new_gradient_source(self) -> Source:
+    def gradient_source(self) -> Source:
+        """It lives only while the script has a handle of it. So a gradient that nobody holds is cleared unfetched."""
+        if self._gradient_source and (alive := self._gradient_source()) is not None:
+            return alive
         own = self.view_of.source
         source = Source(own.sources, own.record, own.layout.to(own.sources.session.precision.visible_dtype(self)), True)
         source.device, self._gradient_source = own.device, weakref.ref(source)
@@ -179,45 +182,6 @@ class Handle(StandIn):
 
 
 subclasses.allow_foreach(Handle)
-
-
-def become_handle(sources: Sources, record: TensorRecord) -> None:
-    """Turn a tensor of the model into a handle. Until the ranks have its value, that waits in the record."""
-    tensor = record.tensor
-    if not record.is_placed and record.pending is None:
-        record.pending = tensor.detach()
-    source, grad_dtype = (
-        Source(sources, record, tensor),
-        tracing.own_grad_dtype(tensor) if tensor.requires_grad else None,
-    )
-    handle = Handle.of(SourceView(source, source.layout))
-    view = handle.view_of
-    subclasses.take_place_of(tensor, handle)
-    vars(tensor).update(view_of=view, own_grad_dtype=grad_dtype)
-    record.is_dirty = False
-    record.restamp()
-
-
-def become_plain(record: TensorRecord, with_value: bool, with_gradient: bool) -> None:
-    """The reverse. Without its value the tensor is left on the meta device."""
-    handle = record.tensor
-    assert isinstance(handle, Handle)
-    source, grad_dtype = handle.view_of.source, handle.own_grad_dtype
-    gradient = subclasses.local_grad(handle)
-    if with_gradient and source.sources.has_gradient(record):
-        kept = (handle._gradient_source and handle._gradient_source()) or handle._new_gradient_source()
-        gradient = kept.release() if gradient is None else kept.release().add_(gradient)
-    value = source.release() if with_value else source.layout
-    for name in ("view_of", "own_grad_dtype", "_gradient", "_gradient_source"):
-        vars(handle).pop(name, None)
-    subclasses.take_place_of(handle, subclasses.plain_data(value))
-    tensor: Tensor = handle
-    if grad_dtype is not None:
-        tensor.grad_dtype = grad_dtype
-    if gradient is not None and with_value:
-        tensor.grad = gradient.to(tensor.grad_dtype)
-    if with_value:
-        record.mark_clean()
 
 
 def _as_view(argument: Any) -> Any:

@@ -22,7 +22,8 @@ from pipecompile.errors import CaptureError, OnceWarner, PipeCompileError, PlanE
 from pipecompile.generation.decoder import Decoder, caches_in, is_for_generation
 from pipecompile.inplace.autograd import History
 from pipecompile.inplace.calls import Calls
-from pipecompile.inplace.handles import Handle, become_handle, become_plain
+from pipecompile.inplace.conversion import become_handle, become_plain
+from pipecompile.inplace.handles import Handle
 from pipecompile.inplace.optimizers import Optimizers
 from pipecompile.inplace.sources import Sources
 from pipecompile.inplace.surroundings import outside_checkpoint

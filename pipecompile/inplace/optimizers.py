@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from pipecompile.compat import optimizers as compat
 from pipecompile.compat.subclasses import outside_torch_compile
 from pipecompile.driver.optimizer import MASTER_WEIGHT, PipelineOptimizer, undo_rounding
+from pipecompile.driver.optimizer_spec import only_begins_with_closure
 from pipecompile.driver.session import Session
 from pipecompile.errors import OnceWarner, PipeCompileError
 from pipecompile.inplace.handles import Handle
@@ -38,6 +39,7 @@ class Optimizers:
         """None for one that has to step in this process."""
         self._hooks: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         self._loading: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._begins_with_closure: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._warn_once = OnceWarner()
         # PyTorch's table of hooks must not keep the model alive.
         notice = weakref.WeakMethod(self._notice)
@@ -114,7 +116,7 @@ class Optimizers:
         if self._on_ranks.get(optimizer, True) is None:
             return None
         closure: Callable[[], Any] | None = others[0] if others else kwargs.get("closure")
-        if closure is not None and self.on_ranks(optimizer) is None:
+        if closure is not None and (self.on_ranks(optimizer) is None or not self._can_call_closure(optimizer)):
             return None
         if closure is not None:
             with torch.enable_grad():
@@ -137,22 +139,30 @@ class Optimizers:
             self._show_changes(optimizer, part)
         return (rest, *others), kwargs
 
+    def _can_call_closure(self, optimizer: Optimizer) -> bool:
+        """Whether that may be done here, before the ranks step."""
+        if optimizer not in self._begins_with_closure:
+            self._begins_with_closure[optimizer] = only_begins_with_closure(optimizer)
+        if not self._begins_with_closure[optimizer]:
+            self._note_stepping_here(optimizer, f"{type(optimizer).__name__} calls its closure within its step.")
+        return self._begins_with_closure[optimizer]
+
+    def _note_stepping_here(self, optimizer: Optimizer, reason: object) -> None:
+        if self._session.precision.master_weights:
+            raise PipeCompileError(f"master weights need an optimizer that steps on the ranks. {reason}") from None
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if sum(parameter.nbytes for parameter in filter(self._is_ours, parameters)) > MUCH_TO_FETCH:
+            self._warn_once(f"the optimizer steps in this process, which is exact but slow. {reason}")
+
     def _start(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> PipelineOptimizer | None:
         self._check_masters(optimizer)
         self.adopt(optimizer)
-        self._on_ranks[optimizer] = None
         try:
             part = PipelineOptimizer(compat.copy_of(optimizer, groups, dict(optimizer.state)), self._session)
         except ValueError as reason:
-            size = sum(parameter.nbytes for group in groups for parameter in group["params"])
-            if self._session.precision.master_weights:
-                raise PipeCompileError(f"master weights need an optimizer that steps on the ranks. {reason}") from None
-            if size > MUCH_TO_FETCH:
-                self._warn_once(f"the optimizer steps in this process, which is exact but slow. {reason}")
+            self._note_stepping_here(optimizer, reason)  # with master weights, every step raises
+            self._on_ranks[optimizer] = None
             return None
-        except BaseException:
-            del self._on_ranks[optimizer]
-            raise
         self._on_ranks[optimizer], optimizer.state = part, part.state
         return part
 

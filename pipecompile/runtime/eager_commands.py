@@ -24,7 +24,7 @@ class EagerReport(NamedTuple):
     findings: dict[str, Finding]
     changes: dict[str, str]
     with_gradient: set[str]
-    given_zeros: set[str]
+    unused_once: set[str]
 
 
 def code_of(call: EagerCall) -> dict[str, str | None]:
@@ -68,4 +68,4 @@ def check_eager_calls(
             joined = JoinedCall(rank.eager_calls[name], parts, log.common[name], sizes[name], seeds, rank.state.device)
             if finding := joined.check():
                 findings[name] = finding
-    return EagerReport(findings, log.changes, log.with_gradient, log.given_zeros)
+    return EagerReport(findings, log.changes, log.with_gradient, log.unused_once)

@@ -69,8 +69,8 @@ class EagerLog:
         """Those that are held back, by the call's name, the earliest first."""
         self.with_gradient: set[str] = set()
         """The weights that had a gradient before the step, or that a module has used."""
-        self.given_zeros: set[str] = set()
-        """Those that a module has not used, where the graph needs a tensor. Only eager modules read them."""
+        self.unused_once: set[str] = set()
+        """Those that a module has not used, and that only eager modules read. The graph may have got zeros for them."""
         self.local: set[str] = set()
         """The calls that are given a summary of their micro-batch, as `coupled_losses="per_microbatch"` allows."""
         self.changes: dict[str, str] = {}
@@ -119,9 +119,10 @@ class EagerLog:
             weight = [call.own_weights[index]] if index in call.own_weights else []
             if gradients[place] is not None:
                 self.with_gradient.update(weight)
-            elif place not in optional:
+                continue
+            self.unused_once.update(weight)
+            if place not in optional:
                 gradients[place] = operands[index].new_zeros(operands[index].shape)
-                self.given_zeros.update(weight)
         return gradients
 
     def _watched(

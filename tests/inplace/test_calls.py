@@ -17,7 +17,7 @@ from tests.support.in_place import (
     loss_of,
     train,
 )
-from tests.support.models import TiedLM, text
+from tests.support.models import Net, TiedLM, around, rows, text
 
 
 def scaled_loss(model):
@@ -351,3 +351,14 @@ def test_a_bad_batch_leaves_the_earlier_gradients():
         train(model)
 
     assert_as_eager(script)
+
+
+def test_a_weight_that_an_eager_module_leaves_unused_has_no_gradient():
+    def build():
+        return around(lambda net, h: net.inner(h), inner=Net(lambda net, h: h * net.a.bias[0].item()))
+
+    def script(model):
+        (loss := model(rows())).item()
+        (loss + model(rows())).backward()
+
+    assert_as_eager(script, build)

@@ -230,3 +230,31 @@ def test_state_that_the_script_has_dropped_is_not_fetched_again(monkeypatch):
         reads = count_commands(monkeypatch, "optimizer_state")
         train(model, optimizer)
         assert not reads
+
+
+class Climbing(optim.Optimizer):
+    """As in sharpness-aware minimization, it takes the gradient at another point."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        weights = self.param_groups[0]["params"]
+        climbs = [0.5 * weight.grad for weight in weights]
+        if closure is not None:
+            torch._foreach_add_(weights, climbs)
+            torch.enable_grad()(closure)()
+            torch._foreach_sub_(weights, climbs)
+        for weight in weights:
+            weight.sub_(weight.grad, alpha=0.1)
+
+
+def test_one_that_calls_its_closure_with_other_weights():
+    def script(model):
+        optimizer = train(model, Climbing(model.parameters()), steps=1)
+        loss_of(model).backward()
+        optimizer.step(lambda: loss_of(model).backward())
+        train(model, optimizer, steps=1)
+
+    assert_as_eager(script)
