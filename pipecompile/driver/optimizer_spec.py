@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,7 @@ def only_begins_with_closure(optimizer: Optimizer) -> bool:
         probe.param_groups.append({**copy.deepcopy(settings_of(group)), "params": weights[-1:]})
     versions = list(map(version, weights))
 
-    def closure() -> Tensor:
+    def closure() -> Any:
         is_untouched.append(list(map(version, weights)) == versions and all((each == 1).all() for each in weights))
         for weight in weights:
             weight.grad = torch.ones_like(weight)
