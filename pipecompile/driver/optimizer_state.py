@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from pipecompile.errors import PipeCompileError
+from pipecompile.errors import OnceWarner, PipeCompileError
 from pipecompile.launch import wire
 
+MUCH_TO_REFRESH = 10**8
+"""Bytes."""
 Entries = Mapping[Any, Any]
 Fetch = Callable[[Collection[Any] | None], Entries]
 """Given parameters, or None for everything. A parameter that has no entry on the ranks yet gets an empty one."""
@@ -35,6 +37,7 @@ class OptimizerState(UserDict[Any, Any]):
         self._has_all = False
         self._held: dict[Any, dict[Any, Any]] = {}
         """During a step: what the script holds of each parameter's entry."""
+        self._warn_once = OnceWarner()
 
     @property
     def data(self) -> dict[Any, Any]:  # type: ignore[override]
@@ -67,7 +70,13 @@ class OptimizerState(UserDict[Any, Any]):
     def refresh(self) -> None:
         """After that step."""
         if self._held:
+            tensors = [value for entry in self._held.values() for value in entry.values() if isinstance(value, Tensor)]
             self._take(list(self._held))
+            if sum(tensor.nbytes for tensor in tensors) > MUCH_TO_REFRESH:
+                self._warn_once(
+                    "the script still holds the optimizer's state, perhaps in a state_dict(). As in eager that follows "
+                    "the training, so every step fetches it from the ranks. Delete it once it is saved, or deepcopy it."
+                )
 
     def detach(self) -> None:
         """From now on the entries in this process are the state."""

@@ -25,6 +25,11 @@ from pipecompile.inplace.call import Call
 from pipecompile.inplace.calls import Calls
 from pipecompile.inplace.sources import Sources
 
+_ONLY_ON_RANKS = (
+    "the script asks for the gradient of an output from which the model has computed another, as a loss from logits. "
+    "That gradient exists only on the ranks. Compute the loss outside the model, or register the hook in its forward."
+)
+
 
 class History:
     """The backward pass adds to the gradients on the ranks, so autograd itself gets none for the parameters."""
@@ -71,9 +76,8 @@ class History:
             self._latest_with_hooks = subclasses.running_backward()
         self._sources.send_changes(with_weights=False)
         if wanted is None:
-            return self._calls.backward(
-                call, seeds, [each.name for each in records if not each.tensor.requires_grad]
-            ), {}
+            frozen = [record.name for record in records if not record.tensor.requires_grad]
+            return self._calls.backward(call, seeds, frozen), {}
 
         earlier = self._take_gradients(wanted)
         try:
@@ -134,6 +138,7 @@ class _OutputNode(torch.autograd.Function):
     def forward(ctx: Any, output: list[Tensor], end: Tensor, *made_from: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.is_watched = False  # until the output gets a hook, or retains its gradient
+        ctx.made_from = [(each.shape, each.dtype, each.device) for each in made_from]
         return output[0]
 
     @staticmethod
@@ -141,9 +146,28 @@ class _OutputNode(torch.autograd.Function):
         call_node, *made_from = (function for function, _ in ctx.next_functions)
         stops_early = not subclasses.will_get_gradient(call_node)
         if any(each.is_watched or (stops_early and subclasses.will_get_gradient(each)) for each in made_from):
-            raise PipeCompileError(
-                "the script asks for the gradient of an output from which the model has computed another, as a loss "
-                "from logits. That gradient exists only on the ranks. Compute the loss outside the model, or register "
-                "the hook inside its forward."
-            )
-        return None, gradient, *(None for _ in made_from)
+            raise PipeCompileError(_ONLY_ON_RANKS)
+        known = gradient.known if isinstance(gradient, _Incomplete) else gradient
+        if subclasses.will_get_gradient(call_node.next_functions[0][0]):  # the anchor, so nothing is captured
+            return None, known, *(None for _ in made_from)
+        return None, known, *(_Incomplete.of(None, *traits) for traits in ctx.made_from)
+
+
+class _Incomplete(subclasses.RemoteTensor):
+    """A gradient of which a part is on the ranks. If `autograd.grad` hands it to the script, any use of it raises."""
+
+    known: Tensor | None
+
+    @classmethod
+    def of(cls, known: Tensor | None, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> _Incomplete:
+        gradient = cls.like(torch.empty(shape, dtype=dtype, device="meta"), device)
+        gradient.known = known
+        return gradient
+
+    @classmethod
+    def dispatch(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator is not torch.ops.aten.add.Tensor or subclasses.running_backward() < 0:
+            raise PipeCompileError(_ONLY_ON_RANKS)
+        first, second = (term.known if isinstance(term, cls) else term for term in args)
+        known = first if second is None else second if first is None else first + second
+        return cls.of(known, args[0].shape, args[0].dtype, args[0].device)

@@ -362,3 +362,15 @@ def test_a_weight_that_an_eager_module_leaves_unused_has_no_gradient():
         (loss + model(rows())).backward()
 
     assert_as_eager(script, build)
+
+
+def test_an_inner_outputs_gradient_is_never_handed_out_in_part():
+    def weights_alone(model):
+        output = model(*batch())
+        return torch.autograd.grad(output["loss"] + output["logits"].square().sum(), model.head.weight)
+
+    assert_as_eager(weights_alone)
+    with in_place(model := Classifier()), pytest.raises(PipeCompileError, match="exists only on the ranks"):
+        output = model(*batch())
+        total = output["loss"] + output["logits"].square().sum()
+        torch.autograd.grad(total, [output["logits"], model.head.weight])[0].norm()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from pipecompile import PipeCompileError
+from pipecompile import PipeCompileError, PipeCompileWarning
 from tests.support.in_place import Classifier, assert_as_eager, batch, count_commands, in_place, loss_of, train
 
 
@@ -258,3 +258,13 @@ def test_one_that_calls_its_closure_with_other_weights():
         train(model, optimizer, steps=1)
 
     assert_as_eager(script)
+
+
+def test_a_large_state_that_the_script_keeps_is_worth_a_warning(monkeypatch):
+    monkeypatch.setattr("pipecompile.driver.optimizer_state.MUCH_TO_REFRESH", 100)
+    with in_place(model := Classifier()):
+        optimizer = train(model, optim.Adam(model.parameters()))
+        saved = optimizer.state_dict()
+        with pytest.warns(PipeCompileWarning, match="Delete it once it is saved"):
+            train(model, optimizer, steps=1)
+        assert saved["state"][0]["step"] == 3
