@@ -68,7 +68,8 @@ class Compiler:
         self._given_options = options
         self._options = options
         """The given options, unless the gradients have had to become narrower to fit."""
-        self._cache = TraceCache(model_and_loss.device)
+        # Under torchrun one process may save a model in place alone, which edits its config.
+        self._cache = TraceCache(model_and_loss.device, cluster if options.inplace else None)
         self._strategy: Strategy | None = None
         self._warned: set[str] = set()
         self._before_tracing = before_tracing

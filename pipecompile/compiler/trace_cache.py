@@ -15,6 +15,7 @@ from pipecompile.compat.settings import operator_settings
 from pipecompile.compiler.executable import Executable, Staged
 from pipecompile.errors import warn
 from pipecompile.ir.replicas import Replicas
+from pipecompile.launch.cluster import Cluster
 
 MAX_TRACES = 32
 """The least recently used trace makes room for a new one."""
@@ -33,8 +34,9 @@ class CachedTrace:
 
 
 class TraceCache:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, cluster: Cluster | None) -> None:
+        """With a `cluster`, all its processes trace again if one has to. That costs an exchange at every call."""
+        self._device, self._cluster = device, cluster
         self._entries: list[CachedTrace] = []
         """The most recently used first."""
         self._batch_axes: dict[Hashable, Mapping[str, int]] = {}
@@ -47,17 +49,13 @@ class TraceCache:
         self, batch: Batch, training: bool, read: Reader, trace_call: Callable[[Batch, bool, Reader], Trace]
     ) -> CachedTrace:
         """A trace serves a call that has its key and meets its guards."""
-        key = self._key(batch, training)
-        mismatches = []
-        for entry in self._entries:
-            if entry.key != key:
-                continue
-            mismatch = entry.trace.mismatch(batch, read)
-            if mismatch is None:
-                self._entries.remove(entry)
-                self._entries.insert(0, entry)
-                return entry
-            mismatches.append(mismatch)
+        found, mismatches = self._find(batch, training, read)
+        is_found_by_all = self._cluster is None or all(self._cluster.gather(found is not None))
+        if found is not None:
+            self._entries.remove(found)
+            if is_found_by_all:
+                self._entries.insert(0, found)
+                return found
 
         guess = self._with_known_axes(batch)
         trace = trace_call(guess, training, read)
@@ -73,6 +71,16 @@ class TraceCache:
         if request is None or request.is_outline:  # the other requests of a call follow from that one
             self._warn_of_many(mismatches)
         return entry
+
+    def _find(self, batch: Batch, training: bool, read: Reader) -> tuple[CachedTrace | None, list[str]]:
+        """Also returns why the others with its key do not serve."""
+        key, mismatches = self._key(batch, training), list[str]()
+        for entry in self._entries:
+            if entry.key == key:
+                if (mismatch := entry.trace.mismatch(batch, read)) is None:
+                    return entry, mismatches
+                mismatches.append(mismatch)
+        return None, mismatches
 
     def clear(self) -> None:
         self._entries.clear()

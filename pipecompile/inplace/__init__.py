@@ -13,7 +13,6 @@ autograd.py      its place in autograd's graph
 room.py          the memory for what outlasts it
 lazy.py          the tensors that such a call returns
 surroundings.py  the state in which it was made
-stand_ins.py     what those and handles have in common
 optimizers.py    any optimizer's step, moved to the ranks
 companions.py    a second model on the same ranks
 """

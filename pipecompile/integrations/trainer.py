@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import nn
 from transformers import TrainingArguments
 
-from pipecompile.capture.python_state import Snapshot
 from pipecompile.compat import accelerate as compat
 from pipecompile.integrations.accelerator import PipelineAccelerator, is_pretrained
 from pipecompile.integrations.refusals import check_arguments
@@ -90,14 +89,6 @@ class PipelinedTrainer(_AnyTrainer):  # type: ignore[misc]
 
     def get_resumed_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return compat.load_as_first_process(super().get_resumed_dataloader(*args, **kwargs))
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Saving edits the model's config, which would make the one process that saves trace again alone."""
-        snapshot = Snapshot({"model": self.model})
-        try:
-            super().save_model(*args, **kwargs)
-        finally:
-            snapshot.restore()
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """The other processes wait for the files, and learn from the first which checkpoint is the best."""

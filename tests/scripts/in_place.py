@@ -54,6 +54,22 @@ def reducing_outputs(model):
     return logged, parts, output["loss"].item()
 
 
+def one_changes_what_does_not_matter(model):
+    train(model)
+    if is_first:
+        model.saved_as = "a name"  # as `save_pretrained` notes in the config
+    train(model)
+
+
+def one_changes_what_matters():
+    model = Classifier(nn.LeakyReLU(0.1))
+    with in_place(model), pytest.raises(PipeCompileError, match="ranks 0 and 1 differ in their code"):
+        train(model)
+        if is_first:
+            model.body[1].negative_slope = 0.5
+        train(model)
+
+
 def one_writes_alone():
     model = Classifier()
     with in_place(model), pytest.raises(PipeCompileError, match="ranks 0 and 1 differ"):
@@ -96,6 +112,8 @@ dist.init_process_group("gloo")
 for script in (reading_alone, reducing_outputs, wrapped_in_ddp):
     assert_as_eager(script, timeout=60)
 reading_at_different_times()
+assert_as_eager(one_changes_what_does_not_matter)
+one_changes_what_matters()
 one_writes_alone()
 saving_last()
 print("done\n", end="", flush=True)
