@@ -24,6 +24,8 @@ from pipecompile.compiler.options import (
 from pipecompile.compiler.precision import Precision
 from pipecompile.compiler.strategy import check_parameters
 from pipecompile.driver import agreement, launch
+from pipecompile.driver.guards import take_over_from_earlier_pipelines
+from pipecompile.driver.watching import unwatched
 from pipecompile.inplace.companions import check_companion
 from pipecompile.inplace.model import InPlaceModel
 from pipecompile.ir.costs import Hardware, LayerCost
@@ -37,6 +39,7 @@ from pipecompile.planner.schedules import SCHEDULES
 Size = float | str
 
 
+@unwatched()
 def compile(
     model: nn.Module,
     gpus: int,
@@ -145,6 +148,7 @@ def compile(
     options = replace(options, nodes=tuple(cluster.gather(launch.node())))
     model_and_loss = ModelAndLoss(model, loss_fn, cluster.device)
     deferred_tensors = defer_initialization(model, weights, cluster)
+    take_over_from_earlier_pipelines(model, () if weights is None else deferred_tensors)
     return Pipeline(
         model_and_loss, options, cluster, partial(launch.check_devices, options, kind), example, deferred_tensors
     )

@@ -16,6 +16,7 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
+from pipecompile.driver.watching import unwatched
 from pipecompile.errors import PipeCompileError
 from pipecompile.export import sources, weight_values
 from pipecompile.export.guessing.guesser import CompiledGuess, Guesser, check_count
@@ -76,6 +77,7 @@ class Inspectable:
         """The report's facts as a dictionary that `json` can write, in seconds and bytes."""
         return self._summary().as_json()
 
+    @unwatched()
     def guess_inputs(self, rows: int | None = None, length: int | None = None) -> None:
         """Plan for guessed inputs of this size, in place of the size that inspection would choose."""
         check_count("rows", rows)
@@ -102,6 +104,7 @@ class Inspectable:
         sources.export_code(path, self._inspected(), self._once)
         self._session.runner.code_folders.append(str(path.resolve()))
 
+    @unwatched()
     def export_ir(self, folder: PathLike) -> None:
         """Trace again, and write the graphs as text: as captured, and after each pass."""
         path, executable = checked_path(folder, "folder"), self._inspected()
@@ -111,6 +114,7 @@ class Inspectable:
             trace = self._compiler.capture(self._model_and_loss, executable.staged.training, batch)
         sources.export_ir(path, trace, executable, self._once)
 
+    @unwatched()
     def export_onnx(self, folder: PathLike, *, weights: bool | None = None) -> None:
         """Write the eval-mode forward pass as stage_0.onnx, stage_1.onnx, ... and manifest.json.
 

@@ -25,6 +25,7 @@ from pipecompile.driver.data_shards import joined
 from pipecompile.driver.optimizer import PipelineOptimizer, own_optimizers
 from pipecompile.driver.session import Session
 from pipecompile.driver.state_dict import copy_to_model, read_state_dict, write_state_dict
+from pipecompile.driver.watching import unwatched
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.export.weight_values import come_from_files
 from pipecompile.generation.borrowing import Borrower
@@ -80,6 +81,7 @@ class Pipeline(Inspectable):
         for companion in options.companions:
             add_companion(companion, session, compiler, options, check_devices)
 
+    @unwatched()
     def add_companion(self, model: nn.Module) -> None:
         """As `compile(companions=[model])`. A plan that has been made already does not count its weights."""
         self._session.check_open()
@@ -96,6 +98,7 @@ class Pipeline(Inspectable):
         """
         return self.step_with(args, kwargs).loss
 
+    @unwatched()
     def step_with(
         self,
         args: Sequence[Any] = (),
@@ -123,20 +126,23 @@ class Pipeline(Inspectable):
             )
         batch = replace(self._training_batch(tuple(args), dict(kwargs or {})), outputs=names)
         if self._session.gradients.any_applied and not (self._warned_of_old_gradients or self._in_place):
-            self._warned_of_old_gradients = True
             warn(
                 "this step adds to gradients that the optimizer has already applied. Clear them with "
-                "opt.zero_grad() or pipe.zero_grad(); model.zero_grad() does not reach the ranks."
+                "opt.zero_grad() or pipe.zero_grad(); model.zero_grad() does not reach the ranks, unless you "
+                "compile with inplace=True."
             )
+            self._warned_of_old_gradients = True
         loss, fields = self._run(batch, True, float(scale))
         return StepResult(loss.reshape(()), fields)
 
+    @unwatched()
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run forward only, and return what the model would, on the CPU and without autograd history."""
         return self._run(
             read_batch(self._model_and_loss.model, args, kwargs, NO_TARGET, self._options.batch_axes), training=False
         )
 
+    @unwatched()
     def generate(self, /, *args: Any, **kwargs: Any) -> Any:
         """The model's `generate`, on the ranks and with their weights. The key-value cache stays there."""
         session = self._session
@@ -151,6 +157,7 @@ class Pipeline(Inspectable):
         session.commands.call(Rank.catch_up, lambda rank: ((),))  # which frees the cache, unless it is returned
         return result
 
+    @unwatched()
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Measure a step on this batch. Gradients, buffers and random generators stay as they were."""
         batch = self._training_batch(args, kwargs)
@@ -224,6 +231,7 @@ class Pipeline(Inspectable):
 
     # Gradients and weights
 
+    @unwatched()
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
         """Return an optimizer that does on the ranks what this one would do to the model's parameters."""
         self._session.check_open()
@@ -265,17 +273,21 @@ class Pipeline(Inspectable):
         else:
             self._session.gradients.zero(set_to_none)
 
+    @unwatched()
     def gradients(self) -> dict[str, Tensor]:
         """The gradients on the CPU, under the names of `model.named_parameters()`. One without is left out."""
         self._session.begin(insist=False)
         return self._session.gradients.read()
 
+    @unwatched()
     def state_dict(self) -> dict[str, Any]:
         """What `model.state_dict()` would hold had the model itself been trained, on the CPU."""
         self._session.begin(insist=False)
+        self._session.weights.warn_of_conflicts()
         return read_state_dict(self._session)
 
     @uninterrupted()
+    @unwatched()
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Set the ranks' weights, as `model.load_state_dict` would the model's. The model is not changed."""
         self._session.begin(insist=False)
@@ -283,6 +295,7 @@ class Pipeline(Inspectable):
         self._session.keeper.after_change()
         return result
 
+    @unwatched()
     def copy_to_model(self) -> None:
         """Give the model's own tensors the pipeline's values. Those on the meta device move to the CPU.
 
@@ -291,10 +304,12 @@ class Pipeline(Inspectable):
         self._session.begin(insist=False)
         if not self._in_place:
             copy_to_model(self._session)
+            self._session.keeper.after_change()
 
     # Checkpoints
 
     @uninterrupted()
+    @unwatched()
     def save(self, path: PathLike, opt: Optimizer | Sequence[Optimizer] | None = None, extra: Any = None) -> None:
         """Write a checkpoint to a folder, whole or not at all. Gradients are not saved, so save after `opt.step()`.
 
@@ -302,9 +317,10 @@ class Pipeline(Inspectable):
             opt: What `optimizer()` returned, or a list of those.
             extra: What `load` will return: tensors, arrays, numbers and strings, in any containers.
         """
-        saving.save(self._with_ranks(), path, self._own_optimizers(opt), extra)
+        saving.save(self._for_saving(), path, self._own_optimizers(opt), extra)
 
     @uninterrupted()
+    @unwatched()
     def load(self, path: PathLike, opt: Optimizer | Sequence[Optimizer] | None = None) -> Any:
         """Resume from a checkpoint of any plan and number of ranks, and return its `extra`. Gradients are cleared.
 
@@ -316,16 +332,21 @@ class Pipeline(Inspectable):
         self._session.keeper.after_change()
         return extra
 
+    @unwatched()
     def export_safetensors(self, folder: PathLike, max_shard_size: float | str = "2GB") -> None:
         """Write the weights for `from_pretrained` and `weights=`. Each rank writes its own, a shard at a time."""
         size = parse_bytes(max_shard_size, "max_shard_size")
-        export.export_safetensors(self._with_ranks(), self._options.gpus, folder, size)
+        export.export_safetensors(self._for_saving(), self._options.gpus, folder, size)
 
     def _own_optimizers(self, opt: Any) -> list[PipelineOptimizer]:
         given = _listed(opt)
         if self._in_place:
             given = [self._in_place.optimizers.for_checkpoint(each) for each in given]
         return own_optimizers(given, self._session)
+
+    def _for_saving(self) -> Session:
+        self._with_ranks().weights.warn_of_conflicts()
+        return self._session
 
     def _with_ranks(self) -> Session:
         self._session.begin(insist=False)

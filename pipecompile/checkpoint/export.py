@@ -163,9 +163,8 @@ def _describe(core: nn.Module, files: Mapping[str, _WeightsFile], staging: Path)
 def _write_adapters(session: Session, owner: Any, staging: Path) -> None:
     """PEFT writes them, from the values of only those tensors that it will ask for."""
     weights = session.weights
-    with session.keeper.paused():
-        wanted = hugging_face.saved_with_adapters(owner)
-        values = weights.read(name for name, tensor in weights.in_model.items() if id(tensor) in wanted)
-        by_id = {id(weights.in_model[name]): nn.Parameter(value, False) for name, value in values.items()}
-        with tracing.swapped(session.model, by_id), torch.no_grad():
-            session.commands.from_first(lambda: owner.save_pretrained(str(staging)))
+    wanted = hugging_face.saved_with_adapters(owner)
+    values = weights.read(name for name, tensor in weights.in_model.items() if id(tensor) in wanted)
+    by_id = {id(weights.in_model[name]): nn.Parameter(value, False) for name, value in values.items()}
+    with tracing.swapped(session.model, by_id), torch.no_grad():
+        session.commands.from_first(lambda: owner.save_pretrained(str(staging)))

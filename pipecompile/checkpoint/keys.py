@@ -24,8 +24,7 @@ class Keys:
                 f"{lazy[0]} has no shape yet. RunState the model once, so that its lazy modules initialize."
             )
         names = {id(tensor): name for name, tensor in tensors.items()}
-        with session.keeper.paused():
-            self._state = session.model.state_dict(keep_vars=True)
+        self._state = session.model.state_dict(keep_vars=True)
         self.names = {key: names[id(value)] for key, value in self._state.items() if id(value) in names}
         """By key."""
         first = {name: key for key, name in reversed(self.names.items())}

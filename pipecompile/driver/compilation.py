@@ -25,6 +25,7 @@ from pipecompile.driver.carried_state import CarriedState
 from pipecompile.driver.input_memory import InputWrites, check_aliases
 from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
+from pipecompile.driver.watching import report_reads, unwatched
 from pipecompile.errors import OnceWarner
 from pipecompile.ir.ctx import Op
 
@@ -63,10 +64,12 @@ class SessionCompiler:
         except NoLossError:
             self._compile(example, training=False)
 
+    @unwatched()
     def compile_call(self, batch: Batch, training: bool) -> Executable:
         self._plan_anew_for(training)
         return self._following_state(batch, training, partial(self._compile, batch, training), _trace_of)
 
+    @unwatched()
     def outline(self, batch: Batch) -> Trace:
         """For a call of a model in place: the trace of its forward pass, which shows what it will return."""
         read = partial(self.read, batch)
@@ -74,6 +77,7 @@ class SessionCompiler:
             batch, False, lambda: self._compiler.trace(batch, False, read).trace, lambda it: it
         )
 
+    @unwatched()
     def compile_request(self, batch: Batch, surroundings: AbstractContextManager[None]) -> Executable:
         """For such a call, once it is known what has to run. `surroundings` puts all back as the outline found it."""
         assert batch.request is not None
@@ -115,6 +119,7 @@ class SessionCompiler:
     def side_effects(self, trace: Trace, batch: Batch) -> Iterator[None]:
         """Run the call that was compiled last in here. If it succeeds, it has the effects that eager's would have."""
         check_aliases(trace, batch, self._session.weights)
+        report_reads([*trace.constants.values(), *batch.tensors.values()])  # they may be another pipeline's weights
         for message in (*trace.effects.warnings, *self._input_writes.warnings(trace, batch)):
             self._warn_once(message)
         if self._leftovers.values or trace.effects.written_inputs:

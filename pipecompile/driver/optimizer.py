@@ -21,6 +21,7 @@ from pipecompile.driver.optimizer_spec import spec_for
 from pipecompile.driver.optimizer_state import OptimizerState
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.session import Session
+from pipecompile.driver.watching import unwatched
 from pipecompile.errors import PipeCompileError, RankError, add_to_message, warn
 from pipecompile.ir.shards import WeightShard
 from pipecompile.launch import wire
@@ -105,8 +106,9 @@ class PipelineOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        with uninterrupted():
+        with uninterrupted(), unwatched():
             self._session.begin()
+            self._session.optimizer_guard.check_gradients_in_model(self)
             self.update()
         return loss
 
@@ -125,10 +127,13 @@ class PipelineOptimizer(Optimizer):
                 self._start()
             self._update(shards)
 
+    @unwatched()
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._session.begin(insist=False)
         self._session.weights.zero_gradients(self._shards(), set_to_none)
+        super().zero_grad(set_to_none)  # any that the model has of its own
 
+    @unwatched()
     def state_dict(self) -> dict[str, Any]:
         """As the unsplit optimizer's, on the CPU."""
         session = self._session
@@ -148,6 +153,7 @@ class PipelineOptimizer(Optimizer):
         finally:
             self.state, self.param_groups = own
 
+    @unwatched()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         shared = self.param_groups
         super().load_state_dict(state_dict := copy.deepcopy(state_dict))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import nn
@@ -16,6 +15,7 @@ from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
 from pipecompile.driver.runner import Runner
+from pipecompile.driver.watching import unwatched
 from pipecompile.driver.weights import Weights
 from pipecompile.errors import PipeCompileError
 from pipecompile.launch.cluster import Arguments, Cluster
@@ -33,9 +33,6 @@ class ModelKeeper(Protocol):
 
     def after_change(self) -> None:
         """The ranks have new values."""
-
-    def paused(self) -> AbstractContextManager[None]:
-        """For the pipeline's own use of the model."""
 
     def close(self) -> None:
         """The ranks are about to end."""
@@ -57,7 +54,8 @@ class Session:
         self.weights = Weights(model, self.commands, deferred_tensors)
         self.gradients = Gradients(self.weights, self.commands, precision)
         self.runner = Runner(self.weights, self.gradients, self.commands)
-        self.keeper: ModelKeeper = StaleModelGuard(model, self.weights)
+        self._finalizer = finalizer = weakref.finalize(self, cluster.close)
+        self.keeper: ModelKeeper = StaleModelGuard(model, self.weights, self.gradients, lambda: finalizer.alive)
         self.optimizer_guard = OptimizerGuard(model, self.gradients)
         self.open_files: list[OpenFile] = []
         """Of checkpoints that have been loaded and not yet read."""
@@ -67,8 +65,8 @@ class Session:
         self.has_started_optimizer = False
         self._optimizer_keys = itertools.count()
         self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self._finalizer = weakref.finalize(self, cluster.close)
 
+    @unwatched()
     def close(self) -> None:
         try:
             self.keeper.close()
@@ -86,6 +84,7 @@ class Session:
             raise PipeCompileError("the pipeline is closed; compile a new one")
 
     @uninterrupted()
+    @unwatched()
     def begin(self, insist: bool = True) -> None:
         """Before any work that uses the weights."""
         self.check_open()

@@ -18,7 +18,7 @@ def read_state_dict(session: Session) -> dict[str, Any]:
     is_meta = any(tensor.is_meta for tensor in tensors.values())
     unsaved = set(map(id, tracing.unsaved_buffers(session.model)))
     unread = [name for name in tensors if id(tensors[name]) in unsaved and not session.weights.has_value(name)]
-    with session.keeper.paused(), tracing.swapped(session.model, _by_identity(session, _copies(session, unread))):
+    with tracing.swapped(session.model, _by_identity(session, _copies(session, unread))):
         return session.model.state_dict(keep_vars=is_meta)
 
 

@@ -13,7 +13,7 @@ from pipecompile.driver import rank_copies
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.placement import Placement
 from pipecompile.driver.rank_copies import Targets, chunks
-from pipecompile.driver.records import ShardRecord, TensorRecord
+from pipecompile.driver.records import ShardRecord, Stamp, TensorRecord
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.ir.dtypes import is_half, restored_master
 from pipecompile.runtime.deferred import DeferredTensor
@@ -39,6 +39,10 @@ class Weights:
         """Whether the plan by which they were placed has been given up. Only before any gradient or optimizer state."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
         """By a meta tensor's id: itself, so that the id stays its own, and the tensor that has replaced it."""
+        self._conflicts: list[TensorRecord] = []
+        """As of the last `follow_model`: those that have changed both in the model and in the pipeline."""
+        self._refused: dict[TensorRecord, Stamp] = {}
+        """The model's tensors when an error last told of conflicts."""
         for name, deferred in deferred_tensors.items():
             record = self[name]
             record.pending, record.is_dirty = deferred, not record.tensor.is_meta
@@ -271,12 +275,17 @@ class Weights:
             conflicts += [record for record in chunk if not _equal(values[record.name], record.tensor)]
         for record in set(edited).difference(conflicts):
             record.mark_clean()
+        self._conflicts = conflicts
         if conflicts and insist:
-            raise PipeCompileError(
-                f"{conflicts[0].name} was changed in the model while the pipeline held a newer value. Keep the model's "
-                "with pipe.load_state_dict(model.state_dict()), or the pipeline's with "
-                "model.load_state_dict(pipe.state_dict())."
-            )
+            self._refused = {record: Stamp.of(record.tensor) for record in conflicts}
+            raise PipeCompileError(_conflict(conflicts[0], "", "model.load_state_dict(pipe.state_dict())"))
+
+    def warn_of_conflicts(self) -> None:
+        """Before the pipeline's values are handed out. Not after the error, whose advice is to do just that."""
+        for record in self._conflicts:
+            if record not in self._refused or not self._refused[record].matches(record.tensor):
+                warn(_conflict(record, ", which is the one that you get", "pipe.copy_to_model()"))
+                return
 
     def _follow_structure(self, before: Mapping[str, Tensor]) -> None:
         """A tensor keeps its value and its gradient under a new name, as when its module is wrapped."""
@@ -330,6 +339,14 @@ class Weights:
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     parameters, buffers = registered_tensors(model)
     return parameters | buffers
+
+
+def _conflict(record: TensorRecord, consequence: str, way_back: str) -> str:
+    return (
+        f"{record.name} was changed in the model while the pipeline held a newer value{consequence}. Keep the model's "
+        f"with pipe.load_state_dict(model.state_dict()), or the pipeline's with {way_back}. With inplace=True the two "
+        "are one."
+    )
 
 
 def _local_value(record: TensorRecord) -> Tensor:

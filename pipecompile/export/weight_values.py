@@ -33,6 +33,7 @@ def have_values(session: Session, model: nn.Module) -> bool:
 def weight_reader(session: Session, model: nn.Module) -> WeightReader:
     if is_open(session):
         session.begin(insist=False)
+        session.weights.warn_of_conflicts()
         return session.weights.read
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     if session.weights.model_is_stale() or any(tensor.is_meta for tensor in tensors.values()):

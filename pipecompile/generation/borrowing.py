@@ -35,7 +35,6 @@ class Borrower:
                     redirection = self._redirections.setdefault((name, module), _Redirection(self, name, module))
                     undo.callback(subclasses.intercept_calls, module, subclasses.interceptor_of(module))
                     subclasses.intercept_calls(module, redirection)
-            undo.enter_context(session.keeper.paused())
             mode = _PresentValues(session.weights)
             undo.callback(setattr, self, "_mode", self._mode)
             self._mode = undo.enter_context(mode) if mode.behind else None

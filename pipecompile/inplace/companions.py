@@ -13,6 +13,7 @@ from pipecompile.compiler.options import Options
 from pipecompile.compiler.precision import Precision
 from pipecompile.driver import agreement
 from pipecompile.driver.compilation import SessionCompiler
+from pipecompile.driver.guards import take_over_from_earlier_pipelines
 from pipecompile.driver.session import Session
 from pipecompile.inplace.calls import plan_for_training
 from pipecompile.inplace.model import InPlaceModel
@@ -36,6 +37,7 @@ def add_companion(
     """One with the host's parameter names and shapes is cut where the host is, which is where the plan counts it."""
     for earlier in InPlaceModel.of(model):
         earlier.end()
+    take_over_from_earlier_pipelines(model)
     cluster = GuestCluster(host.cluster, len(host.companions))
     cluster.agree(lambda: agreement.of_model(model, None, None))
     own = _options_for(options)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from pipecompile.compiler.options import Options
 from pipecompile.costs.devices import host_memory
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
+from pipecompile.driver.watching import stop_watching
 from pipecompile.driver.weights import named_tensors
 from pipecompile.errors import CaptureError, OnceWarner, PipeCompileError, PlanError, warn
 from pipecompile.generation.decoder import Decoder, caches_in, is_for_generation
@@ -111,10 +112,6 @@ class InPlaceModel:
     def after_change(self) -> None:
         self._sources.receive_changes()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        yield
-
     def close(self) -> None:
         """Give the model its values back, with their gradients and their optimizers' state, as far as they fit."""
         handles = [record for record in self._session.weights.records() if record.is_handle]
@@ -168,6 +165,7 @@ class InPlaceModel:
         """Tensors of other classes, such as quantized weights, stay as they are."""
         model = self._session.model
         for record in self._session.weights.records():
+            stop_watching(record.tensor)
             is_plain = type(record.tensor) in (Tensor, nn.Parameter) and record.tensor.is_leaf
             if is_plain and not record.tensor.is_sparse and (record.has_value or record.pending is not None):
                 become_handle(self._sources, record)

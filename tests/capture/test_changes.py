@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pipecompile
-from tests.support.eager import assert_step_matches, check, compile_with_reference
+from tests.support.eager import assert_step_matches, check, compile_with_reference, left_in_model
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
 from tests.support.sweeps import cases
 
@@ -196,7 +196,7 @@ def test_batch_norm_moves_once_per_step_and_not_when_compiled():
         assert_step_matches(pipe, reference, rows())
     torch.testing.assert_close(pipe.state_dict(), reference.state_dict())
     torch.testing.assert_close(pipe.eval()(x), reference.eval()(x))
-    assert model.norm.num_batches_tracked == 0
+    assert left_in_model(model.norm.num_batches_tracked) == 0
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import pipecompile
 from pipecompile import PipeCompileError, PipeCompileWarning, RankError
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.runtime.rank import Rank
+from tests.support.eager import left_in_model
 from tests.support.launching import run, torchrun
 from tests.support.models import WIDTH, Net, text
 from tests.support.resuming import QUICK
@@ -114,7 +115,7 @@ def test_a_grad_scaler_refuses_and_changes_nothing():
     scaler.scale(torch.ones(()))
     twins.step()
     twins.clip()
-    with pytest.raises(AssertionError, match="No inf checks"):
+    with pytest.raises(AssertionError, match="No inf checks"), pytest.warns(PipeCompileWarning, match="on the ranks"):
         scaler.step(twins.ours)
     twins.check_gradients()
     twins.check_weights()
@@ -173,7 +174,7 @@ def test_clipping_decides_an_overflow_as_if_it_had_been_done_at_once():
         pipe.clip_grad_norm_(limit)
         optimizer.step()
         optimizer.zero_grad()
-        assert torch.equal(pipe.state_dict()["a.weight"], model.a.weight) != is_applied
+        assert torch.equal(pipe.state_dict()["a.weight"], left_in_model(model.a.weight)) != is_applied
 
 
 def watch_gradients(pipe):

@@ -8,7 +8,7 @@ import pipecompile
 from pipecompile import RankError
 from pipecompile.runtime.connections import open_connections
 from pipecompile.runtime.rank import Rank
-from tests.support.eager import assert_step_matches, compile_with_reference
+from tests.support.eager import assert_step_matches, compile_with_reference, left_in_model
 from tests.support.models import Net, TiedLM, rows, text
 from tests.support.strict import StrictCluster
 
@@ -80,7 +80,7 @@ def test_a_split_weight_can_be_joined_from_owners_that_share_nothing_else():
     optimizer.step()
     owners = [shard.owner for shard in pipe._session.weights.shards.values()]
     assert owners[0] == 0 and 5 in owners  # another stage of another replica
-    assert not torch.equal(pipe.state_dict()["0.weight"], model[0].weight)
+    assert not torch.equal(pipe.state_dict()["0.weight"], left_in_model(model[0].weight))
 
 
 def test_a_later_trace_opens_what_it_adds():

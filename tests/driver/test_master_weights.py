@@ -9,7 +9,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile.runtime import optimizer as rank_optimizer
-from tests.support.eager import assert_same_tensors
+from tests.support.eager import assert_same_tensors, left_in_model
 from tests.support.models import TiedLM, mlp, rows, text
 from tests.support.sweeps import sweep
 
@@ -230,6 +230,6 @@ def test_an_optimizer_may_write_to_a_parameter_that_has_no_gradient(options):
     run.model.blocks.requires_grad_(False)
     run.train([1, 2])
     state = run.pipe._session.cluster.ranks[0].state
-    name, start = "blocks.0.0.weight", run.model.blocks[0][0].weight.detach()
+    name, start = "blocks.0.0.weight", left_in_model(run.model.blocks[0][0].weight)
     for value in (state.cast(name, BF16), state.read("masters")[name].bfloat16()):
         assert torch.equal(value.cpu(), start.bfloat16() / 8)

@@ -7,7 +7,14 @@ import transformers
 from torch import nn
 
 import pipecompile
-from tests.support.eager import assert_same_tensors, assert_step_matches, check, compile_with_reference, gradients_of
+from tests.support.eager import (
+    assert_same_tensors,
+    assert_step_matches,
+    check,
+    compile_with_reference,
+    gradients_of,
+    left_in_model,
+)
 from tests.support.models import WIDTH, Net, TiedLM, mlp, rows, text
 from tests.support.sweeps import sweep
 
@@ -150,7 +157,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all(monkeypatch):
     assert finite["d.weight"] and not finite["a.weight"] and pipe.loss_scale == scale / 2
     torch.testing.assert_close(pipe.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert all(all(update(rows()).values()) for _ in range(2)) and pipe.loss_scale == scale
-    assert not torch.equal(pipe.state_dict()["d.bias"], model.d.bias)
+    assert not torch.equal(pipe.state_dict()["d.bias"], left_in_model(model.d.bias))
 
 
 def test_an_overflow_in_a_parameter_that_no_optimizer_holds_stops_nothing():
@@ -160,7 +167,9 @@ def test_an_overflow_in_a_parameter_that_no_optimizer_holds_stops_nothing():
     optimizer = pipe.optimizer(torch.optim.SGD(model.d.parameters(), 0.1))
     pipe.step(torch.full((4, WIDTH), 6e4))
     optimizer.step()
-    assert not pipe.gradients()["a.weight"].isfinite().all() and not pipe.state_dict()["d.bias"].equal(model.d.bias)
+    assert not pipe.gradients()["a.weight"].isfinite().all() and not pipe.state_dict()["d.bias"].equal(
+        left_in_model(model.d.bias)
+    )
 
 
 def test_an_output_may_combine_a_count_of_the_inputs_with_the_rows():

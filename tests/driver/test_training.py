@@ -16,6 +16,7 @@ from tests.support.eager import (
     compile_with_reference,
     eager_step,
     gradients_of,
+    left_in_model,
 )
 from tests.support.models import WIDTH, Net, TiedLM, around, mlp, rows, text
 from tests.support.resuming import QUICK
@@ -77,7 +78,7 @@ def test_training_follows_eager_with_tied_weights(name):
     pipe, reference = compile_with_reference(model := TiedLM(), 3)
     before = copy.deepcopy(model.state_dict())
     train_both(pipe, reference, pipe.optimizer(OPTIMIZERS[name](model)), OPTIMIZERS[name](reference))
-    assert all(torch.equal(parameter, before[key]) for key, parameter in model.named_parameters())
+    assert all(torch.equal(left_in_model(parameter), before[key]) for key, parameter in model.named_parameters())
     assert gradients_of(model) == {}
 
 
@@ -172,7 +173,8 @@ def test_a_renamed_parameter_keeps_its_value_its_gradient_and_its_optimizer_stat
 
 def test_parameters_made_from_stale_ones_warn():
     pipe, _ = trained(model := mlp())
-    nn.utils.parametrizations.weight_norm(model.c)
+    with pytest.warns(pipecompile.PipeCompileWarning, match="behind"):
+        nn.utils.parametrizations.weight_norm(model.c)
     with pytest.warns(pipecompile.PipeCompileWarning, match=r"c\.weight has left the model"):
         pipe.step(rows())
 

@@ -148,6 +148,7 @@ def test_a_loss_fn_may_hold_the_models_parameters():
     pipe.step(x, target=target)
     (F.mse_loss(reference(x), target) + sum(parameter.abs().sum() for parameter in reference.parameters())).backward()
     torch.testing.assert_close(pipe.gradients()["a.weight"], reference.a.weight.grad)
+    pipe.zero_grad()
     assert model.a.weight.grad is None
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pipecompile
+from pipecompile.driver.watching import unwatched
 
 TOLERANCE = 1e-4
 
@@ -92,3 +93,9 @@ def assert_loop_matches(pipe, reference, *args, loss_fn=None, tolerance=TOLERANC
     expected = eager_loop(reference, pipe.plan.microbatches, *args, loss_fn=loss_fn, **kwargs)
     torch.testing.assert_close(loss, expected.cpu(), rtol=tolerance, atol=0)
     assert_same_tensors(pipe.gradients(), gradients_of(reference), tolerance)
+
+
+def left_in_model(tensor):
+    """A copy of a tensor of the model that may be stale, without the warning."""
+    with unwatched():
+        return tensor.detach().clone()
