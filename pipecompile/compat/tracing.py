@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
@@ -54,12 +55,12 @@ class _Environment(ShapeEnv):
         """Those of `kept` that would have been replaced."""
         self.unconstrained: set[sympy.Symbol] = set()
         """Nothing is concluded from a guard that has one of these, as it will be dropped."""
-        self.on_read = on_read
+        self._on_read = weakref.WeakMethod(on_read)  # PyTorch's caches keep this object, and must not keep the model
         super().__init__(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> sympy.Basic:
-        if sym_node.pytype is not bool and sym_node.expr.free_symbols:
-            self.on_read(sym_node.expr)
+        if sym_node.pytype is not bool and sym_node.expr.free_symbols and (on_read := self._on_read()):
+            on_read(sym_node.expr)
         return super().evaluate_sym_node(sym_node, *args, **kwargs)
 
     def _set_replacement(self, a: sympy.Symbol, tgt: sympy.Expr, msg: str) -> None:
