@@ -7,21 +7,21 @@ cannot find the rows.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import sympy
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from pipecompile.compat import tracing
 from pipecompile.ir.sizes import has_rows
 
 
-def keep_gradient_shapes(functions: Iterable[Any], shapes: tracing.SymbolicShapes) -> None:
-    """Make these autograd nodes reshape such a gradient where it is computed, before it is added to any other."""
-    for function in functions:
-        function.register_hook(partial(_reshaped, shapes, function.next_functions))
+def keep_gradient_shapes(function: Any, shapes: tracing.SymbolicShapes) -> RemovableHandle:
+    """Make an autograd node reshape such a gradient where it is computed, before it is added to any other."""
+    return function.register_hook(partial(_reshaped, shapes, function.next_functions))
 
 
 def _reshaped(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -45,6 +45,8 @@ class Recorder:
         """Where the model turned the symbol for its rows into a number."""
         self.differentiated: Origin | None = None
         """The line whose backward pass has begun last."""
+        self.hooks = ExitStack()
+        """Those on autograd's nodes. They must be removed, as the garbage collector finds no cycle through them."""
         self._modules, self._read = modules, read
         self._shape_cache = ShapeCache(shapes)
         self._nodes: dict[int, tuple[Tensor, Node]] = {}

@@ -266,6 +266,7 @@ class Tracer:
                         if complete:
                             writes.record_updates()
             finally:
+                recorder.hooks.close()
                 torch.clear_autocast_cache()
                 clear_traced_caches(self.observer.caches)
         self.gradient_reader = fakes.gradient_reader
@@ -274,14 +275,14 @@ class Tracer:
 
     def _make_fakes(self, fakes: FakeTensors, complete: bool) -> list[Tensor]:
         """Make fake tensors for the parameters, the buffers and the inputs. Returns the inputs'."""
-        model, batch = self._model_and_loss.model, self._batch
+        model, batch, keep = self._model_and_loss.model, self._batch, self.recorder.hooks.enter_context
         for name, parameter in model.named_parameters():
             source = fakes.add(Op.WEIGHT, name, parameter)
             if source.tensor.requires_grad:
                 for hook in tracing.gradient_hooks(parameter):
-                    source.tensor.register_hook(hook)
+                    keep(source.tensor.register_hook(hook))
                 if complete:
-                    source.tensor.register_hook(partial(self._record_gradient, name))
+                    keep(source.tensor.register_hook(partial(self._record_gradient, name)))
         for name, buffer in model.named_buffers():
             is_known = self._model_and_loss.buffers is None or name in self._model_and_loss.buffers
             if is_known and not tracing.is_wrapped(buffer):  # or else the first traced call has registered it
@@ -293,7 +294,7 @@ class Tracer:
             if name in batch.differentiable:
                 inputs[-1].requires_grad_()
                 if complete:
-                    inputs[-1].register_hook(partial(self._record_input_gradient, name))
+                    keep(inputs[-1].register_hook(partial(self._record_input_gradient, name)))
         return inputs
 
     def _run_model(self, arguments: tuple[Any, Any, Any], inputs: list[Tensor], caches: dict[str, Any]) -> Any:
@@ -337,9 +338,9 @@ class Tracer:
             if not tracing.is_wrapped(leaf):
                 raise CaptureError(f"{FOREIGN_GRADIENT}, {self._describe(leaf)}. {FOREIGN_GRADIENT_WAY_OUT}.")
         has_python = self._has_python_in_backward(functions, fakes)
-        keep_gradient_shapes(functions, self.shapes)
         for function in functions:
-            function.register_prehook(self.recorder.note_differentiating)
+            self.recorder.hooks.enter_context(keep_gradient_shapes(function, self.shapes))
+            self.recorder.hooks.enter_context(function.register_prehook(self.recorder.note_differentiating))
         draws.before_backward(roots, fakes)
         self.recorder.phase = Phase.B
         with torch.autocast(self._model_and_loss.device.type, enabled=False), writes, self._attention, fakes:

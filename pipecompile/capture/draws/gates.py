@@ -119,7 +119,7 @@ class Gates:
         self, skip: Skip, graph: _AutogradGraph, region: set[int], detours: Mapping[GradientEdge, GradientEdge | None]
     ) -> None:
         """The region is what no gradient reaches while the gate is closed. One edge out of it takes each detour."""
-        exits = graph.exits(region)
+        exits, keep = graph.exits(region), self._recorder.hooks.enter_context
         carried: dict[tuple[Any, int], list[GradientEdge]] = {}
         for edge, detour in detours.items():
             function = edge[0]
@@ -131,9 +131,9 @@ class Gates:
                 if not ways:
                     raise NotSkippableError(skip.branch, _LOSES_GRADIENT)
                 carried.setdefault(ways[0], []).append(edge)
-                function.register_prehook(partial(self._note_gradient, edge))
+                keep(function.register_prehook(partial(self._note_gradient, edge)))
         for function, index in exits:
-            function.register_hook(partial(self._gate_gradient, skip, index, carried.get((function, index), [])))
+            keep(function.register_hook(partial(self._gate_gradient, skip, index, carried.get((function, index), []))))
 
     def _note_gradient(self, edge: GradientEdge, gradients: Sequence[Tensor | None]) -> None:
         self._arrived[edge] = gradients[edge[1]]
