@@ -99,3 +99,15 @@ def strict_ranks(request, monkeypatch, device):
         monkeypatch.setattr(launch, "device_type", lambda asked, ranks: checked(asked or device, ranks))
         monkeypatch.setattr(launch, "open_cluster", lambda options, kind: StrictCluster(options.gpus, kind))
         monkeypatch.setattr(launch, "check_devices", lambda options, kind: None)
+
+
+@pytest.fixture(autouse=True)
+def no_hook_or_mode_is_left():
+    """One that is left behind would fail some later test instead."""
+    from pipecompile.compat import surroundings
+
+    yield
+    assert not surroundings.global_module_hooks()
+    assert not surroundings.saved_tensors_hooks()
+    assert not surroundings.function_modes()
+    assert not surroundings.dispatch_modes()

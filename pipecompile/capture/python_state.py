@@ -13,7 +13,7 @@ import sys
 import types
 import zlib
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, filterfalse
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ from pipecompile.capture.places import (
     identical,
     join_path,
 )
-from pipecompile.compat import lightning
+from pipecompile.compat import lightning, model_config
 from pipecompile.compat.modules import OPERATOR_TYPES
 from pipecompile.compat.tracing import SYMBOLIC, for_real
 from pipecompile.utils.libraries import is_users_code
@@ -158,7 +158,7 @@ class Snapshot:
         pending = deque(roots)
         while pending:
             path, value, depth = pending.popleft()
-            if not isinstance(value, self._ignored) and id(value) not in self._seen:
+            if not isinstance(value, self._ignored) and id(value) not in self._seen and not _is_our_patch(value):
                 self._seen[id(value)] = value
                 pending.extend(self._visit(path, value, depth))
 
@@ -255,32 +255,49 @@ class Snapshot:
             return self._visit_metric(path, value)
         if lightning.keeps_books(type(value)) and hasattr(value, "__dict__"):
             return self._visit_by_name(path, value)
+        if model_config.is_config(value) and depth < MAX_DEPTH:
+            return self._visit_config(path, value, depth + 1)
         return self._visit_object(path, value, depth)
 
-    def _visit_metric(self, path: str, metric: nn.Module) -> Iterable[_Reached]:
-        """Its state changes at every step, and the model that holds it seldom uses it."""
-        names = [name for name in path.split(".") if not name.isdigit()]
-        for name in (*names[-1:], lightning.METRIC_CACHE):
-            self._deferred.append(_Deferred(name, partial(self._visit_object, path, metric, 0), is_lightnings=True))
-        return self._watch_names(path, vars(metric), list(lightning.MODULE_ATTRIBUTES), 0)
+    def _visit_config(self, path: str, config: Any, depth: int) -> Iterable[_Reached]:
+        """Saving a model rewrites a few fields with equal values, which must not cost a trace."""
+        self.watch(path, partial(model_config.rewritten_values, config))
+        others = self._watch_all_but(path, vars(config), model_config.REWRITTEN_BY_SAVING, depth)
+        return [*others, (path, type(config), depth)]
 
-    def _visit_by_name(self, path: str, value: Any) -> Iterable[_Reached]:
-        """A LightningModule holds the training loop's counts and lists beside the model's own settings."""
-        attributes = vars(value)
-
+    def _watch_all_but(
+        self, path: str, attributes: dict[str, Any], ignored: Collection[str], depth: int
+    ) -> Iterator[_Reached]:
         def read() -> Contents:
-            return {name: item for name, item in attributes.items() if name not in lightning.LOOP_ATTRIBUTES}
+            return {name: item for name, item in attributes.items() if name not in ignored}
 
         def write(saved: Contents) -> None:
             for name in read().keys() - saved.keys():
                 del attributes[name]
             attributes.update(saved)
 
+        return self._watch(path, read, write, depth, attributes)
+
+    def _visit_metric(self, path: str, metric: nn.Module) -> Iterable[_Reached]:
+        """Its state changes at every step, and the model that holds it seldom uses it."""
+        names = [name for name in path.split(".") if not name.isdigit()]
+
+        def watch_rest() -> Iterable[_Reached]:
+            return [*self._watch_all_but(path, vars(metric), lightning.MODULE_ATTRIBUTES, 0), (path, type(metric), 0)]
+
+        for name in (*names[-1:], lightning.METRIC_CACHE):
+            self._deferred.append(_Deferred(name, watch_rest, is_lightnings=True))
+        return self._watch_names(path, vars(metric), list(lightning.MODULE_ATTRIBUTES), 0)
+
+    def _visit_by_name(self, path: str, value: Any) -> Iterable[_Reached]:
+        """A LightningModule holds the training loop's counts and lists beside the model's own settings."""
+        attributes = vars(value)
         self._by_name.append((path, attributes))
         self._watched_names.setdefault(id(attributes), set()).add(lightning.DEVICE)  # every trace sees the ranks'
         if isinstance(value, nn.Module):
-            watch_all = partial(self._watch, path, read, write, 0, attributes)
-            self._deferred.append(_Deferred(_ANY_NAME, watch_all, is_lightnings=True))
+            ignored = {*lightning.LOOP_ATTRIBUTES, *lightning.MODULE_ATTRIBUTES}
+            watch_rest = partial(self._watch_all_but, path, attributes, ignored, 0)
+            self._deferred.append(_Deferred(_ANY_NAME, watch_rest, is_lightnings=True))
         names = sorted({*self._lightning_names, *lightning.MODULE_ATTRIBUTES})
         return [*self._watch_names(path, attributes, names, 0), (path, type(value), 0)]
 
@@ -425,7 +442,7 @@ def _importable_home(function: types.FunctionType) -> types.ModuleType | None:
 
 
 def _is_our_patch(value: Any) -> bool:
-    """Whether it takes the place of a global only while the model is traced."""
+    """Whether it is in a global or an attribute only while the model is traced."""
     is_function = type(value) is types.FunctionType
     home = value.__globals__.get("__name__") if is_function else type(value).__module__
     return (home or "").startswith("pipecompile.capture.")

@@ -20,8 +20,8 @@ DEVICE = "_device"
 """What a LightningModule's `device` returns."""
 LOOP_ATTRIBUTES = {DEVICE, "_trainer", "_current_fx_name", "_metric_attributes", "_param_requires_grad_state"}
 """What Lightning's loops keep in a LightningModule."""
-MODULE_ATTRIBUTES = tuple(vars(nn.Module()))
-"""The mode, the hooks and the tables."""
+MODULE_ATTRIBUTES = (*vars(nn.Module()), "forward")
+"""The mode, the hooks, the tables, and a `forward` of the instance's own. A trace replaces some while it runs."""
 
 
 def package_of(cls: type) -> str | None:

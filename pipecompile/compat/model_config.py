@@ -1,10 +1,25 @@
-"""Build a transformers model from its config, which the library offers only under a private name."""
+"""The config of a transformers model: building a model from it, and what saving the model does to it."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import nn
+
+REWRITTEN_BY_SAVING = ("architectures", "dtype")
+"""`save_pretrained` assigns a new list of names, and the dtype's name."""
+
+
+def is_config(value: Any) -> bool:
+    configs = sys.modules.get("transformers.configuration_utils")
+    return configs is not None and isinstance(value, configs.PreTrainedConfig)
+
+
+def rewritten_values(config: Any) -> dict[str, Any]:
+    """Those of `REWRITTEN_BY_SAVING`, in a form that saving leaves as it is."""
+    architectures, dtype = map(vars(config).get, REWRITTEN_BY_SAVING)
+    return {"architectures": str(architectures), "dtype": str(dtype).removeprefix("torch.")}
 
 
 def model_from_config(model_class: Any, config: Any) -> nn.Module:

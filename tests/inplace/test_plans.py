@@ -4,11 +4,13 @@ import gc
 import weakref
 
 import pytest
+import torch
 
 import pipecompile
 from pipecompile.ir.sizes import ROWS
 from tests.support.in_place import OPTIONS, Classifier, batch, in_place, loss_of
 from tests.support.models import TiedLM, text
+from tests.support.trainers import llama
 
 
 def test_the_backward_pass_is_cut_like_a_steps():
@@ -27,3 +29,21 @@ def test_a_pipeline_that_is_dropped_with_its_model_is_freed(inplace):
     del pipe
     gc.collect()
     assert session() is None
+
+
+def test_saving_costs_no_trace_and_a_change_of_the_config_does(tmp_path):
+    model = llama(architectures=["LlamaForCausalLM"], dtype=torch.float32)
+    tokens = torch.arange(12).view(4, 3)
+
+    def traces_after_a_step():
+        model(tokens, labels=tokens).loss.backward()
+        return pipe._compiler.traces
+
+    with in_place(model) as pipe:
+        traces = traces_after_a_step()
+        model.save_pretrained(tmp_path)
+        assert traces_after_a_step() == traces
+        model.config.architectures.append("Another")
+        assert traces_after_a_step() == 2 * traces
+        model.config.use_cache = not model.config.use_cache
+        assert traces_after_a_step() == 3 * traces

@@ -107,6 +107,7 @@ def test_one_block_applied_four_times():
     pipe = check(model, rows(), target=rows(), loss_fn=F.mse_loss, gpus=4)
     assert all(stage.parameter_names == ("0.weight", "0.bias") for stage in pipe.stages)
     assert model[0].weight is model[6].weight is block.weight
+    pipe.close()
     assert type(block.weight) is nn.Parameter
 
 
