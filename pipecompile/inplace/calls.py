@@ -44,7 +44,7 @@ from pipecompile.inplace.wishes import Wishes, agreed_wishes
 from pipecompile.ir.sizes import concrete, for_whole_batch
 
 LARGE_OUTPUT = 2**20
-"""Bytes. A larger output stays on the ranks until it is read."""
+"""Bytes. A call's smallest outputs travel at once, up to this many in all. The others stay until they are read."""
 MOST_HABITS = 8
 """How many calls of one iteration are told apart."""
 
@@ -202,7 +202,7 @@ class Calls:
         """All that the script holds; or if the ranks have no room for that, what it is likely to read."""
         results = {*wishes.unread, *wishes.needed, *wishes.seeds, *call.results}
         likely = {*wishes.needed, *wishes.seeds, *wishes.read_late}
-        large = {index for index in results if call.bytes_of([index]) > LARGE_OUTPUT}
+        large = results & _large_outputs(call)
         has_loss = any(call.layouts[index].numel() == 1 for index in results)
         if (wishes.seeds or has_loss) and call.bytes_of(large - likely) > self._room.for_outputs:
             results -= large - likely
@@ -227,7 +227,7 @@ class Calls:
         trace = executable.staged.trace
         results = call.layouts if request.results is None else request.results
         on_ranks = trace.joint.merges.keys() - needed  # the driver computes the others
-        kept = {index for index in results if call.bytes_of([index]) > LARGE_OUTPUT and index in on_ranks}
+        kept = _large_outputs(call) & set(results) & on_ranks
         lasting = trace.effects.updated_in_backward
         with updating_buffers(call, self._session.weights, self._live, lasting), self._as_called(call, lasting):
             self.make_room(executable, call.bytes_of(kept))
@@ -287,6 +287,12 @@ def plan_for_training(session: Session, compiler: SessionCompiler, batch: Batch)
         if seeds := tuple([index for index in types if not types[index].shape] or types)[:1]:
             request = Request(True, seeds, seeds, awaits_gradients=bool(types[seeds[0]].shape))
             compiler.compile_request(replace(batch, request=request), nullcontext())
+
+
+def _large_outputs(call: Call) -> set[int]:
+    by_size = sorted(call.layouts, key=lambda index: call.bytes_of([index]))
+    totals = itertools.accumulate(call.bytes_of([index]) for index in by_size)
+    return {index for index, total in zip(by_size, totals, strict=True) if total > LARGE_OUTPUT}
 
 
 def _copy(name: str, tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import pipecompile
+from pipecompile.inplace import calls
 from pipecompile.ir.sizes import ROWS
 from tests.support.in_place import OPTIONS, Classifier, batch, in_place, loss_of
 from tests.support.models import TiedLM, text
@@ -47,3 +48,14 @@ def test_saving_costs_no_trace_and_a_change_of_the_config_does(tmp_path):
         assert traces_after_a_step() == 2 * traces
         model.config.use_cache = not model.config.use_cache
         assert traces_after_a_step() == 3 * traces
+
+
+def test_many_small_outputs_stay_on_the_ranks_too(monkeypatch):
+    monkeypatch.setattr(calls, "LARGE_OUTPUT", 2000)
+    model, tokens = llama(num_hidden_layers=4), torch.arange(12).view(4, 3)
+    expected = model(tokens, output_hidden_states=True).hidden_states
+    assert expected[0].nbytes < 2000 < sum(each.nbytes for each in expected)
+    with in_place(model), torch.no_grad():
+        states = model(tokens, output_hidden_states=True, use_cache=False).hidden_states
+        assert sum(each.nbytes for each in states if type(each) is torch.Tensor) <= 2000
+        torch.testing.assert_close(torch.stack(states), torch.stack(expected))
