@@ -30,7 +30,7 @@ from torch.nn import functional as F
 import pipecompile
 from benchmarks.contenders import WARM_UP_STEPS, positive
 from benchmarks.parts import parser_for
-from pipecompile.launch import wire
+from pipecompile.launch.link import Link
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = {"loop": 0.95, "outside": 0.7, "trainer": 0.95, "sft": 0.85}
@@ -50,13 +50,14 @@ class Turns(transformers.TrainerCallback):
 
     def __init__(self, baseline):
         self.baseline, self.ratios, self.seconds, self.received = baseline, [], [], []
-        self.start, self.bytes, loads = time.perf_counter(), 0, wire.loads
+        self.start, self.bytes, self.receive = time.perf_counter(), 0, Link.receive
 
-        def counting(data):
-            self.bytes += len(data)
-            return loads(data)
+        def counting(link):
+            message = self.receive(link)
+            self.bytes += message.nbytes if message else 0
+            return message
 
-        self.loads, wire.loads = loads, counting
+        Link.receive = counting
 
     def on_step_end(self, *arguments, **keywords):
         middle = time.perf_counter()
@@ -68,7 +69,7 @@ class Turns(transformers.TrainerCallback):
         self.start, self.bytes = end, 0
 
     def close(self):
-        wire.loads = self.loads
+        Link.receive = self.receive
 
 
 def step_loop(tokens, options):

@@ -52,7 +52,7 @@ class PipelineOptimizer(Optimizer):
         self._show(
             OptimizerState({key: state for key, state in original.state.items() if not _has_meta_tensors(state)})
         )
-        self._sent_attributes: dict[str, bytes] = {}
+        self._sent_attributes: dict[str, int] = {}
         self._done: tuple[int, frozenset[str]] = 0, frozenset()
         """After an update has failed: `Gradients.additions`, and the keys of what has had those gradients applied."""
         self.key = session.new_optimizer_key(self)
@@ -305,8 +305,9 @@ class PipelineOptimizer(Optimizer):
     def _changed_attributes(self) -> dict[str, Any]:
         """Those that the ranks do not have as they are here."""
         before, attributes = self._sent_attributes, own_attributes(self.original) if self._spec.attributes else {}
-        self._sent_attributes = {name: wire.dumps(value) for name, value in attributes.items()}
-        return {name: wire.loads(data) for name, data in self._sent_attributes.items() if data != before.get(name)}
+        self._sent_attributes = {name: wire.fingerprint(value) for name, value in attributes.items()}
+        changed = [name for name, fingerprint in self._sent_attributes.items() if fingerprint != before.get(name)]
+        return {name: wire.loads(wire.dumps(attributes[name])) for name in changed}
 
     def follow_ranks(self) -> None:
         """Show what an optimizer that we do not know has written to its own attributes and groups."""

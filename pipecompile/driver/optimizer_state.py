@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import weakref
-import zlib
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -51,7 +50,7 @@ class OptimizerState(UserDict[Any, Any]):
 
     @property
     def is_edited(self) -> bool:
-        return any(_checksum(self.here.get(key, {})) != checksum for key, checksum in self._checksums.items())
+        return any(wire.fingerprint(self.here.get(key, {})) != checksum for key, checksum in self._checksums.items())
 
     def attach(self, sent: Iterable[Any], fetch: Fetch) -> None:
         """The ranks have taken over these entries."""
@@ -91,7 +90,7 @@ class OptimizerState(UserDict[Any, Any]):
                     self.here[key] = entry = _updated(self._held.pop(key), entry)
                 elif not _is_empty(entry):
                     self.here[key] = entry
-                self._checksums[key] = _checksum(entry)
+                self._checksums[key] = wire.fingerprint(entry)
         self._held = {}
 
     def copy(self) -> Any:
@@ -131,8 +130,3 @@ def _updated(held: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def _is_empty(entry: Any) -> bool:
     return isinstance(entry, dict) and not entry
-
-
-def _checksum(entry: Any) -> int:
-    """A version counter would miss a write through `.data`."""
-    return zlib.crc32(wire.dumps(entry))

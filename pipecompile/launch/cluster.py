@@ -12,6 +12,7 @@ import torch
 from pipecompile.errors import PipeCompileError, RankError
 from pipecompile.launch import wire
 from pipecompile.launch.interrupts import StepAbandoned
+from pipecompile.launch.link import Message
 from pipecompile.runtime.abandoning import AbandonedError
 from pipecompile.runtime.executor import TaskError
 from pipecompile.runtime.places import model_line
@@ -83,7 +84,7 @@ class Failure:
         return RankError(self.rank, self.text.rstrip() + ending)
 
 
-Reply = tuple[bytes, Failure | None]
+Reply = tuple[Message, Failure | None]
 """A command's serialized result, or its failure."""
 
 _FAULT = "That is a fault on its CUDA device, which a process cannot recover from."
@@ -99,7 +100,7 @@ def serve(rank: int, device: torch.device, action: Callable[[], Any]) -> Reply:
         failure = _failure(rank, device, error)
         for raised in filter(None, (error, error.__cause__)):  # they hold activations, in a cycle with the executor
             traceback.clear_frames(raised.__traceback__)
-        return b"", failure
+        return Message(), failure
 
 
 def results(replies: Sequence[Reply]) -> list[Any]:

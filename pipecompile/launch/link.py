@@ -11,12 +11,24 @@ import weakref
 from collections import deque
 from collections.abc import Container, Mapping
 from contextlib import suppress
+from typing import Any
 
-Message = bytes | bytearray
+import numpy as np
+
 SMALL = 2**16
-"""Up to this many bytes, joining a message to its length is cheaper than sending the two apart."""
-_LENGTH = struct.Struct("!Q")
+"""Up to this many bytes, copying data is cheaper than sending it apart."""
+_HEADER = struct.Struct("!Q?")
+"""A frame's length, and whether it is the last of its message."""
+_ALIGNMENT = 64
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Message(list[Any]):
+    """One or more frames, which are buffers of bytes. A large one arrives as an array that can become a tensor."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(memoryview(frame).nbytes for frame in self)
 
 
 class Link:
@@ -29,15 +41,17 @@ class Link:
         self.error: OSError | None = None
         self.unsent: deque[memoryview] = deque()
         self._lock = threading.RLock()
-        self._buffer, self._filled = bytearray(_LENGTH.size), 0
-        self._has_length = False
-        """Whether the buffer is for a message, or for the length that comes before one."""
+        self._header = bytearray(_HEADER.size)
+        self._unfilled, self._is_in_frame = memoryview(self._header), False
+        self._message = Message()
 
-    def send(self, data: Message) -> None:
+    def send(self, message: Message) -> None:
         """Queue a message. `poll` sends what the socket does not take at once, and tells if the other end is gone."""
-        length = _LENGTH.pack(len(data))
         with self._lock:
-            self.unsent.extend(map(memoryview, [length + data] if len(data) <= SMALL else [length, data]))
+            for number, frame in enumerate(message, 1):
+                data = memoryview(frame)
+                header = _HEADER.pack(len(data), number == len(message))
+                self.unsent += [memoryview(header + data)] if len(data) <= SMALL else [memoryview(header), data]
             self.flush()
 
     def flush(self) -> None:
@@ -54,20 +68,23 @@ class Link:
                 self.error = self.error or error
                 self.unsent.clear()
 
-    def receive(self) -> bytearray | None:
+    def receive(self) -> Message | None:
         """The next message if all of it has come. Raises EOFError once the other end is gone."""
         try:
             while True:
-                while self._filled < len(self._buffer):
-                    count = self.socket.recv_into(memoryview(self._buffer)[self._filled :])
+                while self._unfilled:
+                    count = self.socket.recv_into(self._unfilled)
                     if count == 0:
                         raise EOFError
-                    self._filled += count
-                full, is_message = self._buffer, self._has_length
-                self._buffer = bytearray(_LENGTH.size if is_message else _LENGTH.unpack(full)[0])
-                self._filled, self._has_length = 0, not is_message
-                if is_message:
-                    return full
+                    self._unfilled = self._unfilled[count:]
+                length, is_last = _HEADER.unpack(self._header)
+                self._is_in_frame = not self._is_in_frame
+                if self._is_in_frame:
+                    self._message.append(_new_frame(length))
+                self._unfilled = memoryview(self._message[-1] if self._is_in_frame else self._header)
+                if is_last and not self._is_in_frame:
+                    message, self._message = self._message, Message()
+                    return message
         except BlockingIOError:
             return None
         except OSError as error:
@@ -83,7 +100,7 @@ class Link:
         self.socket.close()
 
 
-def poll(links: Mapping[int, Link], sources: Container[int], seconds: float | None) -> dict[int, bytearray | None]:
+def poll(links: Mapping[int, Link], sources: Container[int], seconds: float | None) -> dict[int, Message | None]:
     """Wait until some bytes have moved. Returns the completed messages, and None for a source that is gone."""
     poller, keys = select.poll(), {}
     for key, link in links.items():
@@ -93,7 +110,7 @@ def poll(links: Mapping[int, Link], sources: Container[int], seconds: float | No
         if events:
             poller.register(link.socket, events)
             keys[link.socket.fileno()] = key
-    messages: dict[int, bytearray | None] = {}
+    messages: dict[int, Message | None] = {}
     for descriptor, _ in poller.poll(None if seconds is None else 1000 * seconds):
         key = keys[descriptor]
         link = links[key]
@@ -105,6 +122,14 @@ def poll(links: Mapping[int, Link], sources: Container[int], seconds: float | No
         except EOFError:
             messages[key] = None
     return messages
+
+
+def _new_frame(length: int) -> Any:
+    """A large one is aligned as PyTorch's own memory is."""
+    if length <= SMALL:
+        return bytearray(length)
+    memory = np.empty(length + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:length]
 
 
 def _close_copies() -> None:

@@ -9,7 +9,6 @@ last one, and has not agreed to the next.
 
 from __future__ import annotations
 
-import pickle
 import threading
 import time
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ from torch import Tensor
 
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import Reply, serve
-from pipecompile.launch.link import Link, poll
+from pipecompile.launch.link import Link, Message, poll
 from pipecompile.launch.stalls import TICK, Observer
 from pipecompile.launch.watchdog import GRACE_SECONDS
 from pipecompile.runtime.rank import Rank
@@ -42,11 +41,11 @@ class ReadService:
         self._thread = threading.Thread(target=self._run, name="pipecompile", daemon=True)
         self._thread.start()
 
-    def ask(self, peer: int, request: bytes) -> None:
+    def ask(self, peer: int, request: Message) -> None:
         """`request` is a serialized command with its arguments."""
-        self._links[peer].send(pickle.dumps(("request", request)))
+        self._links[peer].send(wire.dumps(("request", request)))
 
-    def serve(self, request: bytes) -> Reply:
+    def serve(self, request: Message) -> Reply:
         """Run a request on this process's rank. Before the first call that is one that holds nothing."""
 
         def action() -> Any:
@@ -81,17 +80,17 @@ class ReadService:
             while messages:  # a loop's variable would keep a large message until the next
                 self._on_message(*messages.popitem())
 
-    def _on_message(self, peer: int, message: bytearray | None) -> None:
+    def _on_message(self, peer: int, message: Message | None) -> None:
         if message is None:
             self.gone.add(peer)
             self.replies.put((peer, None))
             return
-        kind, content = pickle.loads(message)
+        kind, content = wire.loads(message)
         if kind == "reply":
             self.replies.put((peer, content))
             return
         self.last_active = time.monotonic()
-        self._links[peer].send(pickle.dumps(("reply", self.serve(content))))
+        self._links[peer].send(wire.dumps(("reply", self.serve(content))))
         self.last_active = time.monotonic()
 
 

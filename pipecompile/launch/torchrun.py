@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
 import secrets
 import threading
 import time
@@ -32,7 +31,7 @@ from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.transport import Awaited, DistributedTransport
 
 T = TypeVar("T")
-_LARGE = b""
+_LARGE = Message([b""])
 """Is sent in place of a large message, which then follows by broadcast."""
 _UNREADY = "readiness"
 """The topic under which a process reports that it raised while it prepared a call."""
@@ -187,7 +186,7 @@ class Torchrun:
 
     def _share(self, value: T, ctrl_c: CtrlC) -> tuple[list[T], list[int]]:
         """Every rank's value, and the ranks that hold a Ctrl-C back."""
-        shared = list(map(pickle.loads, self._exchange(pickle.dumps((value, ctrl_c.is_held)))))
+        shared = list(map(wire.loads, self._exchange(wire.dumps((value, ctrl_c.is_held)))))
         return [value for value, _ in shared], [rank for rank, (_, is_held) in enumerate(shared) if is_held]
 
     def _run(self, command: Callable[..., Any], arguments: Sequence[Any]) -> Reply:
@@ -202,7 +201,7 @@ class Torchrun:
         self._reads.note_command()
         return data, failure
 
-    def _ask(self, requests: Mapping[int, bytes]) -> dict[int, Reply]:
+    def _ask(self, requests: Mapping[int, Message]) -> dict[int, Reply]:
         """Have each of these ranks serve its request to read. Raises at a failure that ends the ranks."""
         pending = requests.keys() - {self._index}
         for peer in pending:
@@ -230,7 +229,7 @@ class Torchrun:
 
     def _start(self) -> Rank:
         """Make this process's rank. gloo connects in another thread, since it would not notice that a peer has died."""
-        name = self._exchange(secrets.token_hex(8).encode())[0].decode()
+        name = wire.loads(self._exchange(wire.dumps(secrets.token_hex(8)))[0])
         store, limit = dist.PrefixStore(f"pipecompile/{name}", self._sockets.store), backend_timeout(self._timeout)
         settings = store, self._index, self._ranks, self.device, limit, self._sockets.address
         made: Future[DistributedTransport] = Future()
@@ -258,10 +257,10 @@ class Torchrun:
     def _exchange(self, data: Message) -> list[Message]:
         """Send a message, which must not be empty, to every rank. Returns every rank's."""
         peers = self._sockets.for_calls
-        announced = data if len(data) <= SMALL else _LARGE
+        announced = data if data.nbytes <= SMALL else _LARGE
         heard = self._transfer(announced, peers, peers)
         heard[self._index] = announced
-        return [heard[rank] or self._broadcast(data, rank) for rank in range(self._ranks)]
+        return [heard[rank] if heard[rank].nbytes else self._broadcast(data, rank) for rank in range(self._ranks)]
 
     def _broadcast(self, data: Message, source: int) -> Message:
         """The source's message. The number of ranks that have it doubles in each round."""
@@ -270,7 +269,7 @@ class Torchrun:
             if place < reach and place + reach < self._ranks:
                 self._transfer(data, [(self._index + reach) % self._ranks], [])
             elif reach <= place < 2 * reach:
-                (data,) = self._transfer(b"", [], [(self._index - reach) % self._ranks]).values()
+                (data,) = self._transfer(Message(), [], [(self._index - reach) % self._ranks]).values()
             reach *= 2
         return data
 
@@ -293,7 +292,7 @@ class Torchrun:
         return heard
 
 
-def _serialized(error: Exception) -> bytes:
+def _serialized(error: Exception) -> Message:
     """An exception for the other ranks, or its text if it does not survive pickling."""
     try:
         data = wire.dumps((None, error))

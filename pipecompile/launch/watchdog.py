@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -18,6 +17,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
+from pipecompile.launch import wire
 from pipecompile.launch.cluster import Failure, summary
 from pipecompile.launch.link import Link, poll
 from pipecompile.launch.stalls import TICK, Inquiry, Observer, SlowWorkLog, is_slow_work
@@ -104,7 +104,7 @@ class Watchdog:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _send_to_all(self, kind: str, content: Any) -> None:
-        message = pickle.dumps((kind, content))
+        message = wire.dumps((kind, content))
         for link in self._links.values():
             link.send(message)
 
@@ -116,7 +116,7 @@ class Watchdog:
                 return
             for peer, message in messages.items():
                 if message is not None:
-                    self._on_message(peer, *pickle.loads(message))
+                    self._on_message(peer, *wire.loads(message))
             gone = [peer for peer, message in messages.items() if message is None]
             for peer in gone:  # these come last, since a reported failure says more
                 self._open.remove(peer)
@@ -135,7 +135,7 @@ class Watchdog:
                 self._departed[peer] = content
                 self._changed.notify_all()
         elif kind == "question":
-            self._links[peer].send(pickle.dumps(("answer", (content, self._observer.status()))))
+            self._links[peer].send(wire.dumps(("answer", (content, self._observer.status()))))
         elif self._inquiry is not None:
             self._inquiry.hear(peer, *content)
 

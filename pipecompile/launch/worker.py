@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
-import pickle
 import signal
 import socket
 import sys
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from pipecompile.compat.settings import apply_settings
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import serve
-from pipecompile.launch.link import Link, poll
+from pipecompile.launch.link import Link, Message, poll
 from pipecompile.launch.stalls import TICK, Observer, backend_timeout
 from pipecompile.runtime.abandoning import abandoning_when
 from pipecompile.runtime.rank import Rank
@@ -33,36 +32,36 @@ def main(parent: int, commands: Link, questions: Link) -> None:
     observer = Observer()
     abandoned: set[int] = set()
     threading.Thread(target=_answer, args=(parent, questions, observer, abandoned), daemon=True).start()
-    store, index, ranks, device, threads, timeout = pickle.loads(_next_request(commands))
+    store, index, ranks, device, threads, timeout = wire.loads(_next_request(commands))
     torch.set_num_threads(threads)
     observer.awaited = Awaited([peer for peer in range(ranks) if peer != index]) if ranks > 1 else None
     observer.transport = DistributedTransport(
         dist.FileStore(store, ranks), index, ranks, device, backend_timeout(timeout)
     )
     observer.awaited, observer.rank = None, Rank(index, device, observer.transport)
-    commands.send(pickle.dumps((b"", None)))
+    commands.send(wire.dumps((Message(), None)))
     for number in itertools.count(2):  # the set-up was the first request
         request = _next_request(commands)
         with abandoning_when(partial(abandoned.__contains__, number)):
             reply = serve(index, device, partial(_run_command, observer, request))
-        commands.send(pickle.dumps(reply))
+        commands.send(wire.dumps(reply))
         del request, reply  # they may be large, and the wait for the next request long
 
 
-def _next_request(commands: Link) -> bytearray:
+def _next_request(commands: Link) -> Message:
     while not (messages := poll({0: commands}, (0,), None)):
         pass
     return _or_exit(messages[0])
 
 
-def _or_exit(message: bytearray | None) -> bytearray:
+def _or_exit(message: Message | None) -> Message:
     """End this process if the parent has closed the socket."""
     if not message:
         os._exit(0)
     return message
 
 
-def _run_command(observer: Observer, request: bytearray) -> object:
+def _run_command(observer: Observer, request: Message) -> object:
     observer.command = None
     command, arguments, settings = wire.loads(request)
     if settings is not None:
@@ -79,11 +78,11 @@ def _answer(parent: int, questions: Link, observer: Observer, abandoned: set[int
     while os.getppid() == parent:
         observer.look()
         for question in poll({0: questions}, (0,), TICK).values():
-            kind, number = pickle.loads(_or_exit(question))
+            kind, number = wire.loads(_or_exit(question))
             if kind == "abandon":
                 abandoned.add(number)
             else:
-                questions.send(pickle.dumps((number, observer.status())))
+                questions.send(wire.dumps((number, observer.status())))
     os._exit(0)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -24,7 +23,7 @@ from pipecompile.compat.settings import read_settings
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import Arguments, Facts, Failure, Reply, results, stopped_error
 from pipecompile.launch.interrupts import uninterrupted
-from pipecompile.launch.link import Link, poll
+from pipecompile.launch.link import Link, Message, poll
 from pipecompile.launch.stalls import TICK, Inquiry, SlowWorkLog, is_slow_work, waiting
 
 T = TypeVar("T")
@@ -96,7 +95,7 @@ class Workers:
                 process.wait(10)
         self._resources.close()
 
-    def _request(self, requests: Mapping[int, bytes], command: str) -> list[Reply]:
+    def _request(self, requests: Mapping[int, Message], command: str) -> list[Reply]:
         with self._turn, uninterrupted() as ctrl_c:
             if self._closed.is_set():
                 raise stopped_error()
@@ -123,7 +122,7 @@ class Workers:
         started.result()
         ranks = self._ranks
         setups = [(path, rank, ranks, self._device_of(rank), self.threads, self._timeout) for rank in range(ranks)]
-        self._exchange(dict(enumerate(map(pickle.dumps, setups))), is_slow=True, abandons=lambda: False)
+        self._exchange(dict(enumerate(map(wire.dumps, setups))), is_slow=True, abandons=lambda: False)
 
     def _device_of(self, rank: int) -> torch.device:
         return torch.device("cuda", rank) if self.device.type == "cuda" else self.device
@@ -162,7 +161,7 @@ class Workers:
             )
         self._processes.append(process)
 
-    def _exchange(self, requests: Mapping[int, bytes], is_slow: bool, abandons: Callable[[], bool]) -> list[Reply]:
+    def _exchange(self, requests: Mapping[int, Message], is_slow: bool, abandons: Callable[[], bool]) -> list[Reply]:
         """Give these ranks their requests and wait for them all. Raises at a failure that ends the ranks."""
         for rank, request in requests.items():
             self._commands[rank].send(request)
@@ -178,13 +177,13 @@ class Workers:
         while pending:
             if not is_abandoned and (is_abandoned := abandons()):
                 for rank in pending:
-                    self._questions[rank].send(pickle.dumps(("abandon", self._requests[rank])))
+                    self._questions[rank].send(wire.dumps(("abandon", self._requests[rank])))
             messages, now = poll(self._commands, pending, TICK), time.monotonic()
             for rank, message in messages.items():
                 if message is None:
                     raise self._death(rank).error()
                 pending.remove(rank)
-                finished[rank], replies[rank] = now, pickle.loads(message)
+                finished[rank], replies[rank] = now, wire.loads(message)
                 _, failure = replies[rank]
                 if failure is not None and failure.fatal:
                     if failure.waited_for is None:
@@ -207,14 +206,14 @@ class Workers:
     def _ask(self, is_slow: bool) -> Inquiry:
         inquiry = Inquiry(self._ranks, self._timeout, is_slow and not any(map(_is_stopped, self._processes)))
         for link in self._questions.values():
-            link.send(pickle.dumps(("question", inquiry.number)))
+            link.send(wire.dumps(("question", inquiry.number)))
         return inquiry
 
     def _listen(self, inquiry: Inquiry, finished: Mapping[int, float], pending: tuple[int, ...], is_slow: bool) -> None:
         """Collect the answers, and answer for the workers that have finished: they do not know that they wait."""
         for rank, answer in poll(self._questions, self._questions, 0).items():
             if answer is not None:
-                inquiry.hear(rank, *pickle.loads(answer))
+                inquiry.hear(rank, *wire.loads(answer))
         for rank, since in finished.items():
             inquiry.statuses[rank] = waiting(pending, time.monotonic() - since, "at the end of the call", is_slow)
 

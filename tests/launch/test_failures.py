@@ -11,7 +11,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile.launch import wire
-from pipecompile.launch.link import Link, poll
+from pipecompile.launch.link import Link, Message, poll
 from pipecompile.launch.stalls import Inquiry, Status, patience, waiting
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.models import TiedLM, around, mlp, rows, text
@@ -137,13 +137,14 @@ def test_an_answer_to_an_earlier_inquiry_does_not_count():
 
 def test_links_carry_large_messages_both_ways_at_once_and_tell_of_their_end():
     links = dict(enumerate(map(Link, socket.socketpair())))
-    sent, heard = [b"short", bytes(range(256)) * 2**14, b"", b"last"], {0: [], 1: []}
+    large = bytes(range(256)) * 2**14
+    sent, heard = [[b"short"], [large], [b""], [b"a", large, b"", large[1:]], [b"last"]], {0: [], 1: []}
     for message in sent:
         for link in links.values():
-            link.send(message)
+            link.send(Message(message))
     while min(map(len, heard.values())) < len(sent):
         for end, message in poll(links, links, 10).items():
-            heard[end].append(message)
+            heard[end].append(list(map(bytes, message)))
     assert heard == {0: sent, 1: sent}
     links.pop(1).close()
     assert poll(links, links, 10) == {0: None}
@@ -156,7 +157,7 @@ def test_an_optimizer_class_of_the_script_can_be_sent_once_it_has_been_used():
             return "stepped"
 
     Own([torch.zeros(1)], {})  # this wraps its step in a function that refers to all global hooks
-    assert b"_global_optimizer_pre_hooks" not in wire.dumps(Own)
+    assert b"_global_optimizer_pre_hooks" not in wire.dumps(Own)[0]
     assert wire.loads(wire.dumps(Own))([torch.zeros(1)], {}).step() == "stepped"
 
 
