@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pipecompile.compat.optimizers import has_scheduler, own_attributes
+from pipecompile.compat.optimizers import has_hooks, has_scheduler, own_attributes
 from pipecompile.compiler.precision import Precision
 from pipecompile.driver import agreement, rank_copies
 from pipecompile.driver.optimizer_memory import check_state_fits
@@ -36,18 +37,23 @@ from pipecompile.runtime.rank import Rank
 
 MASTER_WEIGHT = "master_weight"
 """The entry of a parameter's state in which a state dict has its master weight."""
+_STATE_IS_GONE = (
+    "The optimizer's state was on its ranks. Take opt.state_dict() before closing, and load that into a new optimizer."
+)
+_SHARED = ("state", "param_groups")
 T = TypeVar("T")
 
 
 class PipelineOptimizer(Optimizer):
-    """It shares its groups with the optimizer that it was made from, so a scheduler may hold either."""
+    """It shares its groups and its state with the optimizer that it was made from, so a script may hold either."""
 
     def __init__(self, original: Optimizer, session: Session) -> None:
         self._session = session
         self._spec = replace(spec_for(original), master_weights=session.precision.master_weights)
         super().__init__(original.param_groups, original.defaults)
+        del self.state, self.param_groups
         self.original = original
-        """It also keeps the attributes that its class defines."""
+        """It keeps those, and the attributes that its class defines."""
         # What a constructor makes for a meta parameter has no values, so the first step has to make it again.
         self._show(
             OptimizerState({key: state for key, state in original.state.items() if not _has_meta_tensors(state)})
@@ -65,13 +71,24 @@ class PipelineOptimizer(Optimizer):
         self._check_memory()
 
     def __getattr__(self, name: str) -> Any:
-        if "original" in vars(self) and name in self._spec.attributes:
+        if self._is_originals(name):
             return getattr(self.original, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_originals = "original" in vars(self) and name not in vars(self) and name in self._spec.attributes
-        object.__setattr__(self.original if is_originals else self, name, value)
+        object.__setattr__(self.original if self._is_originals(name) else self, name, value)
+
+    def _is_originals(self, name: str) -> bool:
+        return "original" in vars(self) and name not in vars(self) and name in (*_SHARED, *self._spec.attributes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """For `load_state_dict`."""
+        super().__setstate__(state)
+        vars(self.original).update({name: vars(self).pop(name) for name in _SHARED})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain optimizer."""
+        return operator.getitem, ([self.original], 0)
 
     @property
     def kind(self) -> str:
@@ -105,6 +122,11 @@ class PipelineOptimizer(Optimizer):
             )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if has_hooks(self.original):
+            raise PipeCompileError(
+                f"the {self.kind} that pipe.optimizer() was given has hooks, which would never run; register them on "
+                "the optimizer that it returned"
+            )
         loss = None if closure is None else closure()
         with uninterrupted(), unwatched():
             self._session.begin()
@@ -176,6 +198,11 @@ class PipelineOptimizer(Optimizer):
 
     def _fetch_state(self, parameters: Collection[Tensor] | None) -> dict[Any, Any]:
         """For `state`."""
+        try:
+            self._session.check_open()
+        except PipeCompileError as error:
+            add_to_message(error, _STATE_IS_GONE)
+            raise
         weights, wanted = self._session.weights, set(map(id, parameters or ()))
         records = [record for record in self._records() if parameters is None or id(record.tensor) in wanted]
         names, keys = [each.name for each in records], {key for each in records for key in (each.name, *each.keys)}
@@ -281,6 +308,12 @@ class PipelineOptimizer(Optimizer):
         state = {name: dict(entries) for name, entries in self.waiting_state().items()}
         masters = {name: entries.pop(MASTER_WEIGHT) for name, entries in state.items() if MASTER_WEIGHT in entries}
         if self._spec.master_weights:
+            same = (name for name, master in masters.items() if master.dtype == session.weights.in_model[name].dtype)
+            if any(map(self._has_master, same)):
+                raise PipeCompileError(
+                    "load_state_dict() has rounded the optimizer's master weights to 16 bits. Load the state again, "
+                    "into the optimizer that pipe.optimizer() returns."
+                )
             session.weights.restore_masters({name: value_of(master) for name, master in masters.items()})
         vars(self.original).update(copy.deepcopy(self._attributes))
         self._sent_attributes = {}

@@ -299,6 +299,53 @@ def test_an_edit_of_the_optimizer_reaches_the_ranks(name, compile):
     assert_as_eager(run, compile)
 
 
+def go_back(s):
+    earlier = copy.deepcopy(s.original.state_dict())
+    s.train().original.load_state_dict(earlier)
+    s.optimizer.param_groups[0]["lr"] /= 2
+
+
+def unfreeze(s):
+    s.original.add_param_group({"params": s.model.body[0].requires_grad_(True).parameters()})
+
+
+def load_into_the_returned_one(s):
+    s.optimizer.load_state_dict(saved(s.optimizer).state_dict())
+    s.original.param_groups[0]["lr"] /= 2
+
+
+def pass_it_again(s):
+    s.optimizer = s.pipe.optimizer(s.original)
+
+
+@pytest.mark.parametrize("use", [go_back, unfreeze, load_into_the_returned_one, pass_it_again])
+def test_the_original_optimizer_has_the_same_state_and_groups(use):
+    def run(compile):
+        (script := Script(compile, torch.optim.Adam).train()).pipe.copy_to_model()
+        use(script)
+        return script.train().pipe.state_dict(), script.original.state_dict()["state"]
+
+    assert_as_eager(run, apart)
+
+
+def test_what_the_original_optimizer_cannot_do_raises():
+    script = Script(apart, torch.optim.Adam).train()
+    script.original.register_step_post_hook(print)
+    with pytest.raises(pipecompile.PipeCompileError, match="has hooks"):
+        script.train()
+    script.pipe.close()
+    with pytest.raises(pipecompile.PipeCompileError, match="before closing"):
+        script.original.state_dict()
+
+    pipe = apart(model := Classifier().bfloat16(), master_weights=True)
+    optimizer = pipe.optimizer(original := torch.optim.Adam(model.parameters()))
+    pipe.step(X.bfloat16(), Y)
+    optimizer.step()
+    original.load_state_dict(optimizer.state_dict())
+    with pytest.raises(pipecompile.PipeCompileError, match="rounded"):
+        optimizer.step()
+
+
 @pytest.mark.parametrize("compile", [apart, in_place])
 def test_a_retry_after_an_optimizers_error_updates_each_parameter_once(compile):
     def run(compile):
