@@ -11,11 +11,12 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipecompile.capture.batch import NO_TARGET, Batch, named_arguments, read_batch
+from pipecompile.capture.places import Unwatched
 from pipecompile.capture.request import Request
-from pipecompile.compat import generating
+from pipecompile.compat import continuous_batching, generating, subclasses
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.strategy import USUAL_MICROBATCHES_PER_RANK
@@ -57,6 +58,7 @@ class Decoder:
         self._has_run: weakref.WeakSet[Executable] = weakref.WeakSet()
         self._outputs: weakref.WeakSet[KeptOutput] = weakref.WeakSet()
         session.before_close.append(partial(_save_all, self._outputs))
+        continuous_batching.check_before_starting(_refuse_paged_cache)
 
     def call(self, module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Return what the submodule of this name would, and leave its caches as it would."""
@@ -156,6 +158,14 @@ class Decoder:
             kind = trace.output_types[index]
             values[index] = KeptTensor.of(output, layout(kind.shape, kind.dtype), device, None)
         return values
+
+
+def _refuse_paged_cache(model: nn.Module) -> None:
+    if any(isinstance(subclasses.interceptor_of(each), Unwatched) for each in model.modules()):
+        raise PipeCompileError(
+            'the ranks cannot keep a paged cache, which cache_implementation="paged" and generate_batch() need. Call '
+            "generate() on a padded batch, without that option."
+        )
 
 
 def _save_all(outputs: Iterable[KeptOutput]) -> None:

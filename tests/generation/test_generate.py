@@ -221,6 +221,13 @@ def test_refusals():
         pipe.generate(**prompts(), past_key_values=cache, max_new_tokens=1)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_paged_cache_is_refused_in_the_scripts_thread(inplace):
+    _, pipe = compiled(tiny(), inplace=inplace)
+    with pytest.raises(pipecompile.PipeCompileError, match="paged cache"):
+        pipe.generate(**prompts(), cache_implementation="paged", max_new_tokens=1)
+
+
 @slow
 @pytest.mark.processes
 def test_on_workers():
