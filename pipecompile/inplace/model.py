@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pipecompile.capture.checks import check_shared_memory
 from pipecompile.capture.places import Unwatched
-from pipecompile.compat import subclasses
+from pipecompile.compat import exporters, subclasses
 from pipecompile.compat.modules import registered_tensors
 from pipecompile.compat.tracing import is_traced
 from pipecompile.compiler.options import Options
@@ -55,6 +55,7 @@ class InPlaceModel:
         self._warn_once = OnceWarner()
         session.cluster.linger()
         subclasses.guard_data_assignment()
+        exporters.guard_saving()
         self._take_over()
 
     @staticmethod
@@ -192,7 +193,7 @@ class _Interceptor(Unwatched):
         # Other tensors are in the parameters' places while the model is traced, and under `torch.func`.
         parameters = registered_tensors(self._module)[0].values()
         is_swapped = any(is_traced(each) or not isinstance(each, nn.Parameter) for each in parameters)
-        if is_swapped or subclasses.is_transformed():
+        if is_swapped or subclasses.is_transformed() or exporters.is_recording():
             return subclasses.call_eagerly(self._module, *args, **kwargs)
         return self.owner.call(self._module, args, kwargs)
 
