@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture.places import Unwatched
-from pipecompile.compat import dispatcher, generating, subclasses
+from pipecompile.compat import dispatcher, generating, subclasses, tensor_uses
+from pipecompile.driver.records import TensorRecord
 from pipecompile.driver.session import Session
 from pipecompile.driver.weights import Weights
 from pipecompile.generation.decoder import Decoder
@@ -22,7 +23,7 @@ class Borrower:
         self._session, self._decoder = session, decoder
         self._redirections: dict[tuple[str, nn.Module], _Redirection] = {}
         """They are used again, which keeps the traces' check of the model quick."""
-        self._mode: _PresentValues | None = None
+        self._modes = ExitStack()
         self._is_calling = False
 
     @contextmanager
@@ -35,9 +36,8 @@ class Borrower:
                     redirection = self._redirections.setdefault((name, module), _Redirection(self, name, module))
                     undo.callback(subclasses.intercept_calls, module, subclasses.interceptor_of(module))
                     subclasses.intercept_calls(module, redirection)
-            mode = _PresentValues(session.weights)
-            undo.callback(setattr, self, "_mode", self._mode)
-            self._mode = undo.enter_context(mode) if mode.behind else None
+            undo.callback(self._modes.close)
+            self._show_present_values()
             yield
 
     def call(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -46,11 +46,19 @@ class Borrower:
         with ExitStack() as undo:
             self._is_calling = True
             undo.callback(setattr, self, "_is_calling", False)
-            if self._mode is not None:
-                self._mode.__exit__(None, None, None)
-                undo.callback(self._mode.__enter__)
+            self._modes.close()
+            undo.callback(self._show_present_values)  # the call may update buffers
             self._session.begin()
             return self._decoder.call(name, args, kwargs)
+
+    def _show_present_values(self) -> None:
+        """Between its calls `generate` may use the model's tensors itself, as to embed an image or to reset a state."""
+        self._modes.close()
+        weights = self._session.weights
+        if stale := [each for each in weights.records() if each.is_dirty and not each.tensor.is_meta]:
+            self._modes.enter_context(_CopyingBack(weights, stale))
+        if meta := [each for each in weights.records() if each.tensor.is_meta]:
+            self._modes.enter_context(_PresentValues(weights, meta))
 
 
 class _Redirection(Unwatched):
@@ -61,21 +69,36 @@ class _Redirection(Unwatched):
         return self._borrower.call(self._name, self._module, args, kwargs)
 
 
-class _PresentValues(dispatcher.TorchDispatchMode):
-    """Between its calls `generate` may use weights itself, as to embed an image. It gets the ranks' values for them."""
+class _CopyingBack(TorchFunctionMode):
+    """A stale tensor gets the ranks' value before it is used. So its views work, and the next call takes a write."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, records: Iterable[TensorRecord]) -> None:
         super().__init__()
-        self._weights = weights
-        self.behind = {id(each.tensor): each for each in weights.records() if each.is_dirty or each.tensor.is_meta}
+        self._weights, self._records = weights, {id(record.tensor): record for record in records}
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if tensor_uses.name_of(func) not in tensor_uses.METADATA:
+            for value in subclasses.leaves_of((args, kwargs)):
+                if (record := self._records.pop(id(value), None)) is not None:
+                    with subclasses.as_at_top_level():
+                        record.tensor.copy_(self._weights.peek(record))
+                        record.mark_clean()
+        return func(*args, **kwargs or {})
+
+
+class _PresentValues(dispatcher.TorchDispatchMode):
+    """A tensor on the meta device cannot take a value, so each operator gets the ranks' in its place."""
+
+    def __init__(self, weights: Weights, records: Iterable[TensorRecord]) -> None:
+        super().__init__()
+        self._weights, self._records = weights, {id(record.tensor): record for record in records}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         args, kwargs = dispatcher.tree_map_only(Tensor, self._present, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _present(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self.behind:
+        if id(tensor) not in self._records:
             return tensor
         with subclasses.as_at_top_level():
-            value = self._weights.peek(self.behind[id(tensor)])
-            return value.to(torch.device("cpu") if tensor.is_meta else tensor.device, copy=True)
+            return self._weights.peek(self._records[id(tensor)]).to("cpu", copy=True)

@@ -201,6 +201,30 @@ def test_weights_that_generate_reads_itself_are_the_ranks():
     assert_generates_as(reference, pipe, inputs, max_new_tokens=3)
 
 
+class Stateful(torch.nn.Module):
+    """Its own `generate` resets and reads a buffer that each call updates."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = torch.nn.Linear(3, 4), torch.nn.Linear(4, 3)
+        self.register_buffer("state", torch.zeros(3))
+
+    def forward(self, x):
+        self.state.add_(self.head.bias.detach())
+        return self.head(self.body(x)) + self.state
+
+    def generate(self, x):
+        self.state[:2].zero_()
+        return [(self(x).detach(), self.state.clone(), self.state.data * 2, self.head.bias.tolist()) for _ in range(2)]
+
+
+def test_a_generate_of_the_models_own_reads_and_writes_present_values():
+    _, pipe = compiled(Stateful())
+    pipe.load_state_dict((reference := Stateful()).state_dict())
+    for _ in range(2):
+        torch.testing.assert_close(pipe.generate(torch.ones(2, 3)), reference.generate(torch.ones(2, 3)))
+
+
 @slow
 def test_a_meta_model_with_a_split_head(tmp_path):
     (reference := tiny(tie_word_embeddings=True)).save_pretrained(tmp_path)
