@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, wraps
 from typing import Any
 
@@ -26,17 +26,35 @@ def guard_saving() -> None:
     for kind in (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule):
         for name in vars(kind).keys() & _WRITERS:
             setattr(kind, name, _with_memory(vars(kind)[name]))
+    vars(torch.jit)["_unique_state_dict"] = _results_with_memory(torch.jit._unique_state_dict)
 
 
 def _with_memory(write: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(write)
     def guarded(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        for tensor in _tensors_of(module):
-            if isinstance(tensor, RemoteTensor):
-                tensor.take_memory()
+        _give_memory(_tensors_of(module))
         return write(module, *args, **kwargs)
 
     return guarded
+
+
+def _results_with_memory(read: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    """`torch.onnx.export(dynamo=False)` writes these."""
+
+    @wraps(read)
+    def guarded(module: Any, keep_vars: bool = False) -> dict[str, Tensor]:
+        state = read(module, keep_vars)
+        if not keep_vars:
+            _give_memory(state.values())
+        return state
+
+    return guarded
+
+
+def _give_memory(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, RemoteTensor):
+            tensor.take_memory()
 
 
 def _tensors_of(root: Any) -> Iterator[Tensor]:

@@ -18,7 +18,14 @@ def reloaded(module):
     return torch.jit.load(io.BytesIO(stream.getvalue()))
 
 
+def through_onnx(model):
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
+    torch.onnx.export(model, (X,), stream := io.BytesIO(), input_names=["x"], dynamo=False)
+    return lambda x: torch.from_numpy(evaluator(stream.getvalue()).run(None, {"x": x.numpy()})[0])
+
+
 EXPORTERS = {
+    "onnx": through_onnx,
     "script": lambda model: reloaded(torch.jit.script(model)),
     "trace": lambda model: reloaded(torch.jit.trace(model, X[:2])),
     "freeze": lambda model: reloaded(torch.jit.freeze(torch.jit.trace(model, X))),
