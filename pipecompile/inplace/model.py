@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -51,6 +52,8 @@ class InPlaceModel:
         self._decoder = Decoder(session, compiler, options, self.calls.make_room)
         self.optimizers = Optimizers(session)
         self.session, self.used_here = session, self._sources.used_here
+        self.generating = threading.RLock()
+        """Threads that generate at once, as a server's do, take turns call by call."""
         self._intercepted: list[nn.Module] = []
         self._warn_once = OnceWarner()
         session.cluster.linger()
@@ -190,6 +193,10 @@ class _Interceptor(Unwatched):
 
     @subclasses.outside_torch_compile
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self.owner.generating if is_for_generation(args, kwargs) else nullcontext():
+            return self._call(args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Other tensors are in the parameters' places while the model is traced, and under `torch.func`.
         parameters = registered_tensors(self._module)[0].values()
         is_swapped = any(is_traced(each) or not isinstance(each, nn.Parameter) for each in parameters)

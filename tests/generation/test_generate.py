@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -199,6 +200,14 @@ def test_weights_that_generate_reads_itself_are_the_ranks():
     inputs = image_text.square_batch([1, 2, 0])
     del inputs["labels"]
     assert_generates_as(reference, pipe, inputs, max_new_tokens=3)
+
+
+def test_threads_take_turns():
+    reference, _ = compiled(model := tiny(num_hidden_layers=1), inplace=True)
+    batches = [prompts(rows) for rows in (2, 3, 4, 5)]
+    with ThreadPoolExecutor(2) as pool:
+        tokens = list(pool.map(lambda batch: model.generate(**batch, max_new_tokens=6), batches))
+    torch.testing.assert_close(tokens, [reference.generate(**batch, max_new_tokens=6) for batch in batches])
 
 
 class Stateful(torch.nn.Module):
