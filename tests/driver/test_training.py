@@ -10,6 +10,7 @@ from torch import nn, optim
 from torch.nn.utils import prune
 
 import pipecompile
+from pipecompile.driver.watching import unwatched
 from tests.support.eager import (
     assert_same_tensors,
     assert_step_matches,
@@ -79,7 +80,8 @@ def test_training_follows_eager_with_tied_weights(name):
     before = copy.deepcopy(model.state_dict())
     train_both(pipe, reference, pipe.optimizer(OPTIMIZERS[name](model)), OPTIMIZERS[name](reference))
     assert all(torch.equal(left_in_model(parameter), before[key]) for key, parameter in model.named_parameters())
-    assert gradients_of(model) == {}
+    with unwatched():  # the ranks still have the gradients that no optimizer clears, so a look would warn
+        assert gradients_of(model) == {}
 
 
 def test_optimizer_state_moves_between_eager_and_any_number_of_ranks():
@@ -161,7 +163,8 @@ def test_a_renamed_parameter_keeps_its_value_its_gradient_and_its_optimizer_stat
     for step in range(3):
         assert_step_matches(pipe, reference, rows())
         if step == 1:
-            change(model)
+            with unwatched():  # pruning reads the stale weight, for a product that the next call computes again
+                change(model)
             change(reference)
             assert_step_matches(pipe, reference, rows())
         for optimizer in optimizers:
