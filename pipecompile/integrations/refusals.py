@@ -19,6 +19,7 @@ _FULL_EVAL = "Remove it. To evaluate in 16 bits, load the model in that dtype or
 TRAINERS = {
     "DistillationTrainer": "its loss reads the output heads' weights instead of calling the models",
     "AsyncGRPOTrainer": "it places the model itself, and sends its weights to vLLM",
+    "AsyncDistillationTrainer": "it places the model itself, and sends its weights to vLLM",
 }
 ARGUMENTS = {
     "deepspeed": _PLACES_WEIGHTS,

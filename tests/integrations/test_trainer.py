@@ -1,5 +1,6 @@
 """transformers' trainers, pipelined, against their plain runs."""
 
+import bitsandbytes
 import peft
 import pytest
 import torch
@@ -83,6 +84,32 @@ def test_a_subclass_with_its_own_loss_and_a_teacher(tmp_path):
 
     trainer = assert_as_plain(Distilling, builder(max_steps=2), tmp_path)
     assert isinstance(trainer.teacher.lm_head.weight, Handle)
+
+
+@pytest.fixture
+def overrides(monkeypatch):
+    """bitsandbytes would keep them for the rest of the process."""
+    monkeypatch.setattr(bitsandbytes.optim.GlobalOptimManager, "_instance", None)
+    return bitsandbytes.optim.GlobalOptimManager.get_instance()
+
+
+def test_an_8_bit_optimizer_keeps_only_the_embeddings_state_in_32_bits(overrides, tmp_path):
+    def formats(trainer_class):
+        overrides.initialize()
+        trainer = builder(lambda: llama(hidden_size=128), optim="adamw_8bit", max_steps=1)(trainer_class, tmp_path)
+        trainer.train()
+        return {name: trainer.optimizer.state[each]["state1"].dtype for name, each in trainer.model.named_parameters()}
+
+    expected = formats(Trainer)
+    assert (expected["model.embed_tokens.weight"], expected["lm_head.weight"]) == (torch.float32, torch.uint8)
+    assert formats(Pipelined) == expected
+
+
+def test_an_override_that_every_step_reads_is_refused(overrides, tmp_path):
+    trainer = builder(optim="adamw_8bit")(Pipelined, tmp_path)
+    overrides.override_config(trainer.model.lm_head.weight, "lr", 0.0)
+    with pytest.raises(pipecompile.PipeCompileError, match="overrides lr"):
+        trainer.train()
 
 
 @pytest.mark.slow
