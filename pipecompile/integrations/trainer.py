@@ -13,6 +13,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from pipecompile.compat import accelerate as compat
+from pipecompile.errors import PipeCompileError
 from pipecompile.integrations.accelerator import PipelineAccelerator, is_pretrained
 from pipecompile.integrations.refusals import check_arguments
 from pipecompile.pipeline import Pipeline
@@ -68,9 +69,15 @@ class PipelinedTrainer(_AnyTrainer):  # type: ignore[misc]
         TRL would also switch it off and on at every step, and each time add a hook that needs a new trace.
         """
         check_arguments(self.args)
-        self._find_companions()
+        if self.model_init is None:
+            self._find_companions()
         with compat.without_checkpointing(self.args):
             return super().train(*args, **kwargs)
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """By now `model_init` has made the model, and a trial of a search has made a new accelerator."""
+        self._find_companions()
+        return super()._inner_training_loop(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._find_companions()
@@ -86,6 +93,14 @@ class PipelinedTrainer(_AnyTrainer):  # type: ignore[misc]
                     self.accelerator.add_companion(model)
 
     # Under torchrun
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        if (launched_ranks() or 1) > 1:
+            raise PipeCompileError(
+                "a pipelined trainer cannot honour hyperparameter_search under torchrun, since only the first process "
+                "would learn each trial's settings. Start the script with plain python."
+            )
+        return super().hyperparameter_search(*args, **kwargs)
 
     def get_resumed_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         return compat.load_as_first_process(super().get_resumed_dataloader(*args, **kwargs))

@@ -129,6 +129,20 @@ def test_training_again_also_after_closing_and_with_model_init(tmp_path):
     assert_as_plain(Trainer, with_model_init, tmp_path / "made", thrice)
 
 
+def test_a_search_drops_the_model_after_a_trial_and_is_refused_under_torchrun(tmp_path, monkeypatch):
+    def build(trainer_class, folder):
+        return trainer_class(None, arguments(folder, max_steps=1), collator(), tokens(), model_init=lambda: llama())
+
+    def trial(trainer):
+        trainer.model = trainer.model_wrapped = None  # as optuna's backend does
+        trainer.train()
+
+    trainer = assert_as_plain(Trainer, build, tmp_path, trial)
+    monkeypatch.setattr("pipecompile.integrations.trainer.launched_ranks", lambda: 2)
+    with pytest.raises(pipecompile.PipeCompileError, match="hyperparameter_search under torchrun"):
+        trainer.hyperparameter_search()
+
+
 @pytest.mark.slow
 def test_lora_with_checkpointing_label_smoothing_and_the_best_model(tmp_path):
     def lora():
