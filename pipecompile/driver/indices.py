@@ -29,7 +29,8 @@ class _IndexUse(NamedTuple):
     size: Any
     wraps: bool = False
     """Whether negative indices count from the end."""
-    ignored: int | None = None
+    ignored: Any = None
+    """A number, or a size, as in question answering."""
 
 
 class IndexCheck:
@@ -71,7 +72,7 @@ class IndexCheck:
             lowest = -size if use.wraps else 0
             is_wrong = (indices < lowest) | (indices >= size)
             if use.ignored is not None:
-                is_wrong &= indices != use.ignored
+                is_wrong &= indices != concrete(use.ignored, batch.sizes)
             if is_wrong.any():
                 raise self._error(use, int(indices[is_wrong][0]), size)
 

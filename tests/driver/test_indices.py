@@ -80,3 +80,15 @@ def test_a_refused_batch_leaves_the_gradients_and_the_buffers_of_the_step_before
         pipe.step(rows(), torch.full([7], WIDTH))
     assert pipe.state_dict()["calls"] == 1
     torch.testing.assert_close(pipe.gradients(), gradients, rtol=0, atol=0)
+
+
+def test_an_ignored_index_may_be_a_size():
+    class Spans(nn.Sequential):
+        def forward(self, x, starts):
+            scores = super().forward(x).squeeze(-1)
+            return nn.functional.cross_entropy(scores, starts, ignore_index=scores.size(1))
+
+    pipe, x = pipecompile.compile(Spans(nn.Linear(4, 4), nn.Linear(4, 1)), 2, schedule="1f1b"), torch.randn(4, 7, 4)
+    check(pipe, x, torch.tensor([1, 7, 2, 3]))
+    with pytest.raises(pipecompile.RankError, match="8 is out of bounds"):
+        check(pipe, x, torch.tensor([1, 8, 2, 3]))
