@@ -63,6 +63,13 @@ class Place:
     def holds(self, value: Any) -> bool:
         return _same(self.get(), value, loosely=False)
 
+    @property
+    def holds_equal_list(self) -> bool:
+        """Whether another list of the same plain items has replaced the one that was here."""
+        new, old = self.get(), self.holder.saved.get(self.key, MISSING)
+        are_lists = type(new) is type(old) is list and all(isinstance(item, PLAIN) for item in new)
+        return are_lists and _same(tuple(new), tuple(old), loosely=False)
+
 
 def assign(values: Mapping[Place, Any]) -> None:
     """Put values in places. Those of one container go in together, since a list's keys are its indices."""

@@ -186,6 +186,12 @@ class Snapshot:
             holders = [holder for holder in holders if within.startswith(holder.path)]
         return next((place.path for place in changed_in(holders, loosely)), None)
 
+    def change_for_reader(self) -> str | None:
+        """As `change`, for code that writes no state. To that, an equal list is as good as the one that it replaces."""
+        if all(place.holds_equal_list for place in changed_in(self._suspects(), loosely=False)):
+            return None
+        return next(place.path for place in changed_in(self._holders, loosely=False) if not place.holds_equal_list)
+
     def _suspects(self) -> Iterator[Holder]:
         """The holders that a quick look does not show to be unchanged."""
         if self._quick_look is None or self._quick_look[0] != len(self._holders):
@@ -260,8 +266,10 @@ class Snapshot:
         return self._visit_object(path, value, depth)
 
     def _visit_config(self, path: str, config: Any, depth: int) -> Iterable[_Reached]:
-        """Saving a model rewrites a few fields with equal values, which must not cost a trace."""
-        self.watch(path, partial(model_config.rewritten_values, config))
+        """Saving a model rewrites a few fields, which must cost no trace unless the code may read another value."""
+        for name in model_config.REWRITTEN_BY_SAVING:
+            read = partial(model_config.rewritten_value, config, name)
+            self._deferred.append(_Deferred(name, partial(self._watch, path, read, None, 0)))
         others = self._watch_all_but(path, vars(config), model_config.REWRITTEN_BY_SAVING, depth)
         return [*others, (path, type(config), depth)]
 

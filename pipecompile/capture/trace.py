@@ -138,7 +138,7 @@ class Trace:
             return "the batch has another shape"
         if reason := self._broken_guard(plain):
             return reason
-        if path := self.snapshot.change():
+        if path := self.snapshot.change() if self.effects.leftovers.values else self.snapshot.change_for_reader():
             return f"{path} changed"
         if self.constant_versions != tuple(map(tracing.version, self.constants.values())):
             return "a tensor that is neither a parameter nor a buffer changed"

@@ -16,10 +16,9 @@ def is_config(value: Any) -> bool:
     return configs is not None and isinstance(value, configs.PreTrainedConfig)
 
 
-def rewritten_values(config: Any) -> dict[str, Any]:
-    """Those of `REWRITTEN_BY_SAVING`, in a form that saving leaves as it is."""
-    architectures, dtype = map(vars(config).get, REWRITTEN_BY_SAVING)
-    return {"architectures": str(architectures), "dtype": str(dtype).removeprefix("torch.")}
+def rewritten_value(config: Any, name: str) -> dict[str, str]:
+    """One of `REWRITTEN_BY_SAVING`, in a form that saving leaves as it is."""
+    return {name: str(vars(config).get(name)).removeprefix("torch.")}
 
 
 def model_from_config(model_class: Any, config: Any) -> nn.Module:

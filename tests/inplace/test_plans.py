@@ -2,7 +2,9 @@
 
 import gc
 import weakref
+from functools import partial
 
+import peft
 import pytest
 import torch
 
@@ -33,7 +35,7 @@ def test_a_pipeline_that_is_dropped_with_its_model_is_freed(inplace):
 
 
 def test_saving_costs_no_trace_and_a_change_of_the_config_does(tmp_path):
-    model = llama(architectures=["LlamaForCausalLM"], dtype=torch.float32)
+    model = llama(dtype=torch.float32)
     tokens = torch.arange(12).view(4, 3)
 
     def traces_after_a_step():
@@ -44,10 +46,12 @@ def test_saving_costs_no_trace_and_a_change_of_the_config_does(tmp_path):
         traces = traces_after_a_step()
         model.save_pretrained(tmp_path)
         assert traces_after_a_step() == traces
-        model.config.architectures.append("Another")
+        model.register_forward_hook(lambda module, args, output: module.config.architectures and None)
         assert traces_after_a_step() == 2 * traces
-        model.config.use_cache = not model.config.use_cache
+        model.config.architectures.append("Another")
         assert traces_after_a_step() == 3 * traces
+        model.config.use_cache = not model.config.use_cache
+        assert traces_after_a_step() == 4 * traces
 
 
 def test_many_small_outputs_stay_on_the_ranks_too(monkeypatch):
@@ -59,3 +63,26 @@ def test_many_small_outputs_stay_on_the_ranks_too(monkeypatch):
         states = model(tokens, output_hidden_states=True, use_cache=False).hidden_states
         assert sum(each.nbytes for each in states if type(each) is torch.Tensor) <= 2000
         torch.testing.assert_close(torch.stack(states), torch.stack(expected))
+
+
+def test_going_back_to_an_adapter_costs_no_trace():
+    """PEFT assigns new lists of names, and DPO switches to its reference adapter at every step."""
+    config = partial(peft.LoraConfig, r=2, init_lora_weights=False)
+    model, tokens = peft.get_peft_model(llama(), config()), torch.arange(12).view(4, 3)
+    model.add_adapter("other", config())
+
+    @torch.no_grad()
+    def logits(adapter):
+        model.set_adapter(adapter)
+        return model(tokens).logits
+
+    expected = logits("default"), logits("other")
+    with in_place(model) as pipe:
+        torch.testing.assert_close((logits("default"), logits("other")), expected)
+        traces = pipe._compiler.traces
+        torch.testing.assert_close((logits("default"), logits("other"), logits("default")), (*expected, expected[0]))
+        assert pipe._compiler.traces == traces
+        for layer in model.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.active_adapter[0] = "other"
+        torch.testing.assert_close(model(tokens).logits, expected[1])
