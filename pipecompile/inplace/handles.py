@@ -157,6 +157,8 @@ class Handle(StandIn):
     def grad(self) -> None:
         self.grad = None
 
+    _grad = grad
+
     @property
     def grad_dtype(self) -> torch.dtype | None:
         return self.own_grad_dtype or self.dtype

@@ -24,6 +24,7 @@ class _Loan:
     """Memory that the script has been given, as by `numpy()`. While the script holds it, both sides are kept equal."""
 
     storage: weakref.ref[torch.UntypedStorage]
+    offset: int
     checksum: int
 
 
@@ -46,11 +47,10 @@ class Source:
 
     @property
     def lent(self) -> Tensor | None:
-        storage = self._loan.storage() if self._loan else None
-        if storage is None:
+        if (loan := self._loan) is None or (storage := loan.storage()) is None:
             return None
         empty = torch.empty(0, dtype=self.layout.dtype, device=storage.device)
-        return empty.set_(storage, 0, self.layout.shape, self.layout.stride())
+        return empty.set_(storage, loan.offset, self.layout.shape, self.layout.stride())
 
     def read(self) -> Tensor:
         """The whole value. Whoever changes it has to `write` it."""
@@ -74,7 +74,8 @@ class Source:
     def follow(self, tensor: Tensor) -> None:
         """Keep this tensor, which has the present value, equal to the ranks' for as long as it lives."""
         if self._is_laid_out(tensor):
-            self._loan = _Loan(weakref.ref(tensor.untyped_storage(), self._end_loan), _checksum(tensor))
+            storage = weakref.ref(tensor.untyped_storage(), self._end_loan)
+            self._loan = _Loan(storage, int(tensor.storage_offset()), _checksum(tensor))
             self.sources.lent.add(self)
 
     def _end_loan(self, storage: object = None) -> None:
@@ -102,8 +103,7 @@ class Source:
         return torch.empty_like(self.layout, device=self.device).copy_(value)
 
     def _is_laid_out(self, tensor: Tensor) -> bool:
-        traits = tensor.dtype, tensor.device, tensor.stride(), tensor.storage_offset()
-        return traits == (self.layout.dtype, self.device, self.layout.stride(), 0)
+        return (tensor.dtype, tensor.device, tensor.stride()) == (self.layout.dtype, self.device, self.layout.stride())
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +123,8 @@ class SourceView:
         """The same view of the source's value."""
         layout = self.layout
         empty = torch.empty(0, dtype=layout.dtype, device=whole.device)
-        return empty.set_(whole.untyped_storage(), layout.storage_offset(), layout.shape, layout.stride())
+        offset = layout.storage_offset() + whole.storage_offset() * whole.element_size() // layout.element_size()
+        return empty.set_(whole.untyped_storage(), offset, layout.shape, layout.stride())
 
 
 class Sources:

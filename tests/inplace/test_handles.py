@@ -138,8 +138,18 @@ def moving_average(model):
 
 def as_one_vector(model):
     train(model)
-    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach() / 2, model.parameters())
+    vector = nn.utils.parameters_to_vector(model.parameters()).detach() / 2
+    nn.utils.vector_to_parameters(vector, model.parameters())
     train(model)
+    vector.mul_(2)
+    model.head.weight.data[1].add_(1)
+    train(model)
+    loss_of(model).backward()
+    return (
+        vector.clone(),
+        torch.from_numpy(model.head.weight.detach()[1:].numpy()).clone(),
+        model.head.bias._grad.clone(),
+    )
 
 
 def replacing_a_module(model):
