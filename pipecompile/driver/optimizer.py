@@ -383,7 +383,8 @@ class PipelineOptimizer(Optimizer):
             raise
         self._sent, self._done = settings, (0, frozenset())
         self._mark_trained(shards)
-        if written := {key for reply in replies for key in reply}:
+        self._state.is_blank = not any(has_state for _, has_state in replies)
+        if written := {key for keys, _ in replies for key in keys}:
             others = [shard for shard in self._shards() if not shard.gradient_ranks]
             self._spread([shard for shard in others if {shard.key, shard.shard.name} & written])
         for shard in shards:

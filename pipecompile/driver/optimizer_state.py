@@ -6,6 +6,7 @@ import sys
 import weakref
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,8 @@ class OptimizerState(UserDict[Any, Any]):
         """The entries in this process. Using these fetches nothing."""
         self._fetch: weakref.WeakMethod[Fetch] | None = None
         """Set while the ranks have entries."""
+        self.is_blank = False
+        """Whether the latest step has left no entries, as plain SGD's does. Then nothing ends with the ranks."""
         self._checksums: dict[Any, int] = {}
         """Of what has been fetched."""
         self._has_all = False
@@ -64,7 +67,7 @@ class OptimizerState(UserDict[Any, Any]):
         for key in self._checksums.keys() & self.here.keys():
             if (held := _pop_held(self.here, key)) is not None and isinstance(key, Tensor):
                 self._held[key] = held
-        self._checksums, self._has_all = {}, False
+        self._checksums, self._has_all, self.is_blank = {}, False, False
 
     def refresh(self) -> None:
         """After that step."""
@@ -81,10 +84,17 @@ class OptimizerState(UserDict[Any, Any]):
         """From now on the entries in this process are the state."""
         self._fetch = None
 
+    def _fetched(self, parameters: Collection[Any] | None) -> Entries:
+        with suppress(PipeCompileError) if self.is_blank else nullcontext():
+            if self._fetch is None or (fetch := self._fetch()) is None:
+                raise PipeCompileError(
+                    "this state has gone with the optimizer that stepped it; keep that one, or its state_dict()"
+                )
+            return fetch(parameters)
+        return {}
+
     def _take(self, parameters: Collection[Any] | None) -> None:
-        if self._fetch is None or (fetch := self._fetch()) is None:
-            raise PipeCompileError("this state has gone with its optimizer; keep the optimizer, or its state_dict()")
-        for key, entry in fetch(parameters).items():
+        for key, entry in self._fetched(parameters).items():
             if key not in self._checksums:
                 if key in self._held:
                     self.here[key] = entry = _updated(self._held.pop(key), entry)

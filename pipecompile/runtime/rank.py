@@ -374,8 +374,8 @@ class Rank:
         gathered: Sequence[GatheredWeight],
         broadcast: Sequence[ShardTransfer],
         attributes: Mapping[str, Any],
-    ) -> list[str]:
-        """Update the weights that this rank owns, and broadcast them. Returns what `OptimizerShard.step` does.
+    ) -> tuple[list[str], bool]:
+        """Update and broadcast this rank's weights. Returns what `OptimizerShard.step` does, and whether it has state.
 
         A rank whose optimizer raises still takes part in the transfers, so no peer waits and the copies stay equal.
         """
@@ -392,7 +392,7 @@ class Rank:
             self.broadcast(broadcast)
             raise
         self.broadcast(broadcast)
-        return written
+        return written, any(shard.optimizer.state.values())
 
     def optimizer_progress(self, key: int) -> UpdateProgress:
         return self.optimizers[key].progress

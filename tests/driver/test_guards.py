@@ -328,6 +328,24 @@ def test_the_original_optimizer_has_the_same_state_and_groups(use):
     assert_as_eager(run, apart)
 
 
+def test_an_optimizer_without_state_outlasts_its_pipeline():
+    def run(compile):
+        model = Classifier()
+        original = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            pipe = compile(model)
+            for _ in range(2):
+                pipe.step(X, Y)
+                pipe.optimizer(original).step()
+                pipe.optimizer(original).zero_grad()
+                gc.collect()
+            model.load_state_dict(pipe.state_dict())
+            pipe.close()
+        return model.state_dict(), original.state_dict()["state"]
+
+    assert_as_eager(run, apart)
+
+
 def test_what_the_original_optimizer_cannot_do_raises():
     script = Script(apart, torch.optim.Adam).train()
     script.original.register_step_post_hook(print)
