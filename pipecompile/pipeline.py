@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.checkpoint import export, resuming, saving
+from pipecompile.compat.bitsandbytes import settle_overrides
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.driver import agreement
@@ -150,11 +151,12 @@ class Pipeline(Inspectable):
             raise TypeError(f"{type(session.model).__name__} has no generate(); for a forward pass call pipe(...)")
         session.check_open()
         self._check_devices()
-        if not self._in_place:
-            session.begin()
-        with torch.no_grad(), nullcontext() if self._in_place else self._borrower.borrowing():
-            result = generate(*args, **kwargs)
-        session.commands.call(Rank.catch_up, lambda rank: ((),))  # which frees the cache, unless it is returned
+        with session.generating:
+            if not self._in_place:
+                session.begin()
+            with torch.no_grad(), nullcontext() if self._in_place else self._borrower.borrowing():
+                result = generate(*args, **kwargs)
+            session.commands.call(Rank.catch_up, lambda rank: ((),))  # which frees the cache, unless it is returned
         return result
 
     @unwatched()
@@ -242,6 +244,7 @@ class Pipeline(Inspectable):
         if self._in_place:
             self._in_place.optimizers.adopt(optimizer)
             return optimizer
+        settle_overrides(optimizer)
         wrapped = PipelineOptimizer(optimizer, self._session)
         self._session.optimizer_guard.originals.add(optimizer)
         return wrapped

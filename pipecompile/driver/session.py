@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -62,6 +63,8 @@ class Session:
         self.companions: list[Session] = []
         """Of other models on the same ranks."""
         self.before_close: list[Callable[[], None]] = []
+        self.generating = threading.RLock()
+        """Makes threads that generate at once, as a server's do, take turns."""
         self.has_started_optimizer = False
         self._optimizer_keys = itertools.count()
         self._optimizers: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -52,8 +51,6 @@ class InPlaceModel:
         self._decoder = Decoder(session, compiler, options, self.calls.make_room)
         self.optimizers = Optimizers(session)
         self.session, self.used_here = session, self._sources.used_here
-        self.generating = threading.RLock()
-        """Threads that generate at once, as a server's do, take turns call by call."""
         self._intercepted: list[nn.Module] = []
         self._warn_once = OnceWarner()
         session.cluster.linger()
@@ -193,7 +190,7 @@ class _Interceptor(Unwatched):
 
     @subclasses.outside_torch_compile
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self.owner.generating if is_for_generation(args, kwargs) else nullcontext():
+        with self.owner.session.generating if is_for_generation(args, kwargs) else nullcontext():
             return self._call(args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pipecompile.compat import optimizers as compat
+from pipecompile.compat.bitsandbytes import settle_overrides
 from pipecompile.compat.subclasses import outside_torch_compile
 from pipecompile.driver.optimizer import MASTER_WEIGHT, PipelineOptimizer, undo_rounding
 from pipecompile.driver.optimizer_spec import only_begins_with_closure
@@ -158,6 +159,7 @@ class Optimizers:
         self._check_masters(optimizer)
         self.adopt(optimizer)
         try:
+            settle_overrides(optimizer)
             part = PipelineOptimizer(compat.copy_of(optimizer, groups, dict(optimizer.state)), self._session)
         except ValueError as reason:
             self._note_stepping_here(optimizer, reason)  # with master weights, every step raises

@@ -14,7 +14,6 @@ from transformers import PreTrainedModel, Trainer
 
 from pipecompile.api import compile
 from pipecompile.compat import accelerate as compat
-from pipecompile.compat.bitsandbytes import settle_overrides
 from pipecompile.errors import PipeCompileError
 from pipecompile.inplace.model import InPlaceModel
 from pipecompile.pipeline import Pipeline
@@ -97,13 +96,7 @@ class PipelineAccelerator(Accelerator):  # type: ignore[misc]
     # Optimizers and data
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Optimizer:
-        """`Trainer` tells bitsandbytes' 8-bit optimizers to keep the embeddings' state in 32 bits."""
-        plain = compat.plain_optimizer(optimizer)
-        try:
-            settle_overrides(plain)
-        except ValueError as reason:
-            raise PipeCompileError(str(reason)) from None
-        self.open_pipeline().optimizer(plain)
+        self.open_pipeline().optimizer(compat.plain_optimizer(optimizer))
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:

@@ -202,11 +202,12 @@ def test_weights_that_generate_reads_itself_are_the_ranks():
     assert_generates_as(reference, pipe, inputs, max_new_tokens=3)
 
 
-def test_threads_take_turns():
-    reference, _ = compiled(model := tiny(num_hidden_layers=1), inplace=True)
+@pytest.mark.parametrize("inplace", [True, False])
+def test_threads_take_turns(inplace):
+    reference, pipe = compiled(model := tiny(num_hidden_layers=1), inplace=inplace)
     batches = [prompts(rows) for rows in (2, 3, 4, 5)]
     with ThreadPoolExecutor(2) as pool:
-        tokens = list(pool.map(lambda batch: model.generate(**batch, max_new_tokens=6), batches))
+        tokens = list(pool.map(lambda batch: (model if inplace else pipe).generate(**batch, max_new_tokens=6), batches))
     torch.testing.assert_close(tokens, [reference.generate(**batch, max_new_tokens=6) for batch in batches])
 
 

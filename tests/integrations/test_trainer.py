@@ -10,7 +10,7 @@ from transformers import Seq2SeqTrainer, Trainer
 
 import pipecompile
 from pipecompile.inplace.handles import Handle
-from tests.support.in_place import OPTIONS, count_commands
+from tests.support.in_place import OPTIONS, Classifier, assert_as_eager, count_commands, train
 from tests.support.trainers import (
     EVALUATING,
     WORDS,
@@ -105,11 +105,18 @@ def test_an_8_bit_optimizer_keeps_only_the_embeddings_state_in_32_bits(overrides
     assert formats(Pipelined) == expected
 
 
-def test_an_override_that_every_step_reads_is_refused(overrides, tmp_path):
-    trainer = builder(optim="adamw_8bit")(Pipelined, tmp_path)
-    overrides.override_config(trainer.model.lm_head.weight, "lr", 0.0)
-    with pytest.raises(pipecompile.PipeCompileError, match="overrides lr"):
-        trainer.train()
+def test_an_override_that_every_step_reads_is_followed_in_place_and_else_refused(overrides):
+    def script(model):
+        overrides.initialize()
+        overrides.register_module_override(model.head, "weight", {"lr": 0.0})
+        before = model.head.weight.detach().clone()
+        train(model, bitsandbytes.optim.AdamW8bit(model.parameters(), lr=0.1))
+        assert torch.equal(model.head.weight, before)
+
+    assert_as_eager(script)
+    overrides.register_module_override((model := Classifier()).head, "weight", {"lr": 0.0})
+    with pytest.raises(ValueError, match="overrides lr"):
+        pipecompile.compile(model, gpus=2).optimizer(bitsandbytes.optim.AdamW8bit(model.parameters()))
 
 
 @pytest.mark.slow
