@@ -24,7 +24,7 @@ def state_traits(tensor: Tensor) -> Contents:
         "requires_grad": tensor.requires_grad,
         "dtype": tensor.dtype,
         "grad_dtype": own_grad_dtype(tensor) if tensor.requires_grad and tensor.is_leaf else None,
-        "shape": _interned(tuple(tensor.shape)),
+        "shape": tuple(tensor.shape) if is_wrapped(tensor) else _interned(tuple(tensor.shape)),
         "hooks": tuple(gradient_hooks(tensor)),
         "accumulation hooks": has_accumulation_hooks(tensor),
         **bitsandbytes.settings_of(tensor),
@@ -33,7 +33,7 @@ def state_traits(tensor: Tensor) -> Contents:
 
 @lru_cache(maxsize=1024)
 def _interned(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Objects that are identical are compared much faster than equal ones."""
+    """Objects that are identical are compared much faster than equal ones. A symbolic size has no hash."""
     return shape
 
 
