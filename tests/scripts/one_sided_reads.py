@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,6 +87,8 @@ def stopping():
     pids = cluster.gather(os.getpid())
     if rank == 0:
         os.kill(pids[1], signal.SIGSTOP)
+        while "(stopped)" not in Path(f"/proc/{pids[1]}/status").read_text():  # until then its other threads answer
+            time.sleep(0.01)
         try:
             with pytest.raises(RankError, match="rank 1 has stalled"):
                 assert_holds(cluster, 0)
