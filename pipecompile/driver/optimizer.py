@@ -27,6 +27,7 @@ from pipecompile.errors import PipeCompileError, RankError, add_to_message, warn
 from pipecompile.ir.shards import WeightShard
 from pipecompile.launch import wire
 from pipecompile.launch.interrupts import uninterrupted
+from pipecompile.launch.link import Message
 from pipecompile.runtime import operations
 from pipecompile.runtime.checkpoint_files import SavedTensor, value_of
 from pipecompile.runtime.checkpoints import optimizer_common
@@ -58,7 +59,7 @@ class PipelineOptimizer(Optimizer):
         self._show(
             OptimizerState({key: state for key, state in original.state.items() if not _has_meta_tensors(state)})
         )
-        self._sent_attributes: dict[str, int] = {}
+        self._sent_attributes: dict[str, Message] = {}
         self._done: tuple[int, frozenset[str]] = 0, frozenset()
         """After an update has failed: `Gradients.additions`, and the keys of what has had those gradients applied."""
         self.key = session.new_optimizer_key(self)
@@ -338,9 +339,8 @@ class PipelineOptimizer(Optimizer):
     def _changed_attributes(self) -> dict[str, Any]:
         """Those that the ranks do not have as they are here."""
         before, attributes = self._sent_attributes, own_attributes(self.original) if self._spec.attributes else {}
-        self._sent_attributes = {name: wire.fingerprint(value) for name, value in attributes.items()}
-        changed = [name for name, fingerprint in self._sent_attributes.items() if fingerprint != before.get(name)]
-        return {name: wire.loads(wire.dumps(attributes[name])) for name in changed}
+        self._sent_attributes = {name: Message(map(bytes, wire.dumps(value))) for name, value in attributes.items()}
+        return {name: wire.loads(data) for name, data in self._sent_attributes.items() if data != before.get(name)}
 
     def follow_ranks(self) -> None:
         """Show what an optimizer that we do not know has written to its own attributes and groups."""
