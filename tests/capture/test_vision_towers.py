@@ -9,8 +9,10 @@ import pipecompile
 from tests.support import image_text
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.image_text import grid_batch, qwen, square_batch, with_videos
+from tests.support.versions import HAS_IMAGE_OUTPUTS
 
 pytestmark = pytest.mark.models
+needs_image_outputs = pytest.mark.skipif(not HAS_IMAGE_OUTPUTS, reason="needs a newer transformers")
 
 IMAGES = [[1, 1, 1, 1], [0, 0, 1, 1], [0, 2, 1, 2]]
 GRIDS = [
@@ -64,6 +66,7 @@ def test_images_and_videos_meet_in_deep_layers():
 
 
 @pytest.mark.slow
+@needs_image_outputs
 def test_a_forward_call_returns_each_images_features():
     pipe, reference = pipelined(qwen("Qwen3VL").eval())
     for grids in GRIDS[:2]:
@@ -76,6 +79,7 @@ def test_a_forward_call_returns_each_images_features():
 
 
 @pytest.mark.slow
+@needs_image_outputs
 def test_a_loss_that_reads_each_images_features_gets_the_real_pieces():
     def loss_fn(output, target):
         return output.loss + output.image_outputs.pooler_output[1].square().mean()

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers.integrations.moe  # noqa: F401  (it defines the fallback operators)
 from torch import nn
 
 import pipecompile
 from pipecompile.costs.formulas import flops, is_cheap, is_guessed, traffic
 from tests.support.models import WIDTH, Net, around, rows
 from tests.support.single_calls import meta, node_of
+from tests.support.versions import HAS_GROUPED_BACKWARD
 from tests.support.zoo import ZOO
 
 aten = torch.ops.aten
@@ -39,14 +39,12 @@ def bytes_of(*shape):
 
 
 fallback = torch.ops.transformers.grouped_mm_fallback.default
-fallback_backward = torch.ops.transformers.grouped_mm_fallback_backward.default
 PRODUCTS = {
     "rows in groups": (aten._grouped_mm.default, (half(M, K), half(GROUPS, K, N), ends()), PRODUCT),
     "columns in groups": (aten._grouped_mm.default, (half(GROUPS, M, K), half(K, N), ends()), PRODUCT),
     "the inner axis in groups": (aten._grouped_mm.default, (half(M, K), half(K, N), ends()), PRODUCT),
     "equal groups": (aten._grouped_mm.default, (half(GROUPS, M, K), half(GROUPS, K, N)), GROUPS * PRODUCT),
     "fallback": (fallback, (meta(M, K), meta(GROUPS, K, N), ends()), PRODUCT),
-    "its derivative": (fallback_backward, (meta(M, K), meta(GROUPS, K, N), ends(), meta(M, N)), 2 * PRODUCT),
     "float8": (aten._scaled_mm.default, (eights(M, K), eights(N, K).T, meta(), meta()), PRODUCT),
     "int8": (aten._int_mm.default, (bytes_of(M, K), bytes_of(K, N)), PRODUCT),
     "int8 weights": (aten._weight_int8pack_mm.default, (half(M, K), bytes_of(N, K), half(N)), PRODUCT),
@@ -64,6 +62,12 @@ PRODUCTS = {
     ),
     "fft": (aten._fft_c2c.default, (meta(M, 1024, dtype=torch.complex64), [1], 0, True), 5 * M * 1024 * 10),
 }
+if HAS_GROUPED_BACKWARD:
+    PRODUCTS["the fallback's derivative"] = (
+        torch.ops.transformers.grouped_mm_fallback_backward.default,
+        (meta(M, K), meta(GROUPS, K, N), ends(), meta(M, N)),
+        2 * PRODUCT,
+    )
 
 
 @pytest.mark.parametrize("name", PRODUCTS)

@@ -20,6 +20,7 @@ from tests.support.architectures import DenseNet, Recurrent, Translator, UNet
 from tests.support.gpu import needs_gpu
 from tests.support.models import WIDTH, Net, TiedLM, around, rows, text
 from tests.support.single_calls import meta, node_of
+from tests.support.versions import HAS_GROUPED_BACKWARD
 from tests.support.zoo import GQA, IMAGE, IMAGE_TOKEN, PATCH, TEXT, VISION, ZOO, causal_inputs
 
 aten = torch.ops.aten
@@ -237,7 +238,7 @@ def test_smaller_calls_do_not_raise_either(sweep, monkeypatch):
     monkeypatch.setattr(timing, "MAX_BYTES", 2**15)
     sweep(*ZOO["mixtral"](num_hidden_layers=1, vocab_size=301))
     assert {"mm", "_log_softmax", "embedding"} <= sweep.timed - sweep.untimed
-    assert [name for name in sweep.timed if "grouped_mm" in name]
+    assert any("grouped_mm" in name for name in sweep.timed) == HAS_GROUPED_BACKWARD
 
 
 @needs_gpu
