@@ -94,11 +94,17 @@ def strict_ranks(request, monkeypatch, device):
     from tests.support.strict import StrictCluster
 
     torch.manual_seed(0)
+    checked = launch.device_type
     if request.node.get_closest_marker("processes") is None:
-        checked = launch.device_type
         monkeypatch.setattr(launch, "device_type", lambda asked, ranks: checked(asked or device, ranks))
         monkeypatch.setattr(launch, "open_cluster", lambda options, kind: StrictCluster(options.gpus, kind))
         monkeypatch.setattr(launch, "check_devices", lambda options, kind: None)
+    elif torch.cuda.is_available():  # real workers need a GPU each
+
+        def device_type(asked, ranks):
+            return checked(asked or (device if ranks <= torch.cuda.device_count() else "cpu"), ranks)
+
+        monkeypatch.setattr(launch, "device_type", device_type)
 
 
 @pytest.fixture(autouse=True)
