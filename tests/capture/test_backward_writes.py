@@ -99,7 +99,10 @@ def test_a_layer_that_several_stages_call():
 
 @pytest.mark.parametrize("reentrant", cases([False, True], [False]))
 def test_batch_norm(reentrant):
-    model = checkpointed(nn.BatchNorm1d(WIDTH, momentum=0.3), reentrant)
+    def body(net, h):  # without tanh the bias before the norm has only rounding for a gradient
+        return checkpoint(net.layer, h.tanh(), use_reentrant=reentrant)
+
+    model = around(body, layer=nn.BatchNorm1d(WIDTH, momentum=0.3))
     assert_steps_match(copy.deepcopy(model), microbatches=1)
 
     pipe, reference = compile_with_reference(model, 3, microbatches=3)

@@ -228,7 +228,7 @@ def test_an_eager_loss_module_sees_the_whole_batch():
 
 def test_a_failure_in_the_coupled_part_leaves_the_pipeline_usable():
     def body(net, x):
-        spread = net.chain(x).var(0).sum()
+        spread = net.chain(x).tanh().var(0).sum()  # without tanh the last bias has only rounding for a gradient
         if spread < 1e-6:
             raise ValueError("the rows are all alike")
         return spread

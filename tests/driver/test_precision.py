@@ -154,19 +154,19 @@ def test_gradients_of_16_bit_weights_lose_nothing_by_adding_up(microbatches, ste
         pytest.param(BF16, torch.float64, torch.float64, torch.float64, marks=pytest.mark.slow),
     ],
 )
-def test_a_parameters_own_grad_dtype_wins(option, own, held, returned):
+def test_a_parameters_own_grad_dtype_wins(option, own, held, returned, device):
     model, batch = TiedLM().bfloat16(), text(24)
-    reference = copy.deepcopy(model).float()
+    reference = copy.deepcopy(model).to(device)
     if own is not None:
         model.embed.weight.grad_dtype = own
     pipe = pipecompile.compile(model, 2, microbatches=2, grad_dtype=option)
     pipe.step(**batch)
-    eager_step(reference, **batch)
+    eager_step(reference, **{name: tensor.to(device) for name, tensor in batch.items()})
     parts = [rank.state.gradients().get("embed.weight") for rank in ranks_of(pipe)]
     assert {part.dtype for part in parts if part is not None} == {held}
     gradients = pipe.gradients()
     assert gradients["embed.weight"].dtype is returned
-    assert_same_tensors({name: each.float() for name, each in gradients.items()}, gradients_of(reference), 4e-2)
+    assert_same_tensors({name: each.to(BF16) for name, each in gradients.items()}, gradients_of(reference), 2e-2)
     assert model.embed.weight.dtype is BF16 and model.blocks[0][0].weight.grad_dtype is BF16
 
 

@@ -21,6 +21,11 @@ def on_images(layer, h):
     return layer(images(h))
 
 
+def bent(layer, h):
+    """The mean square of what an instance norm returns is a constant, whose gradient is only rounding."""
+    return layer(images(h)).sin()
+
+
 def two_steps(cell, h):
     state = cell(h[:, 1], cell(h[:, 0]))
     return state[0] + state[1] if isinstance(state, tuple) else state
@@ -47,7 +52,7 @@ LAYERS = {
     "grid_sample": (nn.Identity, spatial_transformer),
     "max_unpool": (nn.Identity, unpooled),
     "frozen BatchNorm": (lambda: nn.BatchNorm2d(4).eval(), on_images),
-    "InstanceNorm": (lambda: nn.InstanceNorm2d(4, affine=True), on_images),
+    "InstanceNorm": (lambda: nn.InstanceNorm2d(4, affine=True), bent),
     "RMSNorm": (lambda: nn.RMSNorm(WIDTH), nn.RMSNorm.__call__),
     "depthwise convolution": (lambda: nn.Conv2d(4, 4, 3, groups=4), on_images),
 }

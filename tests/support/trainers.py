@@ -34,6 +34,8 @@ ARGUMENTS = {
     "disable_tqdm": True,
 }
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+ACCURACY, ONE_TOKEN = "mean_token_accuracy", 0.02
+"""In 16 bits rounding may decide a token: one label's logit is 0.008 below the best, which is bfloat16's step there."""
 
 
 def tokenizer():
@@ -93,6 +95,8 @@ def assert_same_logs(found, expected, tolerance=1e-3):
     for log, wanted in zip(found, expected, strict=True):
         if "rewards/accuracies" in wanted and abs(wanted["rewards/margins"]) < 1e-6:  # a tie, which rounding decides
             log = log | {"rewards/accuracies": wanted["rewards/accuracies"]}
+        if tolerance > 1e-3 and abs(log.get(ACCURACY, 1) - wanted.get(ACCURACY, -1)) < ONE_TOKEN:
+            log = log | {ACCURACY: wanted[ACCURACY]}
         assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), f"{log} is not {wanted}"
 
 
@@ -107,7 +111,7 @@ def _read(path):
     if path.suffix == ".safetensors":
         return safetensors.torch.load_file(path)
     if path.name == "optimizer.pt":
-        return torch.load(path, weights_only=True)["state"]
+        return torch.load(path, "cpu", weights_only=True)["state"]
     if path.name == "trainer_state.json":
         return json.loads(path.read_text())["global_step"]
     return None

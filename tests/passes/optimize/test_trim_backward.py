@@ -37,10 +37,10 @@ def test_a_cut_may_fall_at_every_operator_of_a_norm():
     check(model, rows(7, 3), gpus=14, microbatches=2, schedule="gpipe")
 
 
-def test_half_precision_is_rounded_as_in_eager():
+def test_half_precision_is_rounded_as_in_eager(device):
     model = around(lambda net, h: h + h * (h.pow(2).mean(-1, keepdim=True) + 1).rsqrt()).bfloat16()
     pipe, reference = compile_with_reference(model, 2, microbatches=1)
-    assert_step_matches(pipe, reference, rows().bfloat16(), tolerance=0)
+    assert_step_matches(pipe, reference.to(device), rows().to(device, torch.bfloat16), tolerance=0)
     assert "addcmul" not in backward_code(pipe)
 
 
