@@ -10,13 +10,15 @@ import traceback
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import pipecompile
 from pipecompile.driver import launch
 from pipecompile.launch.workers import Workers
+from tests.support import in_place
 from tests.support.eager import assert_same_tensors, assert_step_matches
 from tests.support.jobs import note
-from tests.support.models import TiedLM, text
+from tests.support.models import Net, TiedLM, rows, text
 
 OPTIONS = {"gpus": 2, "timeout": 60}
 ROW_COUNTS = (6, 1, 9)
@@ -56,11 +58,48 @@ def check_master_weights(device):
         assert_same_tensors(trained, reference.state_dict(), 2e-2)
 
 
+def check_coupled_loss(device):
+    def contrastive(net, x):
+        return F.cross_entropy(net.chain(x) @ net.a(x).T, torch.arange(len(x), device=x.device))
+
+    model = Net(contrastive)
+    reference = copy.deepcopy(model)
+    with pipecompile.compile(model, device=device, microbatches=3, **OPTIONS) as pipe:
+        assert_step_matches(pipe, reference, rows(9))
+
+
+def check_in_place(device):
+    """The loss is computed from the logits, so the ranks pause between forward and backward."""
+
+    def script(model):
+        optimizer, norms = torch.optim.AdamW(model.parameters(), eps=1e-4), []
+        for seed in range(3):
+            x, y = in_place.batch(seed)
+            F.cross_entropy(model(x)["logits"], y).backward()
+            norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+            optimizer.step()
+            optimizer.zero_grad()
+        return norms
+
+    in_place.assert_as_eager(script, device=device, **OPTIONS)
+
+
+def check_generation(device):
+    from tests.support import generation  # transformers is slow to import
+
+    reference, pipe = generation.compiled(generation.tiny(), device=device, **OPTIONS)
+    with pipe:
+        generation.assert_generates_as(reference, pipe)
+
+
 CASES = {
     "tied weights": partial(check_training, schedule="1f1b"),
     "bf16 with master weights": check_master_weights,
     "replicas": partial(check_training, replicas=2),
     "zbv with offload": partial(check_training, schedule="zbv", offload=True),
+    "a coupled loss": check_coupled_loss,
+    "in place": check_in_place,
+    "generation": check_generation,
 }
 
 
