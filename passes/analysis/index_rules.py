@@ -5,6 +5,7 @@
     fill_placeholders          each shard has as many features as placeholders, which capture checks for each batch
     segment_attention          no segment reaches into another shard, which is checked likewise
     sort, grouped_mm, ...      tokens are sorted by expert, multiplied group by group, and put back
+    places[order] = arange(n)  each shard inverts its own order, and `x[places]` puts its tokens back
 
 A shard sorts only its own tokens, so each token gets another place than in the whole batch. That cannot matter as long
 as places are used only to move tokens there and back, and the groups' sizes only to say where each group ends.
@@ -122,6 +123,8 @@ def routed_placement(node: Node, placements: Mapping[Node, object]) -> Shard | G
         if name == "cumsum" and not placement.are_ends:
             return replace(placement, are_ends=True)
         return placement if name == "_to_copy" else None
+    if (inverse := _inverse_order(node, placements)) is not None:
+        return inverse
     if name in _MOVES:
         return _moved(given, placements)
     if not isinstance(placement, Shard) or placement.outer != 1:
@@ -138,6 +141,35 @@ def routed_placement(node: Node, placements: Mapping[Node, object]) -> Shard | G
     if name == "sort" and placement.sorted_by is None and not given["descending"]:
         return Shard(0, sorted_by=node)
     return GroupSizes(_keys(source)) if name == "histc" and given["min"] != given["max"] else None
+
+
+def _inverse_order(node: Node, placements: Mapping[Node, object]) -> Shard | None:
+    """Each token's place once they are sorted: `argsort(order)`, or `arange(n)` written into the places `order`."""
+    name, given, source = op_name(node), arguments(node), operands(node)[0]
+    if is_getitem(node):
+        inverse = placements[source]
+        if not isinstance(inverse, Shard) or inverse.target_sorted_by is None:
+            return None
+        return inverse if node.args[1] == 1 else replace(inverse, target_sorted_by=None)  # the values count from 0
+    if name == "sort" and not given["descending"]:
+        order = source
+    elif name in ("index_put", "index_copy", "scatter") and not (given.get("accumulate") or given.get("reduce")):
+        order, *others = given["indices"] if "indices" in given else [given["index"]]
+        values = given.get("values", given.get("source", given.get("src")))
+        if others or order is None or values is None or op_name(values) != "arange":
+            return None
+        shape, table = tensor_type(values).shape, placements[source]
+        if placements[values] != Shard(0, index_range=shape[0]) or not isinstance(table, Shard):
+            return None
+        if not shape == tensor_type(node).shape == tensor_type(order).shape:  # then nothing is left of the table
+            return None
+    else:
+        return None
+    if not is_getitem(order) or op_name(sort := operands(order)[0]) != "sort":
+        return None
+    count = tensor_type(order).shape[0]
+    is_order = placements[order] == Shard(0, index_range=count, sorted_by=sort)
+    return Shard(0, index_range=count, target_sorted_by=sort) if is_order else None
 
 
 def _inverts_local_order(node: Node) -> bool:

@@ -237,6 +237,53 @@ def test_backward_code_that_keeps_the_order_of_the_rows_is_split(name):
     check(ending_in(BACKWARD_KEEPS_APART[name]), rows(6, 5), gpus=2)
 
 
+def counting(order):
+    return torch.arange(order.shape[0])
+
+
+INVERSES = {
+    "index_put": lambda order: torch.empty_like(order).index_put_((order,), counting(order)),
+    "index_copy": lambda order: torch.empty_like(order).index_copy_(0, order, counting(order)),
+    "scatter": lambda order: torch.zeros_like(order).scatter_(0, order, counting(order)),
+    "argsort": torch.argsort,
+}
+NOT_INVERSES = {
+    "the order itself": lambda order: order,
+    "descending": lambda order: order.argsort(descending=True),
+    "the sorted order": lambda order: order.sort().values,
+    "counting down": lambda order: torch.empty_like(order).index_put_((order,), counting(order).flip(0)),
+    "other values": lambda order: torch.empty_like(order).index_put_((counting(order),), order),
+    "of another order": lambda order: order.float().sin().argsort().argsort(),
+    "of tokens that repeat": lambda order: torch.zeros_like(order).index_put_((order // 5,), counting(order)),
+}
+
+
+def sorted_and_put_back(invert, finish=lambda tokens, places: tokens[places]):
+    def loss(h):
+        flat = h.flatten(0, 1)
+        order = flat[:, 0].detach().sort().indices
+        return (finish(flat[order].sin(), invert(order)) * flat).square().mean()
+
+    return ending_in(loss)
+
+
+@pytest.mark.parametrize("name", INVERSES)
+def test_sorted_tokens_may_be_put_back_by_the_inverse_order(name):
+    pipe = check(sorted_and_put_back(INVERSES[name]), rows(6, 5), gpus=2)
+    assert not pipe.report_data()["coupled"]
+
+
+@pytest.mark.parametrize("name", NOT_INVERSES)
+def test_sorted_tokens_that_are_put_back_by_anything_else_mix(name):
+    assert_mixing_step_matches(*compile_with_reference(sorted_and_put_back(NOT_INVERSES[name]), 2), rows(6, 5))
+
+
+@pytest.mark.parametrize("name", ["index_put", "argsort"])
+def test_the_inverse_order_is_no_number(name):
+    model = sorted_and_put_back(INVERSES[name], lambda tokens, places: tokens[places] * places[:, None])
+    assert_mixing_step_matches(*compile_with_reference(model, 2), rows(6, 5))
+
+
 class Untraceable(nn.Module):
     def forward(self, x):
         return x.sin() * torch.from_numpy(x.detach().numpy())
