@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from pipecompile.capture.bytecode import handles_exceptions
 from pipecompile.capture.caught import CaughtErrors
 from pipecompile.ir.graph import Origin
+from pipecompile.utils.frames import running_offset
 from pipecompile.utils.libraries import is_installed
 
 _NOT_THE_MODELS = frozenset({"pipecompile", "torch", "sympy", "mpmath", "numpy", *sys.stdlib_module_names})
@@ -178,7 +179,7 @@ def _cache_around(function: Function) -> Any:
 
 def _is_seeding_numpy(frame: FrameType) -> bool:
     """`RandomState(seed)` takes random bits too, and then overwrites them."""
-    arguments = frame.f_code.co_code[frame.f_lasti + 1]
+    arguments = frame.f_code.co_code[running_offset(frame) + 1]
     return "RandomState" in frame.f_code.co_names and arguments > 0
 
 

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from pipecompile.compat.dispatcher import BACKWARD_FUNCTION, DISPATCHER_MODULES
 from pipecompile.ir.graph import Origin
+from pipecompile.utils.frames import running_offset
 
 _TRACING_FUNCTION = "_record_call"
 """The method of `Tracer` that calls the model."""
@@ -77,7 +78,7 @@ def model_origin() -> Origin:
 def model_site() -> tuple[CodeType, int] | None:
     """The running instruction of the innermost code that is neither PyTorch's nor ours."""
     frame = model_frame()
-    return None if frame is None else (frame.f_code, frame.f_lasti)
+    return None if frame is None else (frame.f_code, running_offset(frame))
 
 
 def model_frame() -> FrameType | None:

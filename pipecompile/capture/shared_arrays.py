@@ -27,6 +27,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.retry_state import UntraceableError
 from pipecompile.capture.values import Values
 from pipecompile.compat import dispatcher, tracing
+from pipecompile.utils.frames import running_offset
 
 TAKE_ARRAYS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _COPY_IT = "Make the tensor with torch.tensor(), which copies, and keep state in a buffer"
@@ -143,5 +144,5 @@ def _is_used_again(array: np.ndarray) -> bool:
     """Whether the model's running function has this memory in a variable that it uses later."""
     if (frame := model_frame()) is None:
         return False
-    later = map(frame.f_locals.get, locals_used_after(frame.f_code, frame.f_lasti))
+    later = map(frame.f_locals.get, locals_used_after(frame.f_code, running_offset(frame)))
     return any(isinstance(other, np.ndarray) and np.may_share_memory(array, other) for other in later)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipecompile.utils.frames import running_offset
+
 without_overrides = torch._C.DisableTorchFunctionSubclass
 """In this context no subclass's `__torch_function__` is called."""
 
@@ -94,7 +96,7 @@ vars(allow_in_compiled_graphs)["_dynamo_marked_constant"] = True
 
 def takes_attribute_next(frame: FrameType) -> bool:
     """Whether the value that this frame is waiting for is followed by a dot, as `p.data` is in `p.data.copy_(x)`."""
-    return frame.f_lasti in _before_attributes(frame.f_code)
+    return running_offset(frame) in _before_attributes(frame.f_code)
 
 
 @lru_cache(maxsize=256)

@@ -28,6 +28,7 @@ from pipecompile.capture.values import Values
 from pipecompile.ir.graph import (
     Phase,
 )
+from pipecompile.utils.frames import running_offset
 
 _FROM_NUMPY = GlobalName(vars(torch), "from_numpy")
 
@@ -63,7 +64,7 @@ class PythonDraws:
             self._writer.draw_another_way(self._sites.pop(), None)
 
     def _call_on_host(self, function: Callable[..., Any], caller: FrameType, args: Any, kwargs: Any) -> Any:
-        recorder, site = self._recorder, (caller.f_code, caller.f_lasti)
+        recorder, site = self._recorder, (caller.f_code, running_offset(caller))
         if recorder.phase is not Phase.F and site in self._sites:  # a checkpoint draws it again
             self._writer.draw_another_way(site, None)
         if steers_generator(function):  # the driver would not, so no draw can be left to it

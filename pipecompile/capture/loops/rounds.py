@@ -25,6 +25,7 @@ from pipecompile.capture.recorder import Recorder
 from pipecompile.compat import tracing
 from pipecompile.ir.chunks import Line, LoopError, LoopMode
 from pipecompile.ir.graph import last_node
+from pipecompile.utils.frames import running_offset
 
 ROUNDS = 3
 
@@ -96,7 +97,7 @@ class Rounds:
                 raise loop.error("the parts show how many they are", LoopMode.COUNTED)
 
     def _checked(self, loop: Loop, syntax: LoopSyntax, item: Callable[[Loop, int], Any]) -> Iterator[Any]:
-        key = id(calling_frame()), calling_frame().f_lasti
+        key = id(calling_frame()), running_offset(calling_frame())
         run = self._runs.setdefault(key, _Run(syntax))
         run.sources.append(loop)
         for index in range(ROUNDS):
@@ -165,4 +166,4 @@ _PASSING_ON = ("split", "__iter__", "handle_torch_function", "__torch_function__
 
 
 def opcode(frame: FrameType) -> str:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return dis.opname[frame.f_code.co_code[running_offset(frame)]]
