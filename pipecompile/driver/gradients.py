@@ -119,7 +119,10 @@ class Gradients:
         return self._factor == 1 and all(shard.gradient_ranks == {shard.owner} for shard in shards)
 
     def clip(self, max_norm: float, norm_type: float) -> Tensor:
-        """By the formula of `torch.nn.utils.clip_grad_norm_`. The scaling waits for the ranks' next command."""
+        """By the formula of `torch.nn.utils.clip_grad_norm_`.
+
+        On the CPU the scaling waits for the ranks' next command. A GPU does it while the host prepares that command.
+        """
         if not self.exist:
             return torch.tensor(0.0)
         norms = self._measure(norm_type, max_norm)
@@ -130,6 +133,8 @@ class Gradients:
             for shard in self.shards():
                 if shard.gradient_peak is not None:
                     shard.gradient_peak *= factor
+            if self._commands.device.type == "cuda":
+                self._commands.flush()
         return total
 
     def zero(self, set_to_none: bool) -> None:

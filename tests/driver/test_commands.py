@@ -13,7 +13,7 @@ from pipecompile.driver.commands import CommandQueue
 from pipecompile.runtime.rank import Rank
 from tests.support.eager import left_in_model
 from tests.support.launching import run, torchrun
-from tests.support.models import WIDTH, Net, text
+from tests.support.models import WIDTH, Net, TiedLM, text
 from tests.support.resuming import QUICK
 from tests.support.strict import StrictCluster
 from tests.support.twins import Picky, Twins, assert_survives_an_optimizer_that_raises
@@ -58,6 +58,16 @@ def test_clipping_the_update_and_zeroing_take_two_round_trips(options, monkeypat
     iterate(clips=False)
     overflow_check = ["gradient_norms"] if "autocast" in options else []
     assert trips == ["agree", "run", *overflow_check, "step_optimizer"]
+
+
+@pytest.mark.cuda_trace
+def test_a_gpu_begins_to_scale_the_gradients_before_clipping_returns(monkeypatch):
+    pipe = pipecompile.compile(TiedLM(), 2, **QUICK)
+    pipe.step(**text())
+    trips = record_round_trips(pipe, monkeypatch)
+    assert pipe.clip_grad_norm_(0.01) > 0.01
+    assert pipe.clip_grad_norm_(1.0) == pytest.approx(0.01, rel=1e-4)
+    assert trips == ["gradient_norms", "catch_up", "gradient_norms"]
 
 
 def test_gradients_are_reduced_once_per_update(monkeypatch):
