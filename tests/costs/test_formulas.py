@@ -131,6 +131,8 @@ def test_is_causal_halves_a_stages_flops():
 @pytest.mark.models
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 def test_a_mixtrals_flops_are_within_five_percent_of_a_count_by_hand(dtype):
+    if dtype is torch.float32 and not HAS_GROUPED_BACKWARD:
+        pytest.skip("needs a newer transformers")
     hidden, inner, experts, chosen, heads, groups, vocabulary, batch, length = 4096, 14336, 8, 2, 32, 8, 32000, 2, 512
     with torch.device("meta"):
         sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_local_experts": experts}
