@@ -11,9 +11,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import Size, Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from pipecompile.compat.dispatcher import BACKWARD_FUNCTION, DISPATCHER_MODULES
+from pipecompile.compat.surroundings import after_every_module
 from pipecompile.ir.graph import Origin
 from pipecompile.utils.frames import running_offset
 
@@ -41,7 +42,7 @@ class ModuleStack:
     def following(self) -> Iterator[None]:
         with (
             register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, with_kwargs=True, always_call=True),
+            after_every_module(self._leave),
         ):
             yield
 

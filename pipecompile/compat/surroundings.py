@@ -24,6 +24,19 @@ def global_module_hooks() -> tuple[Callable[..., Any], ...]:
     return tuple(hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith("torch.utils."))
 
 
+@contextmanager
+def after_every_module(hook: Callable[..., Any]) -> Iterator[None]:
+    """A global forward hook that gets the keywords, and also runs after an error.
+
+    PyTorch's handle leaves an entry behind, for which every later `torch.compile(module)` would warn of global hooks.
+    """
+    with module.register_module_forward_hook(hook, with_kwargs=True, always_call=True) as handle:
+        try:
+            yield
+        finally:
+            module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
 def saved_tensors_hooks() -> tuple[Callable[..., Any], ...]:
     """The innermost pair, which alone is in force; or nothing."""
     return tuple(torch._C._autograd._top_saved_tensors_default_hooks(True) or ())

@@ -5,8 +5,10 @@ from torch.nn.modules import module
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+import pipecompile
 from pipecompile.compat import surroundings
 from tests.support.custom_gradients import Reverse
+from tests.support.models import mlp, rows
 
 
 def test_every_kind_of_global_module_hook_is_seen(monkeypatch):
@@ -15,6 +17,12 @@ def test_every_kind_of_global_module_hook_is_seen(monkeypatch):
         with getattr(module, f"register_module_{kind}_hook")(print):
             assert surroundings.global_module_hooks() == (print,)
     assert surroundings.global_module_hooks() == ()
+
+
+def test_tracing_leaves_nothing_that_torch_compile_takes_for_a_global_hook(monkeypatch):
+    monkeypatch.setattr(module, "_global_forward_hooks_with_kwargs", {})  # without what other tests have left
+    pipecompile.compile(mlp(), 1, example_inputs=rows(), hardware="a100")
+    assert not module._has_any_global_hook()
 
 
 def test_saved_tensors_hooks_are_seen():
