@@ -5,6 +5,7 @@ With one GPU the ranks share it. NCCL allows that if it takes them for two machi
 
 from contextlib import ExitStack
 
+from pipecompile.ir.costs import NCCL_PEER_BYTES
 from tests.scripts.nccl_script import CASES
 from tests.support.two_ranks import LAUNCHES, error_of, training, two_ranks
 
@@ -24,3 +25,5 @@ def run(args, results):
             results.failed("a connection", job.last_error(), job.log())
         else:
             results.figures("a connection", **found["figures"])
+            ratio = (found["figures"]["opening_mib"] + found["figures"]["later_mib"]) * 2**20 / NCCL_PEER_BYTES
+            results.check("a connection, memory against the plan", ratio <= 1, "it takes more", ratio=ratio)

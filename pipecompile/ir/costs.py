@@ -12,7 +12,7 @@ from typing import Any
 from pipecompile.ir.gpu_presets import PRESETS
 
 MAX_NUMBER = 1e30
-CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES = 768 * 2**20, 384 * 2**20
+CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES = 768 * 2**20, 448 * 2**20
 """docs/memory.md has their sources."""
 
 
