@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import sympy
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from pipecompile.capture.answers import AnswerCache, Reader
@@ -33,6 +34,17 @@ class Pattern(enum.Enum):
     """Anything else, or not known."""
 
 
+class Effect(enum.IntEnum):
+    """What an element of a mask does to its key."""
+
+    SHOWS = 0
+    REMOVES = 1
+    """It adds -inf. A query that has only such keys gets a result of 0."""
+    HIDES = 2
+    """It adds a finite number, which hides the key only from a query that is shown another."""
+    OTHER = 3
+
+
 class Mask(NamedTuple):
     """A tensor that says which keys each query sees."""
 
@@ -41,6 +53,15 @@ class Mask(NamedTuple):
     """Whether True shows a key or hides it, or the mask is added to the scores."""
     limit: float = 0.0
     """A number that is added hides a key if it is at most this."""
+
+    def effects(self, values: Tensor) -> Tensor:
+        """The Effect of each of the mask's values."""
+        if self.form != "adds":
+            return (~values if self.form == "shows" else values).to(torch.int8)
+        effects = torch.full(values.shape, Effect.OTHER, dtype=torch.int8)
+        effects.masked_fill_(values.double() <= self.limit, Effect.HIDES)
+        effects.masked_fill_(values == -torch.inf, Effect.REMOVES)
+        return effects.masked_fill_(values == 0, Effect.SHOWS)
 
 
 def hiding_limit(dtype: torch.dtype) -> float:
