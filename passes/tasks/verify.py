@@ -22,7 +22,12 @@ _OPPOSITE = {"post_send": "post_recv", "post_recv": "post_send"}
 _FOLLOWS = {Phase.R: (Phase.F,), Phase.B: (Phase.F, Phase.R), Phase.W: (Phase.B,)}
 
 
-def verify(programs: Sequence[Sequence[Instruction]], channels: Sequence[Channel], placement: Sequence[int]) -> None:
+def verify(
+    programs: Sequence[Sequence[Instruction]],
+    channels: Sequence[Channel],
+    placement: Sequence[int],
+    is_sliced: bool = False,
+) -> None:
     """Raise PlanError unless every rank has its data when it needs it and no rank can wait for ever.
 
     The model is the harshest that a backend may be: posting a transfer blocks until the peer posts the other half.
@@ -32,6 +37,8 @@ def verify(programs: Sequence[Sequence[Instruction]], channels: Sequence[Channel
     for rank, program in enumerate(programs):
         _check_data_flow(rank, program, by_name, placement)
         _check_pause(rank, program)
+        if is_sliced:
+            _check_slices(rank, program)
     _check_progress(programs, by_name, placement)
 
 
@@ -93,6 +100,20 @@ def _check_pause(rank: int, program: Sequence[Instruction]) -> None:
             continue
         if pause is not None and is_early != (index < pause):
             raise PlanError(f"rank {rank} would run {step} on the wrong side of the coupled part")
+
+
+def _check_slices(rank: int, program: Sequence[Instruction]) -> None:
+    """A slice reads the keys and values of those before it, and gets gradients from those after it."""
+    latest: dict[tuple[str, int], int] = {}
+    for step in program:
+        if isinstance(step, Compute) and step.microbatch is not None:
+            if step.function == Phase.F.value:
+                due = latest.get(step[:2], -1) + 1
+            else:
+                due = latest.get(step[:2], latest[Phase.F.value, step.stage] + 1) - 1
+            if step.microbatch != due:
+                raise PlanError(f"rank {rank} would run {step} out of turn: sliced rows need micro-batch {due} there")
+            latest[step[:2]] = step.microbatch
 
 
 def _check_progress(

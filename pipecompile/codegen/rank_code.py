@@ -34,7 +34,7 @@ class _Loop(NamedTuple):
     first_round: Sequence[Instruction]
     rounds: int
     stride: int
-    """By how many micro-batches each round is ahead of the one before."""
+    """By how many micro-batches each round is ahead of the one before. Negative in a reversed backward pass."""
 
     @property
     def length(self) -> int:
@@ -80,7 +80,7 @@ def _lines(parts: Sequence[Instruction | _Loop], depth: int = 0, base: int = 0) 
         if isinstance(part, _Loop):
             first = min(step.microbatch or 0 for step in part.first_round)
             bounds = [number(first), number(first + part.rounds * part.stride)]
-            if part.stride > 1:
+            if part.stride != 1:
                 bounds.append(str(part.stride))
             elif bounds[0] == "0":
                 del bounds[0]
@@ -96,7 +96,7 @@ def _lines(parts: Sequence[Instruction | _Loop], depth: int = 0, base: int = 0) 
 
 
 def _folded(steps: Sequence[Instruction]) -> list[Instruction | _Loop]:
-    """From the left, make a loop of the longest run that repeats with later micro-batches."""
+    """From the left, make a loop of the longest run that repeats with other micro-batches."""
     following: dict[int, int] = {}
     latest: dict[Hashable, int] = {}
     for index in reversed(range(len(steps))):
@@ -123,7 +123,7 @@ def _folded(steps: Sequence[Instruction]) -> list[Instruction | _Loop]:
 def _loop(steps: Sequence[Instruction], start: int, period: int) -> _Loop | None:
     stride = (steps[start + period].microbatch or 0) - (steps[start].microbatch or 0)
     end = start + period
-    while end < len(steps) and stride > 0:
+    while end < len(steps) and stride != 0:
         earlier, step = steps[end - period], steps[end]
         if earlier.microbatch is None or step != (*earlier[:2], earlier.microbatch + stride):
             break

@@ -1,4 +1,4 @@
-"""Reorder the plan for a trace that needs a barrier where the planned one needed none, or the reverse."""
+"""Reorder the plan for a trace that differs from the planned one in needing a barrier, or a reversed backward pass."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def strategy_for(
     A plan that was given runs as it is wherever it can, even with a barrier that the graph does not need.
     """
     has_barrier = joint.barrier is not None
-    if not joint.trains or has_barrier == strategy.has_barrier:
+    if not joint.trains or not (has_barrier or strategy.has_barrier):
         return strategy
     plan = adapted(strategy.plan, strategy.plan.microbatches, training=True)
-    if has_barrier and plan.has_barrier:
+    if has_barrier and plan.has_order_for(has_barrier, joint.is_sliced):
         return strategy
 
     sizes = microbatch_sizes(joint.sizes, plan.microbatches)
@@ -45,17 +45,22 @@ def strategy_for(
     def measure(reordered: Plan) -> list[float]:
         return peak_memory(sharded, replace(reordered, binding=binding), model, options, device)
 
-    plan = refitted(plan, has_barrier, options.constraints, measure if strategy.is_memory_counted else None)
+    counted = measure if strategy.is_memory_counted else None
+    plan = refitted(plan, has_barrier, options.constraints, counted, reverses_backward=joint.is_sliced)
     if excess := over_limit(plan.peak_memory, plan.hardware):
         if not has_barrier:
             return strategy
-        way_out = (
-            'compile with such a batch as example_inputs and without plan=, or pass coupled_losses="per_microbatch"'
-            if joint.coupled
-            else "read outputs after backward(), or pass fewer rows in each call"
-        )
         warn(
             f"{joint.barrier}, so a step holds the activations of all micro-batches at once. The plan was made "
-            f"without that, and now {excess}. It runs as it is; for one that fits, {way_out}."
+            f"without that, and now {excess}. It runs as it is; for one that fits, {_way_out(joint)}."
         )
     return replace(strategy, plan=plan, has_barrier=has_barrier)
+
+
+def _way_out(joint: Joint) -> str:
+    plan_anew = "compile with such a batch as example_inputs and without plan="
+    if joint.is_sliced:
+        return f"{plan_anew}, or use fewer or shorter rows in each step"
+    if joint.coupled:
+        return f'{plan_anew}, or pass coupled_losses="per_microbatch"'
+    return "read outputs after backward(), or pass fewer rows in each call"

@@ -203,9 +203,9 @@ class Compiler:
     def _lower(self, staged: Staged, count: int, replicas: Replicas) -> Executable:
         """Step 6: put the transfers between the plan's tasks."""
         joint = staged.trace.joint
-        plan = adapted(staged.strategy.plan, count, staged.training, barrier=joint.barrier is not None)
+        plan = adapted(staged.strategy.plan, count, staged.training, joint.barrier is not None, joint.is_sliced)
         instructions = lower(plan, staged.stages, staged.channels, joint.awaits_gradients)
-        verify(instructions, staged.channels, plan.placement)
+        verify(instructions, staged.channels, plan.placement, joint.is_sliced)
         return Executable(staged, plan, rank_programs(staged, plan, instructions), replicas)
 
     def _compile_with_narrow_gradients(self, batch: Batch, training: bool, read: Reader) -> Executable:

@@ -253,7 +253,7 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
     if all(each.memory == math.inf for each in strategy.plan.hardware):
         return None
     plan, binding = adapted(strategy.plan, strategy.plan.microbatches, training=True), strategy.binding
-    if joint.barrier and not plan.has_barrier:  # `barriers.py` reorders it, and counts its memory then
+    if not plan.has_order_for(bool(joint.barrier), joint.is_sliced):  # `barriers.py` reorders it, and counts it then
         return None
     if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
         limits = tuple(each.memory for each in plan.hardware)

@@ -158,6 +158,8 @@ class Joint:
     """What the driver computes after a step, from the outputs with negative indices."""
     gradient_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     """For the parameters whose gradients add up in another dtype than their own."""
+    is_sliced: bool = False
+    """Whether micro-batches read earlier ones' keys and values, so that their backward tasks must run in reverse."""
 
     @property
     def trains(self) -> bool:
@@ -166,6 +168,8 @@ class Joint:
     @property
     def barrier(self) -> str | None:
         """Why every micro-batch's forward pass has to end before any backward pass begins, if it has to."""
+        if self.is_sliced:
+            return "long rows are sliced along the sequence"
         if self.coupled is not None:
             return self.coupled.reason
         return "the script reads the model's output before backward()" if self.awaits_gradients else None

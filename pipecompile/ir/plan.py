@@ -123,6 +123,16 @@ class Plan:
         return all(event.kind not in ("B", "W", "BW") for event in self.timeline[:last_forward])
 
     @property
+    def reverses_backward(self) -> bool:
+        """Whether the backward tasks take the last micro-batch first, as sliced rows need. That implies a barrier."""
+        backward = (event.microbatch for event in self.timeline if event.kind in ("B", "BW"))
+        return next(backward, self.microbatches - 1) == self.microbatches - 1
+
+    def has_order_for(self, barrier: bool, reverses_backward: bool) -> bool:
+        """Whether it serves a step that needs these. A plan that has either also serves a step that does not."""
+        return (not barrier or self.has_barrier) and (not reverses_backward or self.reverses_backward)
+
+    @property
     def offloaded_stages(self) -> frozenset[int]:
         return frozenset(step.task.stage for step in self.host_steps)
 

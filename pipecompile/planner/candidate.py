@@ -118,6 +118,11 @@ class Candidate:
     fit_policy: FitPolicy | None = None
 
 
+def in_turns(orders: Iterable[Iterable[Task]], problem: Problem) -> list[list[Task]]:
+    """The orders with the simulator's numbers in place of the micro-batches'."""
+    return [[task._replace(microbatch=problem.turn(task.kind, task.microbatch)) for task in order] for order in orders]
+
+
 def keys_of(orders: Iterable[Iterable[Task]], kinds: int, stages: int, microbatches: int) -> Floats:
     """Each task's place in its rank's order, or NaN if no order has it. Micro-batches beyond the count are dropped."""
     keys = np.full((kinds, stages, microbatches), math.nan)

@@ -188,8 +188,9 @@ class Simulation:
             return self.replayed.plan()
         problem, partition, recomputed = self.problem, self.candidate.partition, self.decisions.recomputed
         host_steps = []
-        for rank, position, action, stage, microbatch in self.decisions.host_steps.tolist():
-            host_steps.append(HostStep(rank, position, Task(HOST_ACTIONS[action], stage, microbatch)))
+        for rank, position, action, stage, turn in self.decisions.host_steps.tolist():
+            kind = HOST_ACTIONS[action]
+            host_steps.append(HostStep(rank, position, Task(kind, stage, problem.turn(kind, turn))))
         peaks = (self.fixed + self.activations).tolist()
         return Plan(
             schedule=self.name,
@@ -213,8 +214,9 @@ class Simulation:
         times, stages = self.times, self.stages
         starts = np.concatenate([times.starts, [times.recompute_starts]])
         ends = np.concatenate([times.ends, [times.recompute_starts + stages.recompute[:, None]]])
-        kind, stage, microbatch = tasks = np.unravel_index(self.by_end, starts.shape)
+        kind, stage, turn = tasks = np.unravel_index(self.by_end, starts.shape)
         names = np.array([*KIND_NAMES[self.candidate.order.kinds], "R"])[kind]
+        microbatch = np.where(kind == F, turn, self.problem.turn("B", turn))
         columns = (stages.rank[stage], names, stage, microbatch, starts[tasks], ends[tasks])
         return list(map(Event, *(column.tolist() for column in columns)))
 
@@ -222,8 +224,9 @@ class Simulation:
         """Add the copies to and from the host, and keep the events sorted by end time."""
         copies: dict[tuple[int, int], list[Event]] = defaultdict(list)
         for step, start in zip(self.decisions.host_steps.tolist(), self.times.copy_starts.tolist(), strict=True):
-            rank, _, action, stage, microbatch = step
+            rank, _, action, stage, turn = step
             if action != RELEASE:
+                microbatch = self.problem.turn(HOST_ACTIONS[action], turn)
                 end = start + float(self.stages.copy[stage])
                 copies[stage, microbatch].append(Event(rank, HOST_ACTIONS[action], stage, microbatch, start, end))
         if not copies:

@@ -120,28 +120,28 @@ class MemoryFitter:
             own = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
             in_order = positions[:, own].argsort(axis=None)
             tasks = RankTasks(*(table[:, own].ravel()[in_order] for table in (starts, times.ends, excess)))
-            buffers, stage, microbatch = self._buffers(simulation, own)
+            buffers, stage, turn = self._buffers(simulation, own)
 
             position, keys = simulation.engine.schedule_copies(tasks, buffers, bookings)
             buffer, action = steps = np.nonzero(position >= 0)
-            columns = (np.full(len(buffer), rank), position[steps], action, stage[buffer], microbatch[buffer])
+            columns = (np.full(len(buffer), rank), position[steps], action, stage[buffer], turn[buffer])
             rows.append(np.column_stack(columns)[np.lexsort((keys[steps], position[steps]))])
         return np.concatenate(rows)
 
     def _buffers(self, simulation: Simulation, own: Ints) -> tuple[Buffers, Ints, Ints]:
-        """What a rank with the stages `own` could offload, and each buffer's stage and micro-batch."""
+        """What a rank with the stages `own` could offload, and each buffer's stage and `Problem.turn`."""
         stages, positions = simulation.stages, simulation.positions
         chunk, microbatch = np.unravel_index(positions[F, own].argsort(axis=None), positions[F, own].shape)
         movable = stages.stored[own[chunk]] > 0
         if self.offloadable_stages is not None:
             movable &= np.isin(own[chunk], list(self.offloadable_stages))
         chunk, microbatch = chunk[movable], microbatch[movable]
-        stage = own[chunk]
+        stage, turn = own[chunk], self.problem.turn("B", microbatch)
         buffers = Buffers(
             made=positions[F, stage, microbatch],
-            needed=positions[B, stage, microbatch],
+            needed=positions[B, stage, turn],
             size=stages.stored[stage],
             copy=stages.copy[stage],
             always=(chunk < math.ceil(self.always_offloaded * len(own))).astype(np.int64),
         )
-        return buffers, stage, microbatch
+        return buffers, stage, turn

@@ -252,7 +252,8 @@ def _does_not_fit(nearest: Simulation, constraints: Constraints, margin: float) 
     plan = "plan" if constraints.schedule == "auto" else f"{constraints.schedule} plan"
     outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
     rest = "activations, or the update's temporaries," if margin else "activations"
-    cause = "A coupled loss holds the activations of all micro-batches at once. " if problem.barrier else ""
+    holder = "Slicing long rows along the sequence" if problem.reverses_backward else "A coupled loss"
+    cause = f"{holder} holds the activations of all micro-batches at once. " if problem.barrier else ""
     ways_out = ", or ".join(_ways_out(problem, constraints))
     return DoesNotFitError(
         f"no {plan} fits {format_bytes(problem.hardware[rank].memory)} per rank; the least found is "
@@ -266,9 +267,11 @@ def _ways_out(problem: Problem, constraints: Constraints) -> list[str]:
     ways = ["Raise gpus or memory_limit"]
     if constraints.schedule != "auto":
         ways.append("use schedule='auto'")
-    else:
+    elif not problem.reverses_backward:
         ways.append("use a smaller batch" if problem.barrier else "use smaller micro-batches")
     ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
-    if problem.barrier:
+    if problem.reverses_backward:
+        ways.append("use fewer or shorter rows in each step")
+    elif problem.barrier:
         ways.append('pass coupled_losses="per_microbatch" to compute that loss within each micro-batch')
     return ways

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ SAVED, KEPT, PARAMETERS = 3, 4, 5
 """The rows of `Problem.totals` after F, B and W."""
 REMEMBERED_PARTITIONS = 64
 """The search simulates one partition under many orders, so the latest ones' arrays are kept."""
+
+_Index = TypeVar("_Index", int, Ints)
 
 
 class Partition(NamedTuple):
@@ -61,10 +63,23 @@ class Problem:
     """As in `Plan`."""
     barrier: bool = False
     """Whether every F must end before any B starts, because the loss needs all micro-batches at once."""
+    reverses_backward: bool = False
+    """Whether the backward tasks take the last micro-batch first, because rows are sliced. It needs the barrier."""
+
+    def __post_init__(self) -> None:
+        assert self.barrier or not self.reverses_backward
 
     @property
     def ranks(self) -> int:
         return len(self.hardware)
+
+    def turn(self, kind: str, microbatch: _Index) -> _Index:
+        """The simulator's index for a task or host step of this micro-batch; and, from that index, the micro-batch.
+
+        All but F go by their micro-batch's place in the backward pass. Behind a barrier no B depends on its own F
+        more than on any other, so the simulator need not know that the pass is reversed.
+        """
+        return self.microbatches - 1 - microbatch if self.reverses_backward and kind != "F" else microbatch
 
     @cached_property
     def totals(self) -> Floats:

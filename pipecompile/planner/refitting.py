@@ -1,4 +1,4 @@
-"""Give a plan a barrier, or take it away. The stages stay on their ranks, so no weight has to move.
+"""Give a plan a barrier or a reversed backward pass, or take them away. No stage, and so no weight, has to move.
 
 A barrier changes what a rank holds from a few micro-batches to all of them. So unlike `replay.adapted`, this chooses
 anew what is recomputed and offloaded, and the stages' code has to be generated from its result.
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pipecompile.ir.plan import RECOMPUTE_ALL, Plan
-from pipecompile.planner.candidate import Candidate, FixedOrder, PriorityRule, keys_of, priority_rules
+from pipecompile.planner.candidate import Candidate, FixedOrder, PriorityRule, in_turns, keys_of, priority_rules
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import engine_for
 from pipecompile.planner.evaluation import Simulation
@@ -22,9 +22,13 @@ from pipecompile.planner.replay import named_order
 from pipecompile.planner.search import best_of, nearest_of
 
 
-def refitted(plan: Plan, barrier: bool, constraints: Constraints, measure: Measure | None = None) -> Plan:
+def refitted(
+    plan: Plan, barrier: bool, constraints: Constraints, measure: Measure | None = None, reverses_backward: bool = False
+) -> Plan:
     """The fastest order found that fits in memory, or else the one that comes nearest. Check its `peak_memory`."""
-    problem = Problem(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction, barrier)
+    problem = Problem(
+        plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction, barrier, reverses_backward
+    )
     if barrier and set(plan.recomputed) == {RECOMPUTE_ALL}:  # perhaps by the user's wish, and it now holds more
         constraints = replace(constraints, recompute=True)
     results = []
@@ -58,7 +62,10 @@ def _candidates(plan: Plan, problem: Problem, constraints: Constraints) -> Itera
     """Each order as it is, and with each way of fitting it. The first waits for no memory, so is never stuck."""
     partition = Partition.of(plan.stages, plan.placement)
     kinds = FUSED if any(event.kind == "BW" for event in plan.timeline) else SPLIT
-    own = FixedOrder(plan.schedule, keys_of(plan.orders(), kinds, len(plan.stages), plan.microbatches))
+    as_planned = replace(problem, barrier=True, reverses_backward=plan.reverses_backward)
+    own = FixedOrder(
+        plan.schedule, keys_of(in_turns(plan.orders(), as_planned), kinds, len(plan.stages), plan.microbatches)
+    )
     named = named_order(plan, plan.microbatches)
     orders: list[FixedOrder | PriorityRule] = [named or own]
     if named is None or constraints.schedule == "auto":

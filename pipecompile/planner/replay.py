@@ -20,6 +20,7 @@ from pipecompile.planner.candidate import (
     FitPolicy,
     FixedOrder,
     PriorityRule,
+    in_turns,
     keys_of,
 )
 from pipecompile.planner.engine import engine_for
@@ -41,12 +42,14 @@ def replay(
 def replayed(
     problem: Problem, partition: Partition, orders: Sequence[Sequence[Task]], name: str, recomputed: Sequence[int]
 ) -> Simulation:
-    """The simulation behind `replay`."""
-    kinds = _check_orders(orders, partition.placement, problem.microbatches)
+    """The simulation behind `replay`. The orders themselves say whether the backward pass is reversed."""
+    if _reverses_backward(orders, problem.microbatches):
+        problem = replace(problem, barrier=True, reverses_backward=True)
+    kinds = _check_orders(orders, partition.placement, problem)
     if len(kinds) == FORWARD_ONLY and any(recomputed):
         raise PlanError("it recomputes layers, but has no backward tasks")
-    keys = keys_of(orders, len(kinds), len(partition.placement), problem.microbatches)
-    rows = [row for rank, order in enumerate(orders) for row in _host_steps(rank, order)]
+    keys = keys_of(in_turns(orders, problem), len(kinds), len(partition.placement), problem.microbatches)
+    rows = [row for rank, order in enumerate(orders) for row in _host_steps(rank, order, problem)]
     decisions = Decisions(
         recomputed=np.array(recomputed) if any(recomputed) else None,
         host_steps=np.array(rows, np.int64).reshape(-1, 5),
@@ -57,19 +60,22 @@ def replayed(
     return simulation
 
 
-def adapted(plan: Plan, microbatches: int, training: bool, barrier: bool = False) -> Plan:
+def adapted(
+    plan: Plan, microbatches: int, training: bool, barrier: bool = False, reverses_backward: bool = False
+) -> Plan:
     """A plan that runs the same stage code: for another count of micro-batches, for forward only, or with a barrier.
 
-    A plan that has a barrier also serves a step that needs none.
+    A plan that has a barrier, or reverses its backward pass, also serves a step that needs neither.
     """
     has_backward = plan.timeline[-1].kind != "F"
-    is_order_valid = training == has_backward and (not barrier or plan.has_barrier)
+    is_order_valid = training == has_backward and plan.has_order_for(barrier, reverses_backward)
     if is_order_valid and microbatches == plan.microbatches:
         return plan
-    problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties, plan.correction if training else (), barrier)
+    correction = plan.correction if training else ()
+    problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties, correction, barrier, reverses_backward)
     partition = Partition.of(plan.stages, plan.placement)
     if is_order_valid and training and microbatches < plan.microbatches:
-        fewer = [[task for task in order if task.microbatch < microbatches] for order in plan.orders()]
+        fewer = _with_fewer(plan, microbatches)
         return replace(replay(problem, partition, fewer, plan.schedule, plan.recomputed), binding=plan.binding)
 
     orders = _orders_to_try(plan, problem, training)
@@ -82,7 +88,8 @@ def adapted(plan: Plan, microbatches: int, training: bool, barrier: bool = False
     tried = [fitter.fit(fitter.simulate(Candidate(partition, order, budget, policy), engine)) for order in orders]
     best = best_of(tried) or tried[-1]
     if best.stuck:  # the costs are for another size of micro-batch, so the limit cannot be held against this one
-        return adapted(replace(plan, hardware=unlimited(plan.hardware)), microbatches, training, barrier)
+        without_limit = replace(plan, hardware=unlimited(plan.hardware))
+        return adapted(without_limit, microbatches, training, barrier, reverses_backward)
     return replace(best.plan(), binding=plan.binding)
 
 
@@ -96,6 +103,13 @@ def named_order(plan: Plan, microbatches: int) -> FixedOrder | None:
     if schedule is None or not _is_placed_as(plan, schedule):
         return None
     return FixedOrder(plan.schedule, schedule.keys(plan.ranks, len(plan.stages) // plan.ranks, microbatches))
+
+
+def _with_fewer(plan: Plan, microbatches: int) -> list[list[Task]]:
+    """The orders of the micro-batches whose backward tasks come first. In a reversed pass those offload least."""
+    first = plan.microbatches - microbatches if plan.reverses_backward else 0
+    renumbered = ((task._replace(microbatch=task.microbatch - first) for task in order) for order in plan.orders())
+    return [[task for task in order if 0 <= task.microbatch < microbatches] for order in renumbered]
 
 
 def _orders_to_try(plan: Plan, problem: Problem, training: bool) -> Sequence[PriorityRule | FixedOrder]:
@@ -129,7 +143,7 @@ def _is_placed_as(plan: Plan, schedule: Schedule) -> bool:
 
 def _deadlock(simulation: Simulation, orders: Sequence[Sequence[Task]], kinds: Sequence[str]) -> PlanError:
     started = zip(*np.unravel_index(simulation.times.started, simulation.times.ends.shape), strict=True)
-    done = {Task(kinds[kind], stage, microbatch) for kind, stage, microbatch in started}
+    done = {Task(kinds[kind], stage, simulation.problem.turn(kinds[kind], turn)) for kind, stage, turn in started}
     places = []
     for rank, order in enumerate(orders):
         if waiting := next((task for task in order if task.kind in kinds and task not in done), None):
@@ -137,7 +151,7 @@ def _deadlock(simulation: Simulation, orders: Sequence[Sequence[Task]], kinds: S
     return PlanError(f"the order would deadlock, with {', '.join(places[:4])}: each waits for a task that comes later")
 
 
-def _host_steps(rank: int, order: Sequence[Task]) -> Iterator[tuple[int, ...]]:
+def _host_steps(rank: int, order: Sequence[Task], problem: Problem) -> Iterator[tuple[int, ...]]:
     """The host steps as rows for the simulator. Between an F and its B come all three actions, in order, or none."""
     taken: dict[tuple[int, int], int] = {}  # by stage and micro-batch, how many actions have come since the F
     position = 0
@@ -146,7 +160,7 @@ def _host_steps(rank: int, order: Sequence[Task]) -> Iterator[tuple[int, ...]]:
         if task.kind in HOST_ACTIONS:
             if taken.get(buffer) != HOST_ACTIONS.index(task.kind):
                 raise PlanError(f"rank {rank} has {task} out of turn; the order is F, {', '.join(HOST_ACTIONS)}, B")
-            yield rank, position, taken[buffer], *buffer
+            yield rank, position, taken[buffer], task.stage, problem.turn(task.kind, task.microbatch)
             taken[buffer] += 1
             continue
         position += 1
@@ -160,8 +174,15 @@ def _host_steps(rank: int, order: Sequence[Task]) -> Iterator[tuple[int, ...]]:
         raise PlanError(f"rank {rank} has {Task('offload', *unused[0])}, but no backward task for it")
 
 
-def _check_orders(orders: Sequence[Sequence[Task]], placement: Sequence[int], microbatches: int) -> tuple[str, ...]:
-    """Raise unless every task comes once, on its rank and in the order of micro-batches. Returns their kinds."""
+def _reverses_backward(orders: Sequence[Sequence[Task]], microbatches: int) -> bool:
+    """Whether the first backward task is the last micro-batch's. `_check_orders` holds the others to that."""
+    backward = (task.microbatch for order in orders for task in order if task.kind in ("B", "BW"))
+    return microbatches > 1 and next(backward, 0) == microbatches - 1
+
+
+def _check_orders(orders: Sequence[Sequence[Task]], placement: Sequence[int], problem: Problem) -> tuple[str, ...]:
+    """Raise unless every task comes once, on its rank and in its turn. Returns their kinds."""
+    microbatches = problem.microbatches
     used = {task.kind for order in orders for task in order}.difference(HOST_ACTIONS)
     kinds = next((names for names in KIND_NAMES.values() if used <= set(names)), None)
     if kinds is None:
@@ -170,6 +191,7 @@ def _check_orders(orders: Sequence[Sequence[Task]], placement: Sequence[int], mi
         raise PlanError(f"it would have over {MAX_TASKS:,} tasks")
     counts: Counter[tuple[str, int]] = Counter()
     for rank, order in enumerate(orders):
+        backward = None
         for task in order:
             if task.stage >= len(placement) or task.microbatch >= microbatches:
                 raise PlanError(f"there is no {task} with {len(placement)} stages and {microbatches} micro-batches")
@@ -179,12 +201,18 @@ def _check_orders(orders: Sequence[Sequence[Task]], placement: Sequence[int], mi
                 )
             if task.kind in HOST_ACTIONS:
                 continue
-            due = task._replace(microbatch=counts[task.kind, task.stage])
-            if task != due:
-                raise PlanError(f"rank {rank} has {task} {'twice' if task < due else f'where {due} is due'}")
+            if task.kind != "F":
+                backward = task
+            elif backward and problem.reverses_backward:
+                raise PlanError(f"rank {rank} has {backward} before {task}, but a reversed backward pass needs every F")
+            turn, count = problem.turn(task.kind, task.microbatch), counts[task.kind, task.stage]
+            if turn != count:
+                due = task._replace(microbatch=problem.turn(task.kind, count))
+                raise PlanError(f"rank {rank} has {task} {'twice' if turn < count else f'where {due} is due'}")
             counts[task.kind, task.stage] += 1
     for stage, rank in enumerate(placement):
         for kind in kinds:
             if counts[kind, stage] < microbatches:
-                raise PlanError(f"the order of rank {rank} lacks {Task(kind, stage, counts[kind, stage])}")
+                missing = Task(kind, stage, problem.turn(kind, counts[kind, stage]))
+                raise PlanError(f"the order of rank {rank} lacks {missing}")
     return kinds

@@ -2,8 +2,9 @@
 
 With no freedom it replays a fixed order, and with some it is the list scheduler that the search steers.
 
-Arrays of tasks are indexed [kind, stage, micro-batch], and micro-batches pass through each stage in order. `run_loop`
-and what it calls use only numbers and arrays, and make no new array, so that `engine` can compile them.
+Arrays of tasks are indexed [kind, stage, micro-batch], and micro-batches pass through each stage in order. For a
+reversed backward pass, `Problem.turn` renumbers them. `run_loop` and what it calls use only numbers and arrays, and
+make no new array, so that `engine` can compile them.
 """
 
 from __future__ import annotations

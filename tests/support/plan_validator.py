@@ -7,7 +7,7 @@ from itertools import pairwise
 COPIES = ("offload", "reload")
 
 
-def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None, barrier=False, **_):
+def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None, barrier=False, reverses=False, **_):
     """Takes a plan and the arguments that `plan_layers` made it from. Raises AssertionError if a rule is broken."""
     assert [index for stage in plan.stages for index in stage] == list(range(len(layers))) and all(plan.stages)
     assert len(plan.placement) == len(plan.stages) and set(plan.placement) == set(range(gpus))
@@ -17,6 +17,7 @@ def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None,
     rules.check_durations()
     rules.check_turns()
     rules.check_barrier(barrier)
+    rules.check_direction(reverses)
     peaks = rules.peaks(rules.check_dependencies())
     limits = memory_limit if isinstance(memory_limit, (list, tuple)) else [memory_limit] * gpus
     for rank, peak in enumerate(peaks):
@@ -93,6 +94,16 @@ class Rules:
         has_barrier = self.place[id(forward[-1])] < self.place[id(backward[0])]
         assert self.plan.has_barrier == has_barrier and (has_barrier or not is_needed)
         assert not is_needed or forward[-1].end <= min(event.start for event in backward) + self.slack
+
+    def check_direction(self, must_reverse):
+        """Every stage takes the micro-batches in rising order; but for R, B and W if the plan says that it reverses."""
+        taken, rising = defaultdict(list), list(range(self.plan.microbatches))
+        for event in self.plan.timeline:
+            if event.kind not in COPIES:
+                taken[event.kind, event.stage].append(event.microbatch)
+        for (kind, _), microbatches in taken.items():
+            assert microbatches == (rising[::-1] if kind != "F" and self.plan.reverses_backward else rising)
+        assert self.plan.reverses_backward or not must_reverse
 
     def _check_apart(self, events):
         assert all(first.end <= second.start + self.slack for first, second in pairwise(events))

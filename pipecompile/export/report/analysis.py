@@ -48,7 +48,8 @@ def memory_over_time(plan: Plan, simulation: Simulation) -> list[list[tuple[floa
     curves: list[list[tuple[float, float]]] = [[] for _ in range(plan.ranks)]
     for event in plan.timeline:
         if event.kind not in ("R", *COPIES):
-            level = levels["FBW".index(event.kind[0]), event.stage, event.microbatch]
+            turn = simulation.problem.turn(event.kind, event.microbatch)
+            level = levels["FBW".index(event.kind[0]), event.stage, turn]
             curves[event.rank].append((event.end, float(simulation.fixed[event.rank] + level)))
     return curves
 
