@@ -4,6 +4,7 @@ canonicalize/   bring the captured graph into a few forms          |
 loops/          roll loops over chunks of the rows into one pass   |
 microbatch/     turn the whole batch's graph into a micro-batch's  | GRAPH_PASSES, the same for any plan
 optimize/       make it faster or smaller                          |
+tokens/         for a padded, packed or long batch, make a second graph whose rows are its tokens
 shard/          cut layers that are too large into shards, if the plan says so
 stages/         cut the graph into stages (`stage_graphs`), then run STAGE_PASSES on each
 tasks/          turn the plan's tasks into each rank's instructions, and prove that those cannot deadlock
@@ -15,17 +16,21 @@ A pass takes the IR and returns it, and may edit its graphs in place. The IR is 
 change the kind of IR, and so have signatures of their own: `partition` below, and `tasks/`, which the compiler calls.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from pipecompile.ir.graph import Joint
+from torch.fx import Node
+
+from pipecompile.ir.graph import Joint, body
+from pipecompile.ir.interpreter import copied
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel
 from pipecompile.ir.shards import ShardBounds
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.ir.tokens import LENGTH
 from pipecompile.ir.verifier import verify_ir
 from pipecompile.passes.canonicalize.count_labels import count_labels
 from pipecompile.passes.canonicalize.separate_gradients import separate_gradients
@@ -49,6 +54,9 @@ from pipecompile.passes.stages.partition import partition
 from pipecompile.passes.stages.recompute import recompute
 from pipecompile.passes.stages.seed_random import seed_random
 from pipecompile.passes.stages.split_backward import split_backward
+from pipecompile.passes.tokens.flatten import flatten_tokens
+from pipecompile.passes.tokens.slices import slice_attention
+from pipecompile.passes.tokens.token_axis import TokenAxis
 
 IR = TypeVar("IR", Joint, StageGraphs)
 Pass = Callable[[IR], IR]
@@ -56,13 +64,16 @@ Pass = Callable[[IR], IR]
 Observer = Callable[[str, Joint | StageGraphs], object]
 """Is shown each pass's name and result, before the next pass edits it."""
 
-GRAPH_PASSES: tuple[Pass[Joint], ...] = (
-    # canonicalize/ is first, since the others match its forms.
+CANONICAL_PASSES: tuple[Pass[Joint], ...] = (
     simplify,
     roll_loops,
     count_labels,
     separate_gradients,
     split_convolutions,
+)
+"""They come first, since the others match their forms."""
+
+MICROBATCH_PASSES: tuple[Pass[Joint], ...] = (
     # microbatch/
     pool_statistics,
     split_batch,
@@ -75,6 +86,8 @@ GRAPH_PASSES: tuple[Pass[Joint], ...] = (
     fuse_accumulation,
     hoist_casts,
 )
+
+GRAPH_PASSES = CANONICAL_PASSES + MICROBATCH_PASSES
 
 STAGE_PASSES: tuple[Pass[StageGraphs], ...] = (
     recompute,
@@ -93,7 +106,23 @@ def run_passes(passes: Iterable[Pass[IR]], ir: IR, observe: Observer | None = No
 
 
 def rewrite_graph(joint: Joint, observe: Observer | None = None) -> Joint:
-    return run_passes(GRAPH_PASSES, joint, observe)
+    joint = run_passes(CANONICAL_PASSES, joint, observe)
+    canonical = replace(joint, graph=copied(body(joint.graph))) if LENGTH in joint.sizes else None
+    return replace(run_passes(MICROBATCH_PASSES, joint, observe), canonical=canonical)
+
+
+def token_graph(
+    canonical: Joint,
+    axis: TokenAxis,
+    masks: Mapping[Node, int],
+    sizes: Sizes,
+    is_sliced: bool,
+    observe: Observer | None = None,
+) -> Joint:
+    """A new graph, whose micro-batches are runs of tokens."""
+    flatten = partial(flatten_tokens, axis=axis, masks=masks, sizes=sizes)
+    passes = (flatten, *MICROBATCH_PASSES, *([slice_attention] if is_sliced else []))
+    return run_passes(passes, replace(canonical, coupled_losses="exact"), observe)
 
 
 def with_shards(joint: Joint, splits: ShardBounds, observe: Observer | None = None) -> Joint:

@@ -68,6 +68,7 @@ def compile(
     weights: str | os.PathLike[str] | None = None,
     batch_axes: Mapping[str, int | None] | None = None,
     coupled_losses: str = "exact",
+    schedule_tokens: bool = True,
     device: str | None = None,
     backend: str = "eager",
     timeout: float = 600,
@@ -85,7 +86,7 @@ def compile(
             balanced for it. Without it they are chosen at the first call.
         loss_fn: `loss_fn(output, target)`, fed by `step(..., target=y)`.
         example_target: The target that goes with `example_inputs`.
-        microbatches: How many parts a batch is split into, unless it has fewer rows. By default it is chosen.
+        microbatches: How many parts a batch is split into, as far as it can be. By default it is chosen.
         schedule: "auto" searches cuts, placement and order. Or name a schedule, such as "gpipe", "1f1b" or "zbv";
             docs/planning.md lists them.
         stages_per_gpu: For "auto" and the schedules that loop. By default it is chosen.
@@ -113,6 +114,8 @@ def compile(
         batch_axes: From an input's name to the axis that holds its rows, or to None. By default they are inferred.
         coupled_losses: For the terms of a loss that mix the rows of a batch, such as a balance loss. "exact" gives the
             whole batch's. "per_microbatch" computes those terms, and only those, within each micro-batch.
+        schedule_tokens: Whether positions that cannot reach the loss are left out, and packed or long rows are cut
+            into micro-batches. With False every position is computed, and micro-batches are whole rows.
         device: "cuda" or "cpu". By default CUDA, if it is available.
         backend: "inductor" also compiles each stage's graphs.
         timeout: Seconds that a rank may wait for another.
@@ -123,8 +126,9 @@ def compile(
         raise TypeError(f"loss_fn must be a function or a module, such as nn.MSELoss(), not {loss_fn!r}")
     if example_target is not None and (loss_fn is None or example_inputs is None):
         raise ValueError("example_target needs both loss_fn and example_inputs; add them, or leave it out")
-    if not isinstance(inplace, bool):
-        raise TypeError(f"inplace must be True or False, not {inplace!r}")
+    for name, flag in (("inplace", inplace), ("schedule_tokens", schedule_tokens)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     options = planning_options(
         gpus, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload, replicas
     )
@@ -132,7 +136,9 @@ def compile(
     options = with_call_options(options, model, autocast, batch_axes, backend)
     options = with_coupled_losses(options, coupled_losses)
     options = with_split_layers(options, model, split_layers)
-    options = replace(options, precision=Precision.of(master_weights, grad_dtype), inplace=inplace)
+    options = replace(
+        options, precision=Precision.of(master_weights, grad_dtype), inplace=inplace, schedule_tokens=schedule_tokens
+    )
     if isinstance(companions, nn.Module):
         raise TypeError("companions takes a list of models, as in companions=[reference]")
     for companion in companions:

@@ -183,4 +183,5 @@ class Inspectable:
 
     def _summary(self) -> Summary:
         executable, name = self._inspected(), type(self._model_and_loss.model).__name__
-        return summarize(executable, name, self._guess.description if self._guess else None, self._profile())
+        guess = self._guess.description if self._guess else None
+        return summarize(executable, name, guess, self._profile(), self._compiler.latest_savings)

@@ -220,6 +220,23 @@ def _attention(call: OperatorCall) -> AxisLabels:
     return AxisLabels(operands, [labels if len(shape) >= rank - 1 else () for shape in call.results])
 
 
+def _token_attention(call: OperatorCall) -> AxisLabels:
+    """A micro-batch has whole documents, or reads the earlier slices' keys from a cache. The seed has one axis."""
+
+    def labels_of(shape: Shape) -> Dims:
+        return {1: (), 2: (0,)}.get(len(shape), (None, None, 0))
+
+    return AxisLabels([labels_of(operand.shape) for operand in call.operands], list(map(labels_of, call.results)))
+
+
+def _loss_by_class(call: OperatorCall) -> AxisLabels | None:
+    """Scores [samples, classes, height, width] and a label for each place."""
+    if call.given["reduction"] != 0:
+        return _per_sample(call)
+    labels = {"self": (0, None, 1, 2), "target": (0, 1, 2)}
+    return AxisLabels([labels.get(operand.name, ()) for operand in call.operands], [(0, 1, 2), ()])
+
+
 def _constant_pad(call: OperatorCall) -> AxisLabels:
     padded = [call.rank - 1 - index // 2 for index, width in enumerate(call.given["pad"]) if width != 0]
     labels = _all_but(call.rank, padded)
@@ -379,6 +396,8 @@ RULES: dict[str, AxisRule] = {
     **_rule(_each_in_table, "bucketize isin"),
     **_rule(_searchsorted, "searchsorted"),
     **_rule(_index, "index _unsafe_index index_put _unsafe_index_put"),
+    **_rule(_loss_by_class, "nll_loss2d_forward"),
+    **_rule(_token_attention, "pipecompile::token_attention"),
     **_rule(_margin_loss, "multi_margin_loss"),
     **_rule(_layer_norm, "native_layer_norm _fused_rms_norm"),
     **_rule(_batch_norm, "_native_batch_norm_legit _native_batch_norm_legit_functional"),
@@ -395,7 +414,7 @@ RULES: dict[str, AxisRule] = {
         upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d upsample_linear1d
         upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
         im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle max_unpool2d
-        max_unpool3d nll_loss_forward nll_loss2d_forward _upsample_nearest_exact3d fractional_max_pool2d
+        max_unpool3d nll_loss_forward _upsample_nearest_exact3d fractional_max_pool2d
         fractional_max_pool3d pipecompile::logit_statistics""",
     ),
 }

@@ -20,8 +20,10 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pipecompile.ir.graph import ctx_op, info, is_eager, operands, tensor_type
+from pipecompile.ir.ctx import Op
+from pipecompile.ir.graph import ctx_key, ctx_op, info, is_eager, operands, tensor_type
 from pipecompile.ir.operators import arguments, is_getitem, is_random, op_name
+from pipecompile.ir.tokens import IS_COUNTED
 from pipecompile.passes.analysis.axis_rules import is_mask
 from pipecompile.passes.analysis.placements import REPLICATE, Shard, SymbolicAxis, quotient
 
@@ -67,6 +69,9 @@ def special_placement(node: Node, dim: int, sharded: Mapping[Node, Shard], axis:
         return Shard(0) if placements == [Shard(1), Shard(0), Shard(0), Shard(0)] else None
     if name.removesuffix("_backward") in _WITHIN_ROWS:
         return Shard(0) if all(sharded.get(operand) == Shard(0) for operand in operands(node)) else None
+    if name == "nonzero_static" and len(tensor_type(mask := operands(node)[0]).shape) == 1:  # of the counted tokens
+        is_counted = ctx_op(mask) is Op.INPUT and ctx_key(mask) == IS_COUNTED
+        return Shard(0, index_range=tensor_type(mask).shape[0]) if is_counted else None
     if name == _LOCAL_ORDER:
         return Shard(0, index_range=tensor_type(node).shape[0]) if list(sharded.values()) == [Shard(0)] else None
     if name not in _LOOKUPS or (table := arguments(node)["self"]) not in sharded:
@@ -203,10 +208,10 @@ def _grouped_product(node: Node, placements: Mapping[Node, object]) -> Shard | N
     groups = [each for operand in operands(node) if isinstance(each := placements[operand], GroupSizes)]
     if len(groups) != 1 or not groups[0].are_ends:
         return None
-    return tokens if _are_equal(groups[0].keys, _keys(tokens.sorted_by)) else None
+    return tokens if are_equal(groups[0].keys, _keys(tokens.sorted_by)) else None
 
 
-def _are_equal(first: Node, second: Node) -> bool:
+def are_equal(first: Node, second: Node) -> bool:
     """Whether they are computed alike from the same values, as by the two runs of a checkpoint."""
     pending, seen = [(first, second)], set()
     while pending:
@@ -236,13 +241,14 @@ def _moved(given: Mapping[str, Any], placements: Mapping[Node, object]) -> Shard
     """`tokens[order]`, and `tokens[order] = values`."""
     index, *others = given["indices"] if "indices" in given else [given["index"]]
     table, order = placements[given["self"]], placements.get(index)
-    if others or given.get("dim", 0) != 0 or not isinstance(table, Shard) or not isinstance(order, Shard):
+    if others or not isinstance(table, Shard) or not isinstance(order, Shard):
         return None
-    if table != Shard(0, sorted_by=order.target_sorted_by) or order.index_range != tensor_type(given["self"]).shape[0]:
+    dim, shape = given.get("dim", 0), tensor_type(given["self"]).shape
+    if table != Shard(dim, sorted_by=order.target_sorted_by) or order.index_range != shape[dim]:
         return None
     if len(tensor_type(index).shape) != 1 or order.outer != 1:
         return None
-    moved = Shard(0, sorted_by=order.sorted_by)
+    moved = Shard(dim, sorted_by=order.sorted_by)
     values = given.get("source", given.get("values"))
     if values is None:
         return moved

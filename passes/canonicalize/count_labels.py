@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -16,18 +17,20 @@ NONE, MEAN, SUM = 0, 1, 2
 """The values of a loss operator's `reduction` argument."""
 
 
-def count_labels(joint: Joint) -> Joint:
+def count_labels(joint: Joint, along: sympy.Symbol | None = None) -> Joint:
     """Write a reduced negative log-likelihood as the sum of each label's loss over the count of labels.
 
     loss, count = nll_loss_forward(x, labels, reduction=mean)
     becomes   count = sum(labels != ignore_index); loss = sum(nll_loss_forward(x, labels, reduction=none)) / count
 
-    The backward operator takes the count as an operand, so it needs no change.
+    The backward operator takes the count as an operand, so it needs no change. This is done for labels that have rows,
+    or the length `along`.
     """
     for node in body(joint.graph):
         if op_name(node) in ("nll_loss_forward", "nll_loss2d_forward"):
             given = arguments(node)
-            if given["reduction"] != NONE and has_rows(tensor_type(given["target"]).numel):
+            labels = tensor_type(given["target"]).numel
+            if given["reduction"] != NONE and (has_rows(labels) or along in labels.free_symbols):
                 spell_out_reduction(node)
     remove_dead_nodes(joint.graph)
     return joint

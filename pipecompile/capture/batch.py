@@ -92,6 +92,8 @@ class Batch:
     """Those of the known inputs."""
     most_microbatches: int | None = None
     """In each replica, if more would only be slower."""
+    parts: Sequence[range] | None = None
+    """The rows of each micro-batch in all replicas, if they are not shared out evenly."""
 
     @property
     def rows(self) -> int:
@@ -119,7 +121,7 @@ class Batch:
         return frozenset(symbol for axis in axes for symbol in axis.free_symbols)
 
     @cached_property
-    def bindings(self) -> list[tuple[object, Batch]]:
+    def bindings(self) -> list[tuple[object, Any]]:
         """What each trace has made of this batch. A step asks several times, and the answer may run Python loops."""
         return []
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 from torch.fx import Node
 
@@ -12,23 +10,10 @@ from pipecompile.capture.mask_regions import Extent, Region, flags_before, gathe
 from pipecompile.capture.masks import Effect, Mask, hiding_limit
 from pipecompile.ir.graph import tensor_type
 from pipecompile.ir.sizes import Sizes
+from pipecompile.ir.tokens import MaskRanges
 
 
-class KeyRanges(NamedTuple):
-    """Query i of row r sees exactly the keys j with start[r, i] <= j < stop[r, i] and visible[r, j].
-
-    Each is [rows, length]. A range begins and ends with a visible key, and an empty one is 0 to 0.
-    """
-
-    start: np.ndarray
-    stop: np.ndarray
-    visible: np.ndarray
-    """False for a key that no query sees, such as padding."""
-    undefined: np.ndarray
-    """The queries that have all keys hidden by a finite number, and so attend to them all. Their ranges are empty."""
-
-
-def key_ranges(mask: Node, rows: int, length: int, read: Reader, sizes: Sizes) -> KeyRanges | None:
+def key_ranges(mask: Node, rows: int, length: int, read: Reader, sizes: Sizes) -> MaskRanges | None:
     """The ranges of a mask that is added to the scores of self-attention, or None if ranges do not describe it.
 
     The mask is in a graph of its own, and `sizes` are the whole batch's.
@@ -53,7 +38,7 @@ def key_ranges(mask: Node, rows: int, length: int, read: Reader, sizes: Sizes) -
     if is_blind.any():
         for region in regions.of(Effect.HIDES):
             undefined |= is_blind & (region.counts() > 0)
-    return KeyRanges(start, stop, visible, undefined)
+    return MaskRanges(start, stop, visible, undefined)
 
 
 def _ends(region: Region) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

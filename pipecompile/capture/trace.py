@@ -107,12 +107,12 @@ class Trace:
         bound = replace(batch, counts={}).read_as(self.shapes)
         assert bound is not None
         for call in self.host_calls:
-            bound = bound.with_tensors(call.run(self._reader(bound, None), bound.sizes), call.shapes)
+            bound = bound.with_tensors(call.run(self.reader(bound, None), bound.sizes), call.shapes)
         for size, mask in sorted(self.masks, key=lambda counted: ROWS not in row_symbols(_length(counted[1]))):
             entries = bound.by_row(_length(mask))
             if entries is None:
                 raise IndexError("a mask runs along images that no other mask shares out among the rows")
-            bound = _with_mask(bound, size, count_by_row(mask, self._reader(bound, None), bound.sizes, entries))
+            bound = _with_mask(bound, size, count_by_row(mask, self.reader(bound, None), bound.sizes, entries))
         for symbol in filter(selection_symbols, bound.symbols - bound.counts.keys()):  # no mask ties them to rows
             bound = bound.with_counts({symbol: [bound.sizes[symbol], *[0] * (bound.rows - 1)]})
         for call in self.host_calls:
@@ -130,7 +130,7 @@ class Trace:
 
     def draw(self, batch: Batch, read: Reader) -> dict[str, Tensor]:
         """The graph's drawn inputs, for a bound batch. This advances the generators, as calling the model would."""
-        return {} if self.prologue is None else self.prologue.run(self._reader(batch, read), batch.sizes)
+        return {} if self.prologue is None else self.prologue.run(self.reader(batch, read), batch.sizes)
 
     def mismatch(self, batch: Batch, read: Reader) -> str | None:
         """Why the graph is not right for this batch, which has the key of the traced one; None if it is."""
@@ -172,11 +172,11 @@ class Trace:
         self, conditions: Sequence[Condition | MaskCondition], batch: Batch, read: Reader
     ) -> str | None:
         for condition in conditions:
-            if not condition.holds(self._reader(batch, read), batch.sizes):
+            if not condition.holds(self.reader(batch, read), batch.sizes):
                 return condition.complaint
         return None
 
-    def _reader(self, batch: Batch, read: Reader | None) -> Reader:
+    def reader(self, batch: Batch, read: Reader | None) -> Reader:
         def read_any(kind: Query, name: str) -> Tensor:
             if kind is Op.INPUT:
                 return batch.tensors[name]

@@ -39,7 +39,7 @@ def strategy_for(
         return strategy
 
     sizes = microbatch_sizes(joint.sizes, plan.microbatches)
-    planned_sizes = tuple((symbol.name, strategy.sizes.get(symbol, size)) for symbol, size in sizes.items())
+    planned_sizes = tuple((symbol.name, size) for symbol, size in strategy.sizes_like(sizes).items())
     binding, sharded = replace(strategy.binding, sizes=planned_sizes), with_shards(joint, strategy.splits)
 
     def measure(reordered: Plan) -> list[float]:

@@ -16,8 +16,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -35,13 +36,17 @@ from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatc
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.readings import best_reading
 from pipecompile.compiler.strategy import Strategy, choose_strategy
+from pipecompile.compiler.token_batch import largest_microbatch
+from pipecompile.compiler.token_scheduling import Choice, TokenScheduler
 from pipecompile.compiler.trace_cache import CachedTrace, TraceCache
 from pipecompile.compiler.tracing import best_trace
-from pipecompile.errors import warn
+from pipecompile.errors import PlanError, warn
 from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Joint
-from pipecompile.ir.replicas import Replicas, sizes_for_replica
+from pipecompile.ir.plan import Plan
+from pipecompile.ir.replicas import Replicas, for_replica
 from pipecompile.ir.sizes import Sizes
+from pipecompile.ir.tokens import Savings
 from pipecompile.launch.cluster import Cluster
 from pipecompile.passes import rewrite_graph, stage_graphs, with_shards
 from pipecompile.passes.tasks.lower import lower
@@ -51,6 +56,7 @@ from pipecompile.planner.replay import adapted
 from pipecompile.utils.collector import without_gc
 
 _progress = logging.getLogger("pipecompile.progress")
+Chooser = Callable[[Plan | None, bool | None], Choice]
 
 
 class Compiler:
@@ -73,6 +79,8 @@ class Compiler:
         self._strategy: Strategy | None = None
         self._warned: set[str] = set()
         self._before_tracing = before_tracing
+        self.savings: Savings | None = None
+        """Those of the call that was compiled last."""
 
     @property
     def traces(self) -> int:
@@ -110,33 +118,44 @@ class Compiler:
         self._strategy = None
 
     def _compile(self, batch: Batch, training: bool, read: Reader) -> Executable:
-        # 1 and 2: capture and rewrite.
+        # 1 and 2: capture and rewrite, and then choose between the padded graph and one of tokens.
         cached = self.trace(batch, training, read)
-        trace = cached.trace
-        batch = trace.bind(batch)
+        bound = cached.trace.bind(batch)
+        if cached.scheduler is None:
+            cached.scheduler = TokenScheduler(cached.trace, self._options, self._model_and_loss.device.type)
+        choose = partial(without_gc()(cached.scheduler.choose), bound, read)
 
-        # 3: plan, at the first call. `count` is of each replica's micro-batches; None leaves it to the plan.
-        replicas, count = self._share_out(trace, batch, training)
+        # 3: plan, at the first call.
         if self._strategy is None:
-            self._strategy = self._plan(trace, count, replicas)
+            self._strategy = self._first_plan(cached.trace, bound, training, choose)
         strategy = self._strategy
-        count = count or planned_microbatches(strategy, batch.rows // replicas.working, self._options.ranks)
-        count = min(count, batch.most_microbatches or count)
-        check_local_terms(trace, batch, count * replicas.working, read)
-        sizes = microbatch_sizes(batch.planning_sizes, count * replicas.working)
-        if training and self._options.memory_limit is not None:
-            held = count if trace.joint.barrier else 0
-            for risk in strategy.memory_risks(sizes, masks=len(trace.kept_masks), held=held):
-                self._warn_once(risk)
+        choice = choose(strategy.plan, strategy.slices)
+        trace, self.savings = choice.graph.trace if choice.graph else cached.trace, choice.savings
+        replicas, count, most = self._share_out(cached.trace, bound, training, choice)
+        count = min(count or planned_microbatches(strategy, most, self._options.ranks), batch.most_microbatches or most)
+        if choice.graph is None:
+            check_local_terms(trace, bound, count * replicas.working, read)
 
-        # 4 and 5: cut and generate, once for each trace.
-        if cached.staged is None:
-            cached.staged = self._cut(trace, training, self._reordered(strategy, trace, replicas), sizes)
+        # 4 and 5: cut and generate, once for each graph.
+        whole = bound.planning_sizes if choice.graph is None else trace.joint.sizes
+        sizes = microbatch_sizes(whole, count * replicas.working)
+        if choice.graph not in cached.staged:
+            reordered = self._reordered(strategy, trace, replicas)
+            cached.staged[choice.graph] = replace(self._cut(trace, training, reordered, sizes), tokens=choice.graph)
 
         # 6: each rank's program, once for each number of micro-batches.
-        if (count, replicas) not in cached.executables:
-            cached.executables[count, replicas] = self._lower(cached.staged, count, replicas)
-        return cached.executables[count, replicas]
+        key = cached.staged[choice.graph], count, replicas
+        if key not in cached.executables:
+            cached.executables[key] = self._lower(*key)
+        executable = cached.executables[key]
+
+        if training and self._options.memory_limit is not None:
+            if choice.graph is not None:
+                sizes = largest_microbatch(executable.bind(batch, read), trace.joint.is_sliced)
+            masks, held = 0 if choice.graph else len(trace.kept_masks), count if trace.joint.barrier else 0
+            for risk in strategy.memory_risks(sizes, masks, held):
+                self._warn_once(risk)
+        return executable
 
     @without_gc()
     def _capture(self, batch: Batch, training: bool, read: Reader) -> Trace:
@@ -156,13 +175,38 @@ class Compiler:
         coupled_losses = options.coupled_losses if options.may_split else None
         return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes, coupled_losses=coupled_losses))
 
-    def _share_out(self, trace: Trace, batch: Batch, training: bool) -> tuple[Replicas, int | None]:
-        """The replicas that get rows, and each one's number of micro-batches if the user or the model dictates it."""
+    def _share_out(
+        self, trace: Trace, batch: Batch, training: bool, choice: Choice
+    ) -> tuple[Replicas, int | None, int]:
+        """The replicas that get work; each one's number of micro-batches, if the user or the model dictates it; and
+        the most that it can have."""
         options = self._options
-        total = fixed_microbatches(trace, batch, training, options, self._warn_once)
-        working = min(options.replicas, total or batch.rows)
-        replicas = Replicas(depth=options.ranks, count=options.replicas, working=working)
-        return replicas, None if total is None else total // working
+        if choice.graph is None:
+            total = fixed_microbatches(trace, batch, training, options, self._warn_once)
+            working = min(options.replicas, total or batch.rows)
+            count, most = total and total // working, batch.rows // working
+        else:
+            working, most = choice.working, choice.most_microbatches
+            count = options.microbatches and min(options.microbatches, most)
+        return Replicas(depth=options.ranks, count=options.replicas, working=working), count, most
+
+    def _first_plan(self, padded: Trace, batch: Batch, training: bool, choose: Chooser) -> Strategy:
+        """If the first choice does not fit in memory, slices may where whole documents do not, or the reverse."""
+
+        def plan(choice: Choice) -> Strategy:
+            replicas, count, _ = self._share_out(padded, batch, training, choice)
+            strategy = self._plan(choice.graph.trace if choice.graph else padded, count, replicas)
+            return replace(strategy, masks=0 if choice.graph else len(padded.kept_masks))
+
+        first = choose(self._options.plan, None)
+        try:
+            return plan(first)
+        except DoesNotFitError:
+            other = choose(self._options.plan, not first.is_sliced)
+            if other.is_sliced != first.is_sliced and self._options.plan is None:
+                with suppress(PlanError):
+                    return replace(plan(other), slices=other.is_sliced)
+            raise
 
     @without_gc()
     def _plan(self, trace: Trace, count: int | None, replicas: Replicas) -> Strategy:
@@ -172,17 +216,17 @@ class Compiler:
         torchrun the first one decides.
         """
         _progress.info("planning")
-        joint = replace(trace.joint, sizes=sizes_for_replica(trace.joint.sizes, replicas.working))
+        joint = for_replica(trace.joint, replicas.working)
         model, cluster = self._model_and_loss.model, self._cluster
         strategy = cluster.from_first(
             lambda: choose_strategy(joint, count, model, self._options, cluster.device, cluster.threads)
         )
-        return replace(strategy, was_count_fixed=count is not None, masks=len(trace.kept_masks))
+        return replace(strategy, was_count_fixed=count is not None)
 
     @without_gc()
     def _reordered(self, strategy: Strategy, trace: Trace, replicas: Replicas) -> Strategy:
         """Step 3 for a later trace, which may need a barrier where the planned one needed none, or the reverse."""
-        joint = replace(trace.joint, sizes=sizes_for_replica(trace.joint.sizes, replicas.working))
+        joint = for_replica(trace.joint, replicas.working)
         model, device = self._model_and_loss.model, self._cluster.device
         return strategy_for(joint, strategy, model, self._options, device, self._warn_once)
 

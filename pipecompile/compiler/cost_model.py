@@ -23,6 +23,7 @@ from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.shards import ShardBounds, shards_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
+from pipecompile.ir.tokens import LONGEST
 from pipecompile.launch.cluster import Cluster
 from pipecompile.passes.analysis.units import Units, floating_nodes, forward_bytes
 from pipecompile.passes.stages.recompute import cheap_to_remake, remaking
@@ -47,6 +48,8 @@ def preparing_planner(model: nn.Module, options: Options, cluster: Cluster) -> A
 def microbatch_sizes(sizes: Sizes, microbatches: int) -> Sizes:
     """The sizes of the largest micro-batch."""
     rows = math.ceil(sizes[BATCH] / microbatches)
+    if LONGEST in sizes:
+        rows = min(math.ceil(rows / sizes[LONGEST]) * sizes[LONGEST], sizes[BATCH])
     result = dict(sizes)
     for symbol in filter(has_rows, sizes):
         result[symbol] = min(sizes[symbol] * rows // sizes[BATCH], sizes[for_whole_batch(symbol)])
@@ -97,11 +100,11 @@ class CostModel:
         if options.hardware is None:
             span = (SHARDS_SECONDS if splits else TIMING_SECONDS) / (2 * len(timed_counts) - 1)
             for count in timed_counts:
-                sizes = microbatch_sizes(joint.sizes, count)
+                sizes = microbatch_sizes(joint.typical_sizes, count)
                 self._timings[sizes[ROWS]] = time_nodes(self._calls, sizes, device, threads, options.gpus, given, span)
         timed = {node for timings in self._timings.values() for node in timings.timed}
 
-        seconds = self._seconds(first_sizes)
+        seconds = self._seconds(microbatch_sizes(joint.typical_sizes, timed_counts[0]))
         estimated = [node for node in self._nodes if node not in given and node not in timed and not is_free(node)]
         total = sum(seconds[node] for node in (*given, *timed, *estimated))
         shares = {"given": given, "timed here": timed, "from formulas": estimated}
@@ -116,7 +119,7 @@ class CostModel:
         sizes = microbatch_sizes(joint.sizes, microbatches)
         crossing = forward_bytes(self._nodes, sizes)
         layers, ties = layer_costs(
-            self._seconds(sizes),
+            self._seconds(microbatch_sizes(joint.typical_sizes, microbatches)),
             units.of,
             [*(crossing[start] for start in units.starts), 0],
             sizes,

@@ -8,10 +8,13 @@ from functools import cached_property
 
 import torch
 
+from pipecompile.capture.answers import Reader
+from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
 from pipecompile.codegen.rank_code import rank_source
 from pipecompile.codegen.stage_code import StageSources
 from pipecompile.compiler.strategy import Strategy
+from pipecompile.compiler.token_scheduling import TokenGraph
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import body, ctx_key, ctx_op, tensor_type
@@ -19,6 +22,7 @@ from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel, Instruction, Payload, Program
 from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.shards import shards_of
+from pipecompile.ir.sizes import ROWS, Sizes
 from pipecompile.ir.stage import StageGraphs, ranks_using
 
 
@@ -35,6 +39,13 @@ class Staged:
     code: StageSources
     blocks: dict[tuple[int, str], BlockSpec]
     """The functions in that code which Inductor compiles, by stage and name."""
+    tokens: TokenGraph | None = None
+    """Set if `trace` is its."""
+
+    @property
+    def planned_sizes(self) -> Sizes:
+        """Of the micro-batch that the plan was made for. A later trace may have more symbols."""
+        return self.strategy.sizes_like(self.trace.joint.sizes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +57,17 @@ class Executable:
     programs: tuple[Program, ...]
     replicas: Replicas
     _ranks_using: dict[tuple[Op, ...], dict[str, list[int]]] = field(default_factory=dict)
+
+    def bind(self, batch: Batch, read: Reader) -> Batch:
+        """A call's batch, with all the inputs and sizes that the graph takes."""
+        staged = self.staged
+        if staged.tokens is None:
+            return staged.trace.bind(batch)
+        return staged.tokens.bind(batch, read, self.plan, self.replicas.working, staged.planned_sizes[ROWS])
+
+    def rows(self, rank: int, batch: Batch) -> Sequence[range]:
+        """The rows of each micro-batch that a rank runs."""
+        return self.replicas.rows(rank, batch.rows, self.plan.microbatches, batch.parts)
 
     def ranks_using(self, *ops: Op) -> dict[str, list[int]]:
         """Within a replica."""

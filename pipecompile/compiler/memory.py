@@ -44,12 +44,12 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
 
 
 def _source_bytes(stages: Sequence[StageGraphs], joint: Joint) -> tuple[int, int]:
-    """The bytes of the weights' copies in other dtypes; and those of the constants and of what the driver sends."""
+    """The bytes of the weights' copies in other dtypes; and those of constants, of caches and of what the driver sends."""
     casts, inputs = {}, {}
     for node in (node for stage in stages for node in stage.nodes()):
         if ctx_op(node) is Op.WEIGHT and node.kwargs:
             casts[ctx_key(node), tensor_type(node).dtype] = tensor_type(node).nbytes(joint.sizes)
-        elif ctx_op(node) in (Op.INPUT, Op.CONSTANT, Op.GATHERED, Op.SCATTERED):
+        elif ctx_op(node) in (Op.INPUT, Op.CONSTANT, Op.CACHE, Op.GATHERED, Op.SCATTERED):
             inputs[ctx_op(node), ctx_key(node)] = tensor_type(node).nbytes(joint.sizes)
     return sum(casts.values()), sum(inputs.values())
 

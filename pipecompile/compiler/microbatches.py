@@ -14,6 +14,7 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.replicas import split_rows
 from pipecompile.ir.sizes import BATCH
+from pipecompile.ir.tokens import PADDED_ROWS
 from pipecompile.planner.planning import even_count
 from pipecompile.utils.quantities import format_bytes
 
@@ -104,7 +105,7 @@ def _costs_of_coupling(joint: Joint, training: bool, unsplit: str) -> Iterator[s
 def planned_microbatches(strategy: Strategy, rows: int, ranks: int) -> int:
     """The plan's count; or the usual one, if the planned batch allowed no more than the plan has."""
     count = strategy.plan.microbatches
-    had_too_few_rows = count == strategy.sizes[BATCH] and rows > count
+    had_too_few_rows = count == strategy.sizes.get(PADDED_ROWS, strategy.sizes[BATCH]) and rows > count
     if strategy.was_count_fixed or had_too_few_rows:
         count = max(count, usual_microbatches(rows, ranks))
     return min(count, rows)

@@ -52,6 +52,7 @@ class Options:
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)
     backend: str = "eager"
     coupled_losses: CoupledLosses = "exact"
+    schedule_tokens: bool = True
     precision: Precision = field(default_factory=Precision)
     replicas: int = 1
     inplace: bool = False

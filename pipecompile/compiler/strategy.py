@@ -23,7 +23,8 @@ from pipecompile.ir.graph import Joint, body
 from pipecompile.ir.operators import is_random
 from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.shards import ShardBounds
-from pipecompile.ir.sizes import BATCH, ROWS, Sizes, lengths, selection_symbols, size_symbol
+from pipecompile.ir.sizes import ROWS, Sizes, lengths, selection_symbols, size_symbol
+from pipecompile.ir.tokens import counts_tokens, translated
 from pipecompile.passes import with_shards
 from pipecompile.passes.analysis.units import CutPoints, Units
 from pipecompile.passes.stages.split_backward import split_backward
@@ -53,6 +54,8 @@ class Strategy:
     """How many attention masks the graph that was planned keeps."""
     has_barrier: bool = False
     """Whether the plan was made with one, as for a coupled loss. A given plan never counts as that."""
+    slices: bool | None = None
+    """Whether long rows are sliced, if only that way fits in memory."""
     is_memory_counted: bool = False
     """Whether the limits hold for the generated programs' tensors, and not for sizes that the user gave."""
 
@@ -65,6 +68,11 @@ class Strategy:
     def sizes(self) -> Sizes:
         """Of the micro-batch that the plan was made for."""
         return {size_symbol(name): size for name, size in self.binding.sizes}
+
+    def sizes_like(self, sizes: Sizes) -> Sizes:
+        """The planned sizes for a graph that has these. It may count tokens where the plan counts rows, or more."""
+        planned = translated(self.sizes, sizes)
+        return {symbol: planned.get(symbol, size) for symbol, size in sizes.items()}
 
     @property
     def splits(self) -> ShardBounds:
@@ -79,7 +87,7 @@ class Strategy:
 
         `held` is their number if a barrier holds them all.
         """
-        planned = self.sizes
+        planned = translated(self.sizes, sizes)
         selections = filter(selection_symbols, sizes)
         if _positions(sizes) > _positions(planned) or any(
             sizes[symbol] > planned.get(symbol, 1) for symbol in selections
@@ -101,7 +109,7 @@ class Strategy:
 
 
 def _positions(sizes: Sizes) -> int:
-    return sizes[ROWS] * math.prod(lengths(sizes).values())
+    return sizes[ROWS] * (1 if counts_tokens(sizes) else math.prod(lengths(sizes).values()))
 
 
 def usual_microbatches(rows: int, ranks: int) -> int:
@@ -143,7 +151,7 @@ class _Variant:
     ) -> None:
         self._joint = joint = with_shards(joint, splits)
         self._model, self._options, self._device, self._splits = model, options, device, splits
-        rows = joint.sizes[BATCH]
+        rows = joint.most_microbatches
         self._usual = usual = count or usual_microbatches(rows, options.ranks)
         self._cut_points = CutPoints(joint, microbatch_sizes(joint.sizes, usual))
         forced = _forced_cuts(self._cut_points, model, options.split_at)
@@ -230,7 +238,7 @@ def _following(
     plan: Plan, joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device
 ) -> Strategy:
     joint = with_shards(joint, dict(plan.binding.splits) if plan.binding else {})
-    usual = count or usual_microbatches(joint.sizes[BATCH], options.ranks)
+    usual = count or usual_microbatches(joint.most_microbatches, options.ranks)
     cut_points = CutPoints(joint, microbatch_sizes(joint.sizes, usual))
     is_from_table = plan.binding is None  # its memory may be in any unit
     if is_from_table:
@@ -259,8 +267,8 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
         limits = tuple(each.memory for each in plan.hardware)
         present = options.hardware or (this_machine(device, options.gpus),) * options.ranks
         plan = replace(plan, hardware=replace(options, memory_limit=limits).limited(present))
-    sizes = {symbol.name: size for symbol, size in microbatch_sizes(joint.sizes, plan.microbatches).items()}
-    sizes |= {name: min(size, sizes[name]) for name, size in binding.sizes if name in sizes}
+    own = microbatch_sizes(joint.sizes, plan.microbatches)
+    sizes = {symbol.name: min(size, own[symbol]) for symbol, size in strategy.sizes_like(own).items()}
     plan = replace(plan, binding=replace(binding, sizes=tuple(sizes.items())))
     excess = over_limit(peak_memory(joint, plan, model, options, device), plan.hardware)
     return excess and f"the given plan {excess}"

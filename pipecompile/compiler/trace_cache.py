@@ -13,6 +13,7 @@ from pipecompile.capture.masks import ANOTHER_PATTERN
 from pipecompile.capture.trace import Trace
 from pipecompile.compat.settings import operator_settings
 from pipecompile.compiler.executable import Executable, Staged
+from pipecompile.compiler.token_scheduling import TokenGraph, TokenScheduler
 from pipecompile.errors import warn
 from pipecompile.ir.replicas import Replicas
 from pipecompile.launch.cluster import Cluster
@@ -28,8 +29,10 @@ TRACES_OF_ONE_CACHE = 8
 class CachedTrace:
     key: Hashable
     trace: Trace
-    staged: Staged | None = None
-    executables: dict[tuple[int, Replicas], Executable] = field(default_factory=dict)
+    scheduler: TokenScheduler | None = None
+    staged: dict[TokenGraph | None, Staged] = field(default_factory=dict)
+    """For each of its token graphs, and under None for its own."""
+    executables: dict[tuple[Staged, int, Replicas], Executable] = field(default_factory=dict)
     """By the number of micro-batches and the replicas that work."""
 
 
@@ -87,7 +90,7 @@ class TraceCache:
 
     def forget_cuts(self) -> None:
         for entry in self._entries:
-            entry.staged, entry.executables = None, {}
+            entry.staged, entry.executables = {}, {}
 
     def _key(self, batch: Batch, training: bool) -> Hashable:
         """The batch's structure, and the settings outside the model that choose which operators it calls."""

@@ -28,6 +28,7 @@ from pipecompile.driver.session import Session
 from pipecompile.driver.watching import report_reads, unwatched
 from pipecompile.errors import OnceWarner
 from pipecompile.ir.ctx import Op
+from pipecompile.ir.tokens import Savings
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class SessionCompiler:
         self._warn_once = OnceWarner()
         self.latest_batch: Batch | None = None
         """The batch of `session.latest`, for exports that trace again."""
+        self.latest_savings: Savings | None = None
         self.is_provisional = False
         """Whether generation has placed the weights by a plan that was not made for training."""
 
@@ -141,6 +143,8 @@ class SessionCompiler:
 
     def _compile(self, batch: Batch, training: bool) -> Executable:
         executable = self._compiler.executable(batch, training, partial(self.read, batch))
+        if training or self._session.latest is None:
+            self.latest_savings = self._compiler.savings
         if executable is not self._session.latest and (training or self._session.latest is None):
             self._session.latest, self.latest_batch = executable, batch
         self.is_provisional &= not training

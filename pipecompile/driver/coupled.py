@@ -66,7 +66,7 @@ class CoupledStep:
         }
 
     def _rows(self, rank: int) -> Sequence[range]:
-        return self._executable.replicas.rows(rank, self._batch.rows, self._executable.plan.microbatches)
+        return self._executable.rows(rank, self._batch)
 
     def _read_by(self, rank: int, op: Op) -> list[str]:
         readers, position = self._executable.ranks_using(op), rank % self._executable.plan.ranks

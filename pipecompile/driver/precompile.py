@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
+from pipecompile.driver.shares import step_sizes
 from pipecompile.errors import warn
 from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.executor import StepSizes
@@ -15,16 +17,14 @@ class Precompiler:
         self._latest: tuple[int, StepSizes] | None = None
         self._warned: set[str] = set()
 
-    def prepare(self, executable: Executable, key: int, sizes: StepSizes) -> None:
+    def prepare(self, executable: Executable, key: int, batch: Batch) -> None:
         """`key` is that under which the ranks have loaded the executable."""
-        if not any(program.blocks for program in executable.programs) or (key, sizes) == self._latest:
+        if not any(program.blocks for program in executable.programs):
             return
-        batch, count = sizes["batch"], executable.plan.microbatches
-        assert isinstance(batch, int)
+        if (key, sizes := step_sizes(batch)) == self._latest:
+            return
         while True:
-            reports = self._cluster.call(
-                Rank.compile_more, lambda rank: (key, sizes, executable.replicas.rows(rank, batch, count))
-            )
+            reports = self._cluster.call(Rank.compile_more, lambda rank: (key, sizes, executable.rows(rank, batch)))
             if all(report.is_finished for report in reports):
                 break
         self._latest = key, sizes

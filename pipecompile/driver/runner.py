@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipecompile.capture.answers import Query
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.draws.prologue import keeping_generators
 from pipecompile.capture.trace import Trace
@@ -27,7 +28,7 @@ from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.indices import IndexCheck
 from pipecompile.driver.precompile import Precompiler
 from pipecompile.driver.profiling import profile_of
-from pipecompile.driver.shares import share_of, step_sizes
+from pipecompile.driver.shares import share_of
 from pipecompile.driver.step import Step
 from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
@@ -82,7 +83,7 @@ class Runner:
 
     def step(self, executable: Executable, batch: Batch, drawn: Drawn, scales_loss: bool = False) -> Step:
         """Make the ranks ready for one."""
-        batch = _with_draws(executable.staged.trace, batch, drawn.inputs)
+        batch = self._bound(executable, batch, drawn.inputs)
         program = self._prepare(executable, batch)
         # A bad index ends a GPU's process. Anywhere it would cost the gradients that have been added up.
         if self._cluster.device.type == "cuda" or (executable.staged.training and self._gradients.exist):
@@ -105,7 +106,7 @@ class Runner:
     def profile(self, executable: Executable, batch: Batch) -> Profile:
         trace = executable.staged.trace
         with keeping_generators():
-            batch = _with_draws(trace, batch, self._drawn_inputs(trace, batch))
+            batch = self._bound(executable, batch, self._drawn_inputs(trace, batch))
         scale = {LOSS_GRADIENT: torch.ones((), dtype=torch.float64, device="cpu")}
         share = partial(share_of, executable, self._prepare(executable, batch), batch, scale)
         trainers, depth = executable.ranks_using(Op.GRAD, Op.ACCUMULATE), executable.plan.ranks
@@ -133,10 +134,17 @@ class Runner:
             self._index_checks[key] = IndexCheck(executable)
         return self._index_checks[key]
 
+    def _read(self, kind: Query, name: str) -> Tensor:
+        return self._weights.read([name])[name]
+
+    def _bound(self, executable: Executable, batch: Batch, drawn: Mapping[str, Tensor]) -> Batch:
+        bound, prologue = executable.bind(batch, self._read), executable.staged.trace.prologue
+        return bound if prologue is None else bound.with_tensors(drawn, prologue.shapes)
+
     def _drawn_inputs(self, trace: Trace, batch: Batch) -> Mapping[str, Tensor]:
         if trace.prologue is None:
             return {}
-        own = trace.draw(trace.bind(batch), lambda kind, name: self._weights.read([name])[name])
+        own = trace.draw(trace.bind(batch), self._read)
         return self._cluster.from_first(lambda: own)
 
     def _seeds(self, draws: frozenset[str]) -> Seeds:
@@ -154,7 +162,7 @@ class Runner:
         version = executable, len(self.code_folders)
         key = self._loaded[version] if version in self._loaded else self._load(executable)
         self._eager_checks.adopt(executable)
-        self._precompiler.prepare(executable, key, step_sizes(batch))
+        self._precompiler.prepare(executable, key, batch)
         return key
 
     @uninterrupted()
@@ -186,8 +194,3 @@ class Runner:
         self.connections.open_for([executable, *(loaded for loaded, _ in self._loaded)])
         self._loaded[executable, len(self.code_folders)] = key
         return key
-
-
-def _with_draws(trace: Trace, batch: Batch, inputs: Mapping[str, Tensor]) -> Batch:
-    bound = trace.bind(batch)
-    return bound if trace.prologue is None else bound.with_tensors(inputs, trace.prologue.shapes)

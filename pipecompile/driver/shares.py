@@ -20,7 +20,7 @@ def share_of(executable: Executable, program: int, batch: Batch, seeds: Mapping[
     """`seeds` are the gradients with which the backward pass begins, as far as they are known."""
     inputs = _inputs(executable, batch, batch.tensors, batch.ragged_counts, rank)
     inputs |= gradient_shares(executable, batch, seeds, rank)
-    return Share(program, inputs, step_sizes(batch), _rows(executable, batch, rank))
+    return Share(program, inputs, step_sizes(batch), executable.rows(rank, batch))
 
 
 def gradient_shares(
@@ -39,10 +39,6 @@ def step_sizes(batch: Batch) -> StepSizes:
     return {symbol.name: size for symbol, size in sizes.items()}
 
 
-def _rows(executable: Executable, batch: Batch, rank: int) -> Sequence[range]:
-    return executable.replicas.rows(rank, batch.rows, executable.plan.microbatches)
-
-
 def _inputs(
     executable: Executable,
     batch: Batch,
@@ -51,7 +47,7 @@ def _inputs(
     rank: int,
 ) -> dict[str, BatchRows]:
     """One that is also read on the whole batch goes whole."""
-    rows, position = _rows(executable, batch, rank), rank % executable.plan.ranks
+    rows, position = executable.rows(rank, batch), rank % executable.plan.ranks
     readers, axes = executable.ranks_using(Op.INPUT), executable.staged.trace.joint.split_inputs
     found = {}
     for name, tensor in tensors.items():

@@ -13,6 +13,8 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.costs.formulas import flops
 from pipecompile.ir.graph import Phase, info
 from pipecompile.ir.shards import shard_with_key
+from pipecompile.ir.sizes import ROWS
+from pipecompile.ir.tokens import COUNTED, LENGTH, PADDED_ROWS, span_symbols
 
 
 class Stage:
@@ -20,7 +22,7 @@ class Stage:
 
     def __init__(self, executable: Executable, index: int) -> None:
         self._graphs = executable.staged.stages[index]
-        self._symbols = list(executable.staged.trace.joint.sizes)
+        self._joint = executable.staged.trace.joint
         self.index = index
         self.rank = executable.plan.placement[index]
         held = [shard_with_key(name, executable.staged.strategy.splits) for name in self._graphs.parameter_names]
@@ -35,7 +37,7 @@ class Stage:
     def graphs(self) -> dict[str, GraphModule]:
         """ "forward", "backward_input" and "backward_weight"; "prepare", "coupled" and "recompute" if it has them."""
         return {
-            phase.value: graph_module(graph, self._symbols, f"Stage{self.index}{phase.name.title()}")
+            phase.value: graph_module(graph, list(self._joint.sizes), f"Stage{self.index}{phase.name.title()}")
             for phase, graph in self._graphs.graphs.items()
         }
 
@@ -45,8 +47,17 @@ class Stage:
 
     @cached_property
     def flops(self) -> sympy.Expr:
-        """Floating-point operations per micro-batch, forward and backward, in the rows `b` and the length `s`."""
-        return sympy.Add(*(flops(node) for node in self._graphs.nodes() if not info(node).phase.sees_whole_batch))
+        """Floating-point operations per micro-batch, forward and backward, in the rows `b` and the length `s`.
+
+        If the stage runs on tokens, this is for the tokens of `b` whole rows that all count.
+        """
+        total = sympy.Add(*(flops(node) for node in self._graphs.nodes() if not info(node).phase.sees_whole_batch))
+        if self._joint.tokens is None:
+            return total
+        keys = LENGTH / 2 if self._joint.tokens.is_causal else LENGTH
+        in_rows = {ROWS: ROWS * LENGTH, COUNTED: ROWS * LENGTH, PADDED_ROWS: ROWS}
+        others = {symbol: sympy.Integer(size) for symbol, size in self._joint.sizes.items() if symbol != LENGTH}
+        return total.xreplace(others | in_rows | dict.fromkeys(span_symbols(self._joint.sizes), keys))
 
     def __repr__(self) -> str:
         return f"Stage(index={self.index}, rank={self.rank}, parameters={len(self.parameter_names)})"

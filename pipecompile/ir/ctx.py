@@ -14,6 +14,8 @@ class Op(enum.Enum):
     CONSTANT = "constant"
     GRAD = "grad"
     """A weight's gradient so far, for an operator that adds into it in place."""
+    CACHE = "cache"
+    """Zeros of a shape and a dtype that last for the step, where attention keeps what other slices need."""
 
     # The joint graph's sinks, which take a value after the key.
     OUTPUT = "output"
@@ -54,6 +56,6 @@ class Op(enum.Enum):
     EAGER_BACKWARD = "eager_backward"
 
 
-SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD, Op.GATHERED, Op.SCATTERED})
+SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD, Op.CACHE, Op.GATHERED, Op.SCATTERED})
 JOINT_OPS = SOURCES | {Op.OUTPUT, Op.UPDATE, Op.ACCUMULATE, Op.GATHER, Op.SCATTER}
 """All that a graph may call before it is cut into stages."""

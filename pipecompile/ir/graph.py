@@ -24,7 +24,7 @@ from torch.fx import Graph, Node
 from pipecompile.ir.chunks import Chunking
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import EagerCall
-from pipecompile.ir.sizes import Sizes, concrete
+from pipecompile.ir.sizes import BATCH, Sizes, concrete
 
 EAGER = (Op.EAGER.value, Op.EAGER_BACKWARD.value)
 _OPS: dict[object, Op] = {op.value: op for op in Op if op.value not in EAGER}
@@ -160,6 +160,19 @@ class Joint:
     """For the parameters whose gradients add up in another dtype than their own."""
     is_sliced: bool = False
     """Whether micro-batches read earlier ones' keys and values, so that their backward tasks must run in reverse."""
+    canonical: Joint | None = None
+    """The whole batch's graph as it was before `split_batch`, from which a token graph can be made."""
+    tokens: TokenCounts | None = None
+    """Set for a token graph, whose `sizes` are then the largest that a batch of the traced shape can have."""
+
+    @property
+    def typical_sizes(self) -> Sizes:
+        """Those for which times are estimated."""
+        return self.sizes if self.tokens is None else self.tokens.sizes
+
+    @property
+    def most_microbatches(self) -> int:
+        return self.sizes[BATCH] if self.tokens is None else self.tokens.most_microbatches
 
     @property
     def trains(self) -> bool:
@@ -183,6 +196,14 @@ class Joint:
     def weights(self) -> int:
         """How many elements the parameters have that it reads."""
         return sum(int(tensor_type(node).numel) for node in body(self.graph) if ctx_op(node) is Op.WEIGHT)
+
+
+class TokenCounts(NamedTuple):
+    """Of the batch for which a token graph was made."""
+
+    sizes: Sizes
+    most_microbatches: int
+    is_causal: bool
 
 
 @dataclass(frozen=True)

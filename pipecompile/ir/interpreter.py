@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,14 +22,16 @@ def interpret(
     sizes: Sizes,
     keep: Iterable[Node] = (),
     device_of: Callable[[Node], torch.device] | None = None,
+    given: Mapping[Node, Any] | None = None,
 ) -> list[Any]:
     """Returns the values of the nodes to `keep`. `call(op, key, *arguments)` stands for `ctx`.
 
     With `device_of`, which places what `ctx` gives, the graph runs where it was traced: some kernels exist only there.
+    Operands that are not among the nodes are `given`.
     """
     nodes, keep = list(nodes), list(keep)
     last_reader = {operand: node for node in nodes for operand in operands(node)} | dict.fromkeys(keep)
-    values: dict[Node, Any] = {}
+    values: dict[Node, Any] = dict(given or {})
 
     def real(argument: Any) -> Any:
         if isinstance(argument, Node):

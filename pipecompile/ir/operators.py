@@ -15,7 +15,7 @@ from pipecompile.compat.dispatcher import schema
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import body, ctx_op, is_eager, operands, tensor_type
 
-_FROM_WEIGHTS = (Op.WEIGHT, Op.GRAD, Op.GATHERED, Op.SCATTERED)
+_FROM_WEIGHTS = (Op.WEIGHT, Op.GRAD, Op.CACHE, Op.GATHERED, Op.SCATTERED)
 _SAME_LAYOUT = (None, torch.preserve_format)
 
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
+from pipecompile.ir.graph import Joint
 from pipecompile.ir.sizes import BATCH, Sizes, for_whole_batch, has_rows
 
 
@@ -25,10 +26,11 @@ class Replicas:
         firsts = range(0, (self.working if working else self.count) * self.depth, self.depth)
         return [first + position for position in positions for first in firsts]
 
-    def rows(self, rank: int, rows: int, microbatches: int) -> list[range]:
-        """The rows of each micro-batch that a rank runs."""
+    def rows(self, rank: int, rows: int, microbatches: int, parts: Sequence[range] | None = None) -> Sequence[range]:
+        """The rows of each micro-batch that a rank runs, out of all `parts`. By default those are even."""
         replica = rank // self.depth
-        return split_rows(rows, self.working * microbatches)[replica * microbatches : (replica + 1) * microbatches]
+        parts = parts or split_rows(rows, self.working * microbatches)
+        return parts[replica * microbatches : (replica + 1) * microbatches]
 
 
 def split_rows(rows: int, parts: int) -> list[range]:
@@ -40,6 +42,15 @@ def split_rows(rows: int, parts: int) -> list[range]:
 def entries_of(rows: range, by_row: Sequence[int], first_row: int = 0) -> tuple[int, int]:
     """The start and the length of some rows' entries, in a ragged tensor that begins with those of `first_row`."""
     return sum(by_row[first_row : rows.start]), sum(by_row[rows.start : rows.stop])
+
+
+def for_replica(joint: Joint, working: int) -> Joint:
+    """The graph with the sizes of one replica's share."""
+    tokens = joint.tokens and joint.tokens._replace(
+        sizes=sizes_for_replica(joint.tokens.sizes, working),
+        most_microbatches=max(joint.most_microbatches // working, 1),
+    )
+    return replace(joint, sizes=sizes_for_replica(joint.sizes, working), tokens=tokens)
 
 
 def sizes_for_replica(sizes: Sizes, working: int) -> Sizes:

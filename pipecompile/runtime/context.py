@@ -93,6 +93,7 @@ class StepData:
     counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """By symbol, what each row adds to it."""
     prepared: dict[str, BatchRows] = field(default_factory=dict)
+    caches: dict[str, Tensor] = field(default_factory=dict)
     shared: dict[str, list[Tensor]] = field(default_factory=dict)
     outputs: dict[OutputKey, dict[int, Tensor]] = field(default_factory=dict)
     """For each, by the micro-batches' first rows."""
@@ -133,6 +134,11 @@ class Context:
         if name in step.skipped:
             return step.scratch.gradient_of(step.state.tensors[name], dtype)
         return step.state.grad(name, dtype)
+
+    def cache(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if name not in self._step.caches:
+            self._step.caches[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+        return self._step.caches[name]
 
     def weights(self, prefix: str, names: Sequence[str | tuple[str, torch.dtype]]) -> list[Tensor]:
         """A layer's, for a block. A name may come with the dtype to which the weight is cast."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pipecompile.ir.program import Compute, Payload
+from pipecompile.ir.tokens import KEY_RANGES
 from pipecompile.runtime import abandoning
 from pipecompile.runtime.context import BatchRows, Context, Handed, StepData
 from pipecompile.runtime.loader import LoadedProgram
@@ -97,12 +98,15 @@ class Executor:
         """Free what a paused step holds. The program's frame and this object keep each other alive."""
         self._parts = None
         self._contexts.clear()
+        self.data.caches.clear()
         self.data.host.clear()
 
     def _take(self, inputs: Mapping[str, BatchRows], handed: Handed) -> None:
         device = self.data.state.device
         for name, rows in inputs.items():
-            self.data.inputs[name] = rows._replace(tensor=_on_device(rows.tensor, device))
+            self.data.inputs[name] = rows._replace(
+                tensor=_on_device(rows.tensor, _CPU if name.startswith(KEY_RANGES) else device)
+            )
         for (op, name), parts in handed.items():
             payload, copies = self.program.exchanged[name], {}
             for part in parts.values():  # the micro-batches may all have the same

@@ -13,7 +13,7 @@ from pipecompile.codegen.text import type_name
 from pipecompile.compiler.executable import Executable
 from pipecompile.export.onnx.operators import DOMAIN
 from pipecompile.export.onnx.stages import OnnxStage
-from pipecompile.export.report.summary import Summary, cost_sizes
+from pipecompile.export.report.summary import Summary
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info, operands, result_types
 from pipecompile.ir.sizes import Sizes
@@ -54,7 +54,7 @@ def manifest(
     for graphs, facts, own in zip(executable.staged.stages, summary.stages, interfaces, strict=True):
         costs = asdict(facts)
         identity = {key: costs.pop(key) for key in ("index", "rank", "modules")}
-        stages.append({**identity, **own, "costs": costs, **_moved_values(graphs, cost_sizes(executable))})
+        stages.append({**identity, **own, "costs": costs, **_moved_values(graphs, executable.staged.planned_sizes)})
     return {
         "format": "pipecompile onnx",
         "version": 1,
@@ -62,7 +62,7 @@ def manifest(
         "schedule": summary.schedule,
         "microbatches": summary.microbatches,
         "step_time": summary.step_time,
-        "sizes": {symbol.name: size for symbol, size in cost_sizes(executable).items()},
+        "sizes": {symbol.name: size for symbol, size in executable.staged.planned_sizes.items()},
         "conditions": list(conditions),
         "stages": stages,
     }

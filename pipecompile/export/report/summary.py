@@ -19,8 +19,9 @@ from pipecompile.ir.graph import ctx_op, operands, tensor_type
 from pipecompile.ir.plan import RECOMPUTE_ALL, RECOMPUTE_CHEAP, Plan
 from pipecompile.ir.profile import Profile
 from pipecompile.ir.shards import ShardBounds, shard_with_key, shards_of
-from pipecompile.ir.sizes import ROWS, Sizes, lengths
+from pipecompile.ir.sizes import ROWS, lengths
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.ir.tokens import Savings, counts_tokens, translated
 from pipecompile.planner.evaluation import Simulation
 
 
@@ -117,17 +118,18 @@ class Summary:
     local_terms: str | None
     """Where that part begins, if it runs within each micro-batch instead."""
     guessed_inputs: str | None
+    tokens: Savings | None
+    """Of the latest step, if its batch has sequences."""
+    planned_tokens: int | None
+    """If the plan was made for tokens, how many a micro-batch may have."""
 
     def as_json(self) -> dict[str, Any]:
         return {"format": "pipecompile report", "version": 1, **asdict(self)}
 
 
-def cost_sizes(executable: Executable) -> Sizes:
-    """The sizes of the micro-batch that the plan was made for. A later trace may have more symbols."""
-    return {**executable.staged.trace.joint.sizes, **executable.staged.strategy.sizes}
-
-
-def summarize(executable: Executable, model: str, guess: str | None, measured: Profile | None) -> Summary:
+def summarize(
+    executable: Executable, model: str, guess: str | None, measured: Profile | None, savings: Savings | None
+) -> Summary:
     plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
     joint = staged.trace.joint
     simulation, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
@@ -148,7 +150,7 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         schedule=plan.schedule,
         replicas=executable.replicas.count,
         microbatches=plan.microbatches,
-        rows=strategy.sizes[ROWS],
+        rows=translated(strategy.sizes, like={})[ROWS],
         lengths=tuple(lengths(strategy.sizes).values()),
         step_time=plan.step_time,
         measured_step_time=measured.step_time if measured else None,
@@ -169,6 +171,8 @@ def summarize(executable: Executable, model: str, guess: str | None, measured: P
         coupled=joint.coupled.reason if joint.coupled else None,
         local_terms=joint.local_terms,
         guessed_inputs=guess,
+        tokens=savings,
+        planned_tokens=strategy.sizes[ROWS] if counts_tokens(strategy.sizes) else None,
     )
 
 
@@ -179,7 +183,7 @@ def _shards(name: str, splits: ShardBounds, users: Mapping[str, list[int]]) -> l
 
 def _stages(executable: Executable, simulation: Simulation) -> tuple[StageSummary, ...]:
     plan, staged, simulator = executable.plan, executable.staged, simulation.stages
-    sizes = cost_sizes(executable)
+    sizes = executable.staged.planned_sizes
     offloads = Counter(event.stage for event in plan.timeline if event.kind == "offload")
 
     def summary(stage: StageGraphs, modules: tuple[str, ...]) -> StageSummary:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pipecompile.codegen.text import counted
 from pipecompile.export.report.modules import PART, outline
 from pipecompile.export.report.summary import StageSummary, Summary
+from pipecompile.ir.tokens import Savings
 from pipecompile.utils.quantities import format_bytes, format_seconds
 
 MAX_LISTED = 5
@@ -44,6 +45,7 @@ def findings(summary: Summary) -> Iterator[str]:
             "weights, once per update, comes on top."
         )
     yield f"Bottleneck: {summary.bottleneck}"
+    yield from _tokens(summary.tokens)
     yield _gain(summary)
     yield _costs(summary)
     if summary.device == "cpu" and summary.hardware != "CPU":
@@ -84,6 +86,24 @@ def seconds(time: float) -> str:
     if time == 0:
         return "0"
     return f"{time * 1e6:.1f} us" if time < 1e-4 else format_seconds(time)
+
+
+def _tokens(savings: Savings | None) -> Iterator[str]:
+    if savings is None:
+        return
+    positions = f"{savings.positions:,} positions"
+    because = f": {savings.obstacle}" if savings.obstacle else ""
+    if savings.counted == savings.positions and not savings.is_sliced:
+        yield f"Tokens: all {positions} are computed{because or ', since too few are padding or have ignored labels'}."
+        return
+    dead = 1 - savings.computed / savings.positions
+    how = "sliced along the sequence" if savings.is_sliced else "with no attention across them"
+    yield (
+        f"Tokens: of {positions}, the layers run on {savings.computed:,}, which saves {dead:.0%}, and the head on "
+        f"{savings.counted:,}. They form {counted(savings.documents, 'document')}, {how}."
+    )
+    if because:
+        yield f"No more is saved{because}."
 
 
 def _ranks(ranks: Sequence[int]) -> str:
@@ -184,6 +204,8 @@ def _costs(summary: Summary) -> str:
     sources = ", ".join(f"{share:.0%} {name}" for name, share in summary.cost_sources.items())
     lengths = "".join(f", length {length}" for length in summary.lengths)
     work = f"micro-batches of {counted(summary.rows, 'row')}{lengths}"
+    if summary.planned_tokens:
+        work = f"the first batch's tokens, with memory for {summary.planned_tokens:,} in each micro-batch"
     if summary.dtypes:
         work = f"{_number(summary.parameters)} parameters in {' and '.join(summary.dtypes)} and {work}"
     return f"Costs: {sources or 'those that the plan was made with'}, for {work}."
