@@ -1,0 +1,111 @@
+"""Whatever is left out or regrouped, the loss and the gradients are eager's."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from tests.support.eager import assert_step_matches, compile_with_reference
+from tests.support.sweeps import cases, sweep
+from tests.support.token_batches import long_rows, packed, padded, random_padded
+from tests.support.token_models import BREAKING, SAVING, decoder, stock
+
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore:.*may mix the rows")]
+LENGTHS = [12, 3, 7, 5, 9]
+OPTIONS = {"microbatches": 3, "hardware": "h100", "schedule": "zero_bubble"}
+
+STOCK = {
+    "llama": {},
+    "gpt2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 4},
+    "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": {"attn_logit_softcapping": None},
+    "mixtral": {"num_local_experts": 4},
+    "phi3": {},
+}
+WHOLE = {
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "llama": {"attn_implementation": "eager"},
+    "mixtral": {"num_local_experts": 4, "output_router_logits": True},
+}
+
+
+def tokens_of(pipe):
+    return pipe.report_data()["tokens"]
+
+
+def check_random_batches(pipe, reference, seed, count):
+    chance = random.Random(seed)
+    for _ in range(count):
+        assert_step_matches(pipe, reference, **random_padded(chance))
+
+
+@pytest.mark.parametrize("name", cases(SAVING, ["plain", "window", "gather and mask", "last token", "by row"]))
+def test_padding_is_left_out(name):
+    pipe, reference = compile_with_reference(decoder(name), 2, **OPTIONS)
+    assert_step_matches(pipe, reference, **padded(LENGTHS))
+    assert tokens_of(pipe)["computed"] <= sum(LENGTHS), tokens_of(pipe)
+    assert pipe.plan.microbatches == 3
+    check_random_batches(pipe, reference, name, 8)
+
+
+@pytest.mark.parametrize("name", cases(BREAKING, ["penalty on all", "convolution", "noisy gradient", "neighbours"]))
+def test_models_that_break_an_assumption(name):
+    pipe, reference = compile_with_reference(decoder(name), 2, hardware="h100", schedule="zero_bubble")
+    assert_step_matches(pipe, reference, **padded(LENGTHS))
+    check_random_batches(pipe, reference, name, 6)
+
+
+@pytest.mark.parametrize("name", sweep(SAVING | BREAKING, lambda name: name in ("checkpoints", "running sum")))
+def test_one_row_in_slices(name):
+    pipe, reference = compile_with_reference(decoder(name), 2, **OPTIONS)
+    batch = padded([20], prompts=False)
+    assert_step_matches(pipe, reference, **batch)
+    batch["attention_mask"][0, :4], batch["labels"][0, :9] = 0, -100
+    assert_step_matches(pipe, reference, **batch)
+    if name in ("plain", "window", "checkpoints", "gather and mask", "by row"):
+        assert tokens_of(pipe)["is_sliced"] and pipe.plan.microbatches == 3
+
+
+@pytest.mark.parametrize("name", cases(STOCK, ["llama", "gemma3_text"]))
+def test_stock_models(name):
+    pipe, reference = compile_with_reference(stock(name, **STOCK[name]), 2, **OPTIONS)
+    assert_step_matches(pipe, reference, **padded(LENGTHS))
+    assert tokens_of(pipe)["computed"] == sum(LENGTHS) - len(LENGTHS), tokens_of(pipe)
+    check_random_batches(pipe, reference, name, 5)
+    for rows in (1, 2):
+        assert_step_matches(pipe, reference, **packed([5, 4, 6, 7, 3, 5], rows, prompts=False))
+        assert pipe.plan.microbatches == 3
+    assert_step_matches(pipe, reference, **long_rows(21))
+    assert tokens_of(pipe)["is_sliced"], tokens_of(pipe)
+
+
+@pytest.mark.parametrize("name", cases(WHOLE, []))
+def test_stock_models_that_mix_positions(name):
+    pipe, reference = compile_with_reference(stock(name, **WHOLE[name]), 2, **OPTIONS)
+    check_random_batches(pipe, reference, name, 4)
+    assert_step_matches(pipe, reference, **packed([5, 4, 6, 7], prompts=False))
+
+
+@pytest.mark.parametrize("task", sweep(["SequenceClassification", "MaskedLM", "TokenClassification"], 1))
+@pytest.mark.parametrize("name", sweep(["bert", "modernbert"], 1))
+def test_encoders(name, task):
+    changes = {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2} if name == "modernbert" else {}
+    model = stock(name, getattr(transformers, f"AutoModelFor{task}"), num_labels=48, **changes)
+    pipe, reference = compile_with_reference(model, 2, **OPTIONS)
+    for side in ("left", "right"):
+        batch = padded(LENGTHS, side)
+        if task == "SequenceClassification":
+            batch["labels"] = torch.tensor([1, 0, 5, 2, 1])
+        assert_step_matches(pipe, reference, **batch)
+    assert tokens_of(pipe)["computed"] <= sum(LENGTHS), tokens_of(pipe)
+
+
+def test_rotary_scaling_by_the_longest_position_stays_the_padded_batchs():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    pipe, reference = compile_with_reference(stock(rope_parameters=rope, max_position_embeddings=6), 2, **OPTIONS)
+    for lengths in (LENGTHS, [4, 3, 2, 5], [14, 2, 3, 4]):
+        assert_step_matches(pipe, reference, **padded(lengths))
