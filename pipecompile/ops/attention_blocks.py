@@ -20,7 +20,9 @@ _GROWS, _SLIDES, _STAYS, _SHRINKS, _JUMPS = range(5)
 _MAY_FOLLOW = {_GROWS: (_SLIDES, _STAYS, _SHRINKS), _SLIDES: (_SHRINKS,), _STAYS: (_SHRINKS,), _SHRINKS: ()}
 
 FEW_QUERIES = 16
-"""A band with fewer queries is not worth a call of its own."""
+"""A band with fewer queries is not worth a tile of its own."""
+MAX_BATCHES = 8
+"""Ranges that need more calls of flash attention are too irregular for it."""
 
 
 class Band(NamedTuple):
@@ -31,14 +33,16 @@ class Band(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """Consecutive queries, and keys of which each sees at least one."""
+
     queries: range
     keys: range
     is_causal: bool = False
-    """Whether the first query sees only the first key, and each further query one more."""
+    """Whether the last query sees all keys, and each query before it one fewer."""
     limits: bytes | None = None
     """If it needs a mask: each query's start and stop among the tile's keys, as int64."""
     continues: bool = False
-    """Whether the tile before it has the same queries, and other keys."""
+    """Whether an earlier tile has other keys for these queries, so that the results must be merged."""
 
 
 @dataclass
@@ -51,6 +55,7 @@ class BandBatch:
     bands: list[Band] = field(default_factory=list)
 
     def admit(self, band: Band, left: tuple[int, float], right: tuple[int, float]) -> bool:
+        """Add a band if it fits, and return whether it did."""
         left = max(left[0], self.left[0]), min(left[1], self.left[1])
         right = max(right[0], self.right[0]), min(right[1], self.right[1])
         if left[0] > left[1] or right[0] > right[1] or band.keys.start < self.bands[-1].keys.stop:
@@ -65,7 +70,6 @@ class KeyRanges:
 
     def __init__(self, content: bytes) -> None:
         self._content = content
-        self._tiles: dict[int, list[Tile]] = {}
 
     def __hash__(self) -> int:
         return hash((len(self._content), self._content[:24], self._content[-24:]))  # hashing all would take too long
@@ -75,6 +79,7 @@ class KeyRanges:
 
     @staticmethod
     def of(ranges: Tensor) -> KeyRanges:
+        """`ranges` is an int64 tensor on the CPU, with a token's index, start and stop in each row."""
         return _shared(KeyRanges(ranges.numpy().tobytes()))
 
     @cached_property
@@ -121,12 +126,15 @@ class KeyRanges:
         ]
 
     @cached_property
-    def batches(self) -> list[BandBatch]:
+    def batches(self) -> list[BandBatch] | None:
+        """None if there would be too many."""
         batches: list[BandBatch] = []
         for band in self.bands:
             left, right = self._window(band)
-            if not any(batch.admit(band, left, right) for batch in batches[:FEW_QUERIES]):
+            if not any(batch.admit(band, left, right) for batch in batches):
                 batches.append(BandBatch(left, right, [band]))
+            if len(batches) > MAX_BATCHES:
+                return None
         return batches
 
     def _window(self, band: Band) -> tuple[tuple[int, float], tuple[int, float]]:
@@ -138,9 +146,7 @@ class KeyRanges:
 
     def tiles(self, height: int) -> list[Tile]:
         """In the order of their queries. Those with a mask have at most `height` queries."""
-        if height not in self._tiles:
-            self._tiles[height] = [tile for queries in self._runs(height) for tile in self._cover(queries, height)]
-        return self._tiles[height]
+        return [tile for queries in self._runs(height) for tile in self._cover(queries, height)]
 
     def _runs(self, height: int) -> list[range]:
         """Each band's queries, with small bands joined to small neighbours."""
@@ -162,12 +168,8 @@ class KeyRanges:
         if starts.max() == keys.start:
             if stops.min() == keys.stop:
                 return [Tile(queries, keys)]
-            diagonal = int(stops[0]) - 1
-            if np.array_equal(stops, np.arange(diagonal + 1, diagonal + 1 + len(queries))):
-                if diagonal == keys.start:
-                    return [Tile(queries, keys, is_causal=True)]
-                past, recent = range(keys.start, diagonal), range(diagonal, keys.stop)
-                return [Tile(queries, past), Tile(queries, recent, is_causal=True, continues=True)]
+            if (np.diff(stops) == 1).all():
+                return [Tile(queries, keys, is_causal=True)]
         if len(queries) <= height:
             return [Tile(queries, keys, limits=(limits - keys.start).tobytes())]
         parts = [queries[first : first + height] for first in range(0, len(queries), height)]

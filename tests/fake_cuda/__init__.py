@@ -4,6 +4,7 @@ runtime.cpp   takes the place of the CUDA runtime, so PyTorch makes real CUDA te
 kernels.py    runs every CUDA operator with the CPU's kernel, on that same memory
 stand_ins.py  the operators that the CPU lacks or does differently
 attention.py  the fused attention kernels, with what they demand of their operands
+packed_attention.py  their entries for packed sequences, windows and masks aligned at the end
 recurrent.py  the fused cells, which also serve in place of cuDNN's recurrent layers
 quantization.py  the kernels of bitsandbytes. Call its `register()` before they are needed.
 

@@ -30,9 +30,10 @@ class Attention:
             visible = torch.ones(self.scores.shape[-2:], dtype=torch.bool).tril(diagonal)
             self.scores.masked_fill_(~visible, -math.inf)
 
-    def forward(self, dropout):
+    def forward(self, dropout, seed=None):
         """Returns the result, the log-sum-exp and the seed. A query that sees no key gives zeros."""
-        seed = torch.randint(2**62, ()) if dropout else torch.tensor(0)
+        if seed is None:
+            seed = torch.randint(2**62, ()) if dropout else torch.tensor(0)
         sees_nothing = self.scores.isneginf().all(-1)
         weights = self.scores.softmax(-1).masked_fill(sees_nothing[..., None], 0)
         logsumexp = self.scores.logsumexp(-1).masked_fill(sees_nothing, 0)

@@ -7,11 +7,11 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from tests.fake_cuda import attention, recurrent, stand_ins
+from tests.fake_cuda import attention, packed_attention, recurrent, stand_ins
 
 aten = torch.ops.aten
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-STAND_INS = stand_ins.KERNELS | attention.KERNELS | recurrent.KERNELS
+STAND_INS = stand_ins.KERNELS | attention.KERNELS | packed_attention.KERNELS | recurrent.KERNELS
 
 LAUNCH_NOTHING = {
     *("empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "is_pinned", "_efficientzerotensor"),
