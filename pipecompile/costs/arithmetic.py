@@ -30,6 +30,7 @@ ATTENTION = (
     "_scaled_dot_product_fused_attention_overrideable",
 )
 """Their operands are [batch, heads, length, features]. Each has a derivative whose name ends in `_backward`."""
+TOKEN_ATTENTION_NAMES = ("pipecompile::token_attention", "pipecompile::token_attention_backward")
 
 _BOTTOM_RIGHT = 2
 """As `custom_mask_type` of the efficient kernel. 1 is top left, and 0 is no mask."""
@@ -110,6 +111,16 @@ def _segment_attention(node: Node) -> sympy.Expr:
     given = arguments(node)
     products = 2 + 5 if op_name(node).endswith("backward") else 2
     return 2 * products * tensor_type(given["query"]).numel * given["usual_length"]
+
+
+def _token_attention(node: Node) -> sympy.Expr:
+    """The ranges are values, so `span`, their mean length, stands for them."""
+    given = arguments(node)
+    _, heads, tokens, features = _shape(given["query"])
+    scores = heads * tokens * given["span"]
+    if op_name(node).endswith("backward"):
+        return 2 * scores * (3 * features + 2 * _shape(given["out"])[-1])
+    return 2 * scores * (features + _shape(given["value"])[-1])
 
 
 def _causal_scores(queries: sympy.Expr, keys: sympy.Expr, is_bottom_right: bool) -> sympy.Expr:
@@ -195,6 +206,7 @@ _FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("_fft_c2c", "_fft_r2c", "_fft_c2r"), _fourier_transform),
     **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bags),
     **dict.fromkeys(("_embedding_bag_backward", "_embedding_bag_dense_backward"), _bags),
+    **dict.fromkeys(TOKEN_ATTENTION_NAMES, _token_attention),
     "pipecompile::ctc_loss": _ctc_loss,
     **dict.fromkeys(("pipecompile::segment_attention", "pipecompile::segment_attention_backward"), _segment_attention),
 }

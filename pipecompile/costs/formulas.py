@@ -5,11 +5,11 @@ from __future__ import annotations
 import sympy
 from torch.fx import Node
 
-from pipecompile.costs.arithmetic import counted_flops
+from pipecompile.costs.arithmetic import TOKEN_ATTENTION_NAMES, counted_flops
 from pipecompile.costs.memory_bound import FILLS, is_memory_bound
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import TensorType, ctx_op, info, is_eager, operands, result_types, tensor_type
-from pipecompile.ir.operators import is_getitem, is_view, op_name
+from pipecompile.ir.operators import arguments, is_getitem, is_view, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
 CHEAP_FLOPS_PER_BYTE = 2
@@ -58,6 +58,8 @@ def traffic(node: Node) -> sympy.Expr:
         return 2 * written
     if name in _BAG_READS:
         return flops(node) * read[0].dtype.itemsize + written
+    if name in TOKEN_ATTENTION_NAMES:
+        return _token_attention_reads(node) + written
     return sympy.Add(*map(_stored_bytes, read), written)
 
 
@@ -71,6 +73,22 @@ def is_cheap(node: Node, sizes: Sizes) -> bool:
 def _adds_to_gradient(node: Node) -> bool:
     """Such a node has no result, and works only on as many elements as its last operand has."""
     return ctx_op(node) is Op.ACCUMULATE or op_name(node) == "index_add_"
+
+
+def _token_attention_reads(node: Node) -> sympy.Expr:
+    """Of the step's cache it touches only its own tokens and about `span` before them. The gradient is also written."""
+    given = arguments(node)
+    passes = {given["cache"]: 1, given.get("cache_gradient"): 2}
+    total = sympy.S.Zero
+    for operand in operands(node):
+        value = tensor_type(operand)
+        if operand in passes:
+            halves, _, heads, features = value.shape
+            tokens = tensor_type(given["query"]).shape[2] + given["span"]
+            total += passes[operand] * halves * tokens * heads * features * value.dtype.itemsize
+        else:
+            total += _stored_bytes(value)
+    return total
 
 
 def _dense_bytes(value: TensorType) -> sympy.Expr:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pipecompile.costs.arithmetic import ATTENTION, GROUPED_BACKWARD, LEFT_FACTOR
+from pipecompile.costs.arithmetic import ATTENTION, GROUPED_BACKWARD, LEFT_FACTOR, TOKEN_ATTENTION_NAMES
 from pipecompile.costs.formulas import is_guessed
 from pipecompile.costs.memory_bound import ASSERTIONS, COPIES, ELEMENTWISE, FILLS, REDUCTIONS, family
-from pipecompile.costs.operands import Below, Exactly, HeavyDiagonal, Values
+from pipecompile.costs.operands import Below, CausalRanges, Exactly, HeavyDiagonal, Values
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ctx_op, operands, result_types, tensor_type
 from pipecompile.ir.operators import arguments, has_tag, is_getitem, op_name, schema
@@ -160,6 +160,16 @@ def _regular_matrices(given: dict[str, Any], sizes: Sizes) -> Chosen:
     return {tensor: HeavyDiagonal() for tensor in tensors if len(tensor_type(tensor).shape) >= 2}
 
 
+def _causal_ranges(given: dict[str, Any], sizes: Sizes) -> Chosen | None:
+    """Documents in which a query sees `span` keys on average. With a cache, that may take a slice of a longer one."""
+    tokens, span = _shape(given["ranges"], sizes)[0], max(1, concrete(given["span"], sizes))
+    room = 0 if given["cache"] is None else _shape(given["cache"], sizes)[1] - tokens
+    if room < 0:
+        return None
+    past = min(max(0, span - (tokens + 1) // 2), room)
+    return {given["ranges"]: CausalRanges(past, 2 * span - 1)}
+
+
 def _for(rule: Rule, names: str) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
@@ -173,6 +183,7 @@ _RULES = {
     **_for(_class_labels, "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"),
     **_for(_class_labels, "multi_margin_loss multi_margin_loss_backward"),
     **_for(_token_labels, "pipecompile::softmax_gradient"),
+    **dict.fromkeys(TOKEN_ATTENTION_NAMES, _causal_ranges),
     **_for(_aligned_groups, "_grouped_mm"),
     **_for(_even_groups, f"transformers::grouped_mm_fallback {GROUPED_BACKWARD}"),
     **_for(_regular_matrices, "linalg_cholesky_ex cholesky_solve cholesky_inverse linalg_inv_ex linalg_lu_factor_ex"),

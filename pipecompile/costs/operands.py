@@ -27,7 +27,15 @@ class HeavyDiagonal:
     """Matrices whose diagonal outweighs the rest of its row, so that they are positive definite."""
 
 
-Values = Below | Exactly | HeavyDiagonal | None
+@dataclass(frozen=True)
+class CausalRanges:
+    """Token attention's ranges, for causal documents of `length` tokens. The micro-batch begins at token `first`."""
+
+    first: int
+    length: int
+
+
+Values = Below | Exactly | HeavyDiagonal | CausalRanges | None
 """With None, floats lie between 0 and 1, as probabilities must, and integers are 1, which any number divides by."""
 
 
@@ -53,6 +61,9 @@ class Operand:
     def make(self) -> Tensor:
         if isinstance(self.values, Exactly):
             return torch.tensor(self.values.elements, dtype=self.dtype, device=self.device)
+        if isinstance(self.values, CausalRanges):
+            own = torch.arange(self.shape[0], dtype=self.dtype, device=self.device) + self.values.first
+            return torch.stack([own, own - own % self.values.length, own + 1], 1)
         tensor = self._storage().as_strided(self.shape, self.strides)
         if isinstance(self.values, HeavyDiagonal):
             tensor.diagonal(dim1=-2, dim2=-1).fill_(max(self.shape[-2:]))
