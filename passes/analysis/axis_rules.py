@@ -433,6 +433,7 @@ LINEAR = frozenset(
         "bmm",
         "mv",
         "dot",
+        "index",
         "pipecompile::segment_attention_backward",
     }
 )

@@ -195,7 +195,7 @@ def keeps_partial(node: Node, partials: Collection[Node]) -> bool | None:
     if given.get("rounding_mode") or (name == "_to_copy" and not is_inexact(tensor_type(node))):
         return False
     uses = [argument for argument in node.args if isinstance(argument, Node) and argument in partials]
-    return len(uses) == 1 and (name != "div" or uses[0] is node.args[0])
+    return len(uses) == 1 and (name not in ("div", "index") or uses[0] is node.args[0])
 
 
 def is_inexact(tensor: TensorType) -> bool:

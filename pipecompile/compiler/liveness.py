@@ -76,7 +76,7 @@ class Liveness:
             raise NotTokenwiseError("no position counts")
         for tokens, window in ((live, self._body_window), (counted, self._head_window)):
             if not _is_within(np.flatnonzero(tokens.any(0)), window, gates.shape[1]).all():
-                raise NotTokenwiseError("a position is needed that a shift along the sequence leaves out")
+                raise NotTokenwiseError(self.total_need or "a position counts that a shift of the sequence leaves out")
         if (documents := documents_of(live, counted, masks)) is None:
             raise NotTokenwiseError("a position counts that the attention mask hides")
         return documents
@@ -110,10 +110,11 @@ class Liveness:
 
 def _check_is_plain(trace: Trace) -> None:
     joint = trace.joint
+    has_length = joint.canonical is not None and any(map(extent_of, body(joint.canonical.graph)))
     reasons = [
         joint.unsplittable or (joint.cross_sample and joint.cross_sample.reason) or joint.local_terms,
         *(f"{call.module} runs eagerly" for call in joint.eager.values()),
-        joint.canonical is None and "the model's code needs the length as a number",
+        not has_length and "the model's code needs the length as a number",
         len(lengths(joint.sizes)) > 1 and "the inputs have several lengths",
         (trace.masks or trace.host_calls) and "the model selects elements by a mask, as for images",
         trace.prologue and "the model's Python code draws random numbers",

@@ -115,7 +115,7 @@ def per_token(model, hidden, labels):
 
 def gathered_loss(model, hidden, labels, shown):
     picked = model.head(hidden).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-    return -(picked * (labels != IGNORED)).sum() / hidden.shape[:2].numel()
+    return -(picked * (labels != IGNORED)).sum() / (hidden.shape[0] * hidden.shape[1])
 
 
 def last_token_loss(model, hidden, labels, shown):

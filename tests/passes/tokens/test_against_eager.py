@@ -21,7 +21,7 @@ STOCK = {
     "qwen3": {},
     "mistral": {"sliding_window": 4},
     "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-    "gemma2": {"attn_logit_softcapping": None},
+    "olmo2": {},
     "mixtral": {"num_local_experts": 4},
     "phi3": {},
 }
