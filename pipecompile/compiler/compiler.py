@@ -45,7 +45,7 @@ from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.replicas import Replicas, for_replica
-from pipecompile.ir.sizes import Sizes
+from pipecompile.ir.sizes import Sizes, lengths
 from pipecompile.ir.tokens import Savings
 from pipecompile.launch.cluster import Cluster
 from pipecompile.passes import rewrite_graph, stage_graphs, with_shards
@@ -101,6 +101,14 @@ class Compiler:
         with self._autocast():
             return self._cache.find_or_trace(batch, training, read, self._capture)
 
+    def runs_on_tokens(self, batch: Batch, read: Reader) -> bool:
+        """Whether a training step would. False before there is a plan."""
+        if self._strategy is None or not self._options.schedule_tokens or not lengths(batch.sizes):
+            return False
+        cached = self.trace(batch, True, read)
+        choose = self._chooser(cached, cached.trace.bind(batch), read)
+        return choose(self._strategy.plan, self._strategy.slices).graph is not None
+
     def adopt(self, strategy: Strategy) -> None:
         """Cut as was planned for another model with the same parameters."""
         self._strategy = strategy
@@ -121,9 +129,7 @@ class Compiler:
         # 1 and 2: capture and rewrite, and then choose between the padded graph and one of tokens.
         cached = self.trace(batch, training, read)
         bound = cached.trace.bind(batch)
-        if cached.scheduler is None:
-            cached.scheduler = TokenScheduler(cached.trace, self._options, self._model_and_loss.device.type)
-        choose = partial(without_gc()(cached.scheduler.choose), bound, read)
+        choose = self._chooser(cached, bound, read)
 
         # 3: plan, at the first call.
         if self._strategy is None:
@@ -174,6 +180,11 @@ class Compiler:
         gradient_dtypes = options.precision.gradient_dtypes(self._model_and_loss.model)
         coupled_losses = options.coupled_losses if options.may_split else None
         return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes, coupled_losses=coupled_losses))
+
+    def _chooser(self, cached: CachedTrace, bound: Batch, read: Reader) -> Chooser:
+        if cached.scheduler is None:
+            cached.scheduler = TokenScheduler(cached.trace, self._options, self._model_and_loss.device.type)
+        return partial(without_gc()(cached.scheduler.choose), bound, read)
 
     def _share_out(
         self, trace: Trace, batch: Batch, training: bool, choice: Choice

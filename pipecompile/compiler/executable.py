@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -24,6 +24,7 @@ from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.shards import shards_of
 from pipecompile.ir.sizes import ROWS, Sizes
 from pipecompile.ir.stage import StageGraphs, ranks_using
+from pipecompile.ir.tokens import IS_COUNTED, TOKEN_POSITIONS, TOKEN_ROWS
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,14 @@ class Executable:
         if staged.tokens is None:
             return staged.trace.bind(batch)
         return staged.tokens.bind(batch, read, self.plan, self.replicas.working, staged.planned_sizes[ROWS])
+
+    def microbatch_contents(self, batch: Batch, read: Reader) -> Hashable:
+        """Equal for executables that put the same rows, or the same tokens, into each micro-batch."""
+        if self.staged.tokens is None:
+            return self.plan.microbatches
+        bound = self.bind(batch, read)
+        columns = (bound.tensors[name].numpy().tobytes() for name in (TOKEN_ROWS, TOKEN_POSITIONS, IS_COUNTED))
+        return *(bound.parts or ()), *columns
 
     def rows(self, rank: int, batch: Batch) -> Sequence[range]:
         """The rows of each micro-batch that a rank runs."""

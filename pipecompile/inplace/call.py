@@ -29,6 +29,9 @@ class Habit:
     """The leaves that got a gradient, the last time."""
     late_reads: set[int] = field(default_factory=set)
     """Those that it has read although there was no room to keep them."""
+    reads: set[int] = field(default_factory=set)
+    """All that it has ever read."""
+    has_run: bool = False
 
 
 @dataclass(eq=False)

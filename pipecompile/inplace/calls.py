@@ -162,13 +162,15 @@ class Calls:
     # The forward pass
 
     def _read(self, call: Call, index: int) -> Tensor:
+        call.habit.reads.add(index)
         if index not in call.kept:
             if call.first is not None:
                 call.habit.late_reads.add(index)
             self._session.check_open()
             call.check_can_run(
                 self._session.weights,
-                "this output, which was too large to keep, cannot be computed. Read it before the optimizer's step",
+                "this output cannot be computed. It was left out, being too large to keep or unread in the steps so "
+                "far. Read it before the optimizer's step, or also in the first iteration",
             )
             self._forward(call, (index,))
         if index not in call.kept:
@@ -199,15 +201,27 @@ class Calls:
         return not self._compiled(call, request).staged.trace.effects.updated_in_backward
 
     def _results(self, call: Call, wishes: Wishes) -> tuple[int, ...]:
-        """All that the script holds; or if the ranks have no room for that, what it is likely to read."""
+        """All that the script holds; or what it is likely to read, if the rest costs too much room or work."""
         results = {*wishes.unread, *wishes.needed, *wishes.seeds, *call.results}
         likely = {*wishes.needed, *wishes.seeds, *wishes.read_late}
         large = results & _large_outputs(call)
         has_loss = any(call.layouts[index].numel() == 1 for index in results)
         if (wishes.seeds or has_loss) and call.bytes_of(large - likely) > self._room.for_outputs:
             results -= large - likely
+        elif (never_read := large - likely - wishes.read_before) and self._saves_tokens(
+            call, wishes, results - never_read
+        ):
+            results -= never_read
         self._room.note_planned(call.bytes_of(results & large))
         return tuple(sorted(results))
+
+    def _saves_tokens(self, call: Call, wishes: Wishes, results: Collection[int]) -> bool:
+        """Whether fewer results let the step leave out positions. With random numbers, a replay could not add them."""
+        if not (call.habit.has_run and call.is_waiting and wishes.seeds) or call.outline.generators:
+            return False
+        request = Request(True, tuple(sorted(results)), wishes.seeds, awaits_gradients=not wishes.is_backward)
+        with self._as_called(call):
+            return self._compiler.runs_on_tokens(replace(call.batch, request=request), call.surroundings.restored())
 
     # Either pass
 
@@ -223,7 +237,7 @@ class Calls:
     def _running(self, call: Call, request: Request, needed: Collection[int] = ()) -> Iterator[tuple[Step, set[int]]]:
         """Gives a step to run, and the leaves that are to stay on the ranks."""
         executable = self._compiled(call, request)
-        _check_same_split(call, executable)
+        self._check_same_split(call, executable)
         trace = executable.staged.trace
         results = call.layouts if request.results is None else request.results
         on_ranks = trace.joint.merges.keys() - needed  # the driver computes the others
@@ -234,6 +248,21 @@ class Calls:
             batch, scales_loss = replace(call.batch, request=request), self._options.autocast is torch.float16
             yield self._session.runner.step(executable, batch, call.drawn, scales_loss), kept
         self._after_run()
+
+    def _check_same_split(self, call: Call, executable: Executable) -> None:
+        """Random numbers and batch statistics belong to a micro-batch."""
+        if call.first is None or call.first is executable:
+            return
+        both = call.first, executable
+        joints = [each.staged.trace.joint for each in both]
+        if not (call.outline.generators or any(joint.cross_sample or joint.local_terms for joint in joints)):
+            return
+        read = partial(self._compiler.read, call.batch)
+        if len({each.microbatch_contents(call.batch, read) for each in both}) > 1:
+            raise PipeCompileError(
+                "the model has to run again for these outputs, with other micro-batches, which would change its random "
+                "numbers or statistics. Call it again, or compile with microbatches=1 and schedule_tokens=False."
+            )
 
     @contextmanager
     def _as_called(self, call: Call, lasting: Collection[str] = ()) -> Iterator[None]:
@@ -252,6 +281,7 @@ class Calls:
     def _deliver(self, call: Call, step: Step, values: Values, kept: Collection[int]) -> None:
         assert step.batch.request is not None
         call.first, call.results = call.first or step.executable, step.batch.request.results or tuple(call.layouts)
+        call.habit.has_run = True
         call.kept |= dict.fromkeys(kept, step)
         for index, promise in list(call.promises.items()):
             if index in values:
@@ -301,15 +331,3 @@ def _copy(name: str, tensor: Tensor) -> Tensor:
         raise ValueError(f"input {name!r} is on the meta device and has no values; pass a real batch")
     with torch.inference_mode(False):
         return plain(tensor).clone().requires_grad_(tensor.requires_grad)
-
-
-def _check_same_split(call: Call, executable: Executable) -> None:
-    """Random numbers and batch statistics belong to a micro-batch."""
-    if call.first is None or call.first.plan.microbatches == executable.plan.microbatches:
-        return
-    joints = call.first.staged.trace.joint, executable.staged.trace.joint
-    if call.outline.generators or any(joint.cross_sample or joint.local_terms for joint in joints):
-        raise PipeCompileError(
-            "the model has to run again for these outputs, with another number of micro-batches, which would change "
-            "its random numbers or statistics. Call it again, or compile with microbatches=1."
-        )
