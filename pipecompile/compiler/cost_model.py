@@ -128,8 +128,15 @@ class CostModel:
             self._overrides.match(joint, self._nodes, sizes),
             self._remade,
         )
-        hardware, barrier = self._with_speeds(hardware, sizes), joint.barrier is not None
-        return Problem(layers, hardware, microbatches, ties, barrier=barrier, reverses_backward=joint.is_sliced)
+        return Problem(
+            layers,
+            self._with_speeds(hardware, sizes),
+            microbatches,
+            ties,
+            barrier=joint.barrier is not None,
+            reverses_backward=joint.is_sliced,
+            is_barrier_for_outputs=joint.awaits_gradients and joint.coupled is None,
+        )
 
     def _with_speeds(self, hardware: tuple[Hardware, ...], sizes: Sizes) -> tuple[Hardware, ...]:
         """The layers' times are those on the first rank's device, so any other gets a speed relative to that."""

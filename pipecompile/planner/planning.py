@@ -16,7 +16,7 @@ from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine, compiled, engine_for
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.problem import SPLIT, Problem
-from pipecompile.planner.search import Search, best_of
+from pipecompile.planner.search import MUCH_SLOWER, Search, best_of
 from pipecompile.planner.starts import Starts
 from pipecompile.utils.quantities import format_bytes
 
@@ -39,6 +39,8 @@ MEASUREMENT_TOLERANCE = 0.005
 """Estimated times that are closer than this share count as equal."""
 AMPLE_MICROBATCHES_PER_RANK = 8
 """More are tried only while memory rules out a named schedule."""
+MANY_MICROBATCHES_PER_RANK = 32
+"""From here on, and from the ample number with a barrier, more are tried only while they might bring a fit."""
 PROGRESS_DELAY_SECONDS = 3
 
 
@@ -117,6 +119,8 @@ class _Planner:
         for problem in problems:
             if not Starts(problem, self._constraints).is_possible(self._constraints.least_stages(problem.ranks)):
                 break
+            if any(MUCH_SLOWER * start.time < _time_without_idling(problem) for start in best_starts):
+                break  # smaller micro-batches would be less efficient still
             search = self._search_of(replace(problem, correction=correction))
             searches.append(search)
             if self._constraints.schedule != "auto":
@@ -125,6 +129,8 @@ class _Planner:
                 best_starts[start] = search
                 if self._has_enough_microbatches(search, start):
                     break
+            elif _is_out_of_reach(searches):
+                break
         self._named = [named for search in searches for named in search.named if not named.stuck]
 
         best = best_of(best_starts)
@@ -172,6 +178,24 @@ class _Planner:
 
     def _search_of(self, problem: Problem) -> Search:
         return Search(problem, self._constraints, self._engine, self._on_work)
+
+
+def _time_without_idling(problem: Problem) -> float:
+    return problem.microbatches * float(problem.total_time[-1] / problem.per_rank("speed").sum())
+
+
+def _is_out_of_reach(searches: Sequence[Search]) -> bool:
+    """Whether more micro-batches than the last search's, where nothing fits, would not help either.
+
+    What they save halves with each doubling, so all further doublings together save as much as the last one.
+    """
+    problem = searches[-1].problem
+    enough = AMPLE_MICROBATCHES_PER_RANK if problem.barrier else MANY_MICROBATCHES_PER_RANK
+    nearest = [search.nearest for search in searches[-2:] if search.nearest and not search.nearest.stuck]
+    if 2 * problem.microbatches <= enough * problem.ranks or len(nearest) < 2:
+        return False
+    before, now = (float(simulation.excess.max()) for simulation in nearest)
+    return now > 2 * (before - now)
 
 
 def with_measured_memory(simulation: Simulation, measure: Measure) -> Simulation:
@@ -252,7 +276,7 @@ def _does_not_fit(nearest: Simulation, constraints: Constraints, margin: float) 
     plan = "plan" if constraints.schedule == "auto" else f"{constraints.schedule} plan"
     outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
     rest = "activations, or the update's temporaries," if margin else "activations"
-    holder = "Slicing long rows along the sequence" if problem.reverses_backward else "A coupled loss"
+    holder, _ = _cause_and_way_out(problem)
     cause = f"{holder} holds the activations of all micro-batches at once. " if problem.barrier else ""
     ways_out = ", or ".join(_ways_out(problem, constraints))
     return DoesNotFitError(
@@ -270,8 +294,15 @@ def _ways_out(problem: Problem, constraints: Constraints) -> list[str]:
     elif not problem.reverses_backward:
         ways.append("use a smaller batch" if problem.barrier else "use smaller micro-batches")
     ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
-    if problem.reverses_backward:
-        ways.append("use fewer or shorter rows in each step")
-    elif problem.barrier:
-        ways.append('pass coupled_losses="per_microbatch" to compute that loss within each micro-batch')
+    if problem.barrier:
+        ways.append(_cause_and_way_out(problem)[1])
     return ways
+
+
+def _cause_and_way_out(problem: Problem) -> tuple[str, str]:
+    """Of a barrier. Where it has several causes, the one that is hardest to remove."""
+    if problem.reverses_backward:
+        return "Slicing long rows along the sequence", "use fewer or shorter rows in each step"
+    if problem.is_barrier_for_outputs:
+        return "Reading the model's output before backward()", "read outputs after backward()"
+    return "A coupled loss", 'pass coupled_losses="per_microbatch" to compute that loss within each micro-batch'

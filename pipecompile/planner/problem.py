@@ -65,6 +65,8 @@ class Problem:
     """Whether every F must end before any B starts, because the loss needs all micro-batches at once."""
     reverses_backward: bool = False
     """Whether the backward tasks take the last micro-batch first, because rows are sliced. It needs the barrier."""
+    is_barrier_for_outputs: bool = False
+    """Whether the script asks for the barrier, by reading outputs before backward(). Only errors tell that apart."""
 
     def __post_init__(self) -> None:
         assert self.barrier or not self.reverses_backward

@@ -1,6 +1,7 @@
 """Plans for a coupled loss, in which every F ends before any B starts."""
 
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from pipecompile.planner import engine
 from pipecompile.planner.candidate import BARRIER_RULES, PRIORITY_RULES, Candidate
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.evaluation import Simulation
-from pipecompile.planner.planning import best_plan
+from pipecompile.planner.planning import best_plan, microbatch_counts
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.refitting import refitted
 from pipecompile.planner.replay import adapted
@@ -121,6 +122,27 @@ def test_more_microbatches_are_not_tried_for_memorys_sake():
             yield Problem((layer,) * 8, (Hardware(memory=200),) * 2, count, barrier=True)
 
     assert checked(best_plan(problems(), Constraints("1f1b", recompute="auto"))).microbatches == asked[-1] == 16
+
+
+@pytest.mark.parametrize(("barrier", "memory", "last"), [(True, 20, 16), (False, 3, 64), (True, 132, 64)])
+def test_where_nothing_fits_more_microbatches_are_tried_only_while_they_might(barrier, memory, last):
+    asked = []
+
+    def problems():
+        for count in microbatch_counts(65536, 2):
+            asked.append(count)
+            sizes = {"saved_bytes": 64 / count, "working_bytes": 100 / count, "parameter_bytes": 1 if barrier else 9}
+            yield Problem((LayerCost(1 / count, **sizes),) * 4, (Hardware(memory=memory),) * 2, count, barrier=barrier)
+
+    with nullcontext() if memory > 130 else pytest.raises(PlanError, match="no 1f1b plan fits"):
+        best_plan(problems(), Constraints("1f1b"))
+    assert asked[-1] == last
+
+
+def test_the_error_names_outputs_that_are_read_early():
+    problem = Problem((UNIT,) * 4, (Hardware(memory=20),) * 2, 8, barrier=True, is_barrier_for_outputs=True)
+    with pytest.raises(PlanError, match=r"Reading the model's output .* read outputs after backward\(\)\.$"):
+        best_plan([problem], Constraints("1f1b"))
 
 
 @pytest.mark.parametrize("schedule", ["auto", "1f1b"])
