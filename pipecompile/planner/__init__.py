@@ -10,5 +10,5 @@ the `simulator` on those, and counts its `memory`. If the order holds too much, 
 that done while the model is traced.
 
 `replay` makes a plan from decisions that are already taken, `refitting` gives a plan a barrier or takes it away, and
-`storage` reads and writes plan files.
+`storage` reads and writes plan files. Before a step, `sequencing` gives its unequal micro-batches their places.
 """
