@@ -13,7 +13,8 @@
 
 Four things step in while the model runs:
 
-    attention.py       calls attention anew with a better kernel (`attention_patterns.py`, `masks.py`, `mask_bounds.py`)
+    attention.py       calls attention anew with a better kernel (`attention_patterns.py`, `masks.py`)
+    mask_regions.py    describes a mask without building it (`mask_tables.py`), for `masks.py` and `key_ranges.py`
     eager.py           records a module that cannot be traced as one node; `probing/` runs it to learn its shapes
     draws/             leaves Python's random numbers to the driver, and gates the layers that they drop
     substitutes.py     replaces the few PyTorch functions whose own kernels cannot be traced

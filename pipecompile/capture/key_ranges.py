@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from torch.fx import Node
 
 from pipecompile.capture.answers import Reader
-from pipecompile.capture.mask_regions import Extent, Region, flags_before, gather, mask_regions
+from pipecompile.capture.mask_regions import mask_regions
+from pipecompile.capture.mask_tables import Extent, Region, flags_before, gather
 from pipecompile.capture.masks import Effect, Mask, hiding_limit
-from pipecompile.ir.graph import tensor_type
+from pipecompile.ir.graph import body, tensor_type
+from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.tokens import MaskRanges
 
+CUDNN_FALSE = -65504.0
+"""What PyTorch may add for False, in place of -inf, when it gives a boolean mask to cuDNN's kernel."""
 
-def key_ranges(mask: Node, rows: int, length: int, read: Reader, sizes: Sizes) -> MaskRanges | None:
+
+def key_ranges(
+    mask: Node, rows: int, length: int, read: Reader, sizes: Sizes, stored: dict[Any, Any] | None = None
+) -> MaskRanges | None:
     """The ranges of a mask that is added to the scores of self-attention, or None if ranges do not describe it.
 
-    The mask is in a graph of its own, and `sizes` are the whole batch's.
+    The mask is in a graph of its own, and `sizes` are the whole batch's. With an AnswerCache's `about_buffers` as
+    `stored`, a buffer that holds a mask is read only when it has changed.
     """
-    added = Mask(mask, "adds", hiding_limit(tensor_type(mask).dtype))
-    regions = mask_regions(mask, Extent(rows, length, length), added.effects, read, sizes)
-    if regions is None or any(region.counts().any() for region in regions.of(Effect.OTHER)):
+    effects = Mask(mask, "adds", _hiding_limit(mask)).effects
+    regions = mask_regions(mask, Extent(rows, length, length), effects, read, sizes, {} if stored is None else stored)
+    if regions is None or regions.has(Effect.OTHER):
         return None
     shape = (rows, length)
     start, stop = np.full(shape, length), np.zeros(shape, np.int64)
@@ -39,6 +49,12 @@ def key_ranges(mask: Node, rows: int, length: int, read: Reader, sizes: Sizes) -
         for region in regions.of(Effect.HIDES):
             undefined |= is_blind & (region.counts() > 0)
     return MaskRanges(start, stop, visible, undefined)
+
+
+def _hiding_limit(mask: Node) -> float:
+    if any(op_name(node) == "scalar_tensor" and node.args[0] == CUDNN_FALSE for node in body(mask.graph)):
+        return CUDNN_FALSE
+    return hiding_limit(tensor_type(mask).dtype)
 
 
 def _ends(region: Region) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,20 +1,10 @@
-"""Describe an attention mask exactly without building it.
-
-A mask has an element for each query and key, which is a billion for each row of 32,768 tokens. But it is nearly
-always made by elementwise operators from a few predicates, and each of those is a vector: either a flag for each key,
-or a boundary for each query, before which the predicate holds. So the mask is a truth table of those predicates.
-
-    where((keys <= queries) & is_real[keys], 0, -inf)      is      keys < queries + 1      is_real    not is_real
-                                                                   true                    0          -inf
-                                                                   false                   -inf       -inf
-
-The walk runs the graph's own operators on such tables. Each entry of the last table is a region of the mask.
-"""
+"""Describe an attention mask exactly without building it, by running its graph on the tables of `mask_tables.py`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,17 +14,28 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from pipecompile.capture.answers import Reader
+from pipecompile.capture.mask_tables import (
+    LARGEST_INTEGER,
+    Extent,
+    Layers,
+    NoStructureError,
+    Predicates,
+    Regions,
+    Sum,
+    constant_table,
+    layers_of,
+)
 from pipecompile.errors import PipeCompileError, RankError
+from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, ctx_op, operands, result_types, tensor_type
 from pipecompile.ir.interpreter import interpret
 from pipecompile.ir.operators import arguments, has_tag, is_view, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 
-MOST_ELEMENTS = 2**25
+MOST_ELEMENTS = 2**24
 """What no rule covers is computed on the host, unless it needs a larger tensor than this."""
-MOST_PREDICATES = 10
-_LARGEST_INTEGER = 2**30
-"""Sums below this do not overflow in int32."""
+_EXACT_DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
+"""These hold the sum of two integers below LARGEST_INTEGER exactly."""
 
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _ELEMENTWISE = frozenset({"_to_copy", "where", "masked_fill", "rsub", "__and__", "__or__"})
@@ -44,90 +45,33 @@ _RESHAPING = frozenset(
 )
 
 
-class Extent(NamedTuple):
-    """The size of a mask, apart from its heads."""
-
-    rows: int
-    queries: int
-    keys: int
-
-
-class Region(NamedTuple):
-    """For query i of row r, the keys j with start[r, i] <= j < stop[r, i] and flags[r, j]. Axes may be broadcast."""
-
-    start: np.ndarray
-    stop: np.ndarray
-    """Never below `start`."""
-    flags: np.ndarray
-
-    def counts(self) -> np.ndarray:
-        """How many keys each query has."""
-        if self.flags.all():
-            return self.stop - self.start
-        before = flags_before(self.flags)
-        return gather(before, self.stop) - gather(before, self.start)
-
-
-class Regions:
-    """A mask as disjoint regions, in each of which it has one value."""
-
-    def __init__(self, table: Tensor, predicates: list[np.ndarray], extent: Extent) -> None:
-        self._table, self._predicates, self._extent = table.numpy(), predicates, extent
-
-    def of(self, kind: int) -> Iterator[Region]:
-        """Those whose values are of this kind. Some may be empty."""
-        for truths in np.argwhere(self._table == kind):
-            start, stop = np.zeros((1, 1), np.int64), np.full((1, 1), self._extent.keys)
-            flags = np.ones((1, self._extent.keys), bool)
-            for predicate, holds, size in zip(self._predicates, truths, self._table.shape, strict=False):
-                if size == 1:
-                    continue
-                if predicate.dtype == bool:
-                    flags = flags & (predicate if holds else ~predicate)
-                elif holds:
-                    stop = np.minimum(stop, predicate)
-                else:
-                    start = np.maximum(start, predicate)
-            yield Region(start, np.maximum(start, stop), flags)
-
-
 def mask_regions(
-    mask: Node, extent: Extent, classify: Callable[[Tensor], Tensor], read: Reader, sizes: Sizes
+    mask: Node,
+    extent: Extent,
+    classify: Callable[[Tensor], Tensor],
+    read: Reader,
+    sizes: Sizes,
+    stored: dict[Any, Any],
 ) -> Regions | None:
     """The regions of a mask [rows, heads, queries, keys], or None if its heads differ or it has no such structure.
 
-    `classify` gives the kind of each value, as a small integer.
+    `classify` gives the kind of each value, as a small natural number. `stored` keeps what is found out about buffers
+    and constants, and the caller empties it when one of those changes.
     """
-    axes = _Axes(-4, -2, -1)
+    walk, axes = _Walk(extent, read, sizes, stored), _Axes(-4, -2, -1)
     try:
-        with torch.autocast("cpu", enabled=False):
-            try:
-                walk = _Walk(extent, read, sizes)
-                table = classify(walk.table(mask, axes))
-            except _NoStructureError:
-                walk = _Walk(extent, read, sizes)
-                table = walk.table_of_values(classify(walk.values(mask, axes)))
+        with suppress(NoStructureError), torch.autocast("cpu", enabled=False):
+            return walk.predicates.regions(classify(walk.table(mask, axes)))
+        predicates, kinds = Predicates(extent), classify(walk.values(mask, axes))
+        return predicates.regions(predicates.table_of(layers_of(kinds)))
     except RankError:
         raise
-    except (_NoStructureError, RuntimeError, IndexError, PipeCompileError):
+    except (NoStructureError, _HeadsDifferError, RuntimeError, IndexError, PipeCompileError):
         return None  # the graph then makes the mask as the model does, and reports any error in that
-    return Regions(table, walk.predicates, extent)
 
 
-def flags_before(flags: np.ndarray) -> np.ndarray:
-    """[rows, keys + 1]: how many flags are set before each key."""
-    counts = np.zeros((len(flags), flags.shape[1] + 1), np.int64)
-    np.cumsum(flags, 1, out=counts[:, 1:])
-    return counts
-
-
-def gather(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """values[r, indices[r, i]], where either may have one row for all."""
-    return values.ravel()[indices + np.arange(len(values))[:, None] * values.shape[1]]
-
-
-class _NoStructureError(Exception):
-    """A value is not a table of a few predicates, or it would cost too much to find out."""
+class _HeadsDifferError(Exception):
+    """As with ALiBi. Computing the whole mask would hardly ever show anything else."""
 
 
 class _Axes(NamedTuple):
@@ -152,47 +96,38 @@ class _Axes(NamedTuple):
         return self.query is None or self.key is None
 
 
-class _Sum(NamedTuple):
-    """The integers by_query[r, i] + by_key[r, j]."""
-
-    by_query: np.ndarray
-    by_key: np.ndarray
-
-    def plus(self, other: _Sum, factor: int = 1) -> _Sum:
-        return _Sum(self.by_query + factor * other.by_query, self.by_key + factor * other.by_key)
-
-    def negated(self) -> _Sum:
-        return _Sum(-self.by_query, -self.by_key)
-
-
-def _constant(number: int) -> _Sum:
-    return _Sum(np.full((1, 1), number), np.zeros((1, 1), np.int64))
-
-
 class _Walk:
-    """Follows a mask back through the operators that make it, for one batch.
+    """Follows a mask back through the operators that make it, for one batch."""
 
-    A table has an axis for each predicate: of size 2, for false and true, or of size 1 if it does not depend on it.
-    """
-
-    def __init__(self, extent: Extent, read: Reader, sizes: Sizes) -> None:
-        self._extent, self._read, self._sizes = extent, read, sizes
+    def __init__(self, extent: Extent, read: Reader, sizes: Sizes, stored: dict[Any, Any]) -> None:
+        self._extent, self._read, self._sizes, self._stored = extent, read, sizes, stored
         self._tables: dict[tuple[Node, _Axes], Tensor] = {}
-        self.predicates: list[np.ndarray] = []
-        """Boolean flags [rows, keys], or integer boundaries [rows, queries]."""
+        self.predicates = Predicates(extent)
 
     def table(self, node: Node, axes: _Axes) -> Tensor:
         axes = axes.within(self._shape(node))
         if (node, axes) not in self._tables:
             found = None if axes.is_vector or ctx_op(node) else self._by_rule(node, axes)
-            self._tables[node, axes] = self.table_of_values(self.values(node, axes)) if found is None else found
+            self._tables[node, axes] = self.predicates.table_of(self._layers(node, axes)) if found is None else found
         return self._tables[node, axes]
+
+    def _layers(self, node: Node, axes: _Axes) -> Layers:
+        if ctx_op(node) not in (Op.BUFFER, Op.CONSTANT):
+            return layers_of(self.values(node, axes))
+        if (node, axes) not in self._stored:  # of the whole table, so that one reading serves all lengths
+            try:
+                self._stored[node, axes] = layers_of(self._whole_values(node, axes))
+            except (NoStructureError, _HeadsDifferError) as error:
+                self._stored[node, axes] = type(error)
+        if not isinstance(found := self._stored[node, axes], Layers):
+            raise found
+        return found
 
     def _by_rule(self, node: Node, axes: _Axes) -> Tensor | None:
         name = op_name(node)
         if name == "full":
             value = self._plain(arguments(node)["fill_value"])
-            return torch.full([1] * MOST_PREDICATES, value, dtype=tensor_type(node).dtype)
+            return constant_table(torch.full((), value, dtype=tensor_type(node).dtype))
         if (earlier := self._operand_axes(node, axes)) is not None:
             return self.table(operands(node)[0], earlier)
         if name in ("tril", "triu") and {axes.query, axes.key} == {-2, -1}:
@@ -248,13 +183,13 @@ class _Walk:
         return node.target(*args, **kwargs)
 
     def _of_triangle(self, node: Node, axes: _Axes) -> Tensor:
-        keys_ahead = _Sum(-np.arange(self._extent.queries)[None], np.arange(self._extent.keys)[None])
+        keys_ahead = Sum(-np.arange(self._extent.queries)[None], np.arange(self._extent.keys)[None])
         offset = keys_ahead if axes.key == -1 else keys_ahead.negated()
         diagonal = self._plain(arguments(node)["diagonal"])
         if op_name(node) == "tril":
-            is_kept = self._is_negative(offset.plus(_constant(-diagonal - 1)))
+            is_kept = self.predicates.is_negative(offset.shifted(-diagonal - 1))
         else:
-            is_kept = ~self._is_negative(offset.plus(_constant(-diagonal)))
+            is_kept = ~self.predicates.is_negative(offset.shifted(-diagonal))
         whole = self.table(operands(node)[0], axes)
         return torch.where(is_kept, whole, whole.new_zeros(()))
 
@@ -266,128 +201,65 @@ class _Walk:
         if first is None or (second := self._sum(right, axes)) is None:
             return None
         if name in ("eq", "ne"):
-            is_equal = self._is_zero(first.plus(second, -1))
+            is_equal = self.predicates.is_zero(first.plus(second, -1))
             return is_equal if name == "eq" else ~is_equal
         if name in ("le", "gt"):
-            second = second.plus(_constant(1))
-        is_less = self._is_negative(first.plus(second, -1))
+            second = second.shifted(1)
+        is_less = self.predicates.is_negative(first.plus(second, -1))
         if is_distance:
-            is_less = is_less & self._is_negative(first.negated().plus(second, -1))
+            is_less = is_less & self.predicates.is_negative(first.negated().plus(second, -1))
         return is_less if name in ("lt", "le") else ~is_less
 
-    def _sum(self, value: Any, axes: _Axes) -> _Sum | None:
+    def _sum(self, value: Any, axes: _Axes) -> Sum | None:
         """None unless the value is such a sum, in a dtype that holds it exactly."""
         if not isinstance(value, Node):
             number = self._plain(value)
-            return _constant(number) if isinstance(number, int) and abs(number) < _LARGEST_INTEGER else None
-        if tensor_type(value).dtype not in (torch.int32, torch.int64):
+            is_exact = isinstance(number, (int, float)) and abs(number) < LARGEST_INTEGER and number == int(number)
+            return Sum(np.full((1, 1), int(number)), np.zeros((1, 1), np.int64)) if is_exact else None
+        if tensor_type(value).dtype not in _EXACT_DTYPES:
             return None
         found = self._sum_by_rule(value, axes.within(self._shape(value)))
-        if found is None or any(part.min() <= -_LARGEST_INTEGER or part.max() >= _LARGEST_INTEGER for part in found):
+        if found is None or any(part.min() <= -LARGEST_INTEGER or part.max() >= LARGEST_INTEGER for part in found):
             return None
         return found
 
-    def _sum_by_rule(self, node: Node, axes: _Axes) -> _Sum | None:
+    def _sum_by_rule(self, node: Node, axes: _Axes) -> Sum | None:
         if axes.is_vector:
-            vector, zero = self.values(node, axes).flatten(1).long().numpy(), np.zeros((1, 1), np.int64)
-            return _Sum(vector, zero) if axes.key is None else _Sum(zero, vector)
+            vector, zero = self.values(node, axes).flatten(1), np.zeros((1, 1), np.int64)
+            if vector.is_floating_point() and not (vector == vector.long()).all():
+                return None
+            return Sum(vector.long().numpy(), zero) if axes.key is None else Sum(zero, vector.long().numpy())
         if ctx_op(node):
             return None
         if (earlier := self._operand_axes(node, axes)) is not None:
             return self._sum(operands(node)[0], earlier)
+        if op_name(node) == "_to_copy":
+            return self._sum(operands(node)[0], axes)
         if op_name(node) in ("add", "sub") and arguments(node)["alpha"] == 1:
             first, second = (self._sum(term, axes) for term in node.args[:2])
             if first is not None and second is not None:
                 return first.plus(second, 1 if op_name(node) == "add" else -1)
         return None
 
-    def _is_negative(self, number: _Sum) -> Tensor:
-        by_query, by_key = number.by_query, self._for_each_key(number.by_key)
-        steps = np.diff(by_key)
-        if (steps >= 0).all():
-            return self._predicate(_search(by_key, -by_query))
-        if (steps <= 0).all():
-            return ~self._predicate(_search(-by_key, by_query + 1))
-        raise _NoStructureError
-
-    def _is_zero(self, number: _Sum) -> Tensor:
-        """Equal keys must be neighbours, but their runs may be in any order, as are the ids in 1 1 2 2 2 0 0."""
-        by_key = self._for_each_key(number.by_key)
-        order = np.argsort(by_key, 1, kind="stable")
-        ordered = gather(by_key, order)
-        if ((np.diff(ordered) == 0) & (np.diff(order) != 1)).any():
-            raise _NoStructureError
-        first, after = _search(ordered, -number.by_query), _search(ordered, 1 - number.by_query)
-        start = gather(order, np.minimum(first, self._extent.keys - 1))
-        return ~self._predicate(start) & self._predicate(start + after - first)
-
-    def _for_each_key(self, values: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(values, (len(values), self._extent.keys))
-
-    def _predicate(self, values: np.ndarray) -> Tensor:
-        """The table that is true where these flags are, or before these boundaries."""
-        holds = values if values.dtype == bool else values == self._extent.keys
-        if holds.all() or not values.any():
-            return torch.full([1] * MOST_PREDICATES, bool(holds.all()))
-        is_same = [known.dtype == values.dtype and np.array_equal(known, values) for known in self.predicates]
-        index = [*is_same, True].index(True)
-        if index == MOST_PREDICATES:
-            raise _NoStructureError
-        if index == len(self.predicates):
-            self.predicates.append(values)
-        return torch.tensor([False, True]).reshape([2 if axis == index else 1 for axis in range(MOST_PREDICATES)])
-
-    def table_of_values(self, values: Tensor) -> Tensor:
-        """Of values [rows, queries, keys]. All but one of the distinct values must each fill one region."""
-        distinct = _distinct(values)
-        if len(distinct) == 1:
-            return distinct[0][0].reshape([1] * MOST_PREDICATES)
-        regions, background = [], None
-        for index, (value, places) in enumerate(distinct):
-            is_needed = background is not None or index < len(distinct) - 1
-            if is_needed and (region := self._as_region(places)) is not None:
-                regions.append((value, region))
-            elif background is None:
-                background = value
-            else:
-                raise _NoStructureError
-        assert background is not None
-        table = background
-        for value, region in regions:
-            table = torch.where(region, value, table)
-        return table
-
-    def _as_region(self, places: np.ndarray) -> Tensor | None:
-        """The table that is true in these places, if each query has one run of the keys that any query has."""
-        if places.shape[2] == 1:
-            return self._predicate(places[:, :, 0] * self._extent.keys)
-        if places.shape[1] == 1:
-            return self._predicate(places[:, 0])
-        counts = np.count_nonzero(places, 2)
-        start = places.argmax(2)
-        stop = np.where(counts > 0, self._extent.keys - places[:, :, ::-1].argmax(2), start)
-        region = Region(start, stop, places.any(1))
-        if not np.array_equal(region.counts(), counts):
-            return None
-        return ~self._predicate(start) & self._predicate(stop) & self._predicate(region.flags)
-
     def values(self, node: Node, axes: _Axes) -> Tensor:
         """Compute a node, as [rows, queries, keys]. An axis along which it is broadcast has size 1."""
+        rows, queries, keys = self._extent
+        return self._whole_values(node, axes)[:rows, :queries, :keys]
+
+    def _whole_values(self, node: Node, axes: _Axes) -> Tensor:
         nodes = ancestors([node])
         for made in nodes:
             is_large = any(concrete(result.numel, self._sizes) > MOST_ELEMENTS for result in result_types(made))
             if is_large and not ctx_op(made) and not is_view(made):
-                raise _NoStructureError
+                raise NoStructureError
         values = interpret(nodes, self._read, self._sizes, [node])[0].detach()
         axes = axes.within(list(values.shape))
         for axis in range(-values.ndim, 0):
-            first = values.narrow(axis, 0, 1)
-            if axis in axes and values.stride(axis) != 0:
-                values = values.narrow(axis, 0, self._extent[axes.index(axis)])
-            elif values.shape[axis] == 1 or values.stride(axis) == 0 or bool((values == first).all()):
+            if values.shape[axis] > 1 and (axis not in axes or values.stride(axis) == 0):
+                first = values.narrow(axis, 0, 1)
+                if values.stride(axis) != 0 and not (values == first).all():
+                    raise _HeadsDifferError
                 values = first
-            else:
-                raise _NoStructureError
         shape = [1 if axis is None else values.shape[axis] for axis in axes]
         kept = [axis for axis in axes if axis is not None]
         return values.movedim(kept, list(range(len(kept)))).reshape(shape)
@@ -397,23 +269,3 @@ class _Walk:
 
     def _plain(self, argument: Any) -> Any:
         return torch.device("cpu") if isinstance(argument, torch.device) else concrete(argument, self._sizes)
-
-
-def _search(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """How many of its row's ordered values are below each wanted one."""
-    rows = np.arange(len(ordered))[:, None]
-    apart = rows * 16 * _LARGEST_INTEGER
-    return np.searchsorted((ordered + apart).ravel(), wanted + apart) - rows * ordered.shape[1]
-
-
-def _distinct(values: Tensor, most: int = 4) -> list[tuple[Tensor, np.ndarray]]:
-    """Each distinct value, with its places."""
-    found, is_left = [], np.ones(values.shape, bool)
-    while is_left.any():
-        if len(found) == most:
-            raise _NoStructureError
-        value = values[np.unravel_index(is_left.argmax(), values.shape)]
-        places = (values == value).numpy()
-        found.append((value, places))
-        is_left &= ~places
-    return found

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from torch.fx import Graph, Node
 
 from pipecompile.capture.answers import AnswerCache, Reader
 from pipecompile.capture.conditions import signature, unknown_source
-from pipecompile.capture.mask_bounds import FUTURE, PAST, UnboundedError, mask_bounds
-from pipecompile.errors import PipeCompileError, RankError
+from pipecompile.capture.mask_regions import mask_regions
+from pipecompile.capture.mask_tables import Extent
 from pipecompile.ir.graph import context, new_graph, operands, tensor_type
 from pipecompile.ir.operators import fill_value
 from pipecompile.ir.sizes import Sizes, concrete
@@ -59,7 +60,7 @@ class Mask(NamedTuple):
         if self.form != "adds":
             return (~values if self.form == "shows" else values).to(torch.int8)
         effects = torch.full(values.shape, Effect.OTHER, dtype=torch.int8)
-        effects.masked_fill_(values.double() <= self.limit, Effect.HIDES)
+        effects.masked_fill_(values.to(torch.promote_types(values.dtype, torch.float32)) <= self.limit, Effect.HIDES)
         effects.masked_fill_(values == -torch.inf, Effect.REMOVES)
         return effects.masked_fill_(values == 0, Effect.SHOWS)
 
@@ -86,25 +87,21 @@ class MaskCheck:
 
     def _find(self, read: Reader, sizes: Sizes) -> Pattern:
         queries, keys = concrete(self.queries, sizes), concrete(self.keys, sizes)
-        try:
-            with torch.autocast("cpu", enabled=False):
-                low, high = mask_bounds(self.mask.node, queries, keys, read, sizes, self._answers.about_buffers)
-        except RankError:
-            raise
-        except (UnboundedError, RuntimeError, IndexError, PipeCompileError):
-            return Pattern.OTHER  # the graph then makes the mask as the model does, and reports any error in that
-        if self.mask.form == "adds":
-            is_shown, is_hidden = (low == 0) & (high == 0), high.double() <= self.mask.limit
-        elif self.mask.form == "shows":
-            is_shown, is_hidden = low, ~high
-        else:
-            is_shown, is_hidden = ~high, low
-        if is_shown.all():
+        rows = concrete((1, 1, 1, 1, *tensor_type(self.mask.node).shape)[-4], sizes)
+        extent, stored = Extent(rows, queries, keys), self._answers.about_buffers
+        regions = mask_regions(self.mask.node, extent, self.mask.effects, read, sizes, stored)
+        if regions is None or regions.has(Effect.OTHER):
+            return Pattern.OTHER
+        if not regions.has(Effect.REMOVES, Effect.HIDES):
             return Pattern.FULL
-        is_square = self.queries == self.keys  # otherwise the fastest kernels refuse `is_causal`
-        if is_square and is_shown[:, PAST].all() and is_hidden[:-1, FUTURE].all():
-            return Pattern.CAUSAL
-        return Pattern.OTHER
+        if self.queries != self.keys:  # the fastest kernels then refuse `is_causal`
+            return Pattern.OTHER
+        future = np.arange(1, queries + 1)[None]
+        if any(region.where(future, True).counts().any() for region in regions.of(Effect.REMOVES, Effect.HIDES)):
+            return Pattern.OTHER
+        if any(region.where(future, False).counts().any() for region in regions.of(Effect.SHOWS)):
+            return Pattern.OTHER
+        return Pattern.CAUSAL
 
 
 @dataclass(frozen=True)
