@@ -10,6 +10,7 @@ figure is a median. All get the same model, batch and micro-batches, and must gi
     ideal     Each rank runs the whole eager model on its share of the micro-batches, so the model must fit on one.
     equal     The peer's 1F1B with equal layer counts.
     tuned     The fastest of the peer's best setups. Where none is known for the settings, a sweep finds them.
+    fsdp2     Each rank runs its share of the rows, with the weights sharded. It runs if --contenders names it.
     ours      pipecompile with default options.
     inductor  pipecompile with backend="inductor".
 """
@@ -29,6 +30,7 @@ from benchmarks.contenders import (
     Ours,
     Peer,
     Setup,
+    Sharded,
     Task,
     add_machine_options,
     check_gradients,
@@ -46,7 +48,7 @@ from benchmarks.workloads import MORE_WORKLOADS, WORKLOADS
 from tests.support.jobs import note
 
 ALL_WORKLOADS = WORKLOADS | MORE_WORKLOADS
-BASELINES, BACKENDS = ["ideal", "equal", "tuned"], {"ours": {}, "inductor": {"backend": "inductor"}}
+BASELINES, BACKENDS = ["ideal", "equal", "tuned", "fsdp2"], {"ours": {}, "inductor": {"backend": "inductor"}}
 TARGETS = {"ideal": 0.95, "equal": 1.35, "tuned": 1.08}
 STEP_TIME_TARGET = 0.05
 KNOWN_SETUPS = {
@@ -68,7 +70,7 @@ def read_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_machine_options(parser)
     parser.add_argument("--workloads", nargs="+", choices=ALL_WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=[*BASELINES, *BACKENDS], default=[*BASELINES, "ours"])
+    parser.add_argument("--contenders", nargs="+", choices=[*BASELINES, *BACKENDS], default=[*TARGETS, "ours"])
     parser.add_argument("--inductor", action="store_true", help="add that contender")
     parser.add_argument("--steps", type=positive, default=9)
     parser.add_argument("--sweep", action="store_true", help="search the peer's setups even where good ones are known")
@@ -123,6 +125,8 @@ def measure(name, device, args):
     contenders = ours | {each: Peer(task, each) for each in setups}
     if "ideal" in args.contenders:
         contenders["ideal"] = Ideal(task)
+    if "fsdp2" in args.contenders:
+        contenders["fsdp2"] = Sharded(task)
     if "equal" in args.contenders:
         contenders["equal"] = Peer(task, Setup("1F1B", equal_cuts(len(task.model.layers), args.ranks)))
 
@@ -153,7 +157,7 @@ def report(seconds, plans, contenders):
         ratios = {name: [row[other] / row[who] for other in baselines] for name, row in seconds.items()}
         ratios["geometric mean"] = list(map(statistics.geometric_mean, zip(*ratios.values(), strict=True)))
         if who == "ours":
-            ratios["target"] = [TARGETS[other] for other in baselines]
+            ratios["target"] = [TARGETS[other] for other in baselines if other in TARGETS]
         table(f"Speed of {who}, against", baselines, {name: [f"{x:.3f}x" for x in row] for name, row in ratios.items()})
     if "ours" in contenders:
         rows, errors = {}, []

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import pipecompile
 from benchmarks.workloads import Workload, token_loss
@@ -61,6 +63,32 @@ class Ideal:
         for gradient in gradients.values():
             dist.all_reduce(gradient)
         return gradients
+
+
+def fully_sharded(model, layers, device):
+    """FSDP2, with a group of weights for each of the layers and one for the rest."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+class Sharded:
+    """FSDP2. Each rank runs its share of the rows at once, and so gathers each layer's weights only twice."""
+
+    def __init__(self, task):
+        model = copy.deepcopy(task.model).to(task.device)
+        self.task, self.model = task, fully_sharded(model, model.layers, task.device)
+        self.share = [tensor.chunk(dist.get_world_size())[dist.get_rank()] for tensor in task.batch()]
+
+    def step(self):
+        self.model.zero_grad()
+        with self.task.precision():
+            loss = self.model(*self.share)
+        loss.backward()
+
+    def gradients(self):
+        return {name: parameter.grad.full_tensor() for name, parameter in self.model.named_parameters()}
 
 
 class Setup(NamedTuple):
@@ -129,20 +157,24 @@ class Ours:
     def step(self):
         self.pipe.zero_grad()
         self.pipe.step(*self.batch)
-        self.pipe._session.gradients.reduce()  # otherwise put off until the gradients are first read
-        self.pipe._session.commands.flush()
+        wait_for_gradients(self.pipe)
 
     def gradients(self):
         return self.pipe.gradients()
 
 
-def timed(contender, device):
-    """Seconds from a common start until the last rank has ended."""
+def wait_for_gradients(pipe):
+    pipe._session.gradients.reduce()  # otherwise put off until the gradients are first read
+    pipe._session.commands.flush()
+
+
+def timed(contender, device, over_ranks=dist.ReduceOp.MAX):
+    """Seconds from a common start, by default until the last rank has ended."""
     dist.barrier()
     start = clock(device)
     contender.step()
     seconds = torch.tensor(clock(device) - start, device=device)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    dist.all_reduce(seconds, over_ranks)
     return seconds.item()
 
 
@@ -153,13 +185,18 @@ def clock(device):
 
 
 def take_turns(timers, steps, warm_up=WARM_UP_STEPS):
-    """The median of what each function returns. Each round starts with another of them."""
+    """The median of what each function returns."""
+    return {name: statistics.median(times[warm_up:]) for name, times in times_in_turns(timers, warm_up + steps).items()}
+
+
+def times_in_turns(timers, rounds):
+    """What each function returns in each round. Each round starts with another of them."""
     names, times = list(timers), {name: [] for name in timers}
-    for turn in range(warm_up + steps):
+    for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             times[name].append(timers[name]())
-    return {name: statistics.median(each[warm_up:]) for name, each in times.items()}
+    return times
 
 
 def check_gradients(contenders, task):
