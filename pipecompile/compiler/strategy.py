@@ -177,8 +177,8 @@ class _Variant:
         return self._problem(self._usual, hardware)
 
     def beats(self, other: _Variant, hardware: tuple[Hardware, ...]) -> bool:
-        """With the usual micro-batches; or with the smallest, if neither fits with those."""
-        for count in dict.fromkeys((self._usual, self._counts[-1])):
+        """With the usual micro-batches; or with much smaller ones, if neither fits with those."""
+        for count in dict.fromkeys((self._usual, min(self._counts[-1], 8 * self._usual))):
             problems = self._problem(count, hardware), other._problem(count, hardware)
             is_faster = pays(*problems, (self._constraints, other._constraints))
             if is_faster is not None:

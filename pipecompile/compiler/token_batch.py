@@ -33,6 +33,7 @@ from pipecompile.ir.tokens import (
 from pipecompile.passes.tokens.extents import on_padded
 from pipecompile.planner import balancing
 from pipecompile.planner.documents import Documents
+from pipecompile.planner.sequencing import best_sequence
 
 ROOM_FOR_UNEVEN_DOCUMENTS = 1.25
 """Whole documents do not fill micro-batches evenly. Memory is planned for this many times a packed row's tokens."""
@@ -131,6 +132,12 @@ def divided(
     most = planned * _room_for_longer_slices(plan)
     shares = balancing.whole_documents(documents.bounds, work, replicas)
     return [part for share in shares for part in balancing.slices(share, work, plan.microbatches, most)]
+
+
+def in_best_sequence(parts: Sequence[np.ndarray], work: np.ndarray, plan: Plan) -> list[np.ndarray]:
+    """Each replica's micro-batches in the order in which the plan's tasks get through them soonest."""
+    shares = [parts[first : first + plan.microbatches] for first in range(0, len(parts), plan.microbatches)]
+    return [share[index] for share in shares for index in best_sequence(plan, [work[part].sum() for part in share])]
 
 
 def _room_for_longer_slices(plan: Plan) -> float:

@@ -11,7 +11,14 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
 from pipecompile.compiler.liveness import Liveness
 from pipecompile.compiler.options import Options
-from pipecompile.compiler.token_batch import TokenWork, divided, largest_sizes, token_batch, token_sizes
+from pipecompile.compiler.token_batch import (
+    TokenWork,
+    divided,
+    in_best_sequence,
+    largest_sizes,
+    token_batch,
+    token_sizes,
+)
 from pipecompile.ir.graph import Joint, TokenCounts
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.sizes import ROWS, concrete, lengths
@@ -43,7 +50,10 @@ class TokenGraph:
         """For a batch for which this graph was chosen."""
         batch = self._scheduler.trace.bind(batch)
         documents, is_sliced = self._scheduler.documents(batch, read), self.trace.joint.is_sliced
-        parts = divided(documents, self._work.by_token(documents), plan, replicas, planned_tokens, is_sliced)
+        work = self._work.by_token(documents)
+        parts = divided(documents, work, plan, replicas, planned_tokens, is_sliced)
+        if not (is_sliced or self.trace.generators):  # random numbers go by a token's place, which no timing may decide
+            parts = in_best_sequence(parts, work, plan)
         return token_batch(batch, documents, parts, self._scheduler.liveness, plan.microbatches if is_sliced else None)
 
 
