@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 import pickle
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -31,6 +31,7 @@ from pipecompile.ir.sizes import (
 )
 from pipecompile.ir.structure import Structure, take_apart
 
+T = TypeVar("T")
 NO_TARGET = Ellipsis
 Axis: TypeAlias = int | sympy.Expr
 """A number, a symbol, or a multiple of a symbol."""
@@ -120,9 +121,16 @@ class Batch:
         axes = [axis for shape in self.shapes.values() for axis in shape if not isinstance(axis, int)]
         return frozenset(symbol for axis in axes for symbol in axis.free_symbols)
 
+    def remembered(self, asker: object, find: Callable[[], T]) -> T:
+        """What a trace, say, makes of this batch. A step asks several times, and the answer may run Python loops."""
+        for earlier, answer in self._answers:
+            if earlier is asker:
+                return answer
+        self._answers.append((asker, answer := find()))
+        return answer
+
     @cached_property
-    def bindings(self) -> list[tuple[object, Any]]:
-        """What each trace has made of this batch. A step asks several times, and the answer may run Python loops."""
+    def _answers(self) -> list[tuple[object, Any]]:
         return []
 
     def by_row(self, size: Any) -> list[int] | None:

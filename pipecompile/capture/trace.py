@@ -101,9 +101,9 @@ class Trace:
 
     def bind(self, batch: Batch) -> Batch:
         """Give a batch that the graph is right for the values of all the graph's symbols, and all of its inputs."""
-        for trace, known in batch.bindings:
-            if trace is self:
-                return known
+        return batch.remembered(self, lambda: self._bound(batch))
+
+    def _bound(self, batch: Batch) -> Batch:
         bound = replace(batch, counts={}).read_as(self.shapes)
         assert bound is not None
         for call in self.host_calls:
@@ -117,7 +117,6 @@ class Trace:
             bound = bound.with_counts({symbol: [bound.sizes[symbol], *[0] * (bound.rows - 1)]})
         for call in self.host_calls:
             call.check(bound)
-        batch.bindings.append((self, bound))
         return bound
 
     def as_traced(self, batch: Batch) -> Batch:

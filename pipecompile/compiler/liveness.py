@@ -1,4 +1,4 @@
-"""Which of a batch's positions can reach the loss: the proof from a trace's graph, and its evaluation for each batch."""
+"""Which positions can reach the loss: the proof from a trace's graph, and what it gives for each batch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -16,16 +15,15 @@ from pipecompile.capture.conditions import signature
 from pipecompile.capture.key_ranges import key_ranges
 from pipecompile.capture.masks import standalone
 from pipecompile.capture.trace import Trace
-from pipecompile.errors import PipeCompileError, RankError
-from pipecompile.ir.graph import Joint, ancestors, body, info, operands, tensor_type
-from pipecompile.ir.interpreter import interpret
-from pipecompile.ir.sizes import ROWS, Sizes, concrete, lengths
+from pipecompile.compiler.gates import Gates
+from pipecompile.ir.graph import Joint, body, info
+from pipecompile.ir.sizes import Sizes, lengths
 from pipecompile.ir.tokens import LENGTH, MaskRanges
 from pipecompile.passes import Observer, token_graph
 from pipecompile.passes.canonicalize.count_labels import count_labels
 from pipecompile.passes.tokens.attention import attention_of
 from pipecompile.passes.tokens.extents import extent_of
-from pipecompile.passes.tokens.support import Gate, needs_of
+from pipecompile.passes.tokens.support import needs_of
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError, TokenAxis, described, missing_at
 from pipecompile.planner.documents import Documents, documents_of, live_positions
 
@@ -46,6 +44,7 @@ class Liveness:
     def __init__(self, trace: Trace) -> None:
         _check_is_plain(trace)
         assert trace.joint.canonical is not None
+        self._trace = trace
         self._joint = count_labels(trace.joint.canonical, along=LENGTH)
         self._axis = TokenAxis(self._joint)
         if not self._axis.offsets:
@@ -61,21 +60,34 @@ class Liveness:
         self.unused_positions = 1 + max(map(missing_at, self._axis.offsets))
         """So many of each row are dead in any batch, since nothing follows the last token."""
 
+    @property
+    def has_masks(self) -> bool:
+        return any(mask.added is not None for mask in self._masks)
+
+    def counted(self, batch: Batch, read: Reader) -> np.ndarray:
+        """[rows, length]: the positions that the loss, an output or a gradient reads."""
+        return batch.remembered(self._needs, lambda: self._find_counted(batch, self._trace.reader(batch, read)))
+
     def documents(self, batch: Batch, read: Reader) -> Documents:
         """Raises NotTokenwiseError if this batch has to run as it is."""
-        has_values = not any(tensor.is_meta for tensor in batch.tensors.values())
-        if has_values and not all(map(_is_finite, batch.tensors.values())):
-            raise NotTokenwiseError("an input is not finite, which may show in the gradients even from padding")
-        gates = _Gates(batch, read if has_values else None)
+        return batch.remembered(self, lambda: self._find_documents(batch, read))
+
+    def _find_counted(self, batch: Batch, read: Reader) -> np.ndarray:
+        gates = Gates(batch, None if any(tensor.is_meta for tensor in batch.tensors.values()) else read)
         counted = np.zeros(gates.shape, bool)
         for clause in {clause for need in self._needs for clause in need.support}:
             counted |= np.logical_and.reduce([gates.open_at(gate) for gate in clause])
-        masks = [_ranges(mask, batch, read) for mask in self._masks]
-        live = live_positions(counted, masks)
-        if not counted.any():
+        return counted
+
+    def _find_documents(self, batch: Batch, read: Reader) -> Documents:
+        if not (counted := self.counted(batch, read)).any():
             raise NotTokenwiseError("no position counts")
+        if not all(map(_is_finite, batch.tensors.values())):
+            raise NotTokenwiseError("an input is not finite, which may show in the gradients even from padding")
+        masks = [_ranges(mask, batch, self._trace.reader(batch, read)) for mask in self._masks]
+        live = live_positions(counted, masks)
         for tokens, window in ((live, self._body_window), (counted, self._head_window)):
-            if not _is_within(np.flatnonzero(tokens.any(0)), window, gates.shape[1]).all():
+            if not _is_within(np.flatnonzero(tokens.any(0)), window, batch.sizes[LENGTH]).all():
                 raise NotTokenwiseError(self.total_need or "a position counts that a shift of the sequence leaves out")
         if (documents := documents_of(live, counted, masks)) is None:
             raise NotTokenwiseError("a position counts that the attention mask hides")
@@ -108,13 +120,17 @@ class Liveness:
         return known[call.mask, call.is_causal, missing]
 
 
+def has_length(joint: Joint) -> bool:
+    """Whether the length is still a symbol in the graph."""
+    return joint.canonical is not None and any(map(extent_of, body(joint.canonical.graph)))
+
+
 def _check_is_plain(trace: Trace) -> None:
     joint = trace.joint
-    has_length = joint.canonical is not None and any(map(extent_of, body(joint.canonical.graph)))
     reasons = [
         joint.unsplittable or (joint.cross_sample and joint.cross_sample.reason) or joint.local_terms,
         *(f"{call.module} runs eagerly" for call in joint.eager.values()),
-        not has_length and "the model's code needs the length as a number",
+        not has_length(joint) and "the model's code needs the length as a number",
         len(lengths(joint.sizes)) > 1 and "the inputs have several lengths",
         (trace.masks or trace.host_calls) and "the model selects elements by a mask, as for images",
         trace.prologue and "the model's Python code draws random numbers",
@@ -126,7 +142,7 @@ def _check_is_plain(trace: Trace) -> None:
 
 def _is_finite(tensor: Tensor) -> bool:
     """A mask of four axes may hold -inf."""
-    return not tensor.is_floating_point() or tensor.ndim == 4 or bool(tensor.isfinite().all())
+    return tensor.is_meta or not tensor.is_floating_point() or tensor.ndim == 4 or bool(tensor.isfinite().all())
 
 
 def _is_within(positions: np.ndarray, window: tuple[int, int], length: int) -> np.ndarray:
@@ -144,61 +160,3 @@ def _ranges(mask: _AttentionMask, batch: Batch, read: Reader) -> MaskRanges:
     if found is None:
         raise NotTokenwiseError(f"the attention at {mask.place} has a mask that is more than a range of keys")
     return MaskRanges(*(np.pad(field, ((0, 0), (0, mask.missing))) for field in found)) if mask.missing else found
-
-
-class _Gates:
-    """Evaluates gates for one batch. Without a reader, as for meta tensors, all that depend on values are open."""
-
-    def __init__(self, batch: Batch, read: Reader | None) -> None:
-        self._sizes, self._read = batch.sizes, read
-        self.shape = batch.rows, batch.sizes[LENGTH]
-        self._known: dict[Gate, np.ndarray] = {}
-
-    def open_at(self, gate: Gate) -> np.ndarray:
-        """[rows, length]"""
-        unshifted = gate._replace(shift=0)
-        if unshifted not in self._known:
-            self._known[unshifted] = self._entries(unshifted)
-        entries, found = self._known[unshifted], np.zeros(self.shape, bool)
-        start, stop = max(-gate.shift, 0), min(entries.shape[1] - gate.shift, self.shape[1])
-        found[:, start : max(stop, 0)] = entries[:, start + gate.shift : max(stop, start) + gate.shift]
-        return found
-
-    def _entries(self, gate: Gate) -> np.ndarray:
-        if gate.node is None or self._read is None:
-            return np.ones((1, self.shape[1] - (gate.value if gate.node is None else 0)), bool)
-        try:
-            if gate.test == "is_read":
-                return self._read_by(gate.node)
-            (value,) = interpret(ancestors([gate.node]), self._read, self._sizes, [gate.node])
-        except RankError:
-            raise
-        except (RuntimeError, IndexError, PipeCompileError) as error:  # the ranks report it, with its place
-            raise NotTokenwiseError(f"{described(gate.node)} fails on this batch") from error
-        return _by_token(value != gate.value if gate.test == "differs" else value == gate.value, gate.node, self._sizes)
-
-    def _read_by(self, reader: Node) -> np.ndarray:
-        """Run the reader on each token's number, in place of its values."""
-        assert self._read is not None
-        value, *indices = operands(reader)
-        extent, shape = extent_of(value), [concrete(size, self._sizes) for size in tensor_type(value).shape]
-        assert extent is not None
-        rows, length = self.shape[0], concrete(extent.length, self._sizes)
-
-        def along(dim: int | None) -> Tensor:
-            return torch.arange(1 if dim is None else shape[dim]).view(-1, *[1] * (len(shape) - 1 - (dim or 0)))
-
-        numbers = along(extent.dim) + (0 if extent.row_dim == extent.dim else length * along(extent.row_dim))
-        nodes = [*ancestors(indices), reader]
-        (picked,) = interpret(nodes, self._read, self._sizes, [reader], given={value: numbers.expand(shape)})
-        return (picked.flatten().bincount(minlength=rows * length) > 0).view(rows, length).numpy()
-
-
-def _by_token(holds: Tensor, node: Node, sizes: Sizes) -> np.ndarray:
-    """Whether it holds for any of each token's elements, as [rows or 1, its length]."""
-    extent = extent_of(node)
-    assert extent is not None
-    leading = list(dict.fromkeys(dim for dim in (extent.row_dim, extent.dim) if dim is not None))
-    rows = 1 if extent.row_dim is None else sizes[ROWS]
-    holds = holds.movedim(leading, list(range(len(leading))))
-    return holds.reshape(rows, concrete(extent.length, sizes), -1).any(2).numpy()

@@ -44,7 +44,7 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
 
 
 def _source_bytes(stages: Sequence[StageGraphs], joint: Joint) -> tuple[int, int]:
-    """The bytes of the weights' copies in other dtypes; and those of constants, of caches and of what the driver sends."""
+    """The bytes of the weights' copies in other dtypes; and those of constants, caches and what the driver sends."""
     casts, inputs = {}, {}
     for node in (node for stage in stages for node in stage.nodes()):
         if ctx_op(node) is Op.WEIGHT and node.kwargs:

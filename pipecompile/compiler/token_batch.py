@@ -55,7 +55,7 @@ def largest_sizes(sizes: Sizes, documents: Documents) -> Sizes:
     tokens, is_packed = sizes[PADDED_ROWS] * sizes[LENGTH], len(documents) > sizes[PADDED_ROWS]
     largest = dict(sizes)
     if LONGEST in sizes:
-        largest[LONGEST] = documents.longest if is_packed else sizes[LENGTH]
+        largest[LONGEST] = int(documents.lengths.max()) if is_packed else sizes[LENGTH]
         tokens = math.ceil(tokens * ROOM_FOR_UNEVEN_DOCUMENTS) if is_packed else tokens
     return largest | dict.fromkeys((ROWS, BATCH, COUNTED, for_whole_batch(COUNTED)), tokens)
 

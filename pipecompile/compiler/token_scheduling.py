@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from pipecompile.capture.answers import Reader
 from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
-from pipecompile.compiler.liveness import Liveness
+from pipecompile.compiler.liveness import Liveness, has_length
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.token_batch import (
     TokenWork,
@@ -21,7 +23,7 @@ from pipecompile.compiler.token_batch import (
 )
 from pipecompile.ir.graph import Joint, TokenCounts
 from pipecompile.ir.plan import Plan
-from pipecompile.ir.sizes import ROWS, concrete, lengths
+from pipecompile.ir.sizes import ROWS, concrete
 from pipecompile.ir.tokens import LENGTH, Savings
 from pipecompile.passes.tokens.extents import on_padded
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError
@@ -40,21 +42,19 @@ class TokenGraph:
     """A trace whose graph runs on tokens, and the way from a padded batch to the batch that it takes."""
 
     trace: Trace
-    _scheduler: TokenScheduler
-
-    @cached_property
-    def _work(self) -> TokenWork:
-        return TokenWork.of(self.trace.joint)
+    padded: Trace
+    liveness: Liveness
+    work: TokenWork
 
     def bind(self, batch: Batch, read: Reader, plan: Plan, replicas: int, planned_tokens: int) -> Batch:
         """For a batch for which this graph was chosen."""
-        batch = self._scheduler.trace.bind(batch)
-        documents, is_sliced = self._scheduler.documents(batch, read), self.trace.joint.is_sliced
-        work = self._work.by_token(documents)
+        batch = self.padded.bind(batch)
+        documents, is_sliced = self.liveness.documents(batch, read), self.trace.joint.is_sliced
+        work = self.work.by_token(documents)
         parts = divided(documents, work, plan, replicas, planned_tokens, is_sliced)
         if not (is_sliced or self.trace.generators):  # random numbers go by a token's place, which no timing may decide
             parts = in_best_sequence(parts, work, plan)
-        return token_batch(batch, documents, parts, self._scheduler.liveness, plan.microbatches if is_sliced else None)
+        return token_batch(batch, documents, parts, self.liveness, plan.microbatches if is_sliced else None)
 
 
 class Choice(NamedTuple):
@@ -73,114 +73,116 @@ class Choice(NamedTuple):
 
 
 class TokenScheduler:
-    """For one trace."""
+    """For one trace, and the batches that have been bound to it."""
 
     def __init__(self, trace: Trace, options: Options, device: str) -> None:
-        self.trace, self._options, self._shortest_slice = trace, options, SHORTEST_SLICE.get(device, 1)
+        self._trace, self._options, self._shortest_slice = trace, options, SHORTEST_SLICE[device]
         self._graphs: dict[bool, TokenGraph | str] = {}
         """By whether it is sliced; or why there is none."""
-        self._obstacle: str | None = None
-
-    @cached_property
-    def liveness(self) -> Liveness:
-        return Liveness(self.trace)
-
-    def documents(self, batch: Batch, read: Reader) -> Documents:
-        for owner, known in batch.bindings:
-            if owner is self:
-                return known
-        documents = self.liveness.documents(batch, self.trace.reader(batch, read))
-        batch.bindings.append((self, documents))
-        return documents
 
     def choose(self, batch: Batch, read: Reader, plan: Plan | None, slices: bool | None) -> Choice:
         """`slices` insists on them or forbids them, where memory has decided that."""
         is_generating = batch.request is not None and bool(batch.request.caches)
-        if not self._options.schedule_tokens or is_generating or not lengths(batch.sizes):
+        if not self._options.schedule_tokens or is_generating or not self._has_sequences(batch):
             return Choice(None, None)
-        positions = batch.rows * batch.sizes[LENGTH]
+        if isinstance(self._liveness, str):
+            return _padded(batch, self._liveness)
         try:
-            if self._obstacle is None and self._try_proof():
-                return self._choose(batch, self.documents(batch, read), plan, slices)
+            return self._choose(self._liveness, batch, read, plan, slices)
         except NotTokenwiseError as error:
-            return Choice(None, Savings(positions, positions, positions, batch.rows, False, str(error)))
-        return Choice(None, Savings(positions, positions, positions, batch.rows, False, self._obstacle))
+            return _padded(batch, str(error))
 
-    def _try_proof(self) -> bool:
+    def _has_sequences(self, batch: Batch) -> bool:
+        """The features of a table of floats get the symbol of a length too, until a layer fixes their number."""
+        tensors = [tensor for name, tensor in batch.tensors.items() if LENGTH in batch.shapes[name]]
+        return not all(tensor.is_floating_point() for tensor in tensors) or self._has_length
+
+    @cached_property
+    def _has_length(self) -> bool:
+        return has_length(self._trace.joint)
+
+    @cached_property
+    def _liveness(self) -> Liveness | str:
         try:
-            return bool(self.liveness)
+            return Liveness(self._trace)
         except NotTokenwiseError as error:
-            self._obstacle = str(error)
-            return False
+            return str(error)
 
-    def _choose(self, batch: Batch, documents: Documents, plan: Plan | None, slices: bool | None) -> Choice:
-        positions, obstacle = batch.rows * batch.sizes[LENGTH], self.liveness.total_need
-        wanted = [False] if self._saves_work(batch, documents) else []
-        if documents.is_causal and (self._has_too_few(documents, plan) if slices is None else slices):
-            wanted.insert(0, True)
-        for is_sliced in wanted:
+    def _choose(self, liveness: Liveness, batch: Batch, read: Reader, plan: Plan | None, slices: bool | None) -> Choice:
+        def wants_slices(lengths: np.ndarray) -> bool:
+            return self._are_too_few(lengths, plan) if slices is None else slices
+
+        length, obstacle = batch.sizes[LENGTH], liveness.total_need
+        usable = batch.rows * (length - liveness.unused_positions)
+        counted = int(liveness.counted(batch, read).sum())
+        is_full = not liveness.has_masks and usable - counted <= LEAST_DEAD_SHARE * usable
+        if is_full and not wants_slices(np.full(batch.rows, length)):
+            return _padded(batch, obstacle)
+
+        documents = liveness.documents(batch, read)
+        dead, kinds = usable - documents.tokens, []
+        if documents.is_causal and wants_slices(documents.lengths):
+            kinds.append(True)
+        drops_mask = liveness.has_masks and (dead > 0 or len(documents) > batch.rows)
+        if drops_mask or dead > LEAST_DEAD_SHARE * usable or usable - counted > LEAST_UNCOUNTED_SHARE * usable:
+            kinds.append(False)
+        for is_sliced in kinds:
             if is_sliced not in self._graphs:
-                self._graphs[is_sliced] = self._graph(batch, documents, is_sliced)
+                self._graphs[is_sliced] = self._graph(liveness, batch, documents, is_sliced)
             if isinstance(graph := self._graphs[is_sliced], TokenGraph):
-                counted = int(documents.is_counted.sum())
-                savings = Savings(positions, documents.tokens, counted, len(documents), is_sliced, obstacle)
+                savings = Savings(batch.rows * length, documents.tokens, counted, len(documents), is_sliced, obstacle)
                 return Choice(graph, savings, *self._most_microbatches(documents, is_sliced))
             obstacle = graph
-        return Choice(None, Savings(positions, positions, positions, batch.rows, False, obstacle))
+        return _padded(batch, obstacle)
 
-    def _saves_work(self, batch: Batch, documents: Documents) -> bool:
-        usable = batch.rows * (batch.sizes[LENGTH] - self.liveness.unused_positions)
-        dead, uncounted = usable - documents.tokens, usable - int(documents.is_counted.sum())
-        if self.trace.kept_masks and (dead > 0 or len(documents) > batch.rows):
-            return True
-        return dead > LEAST_DEAD_SHARE * usable or uncounted > LEAST_UNCOUNTED_SHARE * usable
-
-    def _has_too_few(self, documents: Documents, plan: Plan | None) -> bool:
+    def _are_too_few(self, lengths: np.ndarray, plan: Plan | None) -> bool:
         """Whether whole documents would leave the ranks idle. A plan without slices is given up only for much."""
         options, is_planned_so = self._options, plan is not None and plan.microbatches > 1 and plan.reverses_backward
-        if options.plan is not None and not is_planned_so:
+        working = min(options.replicas, len(lengths))
+        count, share, longest = len(lengths) // working, lengths.sum() / working, lengths.max()
+        if (options.plan is not None and not is_planned_so) or (options.schedule != "auto" and count > 1):
             return False
-        count = len(documents) // min(options.replicas, len(documents))
-        share = documents.tokens * count / len(documents)
-        if options.schedule != "auto" and documents.longest < share:
-            return False
-        is_few = documents.longest > share / options.ranks
+        is_few = count == 1 or longest > share / options.ranks
         if plan is None or is_planned_so:
-            is_few |= count < 4 * options.ranks and documents.longest > share / (2 * options.ranks)
+            is_few |= count < 4 * options.ranks and longest > share / (2 * options.ranks)
         if options.microbatches is not None:
-            return options.microbatches > count and is_few and documents.longest > 1
-        return options.ranks > 1 and is_few and documents.longest >= 2 * self._shortest_slice
+            return bool(is_few and options.microbatches > count and longest > 1)
+        return bool(is_few and options.ranks > 1 and longest >= 2 * self._shortest_slice)
 
     def _most_microbatches(self, documents: Documents, is_sliced: bool) -> tuple[int, int]:
         """The replicas that can get work, and the micro-batches that each of those can have."""
         working = min(self._options.replicas, len(documents))
         if not is_sliced:
             return working, len(documents) // working
-        lengths_ = sorted(documents.bounds[1:] - documents.bounds[:-1], reverse=True)
-        least = documents.tokens if working == 1 else int(lengths_[working - 1])
+        fewest_tokens = documents.tokens if working == 1 else int(documents.lengths.min())
         if self._options.microbatches is not None:
-            return working, least
-        return working, max(min(least, documents.tokens // working // self._shortest_slice), 1)
+            return working, fewest_tokens
+        return working, max(min(fewest_tokens, documents.tokens // working // self._shortest_slice), 1)
 
-    def _graph(self, batch: Batch, documents: Documents, is_sliced: bool) -> TokenGraph | str:
-        trace, liveness = self.trace, self.liveness
+    def _graph(self, liveness: Liveness, batch: Batch, documents: Documents, is_sliced: bool) -> TokenGraph | str:
         typical = token_sizes(batch, documents, is_sliced, self._options.replicas)
-        working, most = self._most_microbatches(documents, is_sliced)
-        counts = TokenCounts(typical, working * most, documents.is_causal)
         try:
             joint = liveness.token_graph(largest_sizes(typical, documents), is_sliced)
             _check_splits_well(joint)
         except NotTokenwiseError as error:
             return str(error)
-        sizes = {index: on_padded(size) for index, size in trace.output_sizes.items()}
-        return TokenGraph(replace(trace, joint=replace(joint, tokens=counts), output_sizes=sizes), self)
+        working, most = self._most_microbatches(documents, is_sliced)
+        joint = replace(joint, tokens=TokenCounts(typical, working * most, documents.is_causal))
+        output_sizes = {index: on_padded(size) for index, size in self._trace.output_sizes.items()}
+        trace = replace(self._trace, joint=joint, output_sizes=output_sizes)
+        return TokenGraph(trace, self._trace, liveness, TokenWork.of(joint))
+
+
+def _padded(batch: Batch, obstacle: str | None) -> Choice:
+    positions = batch.rows * batch.sizes[LENGTH]
+    return Choice(None, Savings(positions, positions, positions, batch.rows, False, obstacle))
 
 
 def _check_splits_well(joint: Joint) -> None:
-    if joint.cross_sample is not None:
-        raise NotTokenwiseError(joint.cross_sample.reason.replace("the rows of the batch", "positions"))
+    reason = joint.cross_sample and joint.cross_sample.reason
     for value in joint.coupled.gathered.values() if joint.coupled else ():
         has_positions = any(size.has(LENGTH, ROWS) for size in value.type.shape)
-        per_position = concrete(value.type.numel, joint.sizes) / joint.sizes[ROWS]
-        if has_positions and per_position > WIDEST_GATHERED:
-            raise NotTokenwiseError(joint.coupled.reason.replace("the rows of the batch", "positions"))
+        if has_positions and concrete(value.type.numel, joint.sizes) > WIDEST_GATHERED * joint.sizes[ROWS]:
+            reason = joint.coupled and joint.coupled.reason
+    if reason:
+        raise NotTokenwiseError(reason.replace("the rows of the batch", "positions"))

@@ -26,7 +26,7 @@ LONGEST = size_symbol("longest")
 TOKEN_ROWS, TOKEN_POSITIONS, IS_COUNTED = "tokens.row", "tokens.position", "tokens.is_counted"
 """The inputs that say where in the padded batch each token is from, and whether it is one of the `n`."""
 KEY_RANGES = "tokens.keys"
-"""Begins the name of an input that has, for one mask, each token's index and its first and last key. It stays on the CPU."""
+"""Begins the name of an input, on the CPU, that has each token's index and the range of its keys under one mask."""
 
 
 class MaskRanges(NamedTuple):

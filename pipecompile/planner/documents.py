@@ -42,8 +42,8 @@ class Documents:
         return np.append(np.flatnonzero((earliest >= own) & (np.append(0, furthest[:-1]) <= own)), self.tokens)
 
     @property
-    def longest(self) -> int:
-        return int(np.diff(self.bounds).max())
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.bounds)
 
     @property
     def spans(self) -> np.ndarray:
