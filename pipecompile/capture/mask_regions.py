@@ -58,6 +58,8 @@ def mask_regions(
     `classify` gives the kind of each value, as a small natural number. `stored` keeps what is found out about buffers
     and constants, and the caller empties it when one of those changes.
     """
+    if 0 in extent:
+        return None
     walk, axes = _Walk(extent, read, sizes, stored), _Axes(-4, -2, -1)
     try:
         with suppress(NoStructureError), torch.autocast("cpu", enabled=False):

@@ -285,5 +285,5 @@ def _as_region(places: np.ndarray) -> Region | None:
     if queries == 1:
         return Region(zero, beyond, places[:, 0])
     counts, start = np.count_nonzero(places, 2), places.argmax(2)
-    region = Region(start, np.where(counts > 0, keys - places[:, :, ::-1].argmax(2), start), places.any(1))
+    region = Region(start, np.where(counts > 0, keys - places[:, :, ::-1].argmax(2), start), np.asarray(places.any(1)))
     return region if np.array_equal(region.counts(), counts) else None
