@@ -50,9 +50,7 @@ def _first_run(node: Node, firsts: list[Node]) -> Node:
         return node
     for first in firsts:
         pairs = ((arguments(first)[name], arguments(node)[name]) for name in ("key", "value"))
-        if info(first).origin.modules[-1:] == info(node).origin.modules[-1:] and all(
-            are_equal(*pair) for pair in pairs
-        ):
+        if all(are_equal(*pair) for pair in pairs):
             return first
     raise NotTokenwiseError(f"{described(node)} runs only in the backward pass")
 

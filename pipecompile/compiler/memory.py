@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from pipecompile.compiler.options import Options
+from pipecompile.compiler.token_batch import slice_scales
 from pipecompile.costs.footprint import Footprint
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, ctx_key, ctx_op, tensor_type
@@ -33,11 +34,11 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
     by_name = {channel.name: channel for channel in channels}
     lasting, updating = _model_state(stages, plan, model, options, device)
     peers = _peers(stages, channels, plan, options.replicas)
-    needs = []
+    needs, scales = [], slice_scales(joint, plan.microbatches)
     for rank, program in enumerate(lower(plan, stages, channels, joint.awaits_gradients)):
         own = [stage for stage in stages if plan.placement[stage.index] == rank]
         casts, inputs = _source_bytes(own, joint)
-        stepping = inputs + footprint.peak(rank, program, by_name)
+        stepping = inputs + footprint.peak(rank, program, by_name, scales)
         reserved = plan.hardware[rank].reserved(peers[rank])
         needs.append(reserved + lasting[rank] + casts + max(stepping, updating[rank]))
     return needs

@@ -124,14 +124,26 @@ def token_batch(
 
 
 def divided(
-    documents: Documents, work: np.ndarray, plan: Plan, replicas: int, planned: int, is_sliced: bool
+    documents: Documents, work: np.ndarray, joint: Joint, plan: Plan, replicas: int, planned: int
 ) -> list[np.ndarray]:
     """The micro-batches of all replicas. The plan's memory is for those of `planned` tokens."""
-    if not is_sliced:
+    if not joint.is_sliced:
         return balancing.whole_documents(documents.bounds, work, replicas * plan.microbatches, planned)
-    most = planned * _room_for_longer_slices(plan)
+    most = planned * (np.array(slice_scales(joint, plan.microbatches)) + _room_for_longer_slices(plan))
     shares = balancing.whole_documents(documents.bounds, work, replicas)
-    return [part for share in shares for part in balancing.slices(share, work, plan.microbatches, most)]
+    return [part for share in shares for part in balancing.slices(share, work, most)]
+
+
+def slice_scales(joint: Joint, count: int) -> list[float]:
+    """The lengths for which slices are planned, as multiples of their mean. Empty for a graph without slices."""
+    if joint.tokens is None or not joint.is_sliced:
+        return []
+    work = joint.tokens.work
+    if len(work) < count:
+        return [1.0] * count
+    return [
+        len(part) * count / len(work) for part in balancing.slices(np.arange(len(work)), work, np.full(count, np.inf))
+    ]
 
 
 def in_best_sequence(parts: Sequence[np.ndarray], work: np.ndarray, plan: Plan) -> list[np.ndarray]:
@@ -141,8 +153,7 @@ def in_best_sequence(parts: Sequence[np.ndarray], work: np.ndarray, plan: Plan) 
 
 
 def _room_for_longer_slices(plan: Plan) -> float:
-    """By what factor a slice may outgrow the planned one. The sum of all that are held stays the same, unless some go
-    to the host."""
+    """By how many mean lengths a slice may outgrow the plan. Their sum stays the same, unless some go to the host."""
     factors = []
     for rank, (device, peak) in enumerate(zip(plan.hardware, plan.peak_memory, strict=True)):
         own = (stage for stage, place in zip(plan.stages, plan.placement, strict=True) if place == rank)
@@ -150,5 +161,5 @@ def _room_for_longer_slices(plan: Plan) -> float:
         size = sum(layer.saved_bytes + layer.kept_bytes for layer in layers) + max(
             layer.working_bytes for layer in layers
         )
-        factors.append(1 + max(device.memory - peak, 0) / max(size * (plan.microbatches if plan.host_steps else 1), 1))
+        factors.append(max(device.memory - peak, 0) / max(size * (plan.microbatches if plan.host_steps else 1), 1))
     return min(factors)

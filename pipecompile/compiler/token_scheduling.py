@@ -27,6 +27,7 @@ from pipecompile.ir.sizes import ROWS, concrete
 from pipecompile.ir.tokens import LENGTH, Savings
 from pipecompile.passes.tokens.extents import on_padded
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError
+from pipecompile.planner.balancing import whole_documents
 from pipecompile.planner.documents import Documents
 
 LEAST_DEAD_SHARE, LEAST_UNCOUNTED_SHARE = 0.05, 0.2
@@ -51,7 +52,7 @@ class TokenGraph:
         batch = self.padded.bind(batch)
         documents, is_sliced = self.liveness.documents(batch, read), self.trace.joint.is_sliced
         work = self.work.by_token(documents)
-        parts = divided(documents, work, plan, replicas, planned_tokens, is_sliced)
+        parts = divided(documents, work, self.trace.joint, plan, replicas, planned_tokens)
         if not (is_sliced or self.trace.generators):  # random numbers go by a token's place, which no timing may decide
             parts = in_best_sequence(parts, work, plan)
         return token_batch(batch, documents, parts, self.liveness, plan.microbatches if is_sliced else None)
@@ -167,10 +168,13 @@ class TokenScheduler:
         except NotTokenwiseError as error:
             return str(error)
         working, most = self._most_microbatches(documents, is_sliced)
-        joint = replace(joint, tokens=TokenCounts(typical, working * most, documents.is_causal))
+        work = TokenWork.of(joint)
+        by_token = work.by_token(documents)
+        first_share = by_token[whole_documents(documents.bounds, by_token, working)[0]]
+        joint = replace(joint, tokens=TokenCounts(typical, working * most, documents.is_causal, first_share))
         output_sizes = {index: on_padded(size) for index, size in self._trace.output_sizes.items()}
         trace = replace(self._trace, joint=joint, output_sizes=output_sizes)
-        return TokenGraph(trace, self._trace, liveness, TokenWork.of(joint))
+        return TokenGraph(trace, self._trace, liveness, work)
 
 
 def _padded(batch: Batch, obstacle: str | None) -> Choice:

@@ -55,19 +55,25 @@ class Footprint:
                     effect = self._effect(stage.graphs[phase], stage.index, whole if phase.sees_whole_batch else sizes)
                     self._effects[phase.value, stage.index] = effect
 
-    def peak(self, rank: int, program: Iterable[Instruction], channels: Mapping[str, Channel]) -> int:
-        """Beyond the weights, the inputs and what else the rank holds throughout."""
+    def peak(
+        self, rank: int, program: Iterable[Instruction], channels: Mapping[str, Channel], scales: Sequence[float] = ()
+    ) -> int:
+        """Beyond the weights, the inputs and what else the rank holds throughout.
+
+        If the micro-batches differ in size, `scales` has each one's as a multiple of `sizes`.
+        """
         references: Counter[tuple[Node, int | None]] = Counter()  # by buffer and micro-batch
         held = peak = 0
         for step in program:
+            scale = scales[step.microbatch] if scales and step.microbatch is not None else 1
             if isinstance(step, Compute):
-                peak = max(peak, held + self._effects[step.function, step.stage].peak)
+                peak = max(peak, held + round(scale * self._effects[step.function, step.stage].peak))
             for buffers, change in self._reference_changes(step, rank, channels):
                 for buffer in buffers:
                     was_held = references[buffer, step.microbatch] > 0
                     references[buffer, step.microbatch] += change
                     if was_held != (references[buffer, step.microbatch] > 0):
-                        held += change * self._bytes[buffer]
+                        held += change * round(scale * self._bytes[buffer])
             peak = max(peak, held)
         return peak
 

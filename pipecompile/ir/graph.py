@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import sympy
 import torch
 from torch.fx import Graph, Node
@@ -204,6 +205,8 @@ class TokenCounts(NamedTuple):
     sizes: Sizes
     most_microbatches: int
     is_causal: bool
+    work: np.ndarray
+    """For each token of the first replica."""
 
 
 @dataclass(frozen=True)

@@ -47,12 +47,18 @@ def _exchange(owners: np.ndarray, weights: np.ndarray, parts: int) -> bool:
     return True
 
 
-def slices(tokens: np.ndarray, work: np.ndarray, parts: int, most_tokens: float = np.inf) -> list[np.ndarray]:
-    """Cut tokens that keep their order. Later ones see more keys, so their slices are shorter."""
-    total, most = len(tokens), int(min(max(most_tokens, -(-len(tokens) // parts)), len(tokens)))
+def slices(tokens: np.ndarray, work: np.ndarray, most_tokens: np.ndarray) -> list[np.ndarray]:
+    """Cut tokens that keep their order. Later ones see more keys, so their slices are shorter.
+
+    Each slice has its `most_tokens`. If those are too few in all, they are raised in proportion.
+    """
+    total, parts = len(tokens), len(most_tokens)
+    most = np.minimum(most_tokens, total)
+    most = np.ceil(most * max(total / most.sum(), 1)).astype(int)
     done, cuts = np.append(0, np.cumsum(work[tokens])), [0]
-    for left in range(parts, 0, -1):
-        start = cuts[-1]
+    for index in range(parts):
+        start, left = cuts[-1], parts - index
         stop = int(np.searchsorted(done, done[start] + (done[-1] - done[start]) / left))
-        cuts.append(min(max(stop, start + 1, total - (left - 1) * most), start + most, total - left + 1))
+        least = max(start + 1, total - most[index + 1 :].sum())
+        cuts.append(int(min(max(stop, least), start + most[index], total - left + 1)))
     return [tokens[start:stop] for start, stop in itertools.pairwise(cuts)]

@@ -49,8 +49,8 @@ def test_memory_comes_before_balance():
 
 def test_later_slices_are_shorter_as_far_as_memory_allows():
     tokens = np.arange(1000)
-    parts = slices(tokens, tokens + 100.0, 4)
+    parts = slices(tokens, tokens + 100.0, np.full(4, np.inf))
     assert np.concatenate(parts).tolist() == tokens.tolist()
     assert [(part + 100.0).sum() for part in parts] == pytest.approx([149_875] * 4, rel=0.01)
-    assert [len(part) for part in slices(tokens, tokens + 100.0, 4, most_tokens=300)][:2] == [300, 300]
-    assert [len(part) for part in slices(tokens[:4], np.array([99.0, 1, 1, 1]), 4)] == [1] * 4
+    assert [len(part) for part in slices(tokens, tokens + 100.0, np.full(4, 300))][:2] == [300, 300]
+    assert [len(part) for part in slices(tokens[:4], np.array([99.0, 1, 1, 1]), np.full(4, 9))] == [1] * 4
