@@ -5,7 +5,7 @@ loops/          roll loops over chunks of the rows into one pass   |
 microbatch/     turn the whole batch's graph into a micro-batch's  | GRAPH_PASSES, the same for any plan
 optimize/       make it faster or smaller                          |
 tokens/         for a padded, packed or long batch, make a second graph whose rows are its tokens
-shard/          cut layers that are too large into shards, if the plan says so
+shard/          cut layers that are too large into shards, if the plan says so; then `chunk_heads` of optimize/
 stages/         cut the graph into stages (`stage_graphs`), then run STAGE_PASSES on each
 tasks/          turn the plan's tasks into each rank's instructions, and prove that those cannot deadlock
 
@@ -39,6 +39,7 @@ from pipecompile.passes.canonicalize.split_convolutions import split_convolution
 from pipecompile.passes.loops.roll_loops import roll_loops
 from pipecompile.passes.microbatch.epilogue import pool_statistics
 from pipecompile.passes.microbatch.split_batch import split_batch
+from pipecompile.passes.optimize.chunk_heads import chunk_heads
 from pipecompile.passes.optimize.fuse_accumulation import fuse_accumulation
 from pipecompile.passes.optimize.fuse_rms_norm import fuse_rms_norm
 from pipecompile.passes.optimize.hoist_casts import hoist_casts
@@ -128,6 +129,13 @@ def token_graph(
 def with_shards(joint: Joint, splits: ShardBounds, observe: Observer | None = None) -> Joint:
     """A new graph in which these weights are shards. Without any, the same graph."""
     return run_passes([partial(split_layers, splits=splits)], joint, observe) if splits else joint
+
+
+def with_large_layers(
+    joint: Joint, splits: ShardBounds, planned: Sizes | None = None, observe: Observer | None = None
+) -> Joint:
+    """The graph that is planned and cut: these weights are shards, and any other large head runs in chunks."""
+    return run_passes([partial(chunk_heads, planned=planned)], with_shards(joint, splits, observe), observe)
 
 
 def stage_graphs(

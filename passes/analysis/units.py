@@ -20,6 +20,7 @@ from pipecompile.ir.graph import Joint, Phase, body, ctx_key, ctx_op, info, oper
 from pipecompile.ir.operators import is_getitem, is_view, op_name, storage_of, weight_free
 from pipecompile.ir.plan import Cut
 from pipecompile.ir.sizes import Sizes
+from pipecompile.ops.head import HEADS
 
 MESSAGE_BYTES = 4096
 """What one more tensor across a cut costs, beyond its size."""
@@ -70,7 +71,8 @@ class CutPoints:
         self._operators: dict[int, Node] = {}
         self._weights: dict[int, list[Node]] = {}
         for node in placed:
-            if info(node).phase is Phase.F and not ctx_op(node):
+            is_head = op_name(node) in HEADS  # all its work may be in the backward pass
+            if is_head or (info(node).phase is Phase.F and not ctx_op(node)):
                 if _only_prepares(self._operators.setdefault(info(node).position, node)) and not _only_prepares(node):
                     self._operators[info(node).position] = node  # a piece has one name with autocast and without
                 if weights := [source for source in map(storage_of, operands(node)) if ctx_op(source) is Op.WEIGHT]:

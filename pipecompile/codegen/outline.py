@@ -41,8 +41,9 @@ from pipecompile.ir.graph import (
     result_types,
     tensor_type,
 )
-from pipecompile.ir.operators import is_getitem, is_random, is_view, storage_of
+from pipecompile.ir.operators import is_getitem, is_random, is_view, op_name, storage_of
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.ops.head import HEADS
 
 MAX_SINGLES = 10
 """More tensors go into a list, since CPython holds the arguments of a call that has over 30 until it returns."""
@@ -87,7 +88,8 @@ def outline_blocks(
     h = relu(mm(x, weight("0.w"))); save("h", h); y = relu(mm(h, weight("1.w"))); send("y", y)
     becomes   h = layer(x, weight("0.w")); save("h", h); y = layer(h, weight("1.w")); send("y", y)
 
-    The operators keep their order. A send, a recv, a random operator and an eager module each end a block.
+    The operators keep their order. A send, a recv, a random operator, an eager module and a chunked head
+    each end a block.
     `gradient_dtypes` only serves to give the gradients that blocks add into their right types.
     """
     forward = [node for stage in stages for node in body(stage.graphs[Phase.F]) if not ctx_op(node)]
@@ -169,7 +171,7 @@ def _runs(graph: Graph, layers: frozenset[str]) -> Iterator[Run]:
 
     def is_pure(node: Node) -> bool:
         maker = operands(node)[0] if is_getitem(node) else node
-        return maker.op == "call_function" and not is_random(maker)
+        return maker.op == "call_function" and not is_random(maker) and op_name(maker) not in HEADS
 
     nodes = [node for node in body(graph) if ctx_op(node) not in _FETCHES and ctx_op(node) not in _HANDOVERS]
     for can_move, stretch in groupby(with_parts_after_makers(nodes), is_pure):

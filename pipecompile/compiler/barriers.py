@@ -14,7 +14,6 @@ from pipecompile.compiler.options import Options
 from pipecompile.compiler.strategy import Strategy, over_limit
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.plan import Plan
-from pipecompile.passes import with_shards
 from pipecompile.planner.refitting import refitted
 from pipecompile.planner.replay import adapted
 
@@ -40,7 +39,7 @@ def strategy_for(
 
     sizes = microbatch_sizes(joint.sizes, plan.microbatches)
     planned_sizes = tuple((symbol.name, size) for symbol, size in strategy.sizes_like(sizes).items())
-    binding, sharded = replace(strategy.binding, sizes=planned_sizes), with_shards(joint, strategy.splits)
+    binding, sharded = replace(strategy.binding, sizes=planned_sizes), strategy.with_large_layers(joint)
 
     def measure(reordered: Plan) -> list[float]:
         return peak_memory(sharded, replace(reordered, binding=binding), model, options, device)

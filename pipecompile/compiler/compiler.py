@@ -48,7 +48,7 @@ from pipecompile.ir.replicas import Replicas, for_replica
 from pipecompile.ir.sizes import Sizes, lengths
 from pipecompile.ir.tokens import Savings
 from pipecompile.launch.cluster import Cluster
-from pipecompile.passes import rewrite_graph, stage_graphs, with_shards
+from pipecompile.passes import rewrite_graph, stage_graphs
 from pipecompile.passes.tasks.lower import lower
 from pipecompile.passes.tasks.verify import verify
 from pipecompile.planner.planning import DoesNotFitError
@@ -245,7 +245,7 @@ class Compiler:
     def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes) -> Staged:
         """Steps 4 and 5."""
         _progress.info("generating the stages' code")
-        joint = with_shards(trace.joint, strategy.splits)
+        joint = strategy.with_large_layers(trace.joint)
         stages, channels = stage_graphs(joint, strategy.plan, sizes)
         symbols = list(joint.sizes)
         outlined = outline_blocks(stages, symbols, gradient_dtypes_by_shard(trace, strategy))

@@ -25,7 +25,7 @@ from pipecompile.ir.plan import Binding, Cut, Plan
 from pipecompile.ir.shards import ShardBounds
 from pipecompile.ir.sizes import ROWS, Sizes, lengths, selection_symbols, size_symbol
 from pipecompile.ir.tokens import counts_tokens, translated
-from pipecompile.passes import with_shards
+from pipecompile.passes import Observer, with_large_layers
 from pipecompile.passes.analysis.units import CutPoints, Units
 from pipecompile.passes.stages.split_backward import split_backward
 from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
@@ -81,6 +81,10 @@ class Strategy:
     @property
     def cuts(self) -> list[Cut]:
         return [self.binding.cuts[stage.start - 1] for stage in self.plan.stages[1:]]
+
+    def with_large_layers(self, joint: Joint, observe: Observer | None = None) -> Joint:
+        """With the plan's shards, and with the head in chunks if it was planned so."""
+        return with_large_layers(joint, self.splits, self.sizes_like(joint.sizes), observe)
 
     def memory_risks(self, sizes: Sizes, masks: int, held: int = 0) -> Iterator[str]:
         """Why micro-batches of these sizes, with this many attention masks, may need more memory than was planned.
@@ -149,7 +153,7 @@ class _Variant:
         threads: int,
         splits: ShardBounds,
     ) -> None:
-        self._joint = joint = with_shards(joint, splits)
+        self._joint = joint = with_large_layers(joint, splits)
         self._model, self._options, self._device, self._splits = model, options, device, splits
         rows = joint.most_microbatches
         self._usual = usual = count or usual_microbatches(rows, options.ranks)
@@ -237,7 +241,7 @@ def _first_that_fits(variants: Sequence[_Variant], hardware: tuple[Hardware, ...
 def _following(
     plan: Plan, joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device
 ) -> Strategy:
-    joint = with_shards(joint, dict(plan.binding.splits) if plan.binding else {})
+    joint = Strategy(plan, device.type).with_large_layers(joint) if plan.binding else with_large_layers(joint, {})
     usual = count or usual_microbatches(joint.most_microbatches, options.ranks)
     cut_points = CutPoints(joint, microbatch_sizes(joint.sizes, usual))
     is_from_table = plan.binding is None  # its memory may be in any unit

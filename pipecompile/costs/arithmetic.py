@@ -9,8 +9,10 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
+from pipecompile.costs.head import head_flops
 from pipecompile.ir.graph import result_types, tensor_type
 from pipecompile.ir.operators import arguments, op_name
+from pipecompile.ops.head import HEADS
 
 Shape = tuple[sympy.Expr, ...]
 Formula = Callable[[Node], sympy.Expr | None]
@@ -191,6 +193,7 @@ _FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(GROUPED_PRODUCTS, _grouped_product),
     GROUPED_BACKWARD: _grouped_backward,
     **dict.fromkeys(("convolution", "convolution_backward"), _convolution),
+    **dict.fromkeys(HEADS, head_flops),
     "conv_tbc": _time_first_convolution,
     **dict.fromkeys(ATTENTION, partial(_attention, length_axis=2)),
     **dict.fromkeys((f"{name}_backward" for name in ATTENTION), partial(_attention, length_axis=2)),

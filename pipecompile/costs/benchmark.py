@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from pipecompile.costs.head import workspace
 from pipecompile.costs.operand_rules import is_forward_state, valid_values
 from pipecompile.costs.operands import Operand, Values
 from pipecompile.ir.ctx import SOURCES, Op
@@ -126,9 +127,9 @@ class OperatorBenchmark:
 
 
 def bytes_needed(node: Node, call: SyntheticCall, sizes: Sizes) -> int:
-    """For a benchmark's operands and its results."""
+    """For a benchmark's operands, its workspace and its results."""
     inputs = sum(operand.storage_elements * operand.dtype.itemsize for operand in call.operands())
-    return inputs + sum(result.nbytes(sizes) for result in result_types(node))
+    return inputs + workspace(node, sizes) + sum(result.nbytes(sizes) for result in result_types(node))
 
 
 def is_cold(operand: Node, reader: Node) -> bool:

@@ -7,6 +7,7 @@ from torch.fx import Node
 from pipecompile.costs.devices import NOMINAL
 from pipecompile.costs.equal_calls import EqualCalls
 from pipecompile.costs.formulas import flops, is_free, traffic
+from pipecompile.costs.head import logit_traffic
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import operands, result_types
 from pipecompile.ir.sizes import Sizes, concrete
@@ -26,7 +27,8 @@ def estimate(node: Node, sizes: Sizes, hardware: Hardware) -> float:
     else:
         flop_rate = hardware.float32_flops or hardware.flops or typical.float32_flops
     byte_rate = hardware.memory_bandwidth or typical.memory_bandwidth
-    return CALL_SECONDS + max(concrete(flops(node), sizes) / flop_rate, concrete(traffic(node), sizes) / byte_rate)
+    overlapped = max(concrete(flops(node), sizes) / flop_rate, concrete(traffic(node), sizes) / byte_rate)
+    return CALL_SECONDS + overlapped + concrete(logit_traffic(node), sizes) / byte_rate
 
 
 def estimate_all(calls: EqualCalls, sizes: Sizes, hardware: Hardware) -> dict[Node, float]:

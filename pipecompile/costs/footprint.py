@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
+from pipecompile.costs.head import workspace
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info, operands, result_types
 from pipecompile.ir.operators import is_getitem, is_view, storage_of
@@ -131,7 +132,7 @@ class Footprint:
         live = peak = 0
         for node in nodes:
             if not ctx_op(node) and not is_getitem(node):
-                peak = max(peak, live + allocated(node, sizes))
+                peak = max(peak, live + allocated(node, sizes) + workspace(node, sizes))
             if not ctx_op(node) and memory[node] is node and readers[node]:
                 live += self._bytes[node]
             for operand in operands(node):

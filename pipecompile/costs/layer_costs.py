@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from torch.fx import Node
 
 from pipecompile.costs.footprint import allocated
+from pipecompile.costs.head import workspace
 from pipecompile.costs.overrides import Override
 from pipecompile.ir.costs import LayerCost, Tie
 from pipecompile.ir.ctx import SOURCES, Op
@@ -160,7 +161,7 @@ def _temporaries(nodes: Sequence[Node], held: Container[Node], sizes: Sizes) -> 
         for node in run:
             if node not in held and isinstance(info(node).type, TensorType):
                 live[node] = allocated(node, sizes)
-            yield node, sum(live.values())
+            yield node, sum(live.values()) + workspace(node, sizes)
             for value in (node, *map(storage_of, operands(node))):
                 if last_reader.get(value, node) is node:
                     live.pop(value, None)

@@ -21,6 +21,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ctx_op, operands, result_types, tensor_type
 from pipecompile.ir.operators import arguments, has_tag, is_getitem, op_name, schema
 from pipecompile.ir.sizes import Sizes, concrete
+from pipecompile.ops.head import HEADS
 
 Chosen = Mapping[Node, Values]
 """The values for those operands that need special ones."""
@@ -129,6 +130,10 @@ def _token_labels(given: dict[str, Any], sizes: Sizes) -> Chosen:
     return dict.fromkeys(given["labels"], Below(classes))
 
 
+def _head_labels(given: dict[str, Any], sizes: Sizes) -> Chosen:
+    return {given["labels"]: Below(_shape(given["weight"], sizes)[0])}
+
+
 def _even_groups(given: dict[str, Any], sizes: Sizes) -> Chosen | None:
     """`offs` says where each group ends, along the left factor's rows, the right one's columns, or the inner axis."""
     left, right = list(given.values())[:2]
@@ -184,6 +189,7 @@ _RULES = {
     **_for(_class_labels, "multi_margin_loss multi_margin_loss_backward"),
     **_for(_token_labels, "pipecompile::softmax_gradient"),
     **dict.fromkeys(TOKEN_ATTENTION_NAMES, _causal_ranges),
+    **dict.fromkeys(HEADS, _head_labels),
     **_for(_aligned_groups, "_grouped_mm"),
     **_for(_even_groups, f"transformers::grouped_mm_fallback {GROUPED_BACKWARD}"),
     **_for(_regular_matrices, "linalg_cholesky_ex cholesky_solve cholesky_inverse linalg_inv_ex linalg_lu_factor_ex"),

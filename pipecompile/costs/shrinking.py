@@ -35,6 +35,7 @@ TILE = 64
 _SHRINKABLE = frozenset(
     {"mm", "bmm", "addmm", "addmm_", "pipecompile::addmm_", "baddbmm", "_grouped_mm"}
     | {"transformers::grouped_mm_fallback", "add_", "_to_copy", "copy", "silu", "zeros_like"}
+    | {"pipecompile::head_loss"}
     | {"_softmax", "_safe_softmax", "_log_softmax", "logsumexp", "sum", "mean", "amax", "nll_loss"}
     | {"pipecompile::softmax_gradient", "pipecompile::logit_statistics", "embedding", "index_add_"}
 )

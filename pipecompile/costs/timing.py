@@ -18,6 +18,7 @@ from pipecompile.costs.devices import NOMINAL
 from pipecompile.costs.equal_calls import EqualCalls
 from pipecompile.costs.estimates import estimate, estimate_all
 from pipecompile.costs.formulas import is_free
+from pipecompile.costs.head import workspace
 from pipecompile.costs.shrinking import shrunk
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import is_eager, operands, result_types
@@ -113,6 +114,7 @@ def _call_to_time(node: Node, sizes: Sizes, nominal: Hardware, most_bytes: int) 
 
     def is_small(smaller: Node) -> bool:
         held = sum(value.nbytes(sizes) for source in (*operands(smaller), smaller) for value in result_types(source))
+        held += workspace(smaller, sizes)
         return held <= SHRUNK_SHARE * most_bytes and estimate(smaller, sizes, nominal) <= SHRUNK_SECONDS
 
     own = described(node)

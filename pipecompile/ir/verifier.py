@@ -74,6 +74,7 @@ def _node_fault(node: Node, defined: Container[Node], allowed_ops: Container[Op]
         if isinstance(value, tuple) != is_getitem(node):
             return f"reads {operand.name}, but a tuple is read by getitem alone, and getitem reads only tuples"
     signature = schema(node.target)
-    if signature is not None and signature.is_mutable and ctx_op(storage_of(operands(node)[0])) is not Op.GRAD:
+    writes = signature is not None and signature.is_mutable and node.args[0] is not None
+    if writes and ctx_op(storage_of(operands(node)[0])) is not Op.GRAD:
         return "writes in place to something other than a gradient"
     return None

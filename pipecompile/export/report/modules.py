@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info, operands
-from pipecompile.ir.operators import is_view, storage_of
+from pipecompile.ir.operators import is_view, op_name, storage_of
 from pipecompile.ir.stage import StageGraphs
+from pipecompile.ops.head import HEADS
 
 PART = "*"
 """Marks a block of which a stage has only a part."""
@@ -67,7 +68,8 @@ def outline(modules: Sequence[str]) -> list[str]:
 
 def _layers(stage: StageGraphs) -> Iterator[str]:
     """The module that reads each parameter. If that is an ancestor of the parameter, the parameter's own module."""
-    for node in body(stage.graphs[Phase.F]):
+    heads = [node for node in stage.nodes() if op_name(node) in HEADS]  # they may run only in the backward pass
+    for node in (*body(stage.graphs[Phase.F]), *heads):
         if is_view(node) or ctx_op(node):
             continue
         reader = info(node).origin.module
