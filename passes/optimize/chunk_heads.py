@@ -101,7 +101,7 @@ class _HeadChunker:
         self._write_before(head.pick, Phase.F)
         shared = self._shared_operands()
         losses = tensor_type(head.loss.softmax).dense(tensor_type(shared[0]).shape[:1])
-        reported = losses, head.statistics and tensor_type(head.statistics)
+        reported = losses, None if head.statistics is None else tensor_type(head.statistics)
         if self.waiting:
             shared = tuple(self._through_forward(arg) if isinstance(arg, Node) else arg for arg in shared)
             for value in self._read_by(self.waiting):
@@ -193,8 +193,8 @@ class _HeadChunker:
                     self._anchor.prepend(node)
             total = self._transposed(node) if head.is_gradient_transposed else node
             node.graph.erase_node(head.weight_gradient)
-        gradients = head.hidden_gradient and hidden.dense(), head.bias_gradient and hidden.dense(weight.shape[:1])
-        mask = [gradient is not None for gradient in gradients]
+        mask = [head.hidden_gradient is not None, head.bias_gradient is not None]
+        gradients = hidden.dense() if mask[0] else None, hidden.dense(weight.shape[:1]) if mask[1] else None
         args = total, self._loss_gradient(reported[0]), mask, *shared, reported[1] is not None
         call = self._call(HEAD_LOSS_BACKWARD, args, (*reported, *gradients))
 

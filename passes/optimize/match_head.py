@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from pipecompile.ir.graph import Phase, info, operands, tensor_type
 from pipecompile.ir.operators import arguments, cast_source, op_name
-from pipecompile.ops.head import ADD_BIAS, Step
+from pipecompile.ops.head import ADD_BIAS, LogitStep
 from pipecompile.ops.logit_statistics import LOGIT_STATISTICS
 from pipecompile.ops.operators import MIXED_ADDMM
 from pipecompile.passes.analysis.axis_rules import named_dims
@@ -31,7 +31,7 @@ class Head:
     product: Node
     path: list[Node]
     """From the product to the softmax, without either."""
-    steps: list[Step]
+    steps: list[LogitStep]
     bias: Node | None
     statistics: Node | None = None
     # The readers of the logits' gradient.
@@ -143,7 +143,7 @@ def _match_forward(loss: CrossEntropy) -> Head | None:
         return None
     logits = operands(loss.softmax)[0]
     if arguments(loss.softmax)["half_to_float"]:
-        steps.append(Step("to", tensor_type(loss.softmax).dtype))
+        steps.append(LogitStep("to", tensor_type(loss.softmax).dtype))
     head = Head(loss, node, path, steps, biases[0] if biases else None)
     for user in logits.users:
         is_of_all = user.target is LOGIT_STATISTICS and user.args[1:] == (0, None)
@@ -161,16 +161,18 @@ def _rearranges(node: Node, slicing: str) -> bool:
     return before[-1:] == after[-1:] and not is_of_classes
 
 
-def _step(node: Node) -> Step | None:
+def _step(node: Node) -> LogitStep | None:
     if (source := cast_source(node)) is not None:
-        return Step("to", tensor_type(node).dtype) if tensor_type(source).dtype != tensor_type(node).dtype else None
+        return (
+            LogitStep("to", tensor_type(node).dtype) if tensor_type(source).dtype != tensor_type(node).dtype else None
+        )
     if node.kwargs or not operands(node) or node.args[0] is not operands(node)[0]:
         return None
     if node.target in _BY_NUMBER and type(number := node.args[1]) in (int, float):
-        return Step(op_name(node), float(str(number)))
+        return LogitStep(op_name(node), float(str(number)))
     if node.target is aten.add.Tensor and len(node.args) == len(operands(node)) == 2:
         return ADD_BIAS if tensor_type(operands(node)[0]).shape == tensor_type(node).shape else None
-    return Step("tanh") if node.target is aten.tanh.default else None
+    return LogitStep("tanh") if node.target is aten.tanh.default else None
 
 
 def _match_backward(head: Head, node: Node) -> bool:
@@ -182,7 +184,7 @@ def _match_backward(head: Head, node: Node) -> bool:
         if op_name(node) == "slice_backward":
             slices.append(_extent(node, node))
         elif op_name(node) == "tanh_backward":
-            steps.append(Step("tanh", node.args[1]))
+            steps.append(LogitStep("tanh", node.args[1]))
         elif (step := _step(node)) is not None:
             steps.append(step)
     product, gradient = tensor_type(head.product), tensor_type(node)
@@ -199,15 +201,15 @@ def _goes_on(user: Node, gradient: Node) -> bool:
     return is_known and user.args[0] is gradient
 
 
-def _derivative_steps(head: Head) -> Iterator[Step]:
+def _derivative_steps(head: Head) -> Iterator[LogitStep]:
     for node in reversed(head.path):
         step = _step(node)
         if step is None or step == ADD_BIAS:
             continue
         if step.name == "to":
-            yield Step("to", tensor_type(operands(node)[0]).dtype)
+            yield LogitStep("to", tensor_type(operands(node)[0]).dtype)
         else:
-            yield Step("tanh", node) if step.name == "tanh" else step
+            yield LogitStep("tanh", node) if step.name == "tanh" else step
 
 
 def _extent(slicing: Node, whole: Node) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from pipecompile.ir.graph import info, operands, tensor_type
-from pipecompile.ir.operators import arguments, op_name
+from pipecompile.ir.operators import arguments, fill_value, op_name
 from pipecompile.passes.analysis.axis_rules import named_dims, reshaped_dim
 from pipecompile.passes.shard.shard_graph import with_size
 
@@ -88,7 +88,7 @@ def _match_gradient(loss: CrossEntropy, node: Node, dim: int) -> bool:
         return is_alike and all(_match_gradient(loss, term, dim) for term in read)
     if (moved := _dim_through(node, node, dim, read[0])) is not None:
         return _match_gradient(loss, read[0], moved)
-    is_scattered = name == "scatter_add" and op_name(read[0]) == "full" and arguments(read[0])["fill_value"] == 0
+    is_scattered = name == "scatter_add" and fill_value(read[0]) == 0
     if (name in NLL_BACKWARD and dim == 1) or (is_scattered and _takes_one(node, dim)):
         loss.pick_gradients.append(node)
         return True

@@ -13,7 +13,8 @@ from torch.fx import Graph, Node
 
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import Origin, ctx_key, ctx_op, info, operands
-from pipecompile.ir.operators import is_getitem, is_view, schema, storage_of
+from pipecompile.ir.operators import is_getitem, is_view, op_name, schema, storage_of
+from pipecompile.ops.head import HEADS
 from pipecompile.passes.analysis.value_names import identifier, is_reserved, operator_word
 
 _ASSIGNMENT = re.compile(r"([A-Za-z]\w*)\s*[-+*/]?=(?!=).*[^,]")
@@ -127,6 +128,8 @@ def _description(node: Node) -> str:
     if ctx_op(node) in (Op.RECV, Op.LOAD, Op.PREPARED):
         return node.name
     maker = operands(node)[0] if is_getitem(node) else node
+    if is_getitem(node) and op_name(maker) in HEADS:  # in the backward pass, not all its results are gradients
+        return str(schema(maker.target).returns[node.args[1]].name)
     reads_weight = any(ctx_op(storage_of(operand)) is Op.WEIGHT for operand in operands(maker))
     word = (path_tail(info(node).origin.module, 1) if reads_weight else "") or operator_word(node)
     word = operator_word(node) if word[0].isdigit() else word

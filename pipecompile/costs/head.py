@@ -9,7 +9,7 @@ from torch.fx import Node
 from pipecompile.ir.graph import tensor_type
 from pipecompile.ir.operators import arguments, op_name
 from pipecompile.ir.sizes import Sizes, concrete
-from pipecompile.ops.head import ADD_BIAS, HEADS, Step, chunk_and_block, parsed
+from pipecompile.ops.head import ADD_BIAS, HEADS, LogitStep, chunk_and_block, parsed
 
 
 def head_flops(node: Node) -> sympy.Expr:
@@ -54,7 +54,7 @@ def _temporaries(node: Node) -> int:
     return peak
 
 
-def _steps(node: Node) -> list[Step]:
+def _steps(node: Node) -> list[LogitStep]:
     return [step for step in parsed(arguments(node)["steps"]) if step != ADD_BIAS]
 
 

@@ -26,7 +26,7 @@ HEADS = ("pipecompile::head_loss", "pipecompile::head_loss_backward")
 _NO_LABEL = torch.iinfo(torch.long).min
 
 
-class Step(NamedTuple):
+class LogitStep(NamedTuple):
     name: str
     operand: Any = None
     """A dtype for "to", and a number for "mul" and "div"."""
@@ -35,21 +35,21 @@ class Step(NamedTuple):
         return self.name if self.operand is None else f"{self.name} {str(self.operand).removeprefix('torch.')}"
 
 
-ADD_BIAS = Step("add", "bias")
+ADD_BIAS = LogitStep("add", "bias")
 
 
-def spelled(steps: Sequence[Step]) -> str:
+def spelled(steps: Sequence[LogitStep]) -> str:
     return ", ".join(map(str, steps))
 
 
 @cache
-def parsed(steps: str) -> tuple[Step, ...]:
+def parsed(steps: str) -> tuple[LogitStep, ...]:
     found = []
     for name, _, operand in (step.partition(" ") for step in steps.split(", ") if step):
         if name == "to":
-            found.append(Step(name, getattr(torch, operand)))
+            found.append(LogitStep(name, getattr(torch, operand)))
         else:
-            found.append(Step(name, float(operand) if name in ("mul", "div") else operand or None))
+            found.append(LogitStep(name, float(operand) if name in ("mul", "div") else operand or None))
     return tuple(found)
 
 
@@ -164,10 +164,10 @@ def _head_loss_backward(
 
 _OPERANDS = "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, int? ignore_index, str steps, bool statistics"
 _library = torch.library.Library("pipecompile", "FRAGMENT")
-_library.define(f"head_loss({_OPERANDS}) -> (Tensor, Tensor?)")
+_library.define(f"head_loss({_OPERANDS}) -> (Tensor losses, Tensor? metrics)")
 _library.define(
     f"head_loss_backward(Tensor(a!)? total, Tensor gradient, bool[2] output_mask, {_OPERANDS})"
-    " -> (Tensor, Tensor?, Tensor?, Tensor?)"
+    " -> (Tensor losses, Tensor? metrics, Tensor? d_hidden, Tensor? d_bias)"
 )
 _library.impl("head_loss", _head_loss, "CompositeExplicitAutograd")
 _library.impl("head_loss_backward", _head_loss_backward, "CompositeExplicitAutograd")

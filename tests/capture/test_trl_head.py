@@ -14,6 +14,7 @@ from pipecompile.capture.equivalents import trl
 from pipecompile.capture.equivalents.table import using_equivalents
 from pipecompile.compat.trl import CHOOSES_TRITON
 from tests.support.eager import assert_same_tensors, gradients_of
+from tests.support.heads import small_chunks  # noqa: F401
 
 TOKENS, WIDTH, CLASSES = 12, 8, 40
 
@@ -146,6 +147,17 @@ def test_shards_of_the_vocabulary_are_never_joined():
     assert_step_is_trls(pipe, reference, batch_of(4, 9))
     code = "".join(stage.code for stage in pipe.stages)
     assert not re.search(rf", {CLASSES}\]", code)
+
+
+@pytest.mark.slow
+@pytest.mark.models
+@pytest.mark.usefixtures("small_chunks")
+def test_in_chunks_the_metrics_come_with_the_losses():
+    model, reference = fused_llama(temperature=0.8)
+    pipe = pipecompile.compile(model, 2, microbatches=2, split_layers=False)
+    assert_step_is_trls(pipe, reference, batch_of(4, 9))
+    code = "".join(stage.code for stage in pipe.stages)
+    assert "log_softmax" not in code and code.count("pipecompile.head_loss") == 1
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Pipelines whose heads run in chunks of tokens. tests/passes/optimize has the pass."""
 
-import re
 import sys
 
 import pytest
@@ -10,10 +9,8 @@ import torch.nn.functional as F
 import pipecompile
 from pipecompile import RankError
 from pipecompile.passes import chunk_heads
-from tests.capture.test_trl_head import assert_step_is_trls, batch_of, fused_llama
-from tests.compiler.test_split_layers import LM, QUICK, VOCAB, one_stage_per_unit, text
 from tests.support.eager import assert_step_matches, compile_with_reference
-from tests.support.heads import small_chunks  # noqa: F401
+from tests.support.heads import LM, QUICK, VOCAB, one_stage_per_unit, small_chunks, text  # noqa: F401
 from tests.support.in_place import assert_as_eager
 from tests.support.inductor import graphs, hidden  # noqa: F401
 from tests.support.onnx_chain import largest_error
@@ -28,7 +25,7 @@ def calls_in(pipe):
     """How often the forward operator is called, and how often the backward one."""
     code = "".join(stage.code for stage in pipe.stages)
     assert "log_softmax" not in code
-    return len(re.findall(r"head_loss[.(]", code)), len(re.findall(r"head_loss_backward[.(]", code))
+    return code.count("pipecompile.head_loss("), code.count("pipecompile.head_loss_backward(")
 
 
 class WithLoss(LM):
@@ -60,6 +57,21 @@ def test_a_head_alone_in_its_stage_adds_its_gradient_once(options):
         assert_step_matches(pipe, reference, **text(rows, rows + 3))
     assert calls_in(pipe) == (0, 1)
     assert pipe.report_data()["stages"][-1]["modules"] == ("head",)
+
+
+@pytest.mark.slow
+def test_another_term_of_the_loss_comes_from_an_earlier_stage():
+    class Penalized(LM):
+        def forward(self, ids, labels):
+            embedded = self.embed(ids)
+            penalty = embedded.square().mean()
+            return penalty + F.cross_entropy(
+                self.head(self.blocks(embedded))[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+            )
+
+    pipe, reference = one_stage_per_unit(Penalized(), 2, text(), split_layers=False)
+    assert_step_matches(pipe, reference, **text())
+    assert calls_in(pipe) == (0, 1)
 
 
 def test_a_coupled_loss_makes_the_logits_again():
@@ -97,6 +109,7 @@ def test_in_place_with_a_loss_that_is_read_first_or_dropped():
     assert_as_eager(script, LM, split_layers=False)
 
 
+@pytest.mark.slow
 def test_a_plan_that_was_made_without_chunks_keeps_its_cuts(monkeypatch):
     model, batch = LM(tied=False), text()
     with monkeypatch.context() as patch:
@@ -117,6 +130,7 @@ def test_under_a_barrier_the_plan_holds_no_logits():
     assert measured <= planned - pipe.plan.hardware[1].reserved(1) < logits / 8
 
 
+@pytest.mark.slow
 def test_under_a_barrier_shards_are_recomputed_if_memory_is_short():
     batch, logits = {name: torch.randint(4096, (8, 64)) for name in ("ids", "labels")}, 8 * 64 * 4096 * 4
     options = {"optimizer_bytes": 0, "microbatches": 8, "schedule": "gpipe", "memory_limit": logits / 3}
@@ -128,15 +142,6 @@ def test_under_a_barrier_shards_are_recomputed_if_memory_is_short():
 def test_the_operators_are_timed():
     pipe = pipecompile.compile(WithLoss(coupled), 2, example_inputs=text(), microbatches=2, split_layers=False)
     assert pipe.report_data()["cost_sources"]["timed here"] > 0.9
-
-
-@pytest.mark.slow
-@pytest.mark.models
-def test_trls_metrics_come_with_the_losses():
-    model, reference = fused_llama(temperature=0.8)
-    pipe = pipecompile.compile(model, 2, **WHOLE | {"microbatches": 2})
-    assert_step_is_trls(pipe, reference, batch_of(4, 9))
-    assert calls_in(pipe) == (0, 1)
 
 
 STOCK_MODELS = {

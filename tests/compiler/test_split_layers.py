@@ -15,47 +15,16 @@ import pipecompile
 from pipecompile import LayerCost, Plan, PlanError, RankError
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.gpu import needs_gpu
+from tests.support.heads import LM, QUICK, VOCAB, one_stage_per_unit, text
 from tests.support.onnx_chain import check_files, largest_error
 from tests.support.random_models import RandomModel, random_batch
 from tests.support.random_plans import random_plan
 from tests.support.sweeps import sweep
 from tests.support.zoo import ZOO
 
-VOCAB = 50
-QUICK = {"hardware": "h100", "microbatches": 3, "schedule": "zero_bubble"}
-
-
-class LM(nn.Module):
-    def __init__(self, vocab=VOCAB, width=8, depth=2, tied=True, dropout=0.0):
-        super().__init__()
-        self.embed = nn.Embedding(vocab, width, padding_idx=0)
-        self.blocks = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)), nn.Dropout(dropout))
-        self.head = nn.Linear(width, vocab)
-        if tied:
-            self.head.weight = self.embed.weight
-
-    def forward(self, ids, labels=None):
-        logits = self.head(self.blocks(self.embed(ids)).tanh())
-        if labels is None:
-            return {"logits": logits}
-        return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
-
-
-def text(rows=6, length=7):
-    ids, labels = torch.randint(VOCAB, (2, rows, length))
-    labels[0, 2:] = -100
-    return {"ids": ids, "labels": labels}
-
 
 def splits_of(pipe):
     return dict(pipe.plan.binding.splits)
-
-
-def one_stage_per_unit(model, ranks, batch, **options):
-    """A pipeline that is cut wherever it can be."""
-    units = len(pipecompile.compile(model, ranks, example_inputs=batch, **QUICK | options).plan.layers)
-    options |= {"schedule": "interleaved", "stages_per_gpu": units // ranks}
-    return compile_with_reference(model, ranks, example_inputs=batch, **QUICK | options)
 
 
 STOCK_MODELS = {

@@ -13,9 +13,19 @@ from pipecompile.ir.graph import body, info
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.sizes import BATCH, concrete
 from pipecompile.ops.head import HEADS
-from pipecompile.passes import chunk_heads, run_passes
-from tests.passes.shard import test_split_layers as shards
-from tests.passes.shard.test_split_layers import LOSSES, OTHER_USES, VOCAB, Net, batch, entropy, picked, whole_values
+from pipecompile.passes import chunk_heads
+from tests.support.head_graphs import (
+    LOSSES,
+    OTHER_USES,
+    VOCAB,
+    WIDTH,
+    Net,
+    batch,
+    check,
+    entropy,
+    run,
+    whole_values,
+)
 from tests.support.heads import small_chunks  # noqa: F401
 from tests.support.passes import Function, assert_rewrites, graph_before
 from tests.support.sweeps import sweep
@@ -89,13 +99,6 @@ def heads_of(joint):
     return [f"{info(node).phase.name} {op_name(node).removeprefix('pipecompile::')}" for node in nodes]
 
 
-@pytest.fixture
-def check(monkeypatch):
-    """Compares the loss, the gradients and each node's declared type, as for shards."""
-    monkeypatch.setattr(shards, "with_shards", lambda joint, splits: run_passes([chunk_heads], joint))
-    return lambda model, **options: shards.check(model, {}, **options)
-
-
 def hooked(m, h, y):
     logits = m.head(h) * 2
     logits.register_hook(lambda gradient: gradient * 3)
@@ -109,9 +112,8 @@ def straight_through(m, h, y):
 
 CHUNKED = {
     **{name: (LOSSES[name], ONCE) for name in ("mean", "sum", "by hand", "another ignored", "in double")},
-    **{name: (LOSSES[name], ONCE) for name in ("soft cap", "shifted")},
+    **{name: (LOSSES[name], ONCE) for name in ("soft cap", "shifted", "shifted and gathered")},
     "gathered": (LOSSES["gathered"], TWICE),
-    "gathered and summed": (lambda m, h, y: picked(m.head(h)[:, :-1], y[:, 1:]).sum(), ONCE),
     "bias apart": (lambda m, h, y: entropy((F.linear(h, m.head.weight) + m.head.bias) * 2, y), ONCE),
     "stored [in, out]": (lambda m, h, y: entropy(h @ m.flipped, y), ONCE),
     "another term": (lambda m, h, y: entropy(m.head(h), y) + h.square().mean(), ONCE),
@@ -124,11 +126,11 @@ QUICK = ("soft cap", "shifted", "gathered", "bias apart", "stored [in, out]", "t
 
 
 @pytest.mark.parametrize("name", sweep(CHUNKED, lambda name: name in QUICK))
-def test_the_logits_never_exist_whole(name, check):
+def test_the_logits_never_exist_whole(name):
     loss, expected = CHUNKED[name]
     model = Net(loss)
-    model.flipped = torch.nn.Parameter(torch.randn(shards.WIDTH, VOCAB))
-    joint = check(model)
+    model.flipped = torch.nn.Parameter(torch.randn(WIDTH, VOCAB))
+    joint = check(model, {})
     assert (heads_of(joint), whole_values(joint)) == (expected, [])
 
 
@@ -137,18 +139,18 @@ OTHERS |= {"scaling hook": hooked, "straight through": straight_through}
 
 
 @pytest.mark.parametrize("name", sweep(OTHERS, lambda name: name in ("scaling hook", "z-loss after", "class weights")))
-def test_any_other_head_is_still_right(name, check):
-    check(Net(OTHERS[name]))
+def test_any_other_head_is_still_right(name):
+    check(Net(OTHERS[name]), {})
 
 
-def test_a_frozen_head_and_a_single_row(check):
+def test_a_frozen_head_and_a_single_row():
     model = Net(LOSSES["shifted"])
     model.head.requires_grad_(False)
-    assert whole_values(check(model, inputs=batch(1))) == []
+    assert whole_values(check(model, {}, inputs=batch(1))) == []
 
 
 @pytest.mark.parametrize("widens", [True, False])
-def test_half_precision_rounds_as_eager_does(widens, check):
+def test_half_precision_rounds_as_eager_does(widens):
     """Only the head's own gradients add up in another order. All that lies before it gets the same bits."""
 
     def loss(m, h, y):
@@ -156,8 +158,8 @@ def test_half_precision_rounds_as_eager_does(widens, check):
         return entropy(logits.float() if widens else logits, y, reduction="sum")
 
     model, inputs = Net(loss).bfloat16(), batch()
-    joint = check(model, inputs=inputs, tolerance=2e-2)
-    _, gradients = shards.run(joint, model, inputs, {})
+    joint = check(model, {}, inputs=inputs, tolerance=2e-2)
+    _, gradients = run(joint, model, inputs, {})
     model(*inputs).backward()
     assert heads_of(joint) == ONCE
     assert torch.equal(gradients["mix.weight"], model.mix.weight.grad)
