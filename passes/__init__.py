@@ -122,7 +122,9 @@ def token_graph(
 ) -> Joint:
     """A new graph, whose micro-batches are runs of tokens."""
     flatten = partial(flatten_tokens, axis=axis, masks=masks, sizes=sizes)
-    passes = (flatten, *MICROBATCH_PASSES, *([slice_attention] if is_sliced else []))
+    passes: list[Pass[Joint]] = [flatten, *MICROBATCH_PASSES]
+    if is_sliced:
+        passes.append(slice_attention)
     return run_passes(passes, replace(canonical, coupled_losses="exact"), observe)
 
 

@@ -42,7 +42,8 @@ def is_attention_backward(node: Node) -> bool:
 def attention_of(node: Node) -> Attention:
     given = arguments(node)
     mask = given.get("attn_mask", given.get("attn_bias"))
-    return Attention(*(given[name] for name in ("query", "key", "value")), mask, *map(given.get, Attention._fields[4:]))
+    query, key, value = given["query"], given["key"], given["value"]
+    return Attention(query, key, value, mask, given["is_causal"], given["dropout_p"], given["scale"])
 
 
 def forward_of(backward: Node) -> Node:

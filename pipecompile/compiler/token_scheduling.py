@@ -21,7 +21,7 @@ from pipecompile.compiler.token_batch import (
     token_batch,
     token_sizes,
 )
-from pipecompile.ir.graph import Joint, TokenCounts
+from pipecompile.ir.graph import Joint, TensorType, TokenCounts
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.sizes import ROWS, concrete
 from pipecompile.ir.tokens import LENGTH, Savings
@@ -183,10 +183,10 @@ def _padded(batch: Batch, obstacle: str | None) -> Choice:
 
 
 def _check_splits_well(joint: Joint) -> None:
-    reason = joint.cross_sample and joint.cross_sample.reason
-    for value in joint.coupled.gathered.values() if joint.coupled else ():
-        has_positions = any(size.has(LENGTH, ROWS) for size in value.type.shape)
-        if has_positions and concrete(value.type.numel, joint.sizes) > WIDEST_GATHERED * joint.sizes[ROWS]:
-            reason = joint.coupled and joint.coupled.reason
-    if reason:
-        raise NotTokenwiseError(reason.replace("the rows of the batch", "positions"))
+    def is_large(value: TensorType) -> bool:
+        has_positions = any(size.has(LENGTH, ROWS) for size in value.shape)
+        return has_positions and concrete(value.numel, joint.sizes) > WIDEST_GATHERED * joint.sizes[ROWS]
+
+    gathers_much = joint.coupled and any(is_large(value.type) for value in joint.coupled.gathered.values())
+    if cause := joint.cross_sample or (joint.coupled if gathers_much else None):
+        raise NotTokenwiseError(cause.reason.replace("the rows of the batch", "positions"))
