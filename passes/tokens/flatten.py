@@ -28,7 +28,7 @@ from pipecompile.passes.tokens.extents import (
     width_of,
     with_sizes,
 )
-from pipecompile.passes.tokens.moves import Moves
+from pipecompile.passes.tokens.moves import TokenMoves
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError, TokenAxis, described, missing_at, shift_of
 
 WIDEST_OUTPUT = 64
@@ -60,7 +60,7 @@ class _Writer:
     def __init__(self, joint: Joint, axis: TokenAxis, masks: Mapping[Node, int], sizes: Sizes) -> None:
         self.graph, self._axis, self._masks = new_graph(), axis, masks
         device = tensor_type(next(node for node in axis.offsets if isinstance(info(node).type, TensorType))).device
-        self._moves = Moves(self.graph, device, {symbol: max(size, 2) for symbol, size in sizes.items()})
+        self._moves = TokenMoves(self.graph, device, {symbol: max(size, 2) for symbol, size in sizes.items()})
         self._padded = {context(joint.graph): context(self.graph)}
         """The nodes that have a value on the padded batch, or one that has nothing to do with tokens."""
         self._own: dict[Node, Node] = {}

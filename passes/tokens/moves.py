@@ -20,7 +20,7 @@ from pipecompile.passes.tokens.extents import Extent, plain
 aten = torch.ops.aten
 
 
-class Moves:
+class TokenMoves:
     """Appends to a graph. `tokens` is `b` for all of a micro-batch's tokens, and `n` for its counted ones."""
 
     def __init__(self, graph: Graph, device: torch.device, sizes: Sizes) -> None:

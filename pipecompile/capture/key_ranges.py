@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from pipecompile.capture.answers import Reader
 from pipecompile.capture.mask_regions import mask_regions
-from pipecompile.capture.mask_tables import Extent, Region, flags_before, gather
+from pipecompile.capture.mask_tables import MaskShape, Region, flags_before, gather
 from pipecompile.capture.masks import Effect, Mask, hiding_limit
 from pipecompile.ir.graph import body, tensor_type
 from pipecompile.ir.operators import op_name
@@ -29,7 +29,9 @@ def key_ranges(
     `stored`, a buffer that holds a mask is read only when it has changed.
     """
     effects = Mask(mask, "adds", _hiding_limit(mask)).effects
-    regions = mask_regions(mask, Extent(rows, length, length), effects, read, sizes, {} if stored is None else stored)
+    regions = mask_regions(
+        mask, MaskShape(rows, length, length), effects, read, sizes, {} if stored is None else stored
+    )
     if regions is None or regions.has(Effect.OTHER):
         return None
     shape = (rows, length)

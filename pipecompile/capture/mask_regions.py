@@ -16,8 +16,8 @@ from torch.fx.node import map_aggregate
 from pipecompile.capture.answers import Reader
 from pipecompile.capture.mask_tables import (
     LARGEST_INTEGER,
-    Extent,
     Layers,
+    MaskShape,
     NoStructureError,
     Predicates,
     Regions,
@@ -47,7 +47,7 @@ _RESHAPING = frozenset(
 
 def mask_regions(
     mask: Node,
-    extent: Extent,
+    extent: MaskShape,
     classify: Callable[[Tensor], Tensor],
     read: Reader,
     sizes: Sizes,
@@ -101,7 +101,7 @@ class _Axes(NamedTuple):
 class _Walk:
     """Follows a mask back through the operators that make it, for one batch."""
 
-    def __init__(self, extent: Extent, read: Reader, sizes: Sizes, stored: dict[Any, Any]) -> None:
+    def __init__(self, extent: MaskShape, read: Reader, sizes: Sizes, stored: dict[Any, Any]) -> None:
         self._extent, self._read, self._sizes, self._stored = extent, read, sizes, stored
         self._tables: dict[tuple[Node, _Axes], Tensor] = {}
         self.predicates = Predicates(extent)

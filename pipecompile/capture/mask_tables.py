@@ -35,7 +35,7 @@ class NoStructureError(Exception):
     """A value is not a table of a few predicates, or it would cost too much to find out."""
 
 
-class Extent(NamedTuple):
+class MaskShape(NamedTuple):
     """The size of a mask, apart from its heads."""
 
     rows: int
@@ -69,7 +69,7 @@ class Region(NamedTuple):
 class Regions:
     """A mask as disjoint regions, in each of which its values are of one kind."""
 
-    def __init__(self, table: Tensor, predicates: list[np.ndarray | None], extent: Extent) -> None:
+    def __init__(self, table: Tensor, predicates: list[np.ndarray | None], extent: MaskShape) -> None:
         unknown = tuple(axis for axis, predicate in enumerate(predicates) if predicate is None)
         low, high = table.numpy().min(unknown, keepdims=True), table.numpy().max(unknown, keepdims=True)
         self._table, self._predicates, self._keys = np.where(low == high, low, _UNKNOWN), predicates, extent.keys
@@ -142,7 +142,7 @@ class Predicates:
     A table has an axis for each predicate: of size 2, for false and true, or of size 1 if it does not depend on it.
     """
 
-    def __init__(self, extent: Extent) -> None:
+    def __init__(self, extent: MaskShape) -> None:
         self._extent = extent
         self._vectors: list[np.ndarray | None] = []
         """Boolean flags [rows, keys], integer boundaries [rows, queries], or None for one that is not known."""

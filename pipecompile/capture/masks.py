@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from pipecompile.capture.answers import AnswerCache, Reader
 from pipecompile.capture.conditions import signature, unknown_source
 from pipecompile.capture.mask_regions import mask_regions
-from pipecompile.capture.mask_tables import Extent
+from pipecompile.capture.mask_tables import MaskShape
 from pipecompile.ir.graph import context, new_graph, operands, tensor_type
 from pipecompile.ir.operators import fill_value
 from pipecompile.ir.sizes import Sizes, concrete
@@ -88,7 +88,7 @@ class MaskCheck:
     def _find(self, read: Reader, sizes: Sizes) -> Pattern:
         queries, keys = concrete(self.queries, sizes), concrete(self.keys, sizes)
         rows = concrete((1, 1, 1, 1, *tensor_type(self.mask.node).shape)[-4], sizes)
-        extent, stored = Extent(rows, queries, keys), self._answers.about_buffers
+        extent, stored = MaskShape(rows, queries, keys), self._answers.about_buffers
         regions = mask_regions(self.mask.node, extent, self.mask.effects, read, sizes, stored)
         if regions is None or regions.has(Effect.OTHER):
             return Pattern.OTHER

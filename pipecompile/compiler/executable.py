@@ -44,6 +44,10 @@ class Staged:
     """Set if `trace` is its."""
 
     @property
+    def padded_trace(self) -> Trace:
+        return self.trace if self.tokens is None else self.tokens.padded
+
+    @property
     def planned_sizes(self) -> Sizes:
         """Of the micro-batch that the plan was made for. A later trace may have more symbols."""
         return self.strategy.sizes_like(self.trace.joint.sizes)

@@ -37,7 +37,7 @@ class IndexCheck:
     """For the indices that follow from the batch alone, as tokens, positions and labels do."""
 
     def __init__(self, executable: Executable) -> None:
-        self._executable, trace = executable, executable.staged.trace
+        self._executable, trace = executable, executable.staged.padded_trace
         graphs = [trace.joint.graph, *([trace.joint.coupled.graph] if trace.joint.coupled else [])]
         nodes, sizes = [node for graph in graphs for node in body(graph)], trace.joint.sizes
         free = set().union(*map(weight_free, graphs))
@@ -54,10 +54,10 @@ class IndexCheck:
         self._nodes = ancestors(use.indices for use in self._uses)
 
     def __call__(self, batch: Batch) -> None:
-        """The graph of a micro-batch serves the whole batch too."""
+        """The graph of a micro-batch serves the whole batch too. A step on tokens is checked on its padded batch."""
         sources: Mapping[Op, Mapping[str, Tensor]] = {
             Op.INPUT: batch.tensors,
-            Op.CONSTANT: self._executable.staged.trace.constants,
+            Op.CONSTANT: self._executable.staged.padded_trace.constants,
         }
 
         def compute(nodes: Iterable[Node], uses: Iterable[_IndexUse]) -> list[Tensor]:

@@ -83,11 +83,13 @@ class Runner:
 
     def step(self, executable: Executable, batch: Batch, drawn: Drawn, scales_loss: bool = False) -> Step:
         """Make the ranks ready for one."""
-        batch = self._bound(executable, batch, drawn.inputs)
+        staged = executable.staged
+        padded, batch = staged.padded_trace.bind(batch), self._bound(executable, batch, drawn.inputs)
         program = self._prepare(executable, batch)
-        # A bad index ends a GPU's process. Anywhere it would cost the gradients that have been added up.
-        if self._cluster.device.type == "cuda" or (executable.staged.training and self._gradients.exist):
-            self._index_check(executable, program)(batch)
+        # A bad index ends a GPU's process. Anywhere it would cost the gradients that have been added up. And
+        # one in a dead position would pass unnoticed.
+        if self._cluster.device.type == "cuda" or (staged.training and self._gradients.exist) or staged.tokens:
+            self._index_check(executable, program)(padded if staged.tokens else batch)
         return Step(
             executable,
             batch,

@@ -124,7 +124,7 @@ def squares(nodes):
 
 
 def stepped(model, *batch, **keywords):
-    pipe, reference = compile_with_reference(model, 2, microbatches=2, hardware="h100")
+    pipe, reference = compile_with_reference(model, 2, microbatches=2, hardware="h100", schedule_tokens=False)
     assert_step_matches(pipe, reference, *batch, **keywords)
     return pipe, reference
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pipecompile.capture.batch import read_batch
 from pipecompile.capture.mask_regions import mask_regions
-from pipecompile.capture.mask_tables import Extent
+from pipecompile.capture.mask_tables import MaskShape
 from pipecompile.capture.masks import standalone
 from pipecompile.capture.retry import capture
 from pipecompile.capture.tracer import ModelAndLoss
@@ -87,7 +87,7 @@ def test_each_value_is_that_of_its_region(count):
         sources, (rows, length) = {"tokens": tokens, "table": model.table}, tokens.shape
         sizes, keys = dict(zip((ROWS, length_symbol(0)), tokens.shape, strict=True)), np.arange(length)
         for mask, values in zip(masks, model(tokens), strict=True):
-            extent = Extent(rows, length, length)
+            extent = MaskShape(rows, length, length)
             regions = mask_regions(mask, extent, kind_of, lambda op, name, held=sources: held[name], sizes, stored)
             if regions is None:
                 continue

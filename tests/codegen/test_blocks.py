@@ -203,11 +203,13 @@ def test_an_offloaded_bundle_leaves_the_device_and_comes_back(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("layers", "ranks", "limit"), [(6, 1, 1000), pytest.param(32, 4, 3500, marks=pytest.mark.slow)]
+    ("layers", "ranks", "tokens", "limit"),
+    [(6, 1, False, 1000), *(pytest.param(32, 4, tokens, 3500, marks=pytest.mark.slow) for tokens in (False, True))],
 )
-def test_a_deep_llama_is_short(layers, ranks, limit, tmp_path):
+def test_a_deep_llama_is_short(layers, ranks, tokens, limit, tmp_path):
     model, inputs = ZOO["llama"](num_hidden_layers=layers)
-    pipe = pipecompile.compile(model, ranks, example_inputs=inputs, **OPTIONS | {"schedule": "1f1b"})
+    options = OPTIONS | {"schedule": "1f1b", "schedule_tokens": tokens}
+    pipe = pipecompile.compile(model, ranks, example_inputs=inputs, **options)
     pipe.export_code(tmp_path)
     assert (
         sum(len(file.read_text().splitlines()) for file in [tmp_path / "blocks.py", *tmp_path.glob("stage_*.py")])

@@ -79,7 +79,7 @@ def test_a_breakpoint_in_an_exported_file_is_hit(pipe, tmp_path):
 
 
 def test_a_traceback_lands_on_the_exported_line_unless_the_file_was_edited(tmp_path):
-    pipe, reference = compile_with_reference(TiedLM(), 2)
+    pipe, reference = compile_with_reference(TiedLM(), 2, schedule_tokens=False)
     wrong = text() | {"labels": torch.full((6, 5), 99)}
     assert_step_matches(pipe, reference, **text())
     pipe.zero_grad()  # or the indices would be checked before the step

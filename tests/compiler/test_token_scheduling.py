@@ -83,6 +83,13 @@ def test_a_batch_without_labels_or_with_nan_in_its_padding_gives_nan_as_eager_do
     assert pipe.step(**batch).isnan() == reference(**batch).loss.isnan()
 
 
+def test_a_bad_token_in_the_padding_is_refused_as_by_eager():
+    batch = padded(LENGTHS)
+    batch["input_ids"][1, -1] = VOCAB
+    with pytest.raises(pipecompile.RankError, match="48 is out of bounds for embedding"):
+        pipecompile.compile(stock(), 2, **OPTIONS).step(**batch)
+
+
 def test_flops_are_those_of_whole_rows():
     def flops(**options):
         pipe = pipecompile.compile(stock(), 2, **options, **OPTIONS)

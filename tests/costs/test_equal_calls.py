@@ -30,6 +30,7 @@ def test_shapes_strides_dtypes_and_constants_tell_calls_apart():
 @pytest.mark.parametrize("name", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_models_layers_share_their_costs(name, monkeypatch):
     shares, sizes = [], {size_symbol("b"): 2, size_symbol("batch"): 4, size_symbol("s"): 16}
+    sizes |= {size_symbol(name): 2 for name in ("n", "rows", "span")}
 
     def checked(nodes):
         calls = find_equal_calls(nodes)

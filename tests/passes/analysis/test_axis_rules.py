@@ -226,7 +226,7 @@ for reduction in range(3):
     calls(1, "multi_margin_loss", MATRIX, ids(N), 1, 1, VECTOR, reduction)
 calls(1, "nll_loss_forward", MATRIX, ids(N), VECTOR, 0, -100)
 calls(0, "nll_loss_forward", MATRIX, ids(N), VECTOR, 1, -100)
-calls(1, "nll_loss2d_forward", IMAGES, ids(N, N, N), VECTOR, 0, -100)
+calls(3, "nll_loss2d_forward", IMAGES, ids(N, N, N), VECTOR, 0, -100)
 
 MIXED_ADDMM = torch.ops.pipecompile.addmm_.default
 CALLS.append(pytest.param(3, MIXED_ADDMM, (X[0].float(), MATRIX.float(), cube(2).float()), {}, id="pipecompile.addmm_"))
@@ -304,7 +304,8 @@ def test_cudas_attention_shards_every_result_that_has_the_batch_or_the_heads(nam
 
 def test_every_rule_is_checked():
     checked = {op_name(new_graph().call_function(call.values[1])) for call in CALLS}
-    assert RULES.keys() - checked == ONLY_ON_CUDA.keys()
+    by_documents = {"pipecompile::token_attention"}  # it divides only between them; see tests/ops and passes/tokens
+    assert RULES.keys() - checked == ONLY_ON_CUDA.keys() | by_documents
     for namespace, _, name in (name.rpartition("::") for name in (*LINEAR, *ADDITIVE)):
         assert hasattr(getattr(torch.ops, namespace or "aten"), name), name
 
