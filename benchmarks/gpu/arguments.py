@@ -27,6 +27,7 @@ def read_arguments(words):
     llama.add_argument("--recipes", nargs="+", choices=RECIPES, default=RECIPES)
     llama.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     llama.add_argument("--rows", type=positive, default=4)
+    llama.add_argument("--batch", choices=["full", "padded", "packed"], default="full", help="the kind of rows")
     llama.add_argument("--fused", action="store_true", help="give every contender AdamW's fused kernel")
     llama.add_argument("--kernels", action="store_true", help="print torch.profiler's table of one iteration")
     llama.add_argument(

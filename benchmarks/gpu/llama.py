@@ -10,6 +10,7 @@ An iteration is forward and backward on a new batch, clipping, AdamW and clearin
 import math
 import statistics
 from contextlib import closing
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -25,6 +26,7 @@ from benchmarks.gpu.one_rank import (
     release_memory,
     reset_peak,
 )
+from benchmarks.tokens.batches import documents, packed, padded
 
 LLAMA_1B = {
     "vocab_size": 128256,
@@ -114,6 +116,7 @@ class Ours:
         plan = self.pipe.plan
         figures = {"microbatches": plan.microbatches, "planned_step_seconds": plan.step_time, **planned_figures(plan)}
         self.pipe.step(**batch)
+        figures["tokens"] = self.pipe.report_data()["tokens"]
         self.iterate(batch)
         if self.device == "cuda":
             figures["accumulating_peak_gib"] = memory_figures(self.device)["peak_gib"]
@@ -139,7 +142,7 @@ def run(args, results):
             with closing(CONTENDERS[who](recipe, args)) as contender:
                 figures = found[recipe, who] = measure(contender, batches, args.device)
                 results.figures(f"{recipe}, {who}", **figures)
-                judge(results, recipe, who, found, args.device)
+                judge(results, recipe, who, found, args)
                 if args.kernels:
                     print_kernels(contender, batches[0], args.device)
 
@@ -155,11 +158,20 @@ def make_model(recipe, device):
 
 
 def make_batches(args):
-    """As a collator gives them when no row needs padding."""
+    """As a collator gives them: with no need of padding, or of instructions that are twice as long as GSM8K's."""
     length = args.length or (2048 if args.device == "cuda" else 32)
+    if args.batch != "full":
+        sizes = SimpleNamespace(rows=args.rows, stretch=2 if args.device == "cuda" else 0.1, longest=length)
+        steps = (documents("gsm8k", step, sizes) for step in range(WARM_UP_ITERATIONS + TIMED_ITERATIONS))
+        collate = padded if args.batch == "padded" else packed
+        return [collate([tuple(map(in_use, example)) for example in examples]) for examples in steps]
     shape = WARM_UP_ITERATIONS + TIMED_ITERATIONS, args.rows, length
     tokens = torch.randint(TOKENS_IN_USE, shape, generator=torch.Generator().manual_seed(1))
     return [{"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()} for ids in tokens]
+
+
+def in_use(tokens):
+    return torch.where(tokens > 0, 1 + tokens % TOKENS_IN_USE, tokens)
 
 
 def adamw(parameters, args):
@@ -185,15 +197,19 @@ def measure(contender, batches, device):
     return figures | contender.more_figures(batches[0]) | {"losses": losses}
 
 
-def judge(results, recipe, who, found, device):
+def judge(results, recipe, who, found, args):
     figures, eager = found[recipe, who], found.get((recipe, "eager"))
     if who != "eager" and eager is not None:
         pairs = zip(figures["losses"], eager["losses"], strict=True)
         agree = all(math.isclose(loss, expected, rel_tol=LOSS_TOLERANCE) for loss, expected in pairs)
         results.check(f"{recipe}, {who}, losses", agree, f"they are not within {LOSS_TOLERANCE:.0%} of eager's")
-    if who == "ours" and device == "cuda":
+    if who == "ours" and args.device == "cuda":
         planned = figures["planned_peak_gib"]
-        check_peak(results, f"{recipe}, ours, accumulating", figures["accumulating_peak_gib"], planned)
+        peak = figures["accumulating_peak_gib"]
+        if args.batch == "full":
+            check_peak(results, f"{recipe}, ours, accumulating", peak, planned)
+        else:  # the plan has room for a batch without padding
+            results.check(f"{recipe}, ours, within the plan", peak <= planned, "it needs more", ratio=peak / planned)
         ratio = figures["peak_gib"] / planned
         results.figures(f"{recipe}, ours, one step for each update, peak against the plan", ratio=ratio)
         if eager is not None:

@@ -19,7 +19,7 @@ from pipecompile.passes.tokens.support import Gate
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError, described
 
 
-class Gates:
+class GateValues:
     """Evaluates gates for one batch. Without a reader, as for meta tensors, all that depend on values are open."""
 
     def __init__(self, batch: Batch, read: Reader | None) -> None:

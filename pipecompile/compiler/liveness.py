@@ -15,7 +15,7 @@ from pipecompile.capture.conditions import signature
 from pipecompile.capture.key_ranges import key_ranges
 from pipecompile.capture.masks import standalone
 from pipecompile.capture.trace import Trace
-from pipecompile.compiler.gates import Gates
+from pipecompile.compiler.gates import GateValues
 from pipecompile.ir.graph import Joint, body, info
 from pipecompile.ir.sizes import Sizes, lengths
 from pipecompile.ir.tokens import LENGTH, MaskRanges
@@ -73,7 +73,7 @@ class Liveness:
         return batch.remembered(self, lambda: self._find_documents(batch, read))
 
     def _find_counted(self, batch: Batch, read: Reader) -> np.ndarray:
-        gates = Gates(batch, None if any(tensor.is_meta for tensor in batch.tensors.values()) else read)
+        gates = GateValues(batch, None if any(tensor.is_meta for tensor in batch.tensors.values()) else read)
         counted = np.zeros(gates.shape, bool)
         for clause in {clause for need in self._needs for clause in need.support}:
             counted |= np.logical_and.reduce([gates.open_at(gate) for gate in clause])

@@ -30,7 +30,6 @@ def test_shapes_strides_dtypes_and_constants_tell_calls_apart():
 @pytest.mark.parametrize("name", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_models_layers_share_their_costs(name, monkeypatch):
     shares, sizes = [], {size_symbol("b"): 2, size_symbol("batch"): 4, size_symbol("s"): 16}
-    sizes |= {size_symbol(name): 2 for name in ("n", "rows", "span")}
 
     def checked(nodes):
         calls = find_equal_calls(nodes)
@@ -43,5 +42,6 @@ def test_a_models_layers_share_their_costs(name, monkeypatch):
 
     monkeypatch.setattr(cost_model, "find_equal_calls", checked)
     model, inputs = ZOO[name](num_hidden_layers=2)
-    pipecompile.compile(model, 1, example_inputs=inputs, hardware="h100", microbatches=1, schedule="1f1b")
+    options = {"hardware": "h100", "microbatches": 1, "schedule": "1f1b", "schedule_tokens": False}
+    pipecompile.compile(model, 1, example_inputs=inputs, **options)
     assert 0 < shares[0] < 0.6
