@@ -15,7 +15,10 @@ from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.graph import ctx_key, ctx_op, info, operands
 from pipecompile.ir.operators import is_getitem, op_name
 
-_RESERVED = re.compile(r"ctx|aten|torch|math|max|min|abs|round|float|int|complex|self|b|s\d*|batch|(all_)?n\d*")
+_RESERVED = re.compile(
+    r"ctx|aten|torch|math|max|min|abs|round|float|int|complex|self"
+    r"|b|s\d*|batch|(all_)?n\d*|entries\d*|rows|span\d*|cached|longest"  # the size symbols
+)
 
 
 def value_names(nodes: Sequence[Node]) -> dict[Node, str]:

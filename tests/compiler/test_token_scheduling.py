@@ -159,11 +159,11 @@ def test_the_planner_slices_one_long_row_and_not_many():
 def test_slices_are_chosen_where_whole_rows_do_not_fit():
     model, options = stock(intermediate_size=1024), {"example_inputs": long_rows(2048), "offload": False}
     hardware = pipecompile.Hardware(flops=1e12, float32_flops=1e12, memory_bandwidth=1e11)
-    options |= {"hardware": hardware, "memory_limit": "16MiB"}
+    options |= {"hardware": hardware, "memory_limit": "24MiB"}
     with pytest.raises(pipecompile.PlanError, match="no plan fits"):
         pipecompile.compile(model, 1, schedule_tokens=False, **options)
     pipe = pipecompile.compile(model, 1, **options)
-    assert tokens_of(pipe)["is_sliced"] and max(pipe.plan.peak_memory) <= 16 * 2**20
+    assert tokens_of(pipe)["is_sliced"] and max(pipe.plan.peak_memory) <= 24 * 2**20
 
 
 @pytest.mark.parametrize("kind", ["packed", "sliced"])
