@@ -123,8 +123,8 @@ def token_graph(
     """A new graph, whose micro-batches are runs of tokens."""
     flatten = partial(flatten_tokens, axis=axis, masks=masks, sizes=sizes)
     passes: list[Pass[Joint]] = [flatten, *MICROBATCH_PASSES]
-    if is_sliced:
-        passes.append(slice_attention)
+    if is_sliced:  # before an optimization can make a checkpoint's two runs look different
+        passes.insert(1, slice_attention)
     return run_passes(passes, replace(canonical, coupled_losses="exact"), observe)
 
 

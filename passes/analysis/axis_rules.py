@@ -226,7 +226,8 @@ def _token_attention(call: OperatorCall) -> AxisLabels:
     def labels_of(shape: Shape) -> Dims:
         return {1: (), 2: (0,)}.get(len(shape), (None, None, 0))
 
-    return AxisLabels([labels_of(operand.shape) for operand in call.operands], list(map(labels_of, call.results)))
+    operands = [() if operand.name == "cache" else labels_of(operand.shape) for operand in call.operands]
+    return AxisLabels(operands, list(map(labels_of, call.results)))
 
 
 def _loss_by_class(call: OperatorCall) -> AxisLabels | None:

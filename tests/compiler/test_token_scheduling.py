@@ -188,7 +188,7 @@ def test_onnx_has_the_padded_model(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "batch", [padded([90, 20, 45, 33, 70, 9]), packed([60, 45, 33, 70, 9, 50, 41, 64]), long_rows(300)]
+    "batch", [padded([90, 20, 45, 33, 70, 9]), packed([60, 45, 33, 70, 9, 50, 41, 64]), long_rows(600)]
 )
 def test_a_step_stays_within_the_planned_memory(batch):
     pipe = pipecompile.compile(stock(), 2, optimizer_bytes=0)

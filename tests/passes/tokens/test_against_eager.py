@@ -37,26 +37,28 @@ def tokens_of(pipe):
     return pipe.report_data()["tokens"]
 
 
-def check_random_batches(pipe, reference, seed, count):
-    chance = random.Random(seed)
+def check_random_batches(pipe, reference, seed, count, device="cpu"):
+    """Kernels differ in what a query gets whose keys are all hidden by a finite number. So eager has a `device`."""
+    chance, reference = random.Random(seed), reference.to(device)
     for _ in range(count):
-        assert_step_matches(pipe, reference, **random_padded(chance))
+        batch = {name: tensor.to(device) for name, tensor in random_padded(chance).items()}
+        assert_step_matches(pipe, reference, **batch)
 
 
 @pytest.mark.parametrize("name", cases(SAVING, ["plain", "window", "gather and mask", "last token", "by row"]))
-def test_padding_is_left_out(name):
+def test_padding_is_left_out(name, device):
     pipe, reference = compile_with_reference(decoder(name), 2, **OPTIONS)
     assert_step_matches(pipe, reference, **padded(LENGTHS))
     assert tokens_of(pipe)["computed"] <= sum(LENGTHS), tokens_of(pipe)
     assert pipe.plan.microbatches == 3
-    check_random_batches(pipe, reference, name, 8)
+    check_random_batches(pipe, reference, name, 8, device)
 
 
 @pytest.mark.parametrize("name", cases(BREAKING, ["penalty on all", "convolution", "noisy gradient", "neighbours"]))
-def test_models_that_break_an_assumption(name):
+def test_models_that_break_an_assumption(name, device):
     pipe, reference = compile_with_reference(decoder(name), 2, hardware="h100", schedule="zero_bubble")
     assert_step_matches(pipe, reference, **padded(LENGTHS))
-    check_random_batches(pipe, reference, name, 6)
+    check_random_batches(pipe, reference, name, 6, device)
 
 
 @pytest.mark.parametrize("name", sweep(SAVING | BREAKING, lambda name: name in ("checkpoints", "running sum")))
@@ -71,7 +73,9 @@ def test_one_row_in_slices(name):
 
 
 @pytest.mark.parametrize("name", cases(STOCK, ["llama", "gemma3_text"]))
-def test_stock_models(name):
+def test_stock_models(name, device):
+    if name == "mixtral" and device == "cuda":
+        pytest.skip("float32 experts run eagerly there")
     pipe, reference = compile_with_reference(stock(name, **STOCK[name]), 2, **OPTIONS)
     assert_step_matches(pipe, reference, **padded(LENGTHS))
     assert tokens_of(pipe)["computed"] == sum(LENGTHS) - len(LENGTHS), tokens_of(pipe)
