@@ -41,7 +41,7 @@ from pipecompile.ir.operators import arguments, fill_value, has_effect, is_getit
 from pipecompile.ir.sizes import ROWS, has_rows, row_symbols
 from pipecompile.ops.running_statistics import is_pooled
 from pipecompile.passes.analysis.axis_rules import ADDITIVE
-from pipecompile.passes.analysis.follow_axis import keeps_partial, result_placement
+from pipecompile.passes.analysis.follow_axis import added_terms, keeps_partial, result_placement
 from pipecompile.passes.analysis.index_rules import (
     GroupSizes,
     are_laid_out_alike,
@@ -334,10 +334,7 @@ class BatchPlacements:
         """Whether a node of the backward pass joins a gradient with a value that comes from the step's sources."""
         if op_name(node) not in ADDITIVE or not info(node).phase.is_backward:
             return False
-        terms = [arguments(node)[argument] for argument in ADDITIVE[op_name(node)]]
-        if isinstance(terms[0], (list, tuple)):
-            terms = list(terms[0])
-        others = [term for term in terms if isinstance(term, Node) and self.of[term] != PARTIAL]
+        others = [term for term in added_terms(node) if isinstance(term, Node) and self.of[term] != PARTIAL]
         return any(map(ctx_op, ancestors(term for term in others if not is_gradient(term))))
 
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import sympy
 import torch
@@ -196,6 +197,12 @@ def keeps_partial(node: Node, partials: Collection[Node]) -> bool | None:
         return False
     uses = [argument for argument in node.args if isinstance(argument, Node) and argument in partials]
     return len(uses) == 1 and (name not in ("div", "index") or uses[0] is node.args[0])
+
+
+def added_terms(node: Node) -> list[Any]:
+    """The tensors and numbers that one of the ADDITIVE operators puts together."""
+    terms = [arguments(node)[argument] for argument in ADDITIVE[op_name(node)]]
+    return list(terms[0]) if isinstance(terms[0], (list, tuple)) else terms
 
 
 def is_inexact(tensor: TensorType) -> bool:

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from pipecompile.compat.dispatcher import schema
 from pipecompile.ir.graph import TensorType, ValueType, result_types
 from pipecompile.ir.operators import op_name
-from pipecompile.ir.sizes import ROWS
+from pipecompile.ir.sizes import BATCH, ROWS
 from pipecompile.ir.tokens import LENGTH, PADDED_ROWS
 from pipecompile.passes.analysis.batch_axis import SHAPE_ARGUMENTS
 from pipecompile.passes.analysis.placements import Shape
@@ -64,12 +64,16 @@ def width_of(node: Node) -> sympy.Expr:
 
 def on_tokens(size: Any, missing: int, tokens: sympy.Expr) -> Any:
     """A size, if there is one row, and that has so many tokens."""
-    return _substituted(size, ((ROWS, sympy.S.One), (LENGTH, tokens + missing))) if _is_size(size) else size
+    return (
+        _substituted(size, ((ROWS, sympy.S.One), (BATCH, PADDED_ROWS), (LENGTH, tokens + missing)))
+        if _is_size(size)
+        else size
+    )
 
 
 def on_padded(size: Any) -> Any:
-    """A size of the padded batch, now that `b` no longer counts its rows."""
-    return _substituted(size, ((ROWS, PADDED_ROWS),)) if _is_size(size) else size
+    """A size of the padded batch, now that `b` and `batch` no longer count its rows."""
+    return _substituted(size, ((ROWS, PADDED_ROWS), (BATCH, PADDED_ROWS))) if _is_size(size) else size
 
 
 def _is_size(value: Any) -> bool:

@@ -22,6 +22,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import ancestors, ctx_op, info, is_seed, operands, tensor_type
 from pipecompile.ir.operators import arguments, fill_value, is_getitem, op_name
 from pipecompile.passes.analysis.axis_rules import ADDITIVE, LINEAR
+from pipecompile.passes.analysis.follow_axis import added_terms
 from pipecompile.passes.tokens import attention
 from pipecompile.passes.tokens.extents import extent_of, on_tokens, width_of
 from pipecompile.passes.tokens.token_axis import TokenAxis, missing_at, shift_of
@@ -161,8 +162,10 @@ class _Supports:
         if name in ("mul", "mm", "bmm", "mv", "dot", "bitwise_and", "logical_and"):
             return _both(*map(self.of, node.args))
         if name in ADDITIVE:
-            terms = [given[argument] for argument in ADDITIVE[name]]
-            return _either(map(self.of, terms[0] if isinstance(terms[0], (list, tuple)) else terms))
+            return _either(map(self.of, added_terms(node)))
+        if name == "div" and isinstance(divisor := given["other"], Node) and extent_of(divisor):
+            if divisor in self._axis.free or node not in self._axis.gradients:  # 0 / 0 is not 0
+                return _either([self.of(given["self"]), self._gate("equals", divisor)])
         if name in _KEEP_ZEROS or (name == "pow" and type(given["exponent"]) in (int, float) and given["exponent"] > 0):
             return self.of(node.args[0])
         gradients = [operand for operand in operands(node) if operand in self._axis.gradients]

@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -22,11 +23,13 @@ from pipecompile.ir.graph import tensor_type as type_of
 from pipecompile.ir.operators import arguments, is_getitem, is_random, op_name, weight_free
 from pipecompile.ir.sizes import ROWS
 from pipecompile.ir.tokens import LENGTH
+from pipecompile.passes.analysis.axis_rules import ADDITIVE
 from pipecompile.passes.analysis.batch_axis import BatchPlacement, BatchPlacements, CrossSampleError, OnlyIn
 from pipecompile.passes.analysis.coupling import WholeBatchCoupling
-from pipecompile.passes.analysis.follow_axis import rule_for
+from pipecompile.passes.analysis.follow_axis import added_terms, rule_for
 from pipecompile.passes.analysis.index_rules import GroupSizes
 from pipecompile.passes.analysis.placements import PARTIAL, REPLICATE, Shard
+from pipecompile.passes.canonicalize.count_labels import MEAN
 from pipecompile.passes.tokens import attention
 from pipecompile.passes.tokens.extents import (
     arguments_on_tokens,
@@ -55,7 +58,8 @@ def shift_of(node: Node) -> int | None:
     if before is None or after is None or given["dim"] % len(type_of(node).shape) != after.dim:
         return None
     start = given["start"] or 0
-    if given["step"] != 1 or type(start) is not int or start < 0 or type_of(node).shape[after.dim] != after.length:
+    sizes = type_of(operands(node)[0]).shape[before.dim], type_of(node).shape[after.dim]
+    if given["step"] != 1 or type(start) is not int or start < 0 or sizes != (before.length, after.length):
         return None
     return start if op_name(node) == "slice" else -start
 
@@ -192,7 +196,7 @@ class TokenAxis(BatchPlacements):
         if attention.is_attention(whole) or attention.is_attention_backward(whole):
             return Shard(attention.TOKENS) if node.args[1] == 0 or node in self.gradients else REPLICATE
         placement = self._place_operator(copy, {operands(copy)[0]: self.placement(whole)})
-        if placement is None or (placement == PARTIAL and has_size(node, ROWS)):
+        if placement is None or (placement == PARTIAL and not self._sums_all_rows(node)):
             raise NotTokenwiseError(f"{described(node)} reads several positions")
         return placement
 
@@ -215,12 +219,31 @@ class TokenAxis(BatchPlacements):
         placement = self.row_placement(node)
         if node in self._across_rows or isinstance(placement, OnlyIn):
             return False
+        if placement == PARTIAL:
+            return self._adds_up_over_rows(node)
         return isinstance(placement, (Shard, GroupSizes)) or not is_random(node)
 
+    def _adds_up_over_rows(self, node: Node) -> bool:
+        """Whether each token can hold its own term of a sum over the rows, such as a position table's gradient.
+
+        Whatever is not such a term already would be counted once for each row.
+        """
+
+        def is_term(value: Any) -> bool:
+            if not isinstance(value, Node) or not extent_of(value):
+                return False
+            return value in self.offsets if self.row_placement(value) == PARTIAL else has_size(value, ROWS)
+
+        sums = [each for each in operands(node) if self.row_placement(each) == PARTIAL]
+        if not all(map(is_term, sums)) or not any(map(is_term, operands(node))):
+            return False
+        if op_name(node) in ADDITIVE:
+            return all(map(is_term, added_terms(node)))
+        return bool(sums) or not _is_mean(node)
+
     def _sums_all_rows(self, node: Node) -> bool:
-        """A mean would divide by too few. A sum over what all rows share would be taken once for each."""
-        is_mean = op_name(node) == "mean" or (arguments(node).get("reduction") == 1 and "nll" not in op_name(node))
-        return not is_mean and (not self.has_rows or self.row_placement(node) == PARTIAL)
+        """A sum over what all rows share would be taken once for each."""
+        return not _is_mean(node) and (not self.has_rows or self.row_placement(node) == PARTIAL)
 
     def _has_one_length(self, node: Node) -> bool:
         return len({extent.missing for each in (node, *operands(node)) if (extent := extent_of(each))}) <= 1
@@ -246,6 +269,11 @@ class TokenAxis(BatchPlacements):
                 found.add(node)
         found.update(ancestors(found, skip=lambda each: each not in self.offsets or each in self.gradients))
         return found | {part for node in found for part in node.users if is_getitem(part)}
+
+
+def _is_mean(node: Node) -> bool:
+    """On tokens it would divide by too few. `nll_loss_backward` is given its divisor."""
+    return op_name(node) == "mean" or (arguments(node).get("reduction") == MEAN and "nll" not in op_name(node))
 
 
 def _with_positions_as_rows(joint: Joint) -> Mapping[Node, Node]:

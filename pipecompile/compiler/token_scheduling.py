@@ -173,7 +173,11 @@ class TokenScheduler:
         first_share = by_token[whole_documents(documents.bounds, by_token, working)[0]]
         joint = replace(joint, tokens=TokenCounts(typical, working * most, documents.is_causal, first_share))
         output_sizes = {index: on_padded(size) for index, size in self._trace.output_sizes.items()}
-        trace = replace(self._trace, joint=joint, output_sizes=output_sizes)
+        output_types = {
+            index: output._replace(shape=tuple(map(on_padded, output.shape)))
+            for index, output in self._trace.output_types.items()
+        }
+        trace = replace(self._trace, joint=joint, output_sizes=output_sizes, output_types=output_types)
         return TokenGraph(trace, self._trace, liveness, work)
 
 

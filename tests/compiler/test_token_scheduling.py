@@ -11,9 +11,8 @@ import torch
 import pipecompile
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference, eager_step
 from tests.support.token_batches import VOCAB, long_rows, packed, padded
-from tests.support.token_models import decoder, stock
+from tests.support.token_models import decoder, shifted_loss, stock
 
-pytestmark = pytest.mark.models
 LENGTHS = [12, 3, 7, 5, 9, 4, 6, 2]
 OPTIONS = {"hardware": "h100", "schedule": "zero_bubble"}
 BATCHES = {"padded": lambda: padded(LENGTHS), "packed": lambda: packed(LENGTHS), "sliced": lambda: long_rows(24)}
@@ -42,6 +41,7 @@ def test_new_lengths_need_no_trace_no_plan_and_no_code():
 
 
 @pytest.mark.parametrize("first", ["full", "padded"])
+@pytest.mark.models
 def test_all_kinds_of_batches_share_one_plan(first):
     batches = {"full": lambda: long_rows(12, rows=8), **BATCHES}
     pipe, reference = compile_with_reference(stock(), 2, microbatches=4, memory_limit="1GiB", hardware="h100")
@@ -64,6 +64,19 @@ def test_logits_that_are_asked_for_are_eagers_at_every_position():
     pipe, reference = compile_with_reference(stock(), 2, **OPTIONS)
     batch = padded(LENGTHS)
     torch.testing.assert_close(pipe(**batch).logits, reference(**batch).logits, atol=1e-5, rtol=1e-4)
+
+
+def test_a_size_that_is_returned_is_the_padded_batchs():
+    model = decoder("plain")
+    model.loss = lambda m, hidden, *others: {"loss": shifted_loss(m, hidden, *others), "rows": hidden.shape[0]}
+    pipe = pipecompile.compile(model, 2, **OPTIONS)
+    assert pipe.step_with(["rows"], **padded(LENGTHS))[1]["rows"] == 8 and tokens_of(pipe)["computed"] == 40
+
+
+def test_zero_over_zero_in_the_padding_is_nan():
+    model = decoder("plain")
+    model.loss = lambda m, hidden, labels, shown: (hidden.sum(-1) * shown / shown).sum()
+    assert pipecompile.compile(model, 2, **OPTIONS).step(**padded(LENGTHS)).isnan()
 
 
 def test_it_can_be_turned_off():
@@ -129,6 +142,7 @@ def test_each_replica_gets_whole_documents():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", BATCHES)
+@pytest.mark.models
 def test_lora_under_autocast_with_checkpointing(kind, device):
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     model = peft.get_peft_model(stock(), lora)
@@ -138,6 +152,7 @@ def test_lora_under_autocast_with_checkpointing(kind, device):
     assert tokens_of(pipe)["computed"] < tokens_of(pipe)["positions"]
 
 
+@pytest.mark.models
 def test_dropout_does_not_depend_on_the_plan():
     model, found = decoder("plain"), []
     model.between = torch.nn.Dropout(0.3)
@@ -190,6 +205,7 @@ def test_onnx_has_the_padded_model(tmp_path):
 @pytest.mark.parametrize(
     "batch", [padded([90, 20, 45, 33, 70, 9]), packed([60, 45, 33, 70, 9, 50, 41, 64]), long_rows(600)]
 )
+@pytest.mark.models
 def test_a_step_stays_within_the_planned_memory(batch):
     pipe = pipecompile.compile(stock(), 2, optimizer_bytes=0)
     measured = pipe.profile(**batch).peak_memory

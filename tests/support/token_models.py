@@ -53,15 +53,16 @@ def shifted_loss(model, hidden, labels, shown):
 class Decoder(nn.Module):
     """`between` runs between its two layers."""
 
-    def __init__(self, between=None, loss=shifted_loss, mask=causal, checkpoints=False):
+    def __init__(self, between=None, loss=shifted_loss, mask=causal, checkpoints=False, positions=torch.positive):
         super().__init__()
         self.embed, self.table = nn.Embedding(VOCAB, WIDTH), nn.Parameter(torch.randn(64, WIDTH))
         self.first, self.second, self.head = Layer(), Layer(), nn.Linear(WIDTH, VOCAB)
+        self.positions = positions
         self.between, self.loss, self.mask, self.checkpoints = between, loss, mask, checkpoints
 
     def forward(self, input_ids, attention_mask, labels):
         shown = attention_mask.bool()
-        hidden, mask = self.embed(input_ids) + self.table[: input_ids.shape[1]], self.mask(shown)
+        hidden, mask = self.embed(input_ids) + self.positions(self.table[: input_ids.shape[1]]), self.mask(shown)
         for layer in (self.first, self.second):
             hidden = checkpoint(layer, hidden, mask, use_reentrant=False) if self.checkpoints else layer(hidden, mask)
             if layer is self.first and self.between is not None:
@@ -133,6 +134,11 @@ def windowed(shown):
     return causal(shown).triu(-2)
 
 
+def in_two_documents(shown):
+    is_first = torch.arange(shown.shape[1], device=shown.device) < 4
+    return causal(shown) & (is_first == is_first[:, None])
+
+
 def added(shown):
     """A query that sees nothing then attends to everything."""
     return torch.where(causal(shown), 0.0, torch.finfo(torch.float32).min)
@@ -150,6 +156,7 @@ SAVING = {
     "added mask": {"mask": added},
     "checkpoints": {"checkpoints": True},
     "scaled by the length": {"between": lambda hidden: hidden * hidden.shape[1] / hidden.shape[0]},
+    "a layer on the table": {"positions": lambda table: F.layer_norm(table, [WIDTH]).tanh()},
     "linear hook": {"between": with_hook(lambda gradient: 2 * gradient)},
     "classes on the second axis": {"loss": lambda m, h, labels, shown: F.cross_entropy(m.head(h).mT, labels)},
     "gather and mask": {"loss": gathered_loss},
@@ -174,6 +181,15 @@ BREAKING = {
     },
     "penalty on the table": {
         "loss": lambda m, h, y, shown: shifted_loss(m, h, y, shown) + m.table[: h.shape[1]].square().sum()
+    },
+    "mean over the rows": {"loss": lambda m, h, labels, shown: per_token(m, h, labels).mean(0).sum()},
+    "square of the rows' mean": {"loss": lambda m, h, labels, shown: per_token(m, h, labels).mean(0).square().sum()},
+    "added to the rows' sum": {"loss": lambda m, h, labels, shown: (per_token(m, h, labels).sum(0) + 1).sum()},
+    "table added to the rows' sum": {"loss": lambda m, h, y, shown: (h.sum(0) + m.table[: h.shape[1]]).sum()},
+    "hook on the table": {"positions": with_hook(lambda gradient: gradient + 0.01)},
+    "hook on a scaled table": {"positions": lambda table: with_hook(lambda gradient: gradient + 0.01)(table.tanh())},
+    "features taken for positions": {
+        "loss": lambda m, h, y, shown: (h[..., :2].flatten(1)[:, : h.shape[1]] * shown).sum()
     },
     "neighbours": {"loss": lambda m, h, y, shown: (m.head(h[:, 1:] * h[:, :-1]).sum(-1) * shown[:, 1:]).sum()},
     "two shifts": {"loss": two_shifts},

@@ -9,9 +9,9 @@ import transformers
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.sweeps import cases, sweep
 from tests.support.token_batches import long_rows, packed, padded, random_padded
-from tests.support.token_models import BREAKING, SAVING, decoder, stock
+from tests.support.token_models import BREAKING, SAVING, decoder, in_two_documents, stock
 
-pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore:.*may mix the rows")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*may mix the rows")
 LENGTHS = [12, 3, 7, 5, 9]
 OPTIONS = {"microbatches": 3, "hardware": "h100", "schedule": "zero_bubble"}
 
@@ -45,6 +45,7 @@ def check_random_batches(pipe, reference, seed, count, device="cpu"):
         assert_step_matches(pipe, reference, **batch)
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", cases(SAVING, ["plain", "window", "gather and mask", "last token", "by row"]))
 def test_padding_is_left_out(name, device):
     pipe, reference = compile_with_reference(decoder(name), 2, **OPTIONS)
@@ -55,10 +56,19 @@ def test_padding_is_left_out(name, device):
 
 
 @pytest.mark.parametrize("name", cases(BREAKING, ["penalty on all", "convolution", "noisy gradient", "neighbours"]))
-def test_models_that_break_an_assumption(name, device):
+def test_models_that_break_an_assumption(name):
     pipe, reference = compile_with_reference(decoder(name), 2, hardware="h100", schedule="zero_bubble")
     assert_step_matches(pipe, reference, **padded(LENGTHS))
-    check_random_batches(pipe, reference, name, 6, device)
+    check_random_batches(pipe, reference, name, 6)
+
+
+@pytest.mark.parametrize("name", cases(BREAKING, ["mean over the rows", "hook on a scaled table"]))
+def test_they_do_so_too_where_only_the_mask_makes_tokens_worthwhile(name):
+    """Each row is two documents. That takes a token graph even if every position is needed."""
+    model = decoder(name)
+    model.mask = in_two_documents
+    pipe, reference = compile_with_reference(model, 2, hardware="h100", schedule="zero_bubble")
+    assert_step_matches(pipe, reference, **padded([10, 10, 10], prompts=False))
 
 
 @pytest.mark.parametrize("name", sweep(SAVING | BREAKING, lambda name: name in ("checkpoints", "running sum")))
@@ -72,6 +82,7 @@ def test_one_row_in_slices(name):
         assert tokens_of(pipe)["is_sliced"] and pipe.plan.microbatches == 3
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("name", cases(STOCK, ["llama", "gemma3_text"]))
 def test_stock_models(name, device):
     if name == "mixtral" and device == "cuda":
@@ -94,6 +105,7 @@ def test_stock_models_that_mix_positions(name):
     assert_step_matches(pipe, reference, **packed([5, 4, 6, 7], prompts=False))
 
 
+@pytest.mark.models
 @pytest.mark.parametrize("task", sweep(["SequenceClassification", "MaskedLM", "TokenClassification"], 1))
 @pytest.mark.parametrize("name", sweep(["bert", "modernbert"], 1))
 def test_encoders(name, task):
