@@ -11,7 +11,7 @@ from torch.fx import Node
 from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, amend, body, ctx_op, info, insert, operands, tensor_type
-from pipecompile.ir.operators import fill_value, is_view, op_name, remove_dead_nodes
+from pipecompile.ir.operators import arguments, fill_value, is_view, op_name, remove_dead_nodes
 
 aten = torch.ops.aten
 
@@ -37,6 +37,8 @@ def simplify(joint: Joint) -> Joint:
                 (node.args[0], _plain(tensor_type(node).shape)),
                 {},
             )
+        if op_name(node) == "cat":
+            _drop_empty_parts(node)
         if node.target in _LAZY_SIGNS:
             _apply_sign(node)
         if node.target in _RESHAPES:
@@ -50,6 +52,18 @@ def simplify(joint: Joint) -> Joint:
     remove_dead_nodes(joint.graph)
     keep_gradients_flowing_back(body(joint.graph))
     return joint
+
+
+def _drop_empty_parts(node: Node) -> None:
+    """cat([empty, keys]), with which a key-value cache begins, becomes clone(keys)."""
+    result, given = tensor_type(node), arguments(node)["tensors"]
+    parts = [part for part in given if tensor_type(part).shape != (0,)]
+    if len(parts) == 1 < len(given) and tensor_type(parts[0]).dtype == result.dtype and result == result.dense():
+        node.target, node.args, node.kwargs = (
+            aten.clone.default,
+            (parts[0],),
+            {"memory_format": torch.contiguous_format},
+        )
 
 
 def _apply_sign(node: Node) -> None:

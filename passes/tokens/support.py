@@ -163,15 +163,20 @@ class _Supports:
             return _both(*map(self.of, node.args))
         if name in ADDITIVE:
             return _either(map(self.of, added_terms(node)))
-        if name == "div" and isinstance(divisor := given["other"], Node) and extent_of(divisor):
-            if divisor in self._axis.free or node not in self._axis.gradients:  # 0 / 0 is not 0
-                return _either([self.of(given["self"]), self._gate("equals", divisor)])
+        if name == "div" and self._may_vanish(given["other"], node):  # 0 / 0 is not 0
+            return _either([self.of(given["self"]), self._gate("equals", given["other"])])
         if name in _KEEP_ZEROS or (name == "pow" and type(given["exponent"]) in (int, float) and given["exponent"] > 0):
             return self.of(node.args[0])
         gradients = [operand for operand in operands(node) if operand in self._axis.gradients]
         if gradients and (info(node).by_autograd or "grouped_mm" in name):  # a derivative is linear in the gradient
             return _either(map(self.of, gradients))
         return EVERYWHERE
+
+    def _may_vanish(self, divisor: Any, quotient: Node) -> bool:
+        """A derivative's division by an activation, such as a norm, is taken to be as finite as the forward pass."""
+        if not isinstance(divisor, Node) or not extent_of(divisor):
+            return False
+        return divisor in self._axis.free or quotient not in self._axis.gradients
 
     def _chosen(self, condition: Node, chosen: Any, other: Any) -> Support:
         if_true, if_false = self._gate("differs", condition), self._gate("equals", condition)

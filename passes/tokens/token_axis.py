@@ -46,6 +46,8 @@ class NotTokenwiseError(Exception):
 
 
 def described(node: Node) -> str:
+    if ctx_op(node) and operands(node):
+        return f"the result of {described(operands(node)[0])}, which is asked for,"
     maker = operands(node)[0] if is_getitem(node) else node
     return f"{op_name(maker).strip('_')} at {info(node).origin}"
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.request import Request
+from pipecompile.compat.hugging_face import without_flash_hints
 from pipecompile.errors import CaptureError
 from pipecompile.ir.closures import tensors_within
 from pipecompile.ir.replicas import entries_of
@@ -93,6 +94,8 @@ class Batch:
     """Those of the known inputs."""
     most_microbatches: int | None = None
     """In each replica, if more would only be slower."""
+    keeps_rows: bool = False
+    """Whether it has to run as whole rows, with their padding."""
     parts: Sequence[range] | None = None
     """The rows of each micro-batch in all replicas, if they are not shared out evenly."""
 
@@ -270,7 +273,7 @@ def read_batch(
     Unless `batch_axes` says otherwise, the rows are the first axis of the first tensor, and of every other that has as
     many. `known` goes by the tensors' ids.
     """
-    known = known or {}
+    known, kwargs = known or {}, without_flash_hints(model, kwargs)
     arguments = named_arguments(model.get_submodule(module), args, kwargs, target)
     names = _leaf_names(arguments) | {key: each.name for key, each in known.items()}
     try:

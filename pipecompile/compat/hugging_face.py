@@ -20,6 +20,8 @@ Conversion = Callable[[Callable[[str], Tensor]], Mapping[str, Tensor]]
 """From a function that reads a key of the files, to tensors under the model's keys."""
 
 _WRAPPERS = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+|_orig_mod)\.")
+_FLASH_HINTS = ("max_length_q", "max_length_k")
+_LIBRARIES = frozenset({"torch", "transformers", "peft", "trl", "bitsandbytes"})
 _PLAIN_LORA = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
 
 
@@ -39,6 +41,21 @@ def core_of(model: nn.Module) -> tuple[str, nn.Module]:
         base = model.get_base_model()  # type: ignore[operator]
         found = {f"{name}.": module for name, module in model.named_modules() if module is base}
     return found.popitem() if len(found) == 1 else ("", model)
+
+
+def without_flash_hints(model: nn.Module, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Collators for packed rows add the longest document's length, as a number, and each value would need a trace.
+
+    In transformers only flash attention reads it. So it is left out, unless the model has that, or modules of its own.
+    """
+    if not any(type(kwargs.get(name)) is int for name in _FLASH_HINTS):
+        return kwargs
+    modules = list(model.modules())
+    kinds = {getattr(module.config, "_attn_implementation", None) for module in modules if is_pretrained(module)}
+    libraries = {type(module).__module__.partition(".")[0] for module in modules}
+    if kinds and kinds <= {"sdpa", "eager", "flex_attention"} and libraries <= _LIBRARIES:
+        return {name: value for name, value in kwargs.items() if name not in _FLASH_HINTS}
+    return kwargs
 
 
 def unwrapped(key: str) -> str:

@@ -45,7 +45,7 @@ from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.replicas import Replicas, for_replica
-from pipecompile.ir.sizes import Sizes, lengths
+from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.tokens import Savings
 from pipecompile.launch.cluster import Cluster
 from pipecompile.passes import rewrite_graph, stage_graphs
@@ -100,14 +100,6 @@ class Compiler:
         """Steps 1 and 2: capture and rewrite, unless an earlier trace serves this call."""
         with self._autocast():
             return self._cache.find_or_trace(batch, training, read, self._capture)
-
-    def runs_on_tokens(self, batch: Batch, read: Reader) -> bool:
-        """Whether a training step would. False before there is a plan."""
-        if self._strategy is None or not self._options.schedule_tokens or not lengths(batch.sizes):
-            return False
-        cached = self.trace(batch, True, read)
-        choose = self._chooser(cached, cached.trace.bind(batch), read)
-        return choose(self._strategy.plan, self._strategy.slices).graph is not None
 
     def adopt(self, strategy: Strategy) -> None:
         """Cut as was planned for another model with the same parameters."""

@@ -22,7 +22,7 @@ from pipecompile.ir.tokens import LENGTH, MaskRanges
 from pipecompile.passes import Observer, token_graph
 from pipecompile.passes.canonicalize.count_labels import count_labels
 from pipecompile.passes.tokens.attention import attention_of
-from pipecompile.passes.tokens.extents import extent_of
+from pipecompile.passes.tokens.extents import extent_of, has_size
 from pipecompile.passes.tokens.support import needs_of
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError, TokenAxis, described, missing_at
 from pipecompile.planner.documents import Documents, documents_of, live_positions
@@ -127,11 +127,12 @@ def has_length(joint: Joint) -> bool:
 
 def _check_is_plain(trace: Trace) -> None:
     joint = trace.joint
+    other_lengths = lengths(joint.sizes).keys() - {LENGTH}
     reasons = [
         joint.unsplittable or (joint.cross_sample and joint.cross_sample.reason) or joint.local_terms,
         *(f"{call.module} runs eagerly" for call in joint.eager.values()),
         not has_length(joint) and "the model's code needs the length as a number",
-        len(lengths(joint.sizes)) > 1 and "the inputs have several lengths",
+        any(has_size(node, *other_lengths) for node in body(joint.graph)) and "the inputs have several lengths",
         (trace.masks or trace.host_calls) and "the model selects elements by a mask, as for images",
         trace.prologue and "the model's Python code draws random numbers",
         joint.input_gradients and "an input needs a gradient",

@@ -86,6 +86,8 @@ class TokenScheduler:
         is_generating = batch.request is not None and bool(batch.request.caches)
         if not self._options.schedule_tokens or is_generating or not self._has_sequences(batch):
             return Choice(None, None)
+        if batch.keeps_rows:
+            return _padded(batch, "the model draws random numbers, and may have to run again for its logits")
         if isinstance(self._liveness, str):
             return _padded(batch, self._liveness)
         try:

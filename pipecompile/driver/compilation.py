@@ -87,12 +87,6 @@ class SessionCompiler:
         with self._carried.hidden(), surroundings:
             return self._compile(batch, training)
 
-    @unwatched()
-    def runs_on_tokens(self, batch: Batch, surroundings: AbstractContextManager[None]) -> bool:
-        """Whether such a request for a backward pass would leave out positions, or cut rows."""
-        with self._carried.hidden(), surroundings:
-            return self._compiler.runs_on_tokens(batch, partial(self.read, batch))
-
     def plan_provisionally(self) -> bool:
         """Before generating, so that the first step will still make its own plan. True if there is none so far."""
         session = self._session

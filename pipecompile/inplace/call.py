@@ -29,9 +29,6 @@ class Habit:
     """The leaves that got a gradient, the last time."""
     late_reads: set[int] = field(default_factory=set)
     """Those that it has read although there was no room to keep them."""
-    reads: set[int] = field(default_factory=set)
-    """All that it has ever read."""
-    has_run: bool = False
 
 
 @dataclass(eq=False)
@@ -47,6 +44,8 @@ class Call:
     drawn: Drawn
     surroundings: Surroundings
     habit: Habit
+    unnamed: frozenset[int]
+    """The leaves that the script holds, but by its source cannot read."""
     writes: Mapping[str, int]
     """`TensorRecord.writes` of all that it reads."""
     promises: weakref.WeakValueDictionary[int, Promise] = field(default_factory=weakref.WeakValueDictionary)
@@ -70,8 +69,8 @@ class Call:
 
     @property
     def unread(self) -> list[int]:
-        """The leaves that the script still holds, and that have no value in this process."""
-        return sorted(index for index, promise in self.promises.items() if not promise.is_kept)
+        """The leaves that the script can still read, and that have no value in this process."""
+        return sorted({index for index, promise in self.promises.items() if not promise.is_kept} - self.unnamed)
 
     @property
     def is_waiting(self) -> bool:

@@ -39,6 +39,7 @@ from pipecompile.inplace.buffers import earlier_buffers, updating_buffers
 from pipecompile.inplace.call import Call, Habit
 from pipecompile.inplace.lazy import LazyTensor, Promise
 from pipecompile.inplace.room import Room
+from pipecompile.inplace.script_reads import unnamed_leaves
 from pipecompile.inplace.surroundings import Surroundings
 from pipecompile.inplace.wishes import Wishes, agreed_wishes
 from pipecompile.ir.sizes import concrete, for_whole_batch
@@ -162,15 +163,14 @@ class Calls:
     # The forward pass
 
     def _read(self, call: Call, index: int) -> Tensor:
-        call.habit.reads.add(index)
         if index not in call.kept:
             if call.first is not None:
                 call.habit.late_reads.add(index)
             self._session.check_open()
             call.check_can_run(
                 self._session.weights,
-                "this output cannot be computed. It was left out, being too large to keep or unread in the steps so "
-                "far. Read it before the optimizer's step, or also in the first iteration",
+                "this output, which was too large to keep or which the script's source never names, cannot be "
+                "computed. Read it before the optimizer's step",
             )
             self._forward(call, (index,))
         if index not in call.kept:
@@ -201,27 +201,17 @@ class Calls:
         return not self._compiled(call, request).staged.trace.effects.updated_in_backward
 
     def _results(self, call: Call, wishes: Wishes) -> tuple[int, ...]:
-        """All that the script holds; or what it is likely to read, if the rest costs too much room or work."""
+        """All that the script holds; or what it is likely to read, if the ranks have no room for that."""
         results = {*wishes.unread, *wishes.needed, *wishes.seeds, *call.results}
         likely = {*wishes.needed, *wishes.seeds, *wishes.read_late}
         large = results & _large_outputs(call)
         has_loss = any(call.layouts[index].numel() == 1 for index in results)
         if (wishes.seeds or has_loss) and call.bytes_of(large - likely) > self._room.for_outputs:
             results -= large - likely
-        elif (never_read := large - likely - wishes.read_before) and self._saves_tokens(
-            call, wishes, results - never_read
-        ):
-            results -= never_read
+            if call.outline.generators and call.is_waiting:  # a replay for those has to draw the same numbers
+                call.batch = replace(call.batch, keeps_rows=True)
         self._room.note_planned(call.bytes_of(results & large))
         return tuple(sorted(results))
-
-    def _saves_tokens(self, call: Call, wishes: Wishes, results: Collection[int]) -> bool:
-        """Whether fewer results let the step leave out positions. With random numbers, a replay could not add them."""
-        if not (call.habit.has_run and call.is_waiting and wishes.seeds) or call.outline.generators:
-            return False
-        request = Request(True, tuple(sorted(results)), wishes.seeds, awaits_gradients=not wishes.is_backward)
-        with self._as_called(call):
-            return self._compiler.runs_on_tokens(replace(call.batch, request=request), call.surroundings.restored())
 
     # Either pass
 
@@ -281,7 +271,6 @@ class Calls:
     def _deliver(self, call: Call, step: Step, values: Values, kept: Collection[int]) -> None:
         assert step.batch.request is not None
         call.first, call.results = call.first or step.executable, step.batch.request.results or tuple(call.layouts)
-        call.habit.has_run = True
         call.kept |= dict.fromkeys(kept, step)
         for index, promise in list(call.promises.items()):
             if index in values:
@@ -293,6 +282,8 @@ class Calls:
             index: torch.empty([concrete(for_whole_batch(size), sizes) for size in shape], dtype=dtype, device="meta")
             for index, (shape, dtype, *_) in outline.output_types.items()
         }
+        unnamed = unnamed_leaves(outline.outputs, {**dict.fromkeys(outline.output_sizes, 0), **layouts})
+        repeated = (output.same_as for index, output in outline.output_types.items() if index not in unnamed)
         kind = batch.module, batch.request, len(layouts), min(self._since_backward, MOST_HABITS)
         return Call(
             number=next(self._numbers),
@@ -303,6 +294,7 @@ class Calls:
             drawn=drawn,
             surroundings=Surroundings(outline.snapshot, weights.in_model.values(), self._session.cluster.device),
             habit=self._habits.setdefault(kind, Habit()),
+            unnamed=unnamed.difference(repeated),
             writes={name: weights[name].writes for name in outline.state},
         )
 

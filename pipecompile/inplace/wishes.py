@@ -21,8 +21,7 @@ class Wishes:
     needed: frozenset[int]
     """Those that it reads now."""
     read_late: frozenset[int]
-    read_before: frozenset[int]
-    """These two as in `Habit`."""
+    """As in `Habit`."""
     seeds: tuple[int, ...]
     is_backward: bool
     """Whether it has their gradients already."""
@@ -31,8 +30,7 @@ class Wishes:
 def agreed_wishes(
     commands: CommandQueue, call: Call, needed: tuple[int, ...], seeds: tuple[int, ...], is_backward: bool
 ) -> Wishes:
-    unread, late, earlier = map(frozenset, (call.unread, call.habit.late_reads, call.habit.reads))
-    own = Wishes(unread, frozenset(needed), late, earlier, seeds, is_backward)
+    own = Wishes(frozenset(call.unread), frozenset(needed), frozenset(call.habit.late_reads), seeds, is_backward)
     numbers, everyone = zip(*commands.gather((call.number, own)), strict=True)
     if len(set(numbers)) > 1:
         raise PipeCompileError(
@@ -42,7 +40,6 @@ def agreed_wishes(
         unread=own.unread.union(*(each.unread for each in everyone)),
         needed=own.needed.union(*(each.needed for each in everyone)),
         read_late=own.read_late.union(*(each.read_late for each in everyone)),
-        read_before=own.read_before.union(*(each.read_before for each in everyone)),
         seeds=max(everyone, key=lambda each: each.is_backward).seeds,
         is_backward=all(each.is_backward for each in everyone),
     )

@@ -7,10 +7,11 @@ import peft
 import pytest
 import sympy
 import torch
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import pipecompile
-from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference, eager_step
-from tests.support.token_batches import VOCAB, long_rows, packed, padded
+from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
+from tests.support.token_batches import VOCAB, documents, long_rows, packed, padded
 from tests.support.token_models import decoder, shifted_loss, stock
 
 LENGTHS = [12, 3, 7, 5, 9, 4, 6, 2]
@@ -70,7 +71,10 @@ def test_a_size_that_is_returned_is_the_padded_batchs():
     model = decoder("plain")
     model.loss = lambda m, hidden, *others: {"loss": shifted_loss(m, hidden, *others), "rows": hidden.shape[0]}
     pipe = pipecompile.compile(model, 2, **OPTIONS)
-    assert pipe.step_with(["rows"], **padded(LENGTHS))[1]["rows"] == 8 and tokens_of(pipe)["computed"] == 40
+    assert (
+        pipe.step_with(kwargs=padded(LENGTHS), outputs=["rows"]).outputs["rows"] == 8
+        and tokens_of(pipe)["computed"] == 40
+    )
 
 
 def test_zero_over_zero_in_the_padding_is_nan():
@@ -232,46 +236,17 @@ def test_inductor(kind):
         assert tokens_of(pipe)["is_sliced"] == (kind == "sliced")
 
 
-class TestInPlace:
-    @pytest.fixture
-    def models(self, monkeypatch):
-        monkeypatch.setattr("pipecompile.inplace.calls.LARGE_OUTPUT", 1000)
-        model = stock()
-        reference = copy.deepcopy(model)
-        with pipecompile.compile(model, 2, inplace=True, microbatches=3, **OPTIONS) as pipe:
-            yield pipe, model, reference
+@pytest.mark.parametrize("kind", ["padded", "sliced"])
+def test_a_cache_that_the_model_fills_and_nobody_reads(kind):
+    pipe, reference = compile_with_reference(stock(use_cache=True), 2, microbatches=3, **OPTIONS)
+    assert_step_matches(pipe, reference, **BATCHES[kind]())
+    assert tokens_of(pipe)["computed"] < tokens_of(pipe)["positions"]
 
-    def test_logits_that_are_held_and_never_read_are_computed_only_once(self, models):
-        pipe, model, reference = models
-        computed = []
-        for seed in range(3):
-            batch = padded(LENGTHS, seed=seed)
-            output = model(**batch)
-            output.loss.backward()
-            eager_step(reference, **batch)
-            computed.append(tokens_of(pipe)["computed"])
-        assert computed == [96, 40, 40]
-        assert_same_tensors(pipe.gradients(), {name: each.grad for name, each in reference.named_parameters()})
-        torch.testing.assert_close(output.logits.cpu(), reference(**batch).logits, atol=1e-5, rtol=1e-4)
 
-    def test_logits_that_are_read_after_the_update_stay_available(self, models):
-        _, model, _ = models
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for _ in range(3):
-            batch = padded(LENGTHS)
-            with torch.no_grad():
-                expected = model(**batch).logits.clone()
-            output = model(**batch)
-            output.loss.backward()
-            optimizer.step()
-            torch.testing.assert_close(output.logits.detach(), expected)
-
-    def test_a_first_read_after_the_update_is_refused(self, models):
-        _, model, _ = models
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for _ in range(2):
-            output = model(**padded(LENGTHS))
-            output.loss.backward()
-            optimizer.step()
-        with pytest.raises(pipecompile.PipeCompileError, match="also in the first iteration"):
-            output.logits.sum()
+def test_trls_collator_needs_no_trace_for_each_longest_document():
+    collate = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
+    pipe, reference = compile_with_reference(stock(), 2, microbatches=2, **OPTIONS)
+    for lengths in ([5, 4, 6, 7], [9, 3, 8, 4, 6], [3, 3, 2, 4, 4, 5]):
+        assert_step_matches(pipe, reference, **collate([{"input_ids": ids.tolist()} for ids, _ in documents(lengths)]))
+        assert tokens_of(pipe)["documents"] == len(lengths)
+    assert pipe._compiler.traces == 1

@@ -20,7 +20,7 @@ _LOGGING = re.compile(
 
 def running_function(frame: FrameType) -> Function | None:
     """The innermost `def` around a frame's line, or else the outermost `lambda`."""
-    return _function_at(_parsed_file(frame), frame.f_lineno)
+    return _function_at(parsed_file(frame), frame.f_lineno)
 
 
 def writes_message(frame: FrameType) -> bool:
@@ -51,7 +51,7 @@ def reads_of(name: str, within: ast.AST) -> list[ast.Name]:
     return [node for node in names if node.id == name and isinstance(node.ctx, ast.Load)]
 
 
-def _parsed_file(frame: FrameType) -> ast.Module | None:
+def parsed_file(frame: FrameType) -> ast.Module | None:
     return _parsed("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
 
 
