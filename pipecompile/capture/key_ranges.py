@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from torch.fx import Node
 
@@ -20,18 +18,13 @@ CUDNN_FALSE = -65504.0
 """What PyTorch may add for False, in place of -inf, when it gives a boolean mask to cuDNN's kernel."""
 
 
-def key_ranges(
-    mask: Node, rows: int, length: int, read: Reader, sizes: Sizes, stored: dict[Any, Any] | None = None
-) -> MaskRanges | None:
+def key_ranges(mask: Node, rows: int, length: int, read: Reader, sizes: Sizes) -> MaskRanges | None:
     """The ranges of a mask that is added to the scores of self-attention, or None if ranges do not describe it.
 
-    The mask is in a graph of its own, and `sizes` are the whole batch's. With an AnswerCache's `about_buffers` as
-    `stored`, a buffer that holds a mask is read only when it has changed.
+    The mask is in a graph of its own, and `sizes` are the whole batch's.
     """
     effects = Mask(mask, "adds", _hiding_limit(mask)).effects
-    regions = mask_regions(
-        mask, MaskShape(rows, length, length), effects, read, sizes, {} if stored is None else stored
-    )
+    regions = mask_regions(mask, MaskShape(rows, length, length), effects, read, sizes, {})
     if regions is None or regions.has(Effect.OTHER):
         return None
     shape = (rows, length)

@@ -2,7 +2,8 @@
 
 model and batch
   | 1. capture      capture/            forward and backward as one graph
-  | 2. rewrite      passes/             GRAPH_PASSES, which make it a micro-batch's graph and optimize it
+  | 2. rewrite      passes/             GRAPH_PASSES, which make it a micro-batch's graph and optimize it;
+  |                 passes/tokens/      and for a padded, packed or long batch, a second graph of its tokens
   | 3. plan         costs/, planner/    the cuts, the placement and the order of the tasks
   | 4. cut          passes/             shards, stages with their sends and receives, and STAGE_PASSES
   | 5. generate     codegen/            Python source for each stage, in which equal layers are one block
@@ -36,7 +37,6 @@ from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatc
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.readings import best_reading
 from pipecompile.compiler.strategy import Strategy, choose_strategy
-from pipecompile.compiler.token_batch import largest_microbatch
 from pipecompile.compiler.token_scheduling import Choice, TokenScheduler
 from pipecompile.compiler.trace_cache import CachedTrace, TraceCache
 from pipecompile.compiler.tracing import best_trace
@@ -135,9 +135,9 @@ class Compiler:
             check_local_terms(trace, bound, count * replicas.working, read)
 
         # 4 and 5: cut and generate, once for each graph.
-        whole = bound.planning_sizes if choice.graph is None else trace.joint.sizes
-        sizes = microbatch_sizes(whole, count * replicas.working)
         if choice.graph not in cached.staged:
+            whole = bound.planning_sizes if choice.graph is None else trace.joint.sizes
+            sizes = microbatch_sizes(whole, count * replicas.working)
             reordered = self._reordered(strategy, trace, replicas)
             cached.staged[choice.graph] = replace(self._cut(trace, training, reordered, sizes), tokens=choice.graph)
 
@@ -148,10 +148,7 @@ class Compiler:
         executable = cached.executables[key]
 
         if training and self._options.memory_limit is not None:
-            if choice.graph is not None:
-                sizes = largest_microbatch(executable.bind(batch, read), trace.joint.is_sliced)
-            masks, held = 0 if choice.graph else len(trace.kept_masks), count if trace.joint.barrier else 0
-            for risk in strategy.memory_risks(sizes, masks, held):
+            for risk in executable.memory_risks(batch, read):
                 self._warn_once(risk)
         return executable
 

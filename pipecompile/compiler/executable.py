@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,7 +13,9 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.trace import Trace
 from pipecompile.codegen.rank_code import rank_source
 from pipecompile.codegen.stage_code import StageSources
+from pipecompile.compiler.cost_model import microbatch_sizes
 from pipecompile.compiler.strategy import Strategy
+from pipecompile.compiler.token_batch import largest_microbatch
 from pipecompile.compiler.token_scheduling import TokenGraph
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.fusion import BlockSpec
@@ -69,6 +71,15 @@ class Executable:
         if staged.tokens is None:
             return staged.trace.bind(batch)
         return staged.tokens.bind(batch, read, self.plan, self.replicas.working, staged.planned_sizes[ROWS])
+
+    def memory_risks(self, batch: Batch, read: Reader) -> Iterator[str]:
+        """Why a step on this batch may need more memory than was planned."""
+        trace, bound, count = self.staged.trace, self.bind(batch, read), self.plan.microbatches
+        if self.staged.tokens is None:
+            sizes, masks = microbatch_sizes(bound.planning_sizes, count * self.replicas.working), len(trace.kept_masks)
+        else:
+            sizes, masks = largest_microbatch(bound, trace.joint.is_sliced), 0
+        return self.staged.strategy.memory_risks(sizes, masks, held=count if trace.joint.barrier else 0)
 
     def microbatch_contents(self, batch: Batch, read: Reader) -> Hashable:
         """Equal for executables that put the same rows, or the same tokens, into each micro-batch."""

@@ -134,7 +134,7 @@ class TokenScheduler:
                 self._graphs[is_sliced] = self._graph(liveness, batch, documents, is_sliced)
             if isinstance(graph := self._graphs[is_sliced], TokenGraph):
                 savings = Savings(batch.rows * length, documents.tokens, counted, len(documents), is_sliced, obstacle)
-                return Choice(graph, savings, *self._most_microbatches(documents, is_sliced))
+                return Choice(graph, savings, *self._most_microbatches(documents, graph.work, is_sliced))
             obstacle = graph
         return _padded(batch, obstacle)
 
@@ -152,15 +152,15 @@ class TokenScheduler:
             return bool(is_few and options.microbatches > count and longest > 1)
         return bool(is_few and options.ranks > 1 and longest >= 2 * self._shortest_slice)
 
-    def _most_microbatches(self, documents: Documents, is_sliced: bool) -> tuple[int, int]:
+    def _most_microbatches(self, documents: Documents, work: TokenWork, is_sliced: bool) -> tuple[int, int]:
         """The replicas that can get work, and the micro-batches that each of those can have."""
         working = min(self._options.replicas, len(documents))
         if not is_sliced:
             return working, len(documents) // working
-        fewest_tokens = documents.tokens if working == 1 else int(documents.lengths.min())
+        lengths = list(map(len, whole_documents(documents.bounds, work.by_token(documents), working)))
         if self._options.microbatches is not None:
-            return working, fewest_tokens
-        return working, max(min(fewest_tokens, documents.tokens // working // self._shortest_slice), 1)
+            return working, min(lengths)
+        return working, min(min(lengths), max(max(lengths) // self._shortest_slice, 1))
 
     def _graph(self, liveness: Liveness, batch: Batch, documents: Documents, is_sliced: bool) -> TokenGraph | str:
         typical = token_sizes(batch, documents, is_sliced, self._options.replicas)
@@ -169,8 +169,8 @@ class TokenScheduler:
             _check_splits_well(joint)
         except NotTokenwiseError as error:
             return str(error)
-        working, most = self._most_microbatches(documents, is_sliced)
         work = TokenWork.of(joint)
+        working, most = self._most_microbatches(documents, work, is_sliced)
         by_token = work.by_token(documents)
         first_share = by_token[whole_documents(documents.bounds, by_token, working)[0]]
         joint = replace(joint, tokens=TokenCounts(typical, working * most, documents.is_causal, first_share))

@@ -137,9 +137,17 @@ def test_with_other_options(kind, options):
     assert tokens_of(pipe)["computed"] < tokens_of(pipe)["positions"] and pipe.plan.microbatches == 4
 
 
+def test_a_micro_batch_that_outgrows_the_plan_is_warned_of():
+    pipe = pipecompile.compile(stock(), 2, microbatches=2, memory_limit="1GiB", **OPTIONS)
+    for lengths in ([12, 3, 4, 2], [12, 12, 12, 9]):
+        pipe.step(**padded(lengths))
+    with pytest.warns(pipecompile.PipeCompileWarning, match="larger micro-batches"):
+        pipe.step(**padded([20, 18, 19, 9]))
+
+
 def test_each_replica_gets_whole_documents():
     pipe, reference = compile_with_reference(stock(), 4, replicas=2, microbatches=3, **OPTIONS)
-    for batch, is_sliced in ((padded(LENGTHS), False), (padded([20, 13]), True), (long_rows(20), True)):
+    for batch, is_sliced in ((padded(LENGTHS), False), (padded([20, 13, 2]), True), (long_rows(20), True)):
         assert_step_matches(pipe, reference, **batch)
         assert (tokens_of(pipe)["is_sliced"], pipe.plan.microbatches) == (is_sliced, 3)
 
