@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from pipecompile.capture.batch import Batch
+from pipecompile.capture.trace import Trace
 from pipecompile.compiler.executable import Executable
 from pipecompile.errors import RankError
 from pipecompile.ir.ctx import Op
@@ -36,8 +37,9 @@ class _IndexUse(NamedTuple):
 class IndexCheck:
     """For the indices that follow from the batch alone, as tokens, positions and labels do."""
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable, trace = executable, executable.staged.padded_trace
+    def __init__(self, executable: Executable, trace: Trace) -> None:
+        """`trace` is the executable's own, or its padded one."""
+        self._executable, self._constants = executable, trace.constants
         graphs = [trace.joint.graph, *([trace.joint.coupled.graph] if trace.joint.coupled else [])]
         nodes, sizes = [node for graph in graphs for node in body(graph)], trace.joint.sizes
         free = set().union(*map(weight_free, graphs))
@@ -54,10 +56,10 @@ class IndexCheck:
         self._nodes = ancestors(use.indices for use in self._uses)
 
     def __call__(self, batch: Batch) -> None:
-        """The graph of a micro-batch serves the whole batch too. A step on tokens is checked on its padded batch."""
+        """The graph of a micro-batch serves the whole batch too."""
         sources: Mapping[Op, Mapping[str, Tensor]] = {
             Op.INPUT: batch.tensors,
-            Op.CONSTANT: self._executable.staged.padded_trace.constants,
+            Op.CONSTANT: self._constants,
         }
 
         def compute(nodes: Iterable[Node], uses: Iterable[_IndexUse]) -> list[Tensor]:
@@ -75,6 +77,13 @@ class IndexCheck:
                 is_wrong &= indices != concrete(use.ignored, batch.sizes)
             if is_wrong.any():
                 raise self._error(use, int(indices[is_wrong][0]), size)
+
+    def passes(self, batch: Batch) -> bool:
+        try:
+            self(batch)
+        except RankError:
+            return False
+        return True
 
     def _error(self, use: _IndexUse, index: int, size: int) -> RankError:
         origin = info(use.reader).origin

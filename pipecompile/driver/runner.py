@@ -31,6 +31,7 @@ from pipecompile.driver.profiling import profile_of
 from pipecompile.driver.shares import share_of
 from pipecompile.driver.step import Step
 from pipecompile.driver.weights import Weights
+from pipecompile.errors import RankError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.eager import Seeds
 from pipecompile.ir.graph import LOSS_GRADIENT
@@ -83,13 +84,9 @@ class Runner:
 
     def step(self, executable: Executable, batch: Batch, drawn: Drawn, scales_loss: bool = False) -> Step:
         """Make the ranks ready for one."""
-        staged = executable.staged
-        padded, batch = staged.padded_trace.bind(batch), self._bound(executable, batch, drawn.inputs)
+        padded, batch = executable.staged.padded_trace.bind(batch), self._bound(executable, batch, drawn.inputs)
         program = self._prepare(executable, batch)
-        # A bad index ends a GPU's process. Anywhere it would cost the gradients that have been added up. And
-        # one in a dead position would pass unnoticed.
-        if self._cluster.device.type == "cuda" or (staged.training and self._gradients.exist) or staged.tokens:
-            self._index_check(executable, program)(padded if staged.tokens else batch)
+        self._check_indices(executable, program, padded, batch)
         return Step(
             executable,
             batch,
@@ -129,11 +126,25 @@ class Runner:
     def _all_retained(self) -> Retained:
         return self.retained._replace(outputs=self.retained.outputs.union(step.number for step in self.holding))
 
+    def _check_indices(self, executable: Executable, key: int, padded: Batch, batch: Batch) -> None:
+        """A bad index ends a GPU's process. Anywhere it would cost the gradients that have been added up."""
+        staged = executable.staged
+        is_costly = self._cluster.device.type == "cuda" or (staged.training and self._gradients.exist)
+        if staged.tokens is None:
+            if is_costly:
+                self._index_check(executable, key)(batch)
+            return
+        try:
+            self._index_check(executable, key)(padded)
+        except RankError:
+            if is_costly or IndexCheck(executable, staged.trace).passes(batch):  # no rank meets one in the padding
+                raise
+
     def _index_check(self, executable: Executable, key: int) -> IndexCheck:
         if key not in self._index_checks:
             for dropped in self._index_checks.keys() - self._loaded.values():
                 del self._index_checks[dropped]
-            self._index_checks[key] = IndexCheck(executable)
+            self._index_checks[key] = IndexCheck(executable, executable.staged.padded_trace)
         return self._index_checks[key]
 
     def _read(self, kind: Query, name: str) -> Tensor:

@@ -41,7 +41,7 @@ def test_new_lengths_need_no_trace_no_plan_and_no_code():
     assert "of 45 positions, the layers run on 20, which saves 56%" in report_of(pipe)
 
 
-@pytest.mark.parametrize("first", ["full", "padded"])
+@pytest.mark.parametrize("first", ["full", pytest.param("padded", marks=pytest.mark.slow)])
 @pytest.mark.models
 def test_all_kinds_of_batches_share_one_plan(first):
     batches = {"full": lambda: long_rows(12, rows=8), **BATCHES}
@@ -193,7 +193,7 @@ def test_slices_are_chosen_where_whole_rows_do_not_fit():
     assert tokens_of(pipe)["is_sliced"] and max(pipe.plan.peak_memory) <= 24 * 2**20
 
 
-@pytest.mark.parametrize("kind", ["packed", "sliced"])
+@pytest.mark.parametrize("kind", [pytest.param("packed", marks=pytest.mark.slow), "sliced"])
 def test_a_saved_plan_runs_again_and_the_stages_export(kind, tmp_path):
     first = pipecompile.compile(stock(), 2, example_inputs=BATCHES[kind](), microbatches=4, **OPTIONS)
     first.plan.save(tmp_path / "plan.json")

@@ -14,7 +14,8 @@ from tests.support.zoo import ZOO
 def check(pipe, *args, **kwargs):
     batch = read_batch(pipe._model_and_loss.model, args, kwargs)
     executable = pipe._compiler.compile_call(batch, training=True)
-    IndexCheck(executable)(executable.staged.padded_trace.bind(batch))
+    trace = executable.staged.padded_trace
+    IndexCheck(executable, trace)(trace.bind(batch))
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_rows_that_cannot_be_split_stay_in_one_replica(monkeypatch):
 
 
 def test_a_failure_in_one_replica_undoes_the_step_in_all():
-    pipe, reference = compile_with_reference(TiedLM(), 4, replicas=2, schedule="1f1b")
+    pipe, reference = compile_with_reference(TiedLM(), 4, replicas=2, schedule="1f1b", schedule_tokens=False)
     batch = text()
     batch["labels"][-1, -1] = 99
     with pytest.raises(pipecompile.RankError) as caught:

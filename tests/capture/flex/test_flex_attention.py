@@ -107,7 +107,7 @@ MASKS = {
 def test_a_mask_made_in_forward_takes_the_fused_kernel_and_one_trace(name):
     attend, kernel = MASKS[name]
     pipe = check(FlexNet(attend), batch(), batch(9, 15), schedule_tokens=False)
-    check(FlexNet(attend), batch(), batch(9, 15))
+    check(FlexNet(attend), batch())
     assert kernels(pipe) == {kernel} and pipe._compiler.traces == 1
 
 

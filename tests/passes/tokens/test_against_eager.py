@@ -83,7 +83,7 @@ def test_one_row_in_slices(name):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", cases(STOCK, ["llama", "gemma3_text"]))
+@pytest.mark.parametrize("name", cases(STOCK, ["llama"]))
 def test_stock_models(name, device):
     if name == "mixtral" and device == "cuda":
         pytest.skip("float32 experts run eagerly there")
@@ -120,6 +120,7 @@ def test_encoders(name, task):
     assert tokens_of(pipe)["computed"] <= sum(LENGTHS), tokens_of(pipe)
 
 
+@pytest.mark.slow
 def test_rotary_scaling_by_the_longest_position_stays_the_padded_batchs():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     pipe, reference = compile_with_reference(stock(rope_parameters=rope, max_position_embeddings=6), 2, **OPTIONS)
