@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -86,9 +87,19 @@ def _substituted(size: sympy.Basic, values: tuple[tuple[sympy.Symbol, sympy.Expr
     return sympy.expand(result) if result.has(sympy.Add) and result.is_polynomial() else result
 
 
-def with_sizes(value: ValueType, change: Any) -> Any:
+@lru_cache(maxsize=4096)
+def type_on_tokens(value: ValueType, missing: int, tokens: sympy.Expr) -> Any:
+    return _with_sizes(value, partial(on_tokens, missing=missing, tokens=tokens))
+
+
+@lru_cache(maxsize=4096)
+def type_on_padded(value: ValueType) -> Any:
+    return _with_sizes(value, on_padded)
+
+
+def _with_sizes(value: ValueType, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple):
-        return tuple(with_sizes(item, change) for item in value)
+        return tuple(_with_sizes(item, change) for item in value)
     if value is None:
         return None
     return TensorType(tuple(map(change, value.shape)), tuple(map(change, value.strides)), value.dtype, value.device)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import sympy
 import torch
@@ -13,7 +14,19 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Info, Joint, TensorType, body, context, ctx_op, info, new_graph, operands, tensor_type
+from pipecompile.ir.graph import (
+    Info,
+    Joint,
+    TensorType,
+    ValueType,
+    body,
+    context,
+    ctx_op,
+    info,
+    new_graph,
+    operands,
+    tensor_type,
+)
 from pipecompile.ir.operators import cast_source, is_getitem, is_random, remove_dead_nodes, storage_of
 from pipecompile.ir.sizes import ROWS, Sizes
 from pipecompile.ir.tokens import COUNTED, IS_COUNTED, TOKEN_POSITIONS, TOKEN_ROWS, ranges_input, span_symbol
@@ -25,8 +38,9 @@ from pipecompile.passes.tokens.extents import (
     extent_of,
     on_padded,
     on_tokens,
+    type_on_padded,
+    type_on_tokens,
     width_of,
-    with_sizes,
 )
 from pipecompile.passes.tokens.moves import TokenMoves
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError, TokenAxis, described, missing_at, shift_of
@@ -73,7 +87,7 @@ class _Writer:
     def write(self, node: Node) -> None:
         if node not in self._axis.offsets:
             args, kwargs = map_arg(map_aggregate((node.args, node.kwargs), on_padded), partial(self._on_padded, node))
-            self._padded[node] = self._copy(node, args, kwargs, with_sizes(info(node).type, on_padded))
+            self._padded[node] = self._copy(node, args, kwargs, type_on_padded(info(node).type))
             return
         tokens = self._tokens_at(node)
         if is_random(node) and self._draws.setdefault(info(node).draw, tokens) != tokens:
@@ -88,10 +102,9 @@ class _Writer:
     def _tokens_at(self, node: Node) -> sympy.Symbol:
         return ROWS if node in self._axis.body else COUNTED
 
-    def _copy(self, node: Node, args: object, kwargs: object, type: object) -> Node:
-        assert isinstance(args, tuple) and isinstance(kwargs, dict)
+    def _copy(self, node: Node, args: Any, kwargs: Any, type: ValueType) -> Node:
         copy = self.graph.create_node(node.op, node.target, args, kwargs, name=node.name)
-        copy.meta["info"] = replace(info(node), type=type)  # type: ignore[arg-type]
+        copy.meta["info"] = replace(info(node), type=type)
         return copy
 
     def _computed(self, node: Node, tokens: sympy.Symbol, offset: int) -> Node:
@@ -148,7 +161,7 @@ class _Writer:
             extent = extent_of(value)
             if extent is None or not axis.is_in_order(value) or axis.row_placement(value) == REPLICATE:
                 raise NotTokenwiseError(f"{described(reader)} reads several positions")
-            like = replace(info(value), type=with_sizes(info(value).type, on_padded))
+            like = replace(info(value), type=type_on_padded(info(value).type))
             offset, tokens = axis.offsets[value], self._tokens_at(value)
             self._padded[value] = self._moves.put_back(like, self._own[value], extent, offset, tokens)
         return self._padded[value]
@@ -178,8 +191,7 @@ class _Writer:
 
 
 def _info_on_tokens(node: Node, tokens: sympy.Symbol) -> Info:
-    change = partial(on_tokens, missing=missing_at(node), tokens=tokens)
-    return replace(info(node), type=with_sizes(info(node).type, change))
+    return replace(info(node), type=type_on_tokens(info(node).type, missing_at(node), tokens))
 
 
 def _heads_inside(type: TensorType) -> TensorType:

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -35,9 +34,8 @@ from pipecompile.passes.tokens.extents import (
     arguments_on_tokens,
     extent_of,
     has_size,
-    on_padded,
-    on_tokens,
-    with_sizes,
+    type_on_padded,
+    type_on_tokens,
 )
 
 
@@ -286,6 +284,7 @@ def _with_positions_as_rows(joint: Joint) -> Mapping[Node, Node]:
         missing = missing_at(node)
         args, kwargs = map_arg(arguments_on_tokens(node, missing, ROWS), copies.__getitem__)
         copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, name=node.name)
-        change = partial(on_tokens, missing=missing, tokens=ROWS) if extent_of(node) else on_padded
-        copy.meta["info"] = replace(info(node), type=with_sizes(info(node).type, change))
+        old = info(node).type
+        new = type_on_tokens(old, missing, ROWS) if extent_of(node) else type_on_padded(old)
+        copy.meta["info"] = replace(info(node), type=new)
     return copies

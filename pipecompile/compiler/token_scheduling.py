@@ -32,6 +32,8 @@ from pipecompile.planner.documents import Documents
 
 LEAST_DEAD_SHARE, LEAST_UNCOUNTED_SHARE = 0.05, 0.2
 """Of a batch's positions. With less to save, and no mask to drop, the padded graph is as fast."""
+DEAD_SHARE_FOR_A_BARRIER = 0.15
+"""A loss for each row, as in classification, is coupled on tokens. That takes memory, and some idle time."""
 SHORTEST_SLICE = {"cpu": 64, "cuda": 256}
 """In tokens, unless the user asks for more micro-batches."""
 WIDEST_GATHERED = 4
@@ -129,14 +131,22 @@ class TokenScheduler:
         drops_mask = liveness.has_masks and (dead > 0 or len(documents) > batch.rows)
         if drops_mask or dead > LEAST_DEAD_SHARE * usable or usable - counted > LEAST_UNCOUNTED_SHARE * usable:
             kinds.append(False)
+        is_worth_a_barrier = drops_mask and dead > DEAD_SHARE_FOR_A_BARRIER * usable
         for is_sliced in kinds:
             if is_sliced not in self._graphs:
                 self._graphs[is_sliced] = self._graph(liveness, batch, documents, is_sliced)
-            if isinstance(graph := self._graphs[is_sliced], TokenGraph):
+            graph = self._graphs[is_sliced]
+            if isinstance(graph, TokenGraph) and self._adds_barrier(graph) and not is_worth_a_barrier:
+                graph = "the loss works on whole rows, and too little is padding to pay for holding all micro-batches"
+            if isinstance(graph, TokenGraph):
                 savings = Savings(batch.rows * length, documents.tokens, counted, len(documents), is_sliced, obstacle)
                 return Choice(graph, savings, *self._most_microbatches(documents, graph.work, is_sliced))
             obstacle = graph
         return _padded(batch, obstacle)
+
+    def _adds_barrier(self, graph: TokenGraph) -> bool:
+        joint = graph.trace.joint
+        return joint.barrier is not None and not joint.is_sliced and self._trace.joint.barrier is None
 
     def _are_too_few(self, lengths: np.ndarray, plan: Plan | None) -> bool:
         """Whether whole documents would leave the ranks idle. A plan without slices is given up only for much."""

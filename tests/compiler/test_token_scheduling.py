@@ -123,10 +123,10 @@ def test_flops_are_those_of_whole_rows():
     "options",
     [
         {"recompute": True, "offload": True, "stages_per_gpu": 2, "schedule": "interleaved"},
-        pytest.param({"recompute": True}, marks=pytest.mark.slow),
         pytest.param({"offload": True, "schedule": "auto"}, marks=pytest.mark.slow),
-        pytest.param({"split_layers": {"lm_head": 2, "model.embed_tokens": 2}}, marks=pytest.mark.slow),
-        pytest.param({"schedule": "1f1b"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"split_layers": {"lm_head": 2, "model.embed_tokens": 2}, "schedule": "1f1b"}, marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )

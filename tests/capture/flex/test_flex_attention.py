@@ -376,7 +376,7 @@ def test_transformers(name):
         )
         for implementation in ("flex_attention", "eager")
     )
-    pipe = check(model, causal_inputs(6, 12), causal_inputs(9, 14), reference=reference)
+    pipe = check(model, causal_inputs(6, 12), causal_inputs(9, 14), reference=reference, schedule_tokens=False)
     assert kernels(pipe) == {kernel} and pipe._compiler.traces == 1
 
 

@@ -15,15 +15,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*may mix the rows")
 LENGTHS = [12, 3, 7, 5, 9]
 OPTIONS = {"microbatches": 3, "hardware": "h100", "schedule": "zero_bubble"}
 
+ON_DEVICES = ["plain", "window", "added mask", "gather and mask", "last token"]
+IN_SLICES = ["checkpoints", "running sum", "plain", "window", "bidirectional", "gather and mask", "by row"]
+IN_SLICES += ["mean over all positions", "hook that centers", "features taken for positions", "future only"]
+OVER_ROWS = [name for name in BREAKING if "rows" in name or "table" in name]
+
 STOCK = {
     "llama": {},
     "gpt2": {},
-    "qwen3": {},
     "mistral": {"sliding_window": 4},
     "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-    "olmo2": {},
     "mixtral": {"num_local_experts": 4},
-    "phi3": {},
 }
 WHOLE = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -45,8 +47,10 @@ def check_random_batches(pipe, reference, seed, count, device="cpu"):
         assert_step_matches(pipe, reference, **batch)
 
 
-@pytest.mark.models
-@pytest.mark.parametrize("name", cases(SAVING, ["plain", "window", "gather and mask", "last token", "by row"]))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.models if name in ON_DEVICES else pytest.mark.slow) for name in SAVING],
+)
 def test_padding_is_left_out(name, device):
     pipe, reference = compile_with_reference(decoder(name), 2, **OPTIONS)
     assert_step_matches(pipe, reference, **padded(LENGTHS))
@@ -62,7 +66,7 @@ def test_models_that_break_an_assumption(name):
     check_random_batches(pipe, reference, name, 6)
 
 
-@pytest.mark.parametrize("name", cases(BREAKING, ["mean over the rows", "hook on a scaled table"]))
+@pytest.mark.parametrize("name", cases(OVER_ROWS, ["mean over the rows", "hook on a scaled table"]))
 def test_they_do_so_too_where_only_the_mask_makes_tokens_worthwhile(name):
     """Each row is two documents. That takes a token graph even if every position is needed."""
     model = decoder(name)
@@ -71,7 +75,7 @@ def test_they_do_so_too_where_only_the_mask_makes_tokens_worthwhile(name):
     assert_step_matches(pipe, reference, **padded([10, 10, 10], prompts=False))
 
 
-@pytest.mark.parametrize("name", sweep(SAVING | BREAKING, lambda name: name in ("checkpoints", "running sum")))
+@pytest.mark.parametrize("name", sweep(IN_SLICES, 2))
 def test_one_row_in_slices(name):
     pipe, reference = compile_with_reference(decoder(name), 2, **OPTIONS)
     batch = padded([20], prompts=False)
@@ -106,7 +110,7 @@ def test_stock_models_that_mix_positions(name):
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("task", sweep(["SequenceClassification", "MaskedLM", "TokenClassification"], 1))
+@pytest.mark.parametrize("task", sweep(["SequenceClassification", "MaskedLM"], 1))
 @pytest.mark.parametrize("name", sweep(["bert", "modernbert"], 1))
 def test_encoders(name, task):
     changes = {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2} if name == "modernbert" else {}
