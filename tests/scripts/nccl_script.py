@@ -16,9 +16,11 @@ import pipecompile
 from pipecompile.driver import launch
 from pipecompile.launch.workers import Workers
 from tests.support import in_place
-from tests.support.eager import assert_same_tensors, assert_step_matches
+from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.jobs import note
 from tests.support.models import Net, TiedLM, rows, text
+from tests.support.token_batches import padded
+from tests.support.token_models import decoder
 
 OPTIONS = {"gpus": 2, "timeout": 60}
 ROW_COUNTS = (6, 1, 9)
@@ -92,12 +94,22 @@ def check_generation(device):
         generation.assert_generates_as(reference, pipe)
 
 
+def check_tokens(device):
+    """The messages differ in size from one micro-batch to the next."""
+    pipe, reference = compile_with_reference(decoder("plain"), 2, device=device, microbatches=3)
+    with pipe:
+        for batch in (padded([12, 3, 7, 5, 9]), padded([20], prompts=False)):
+            assert_step_matches(pipe, reference, **batch)
+            assert pipe.report_data()["tokens"]["is_sliced"] == (len(batch["labels"]) == 1)
+
+
 CASES = {
     "tied weights": partial(check_training, schedule="1f1b"),
     "bf16 with master weights": check_master_weights,
     "replicas": partial(check_training, replicas=2),
     "zbv with offload": partial(check_training, schedule="zbv", offload=True),
     "a coupled loss": check_coupled_loss,
+    "padded and sliced rows": check_tokens,
     "in place": check_in_place,
     "generation": check_generation,
 }
