@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.capture.request import Request
-from pipecompile.compat.hugging_face import without_flash_hints
+from pipecompile.compat.hugging_face import document_bounds, without_flash_hints
 from pipecompile.errors import CaptureError
 from pipecompile.ir.closures import tensors_within
 from pipecompile.ir.replicas import entries_of
@@ -273,7 +273,9 @@ def read_batch(
     Unless `batch_axes` says otherwise, the rows are the first axis of the first tensor, and of every other that has as
     many. `known` goes by the tensors' ids.
     """
-    known, kwargs = known or {}, without_flash_hints(model, kwargs)
+    kwargs = without_flash_hints(model, kwargs)
+    bounds = {id(tensor): KnownInput(name, None, (0,)) for name, tensor in document_bounds(kwargs).items()}
+    known = {**bounds, **(known or {})}
     arguments = named_arguments(model.get_submodule(module), args, kwargs, target)
     names = _leaf_names(arguments) | {key: each.name for key, each in known.items()}
     try:

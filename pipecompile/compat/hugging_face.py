@@ -58,6 +58,12 @@ def without_flash_hints(model: nn.Module, kwargs: Mapping[str, Any]) -> Mapping[
     return kwargs
 
 
+def document_bounds(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """What those collators add for the documents' ends. It has no rows, and a length that changes with the batch."""
+    given = {name: kwargs.get(name) for name in ("cu_seq_lens_k", "cu_seq_lens_q")}
+    return {name: value for name, value in given.items() if isinstance(value, Tensor) and value.ndim == 1}
+
+
 def unwrapped(key: str) -> str:
     """The key that a tensor had before PEFT or torch.compile wrapped its module."""
     return _WRAPPERS.sub("", key)

@@ -254,7 +254,7 @@ def test_a_cache_that_the_model_fills_and_nobody_reads(kind):
 def test_trls_collator_needs_no_trace_for_each_longest_document():
     collate = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)
     pipe, reference = compile_with_reference(stock(), 2, microbatches=2, **OPTIONS)
-    for lengths in ([5, 4, 6, 7], [9, 3, 8, 4, 6], [3, 3, 2, 4, 4, 5]):
+    for lengths in ([5, 4, 6, 7], [9, 3, 8, 4, 6], [3, 2, 4] * 6):
         assert_step_matches(pipe, reference, **collate([{"input_ids": ids.tolist()} for ids, _ in documents(lengths)]))
         assert tokens_of(pipe)["documents"] == len(lengths)
     assert pipe._compiler.traces == 1
