@@ -179,6 +179,8 @@ class TokenScheduler:
             _check_splits_well(joint)
         except NotTokenwiseError as error:
             return str(error)
+        if joint.coupled is not None:
+            joint = replace(joint, coupled=replace(joint.coupled, reason=_of_tokens(joint.coupled.reason)))
         work = TokenWork.of(joint)
         working, most = self._most_microbatches(documents, work, is_sliced)
         by_token = work.by_token(documents)
@@ -205,4 +207,9 @@ def _check_splits_well(joint: Joint) -> None:
 
     gathers_much = joint.coupled and any(is_large(value.type) for value in joint.coupled.gathered.values())
     if cause := joint.cross_sample or (joint.coupled if gathers_much else None):
-        raise NotTokenwiseError(cause.reason.replace("the rows of the batch", "positions"))
+        raise NotTokenwiseError(_of_tokens(cause.reason))
+
+
+def _of_tokens(reason: str) -> str:
+    """The analysis of a token graph takes its tokens for rows."""
+    return reason.replace("may mix the rows of the batch", "reads several rows or positions")
