@@ -12,6 +12,7 @@ from pipecompile.errors import CaptureError
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, amend, body, ctx_op, info, insert, operands, tensor_type
 from pipecompile.ir.operators import arguments, fill_value, is_view, op_name, remove_dead_nodes
+from pipecompile.ir.sizes import as_argument
 
 aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ def simplify(joint: Joint) -> Joint:
         if op_name(node) == "squeeze":  # in a micro-batch of one row it would remove the rows' axis too
             node.target, node.args, node.kwargs = (
                 aten.reshape.default,
-                (node.args[0], _plain(tensor_type(node).shape)),
+                (node.args[0], as_argument(tensor_type(node).shape)),
                 {},
             )
         if op_name(node) == "cat":
@@ -110,7 +111,7 @@ def _fill(node: Node) -> Node | None:
     if result.strides != result.dense().strides:
         return None
     return insert(
-        node, aten.full.default, (_plain(result.shape), value), result, dtype=result.dtype, device=result.device
+        node, aten.full.default, (as_argument(result.shape), value), result, dtype=result.dtype, device=result.device
     )
 
 
@@ -122,13 +123,9 @@ def _pin_strides(node: Node) -> None:
         raise CaptureError(
             f"as_strided is applied to a part of a larger tensor, at {info(node).origin}. Call .clone() first."
         )
-    shape, strides = _plain(layout.shape), _plain(layout.strides)
+    shape, strides = as_argument(layout.shape), as_argument(layout.strides)
     empty = insert(node, aten.empty_strided.default, (shape, strides), layout, dtype=layout.dtype, device=layout.device)
     node.update_arg(0, insert(node, aten.copy.default, (empty, operand), layout))
-
-
-def _plain(sizes: tuple[Any, ...]) -> list[Any]:
-    return [int(size) if size.is_Integer else size for size in sizes]
 
 
 def keep_gradients_flowing_back(nodes: Sequence[Node]) -> None:

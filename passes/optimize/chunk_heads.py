@@ -31,12 +31,11 @@ from pipecompile.ir.graph import (
 )
 from pipecompile.ir.interpreter import copied
 from pipecompile.ir.operators import arguments, is_random, op_name, remove_dead_nodes, storage_of
-from pipecompile.ir.sizes import Sizes, concrete, for_whole_batch
+from pipecompile.ir.sizes import Sizes, as_argument, concrete, for_whole_batch
 from pipecompile.ops.head import HEAD_LOSS, HEAD_LOSS_BACKWARD, spelled
 from pipecompile.passes.analysis.units import floating_nodes
 from pipecompile.passes.canonicalize.count_labels import MEAN, NONE, spell_out_reduction
 from pipecompile.passes.optimize.match_head import Head, labels_of, match_head
-from pipecompile.passes.shard.shard_graph import as_argument
 
 aten = torch.ops.aten
 

@@ -36,6 +36,7 @@ from pipecompile.ir.graph import (
 )
 from pipecompile.ir.interpreter import copied
 from pipecompile.ir.operators import is_getitem, is_view, remove_dead_nodes, storage_of
+from pipecompile.ir.sizes import as_argument
 from pipecompile.passes.analysis.units import floating_nodes
 
 aten = torch.ops.aten
@@ -272,10 +273,6 @@ def ranges_of(bounds: Bounds) -> list[range]:
 
 def with_size(shape: Sequence[sympy.Expr], dim: int, size: int) -> tuple[sympy.Expr, ...]:
     return (*shape[:dim], sympy.Integer(size), *shape[dim + 1 :])
-
-
-def as_argument(shape: Sequence[sympy.Expr]) -> list[Any]:
-    return [int(size) if size.is_Integer else size for size in shape]
 
 
 def summing_dtype(dtype: torch.dtype) -> torch.dtype:

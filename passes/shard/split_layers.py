@@ -13,6 +13,7 @@ from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, TensorType, body, ctx_key, ctx_op, info, operands, tensor_type
 from pipecompile.ir.operators import arguments, has_effect, is_view, op_name, set_argument
 from pipecompile.ir.shards import ShardBounds, shards_of
+from pipecompile.ir.sizes import as_argument
 from pipecompile.passes.analysis.follow_axis import rule_for
 from pipecompile.passes.analysis.placements import Partial, Shard
 from pipecompile.passes.canonicalize.count_labels import NONE, spell_out_reduction
@@ -24,7 +25,6 @@ from pipecompile.passes.shard.shard_graph import (
     ShardedValue,
     ShardGraph,
     Site,
-    as_argument,
     ranges_of,
     summing_dtype,
 )

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from pipecompile.ir.graph import Phase, ancestors, body, insert, operands, result_types, tensor_type
 from pipecompile.ir.operators import op_name
-from pipecompile.ir.sizes import has_rows, selection_symbols
+from pipecompile.ir.sizes import as_argument, has_rows, selection_symbols
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.ops.unless_empty import EXTREME_OR_ZERO, UNLESS_EMPTY
 
@@ -22,7 +22,7 @@ def allow_empty(stage: StageGraphs) -> StageGraphs:
     for phase, graph in stage.graphs.items():
         for node in body(graph) if phase is not Phase.PREPARE else ():
             if op_name(node) == "reshape" and _may_be_empty(node):
-                node.update_arg(1, [int(size) if size.is_Integer else size for size in tensor_type(node).shape])
+                node.update_arg(1, as_argument(tensor_type(node).shape))
             elif node.target in UNLESS_EMPTY and _may_be_empty(operands(node)[0]):
                 node.target = UNLESS_EMPTY[node.target]
             elif op_name(node) == "_assert_async":

@@ -112,12 +112,12 @@ def arguments_on_tokens(node: Node, missing: int, tokens: sympy.Expr) -> tuple[t
 
     def converted(name: str, value: Any) -> Any:
         if name in SHAPE_ARGUMENTS or op_name(node) == "arange":
-            return map_aggregate(value, lambda size: plain(on_tokens(size, missing, tokens)))
+            return map_aggregate(value, lambda size: _plain(on_tokens(size, missing, tokens)))
         return map_aggregate(value, on_padded)
 
     args = tuple(converted(name, value) for name, value in zip(names, node.args, strict=False))
     return args, {name: converted(name, value) for name, value in node.kwargs.items()}
 
 
-def plain(size: Any) -> Any:
+def _plain(size: Any) -> Any:
     return int(size) if isinstance(size, sympy.Integer) else size

@@ -13,9 +13,9 @@ from torch.fx import Graph, Node
 
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Info, Origin, Phase, TensorType, call_ctx, tensor_type
-from pipecompile.ir.sizes import ROWS, Sizes
+from pipecompile.ir.sizes import ROWS, Sizes, as_argument
 from pipecompile.ir.tokens import COUNTED, IS_COUNTED, PADDED_ROWS, TOKEN_POSITIONS, TOKEN_ROWS
-from pipecompile.passes.tokens.extents import Extent, plain
+from pipecompile.passes.tokens.extents import Extent
 
 aten = torch.ops.aten
 
@@ -114,13 +114,13 @@ class TokenMoves:
         return self.add(self._shared, aten._to_copy.default, (places,), replace(type, device=device), device=device)
 
     def _zeros(self, like: Info, type: TensorType) -> Node:
-        shape = list(map(plain, type.shape))
+        shape = as_argument(type.shape)
         return self.add(like, aten.full.default, (shape, 0), type, dtype=type.dtype, device=type.device)
 
     def _reshaped(self, like: Info, value: Node, shape: Sequence[sympy.Expr]) -> Node:
         if tuple(shape) == tensor_type(value).shape:
             return value
-        return self.add(like, aten.reshape.default, (value, list(map(plain, shape))), tensor_type(value).dense(shape))
+        return self.add(like, aten.reshape.default, (value, as_argument(shape)), tensor_type(value).dense(shape))
 
     def _permuted(self, like: Info, value: Node, order: Sequence[int]) -> Node:
         if list(order) == sorted(order):

@@ -11,10 +11,10 @@ from torch.fx import Node
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.graph import Joint, body, info, insert, operands, tensor_type
 from pipecompile.ir.operators import arguments, set_argument
+from pipecompile.ir.sizes import as_argument
 from pipecompile.ir.tokens import CACHED
 from pipecompile.ops.token_attention import TOKEN_ATTENTION, TOKEN_ATTENTION_BACKWARD
 from pipecompile.passes.analysis.index_rules import are_equal
-from pipecompile.passes.tokens.extents import plain
 from pipecompile.passes.tokens.token_axis import NotTokenwiseError, described
 
 
@@ -61,4 +61,4 @@ def _cache(node: Node, name: str, is_gradient: bool = False) -> Node:
         raise NotTokenwiseError(f"{described(node)} has keys and values of different widths")
     dtype = torch.promote_types(key.dtype, torch.float32) if is_gradient else key.dtype
     cache = key.dense([sympy.Integer(2), CACHED, key.shape[1], key.shape[3]], dtype)
-    return insert(node, Op.CACHE, (name, list(map(plain, cache.shape)), dtype), cache)
+    return insert(node, Op.CACHE, (name, as_argument(cache.shape), dtype), cache)

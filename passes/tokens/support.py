@@ -18,8 +18,8 @@ from typing import Any, Literal, NamedTuple
 import sympy
 from torch.fx import Node
 
-from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import ancestors, ctx_op, info, is_seed, operands, tensor_type
+from pipecompile.capture.conditions import follows_from_inputs
+from pipecompile.ir.graph import info, operands, tensor_type
 from pipecompile.ir.operators import arguments, fill_value, is_getitem, op_name
 from pipecompile.passes.analysis.axis_rules import ADDITIVE, LINEAR
 from pipecompile.passes.analysis.follow_axis import added_terms
@@ -123,7 +123,7 @@ class _Supports:
             return EVERYWHERE
         if extent_of(reader) or not self._axis.is_in_order(value) or not _has_whole_tokens(value):
             return EVERYWHERE
-        if not all(map(_is_known, operands(reader)[1:])):
+        if not all(map(follows_from_inputs, operands(reader)[1:])):
             return EVERYWHERE
         self._readers[info(reader).position] = reader
         return _only(Gate("is_read", reader))
@@ -137,7 +137,7 @@ class _Supports:
         return EVERYWHERE
 
     def _gate(self, test: Literal["differs", "equals"], node: Node, value: Any = 0) -> Support:
-        if node not in self._axis.free or not self._axis.is_in_order(node) or not _is_known(node):
+        if node not in self._axis.free or not self._axis.is_in_order(node) or not follows_from_inputs(node):
             return EVERYWHERE
         width = width_of(node)
         return _only(Gate(test, node, value)) if width.is_Integer and width <= WIDEST_GATE else EVERYWHERE
@@ -187,14 +187,6 @@ def _has_whole_tokens(value: Node) -> bool:
     """Whether it has one entry for each token along its axis."""
     extent = extent_of(value)
     return extent is not None and on_tokens(tensor_type(value).shape[extent.dim], extent.missing, sympy.S.One) == 1
-
-
-def _is_known(node: Node) -> bool:
-    """Whether the batch alone gives its value."""
-    needed = ancestors([node])
-    return all(ctx_op(each) in (None, Op.INPUT, Op.CONSTANT) and not is_seed(each) for each in needed) and not any(
-        info(each).draw is not None for each in needed
-    )
 
 
 def _only(gate: Gate) -> Support:

@@ -146,10 +146,6 @@ class TokenAxis(BatchPlacements):
             return Shard(extent.dim)
         return OnlyIn.PREPARE if has_size(node, ROWS, LENGTH) else REPLICATE
 
-    def mixer_before(self, node: Node) -> Node:
-        """The first operator on the way to a node that reads several positions."""
-        return self._after_mixing.get(node, node)
-
     def _holds_tokens(self, node: Node) -> bool:
         return node in self.offsets and self.placement(node) not in (PARTIAL, REPLICATE)
 

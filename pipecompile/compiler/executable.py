@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -70,7 +70,8 @@ class Executable:
         staged = self.staged
         if staged.tokens is None:
             return staged.trace.bind(batch)
-        return staged.tokens.bind(batch, read, self.plan, self.replicas.working, staged.planned_sizes[ROWS])
+        bind = partial(staged.tokens.bind, batch, read, self.plan, self.replicas.working, staged.planned_sizes[ROWS])
+        return batch.remembered(self, bind)
 
     def memory_risks(self, batch: Batch, read: Reader) -> Iterator[str]:
         """Why a step on this batch may need more memory than was planned."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -56,6 +56,11 @@ def _evaluate(expression: sympy.Basic, sizes: tuple[tuple[sympy.Symbol, int], ..
     if result.is_Boolean:
         return bool(result)
     return int(result) if result.is_Integer else float(result)
+
+
+def as_argument(shape: Iterable[sympy.Expr]) -> list[Any]:
+    """A shape as an operator takes it, with Python's integers where it has no symbol."""
+    return [int(size) if size.is_Integer else size for size in shape]
 
 
 def has_rows(value: Any) -> bool:
