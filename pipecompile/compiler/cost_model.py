@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from pipecompile.costs.formulas import is_free, is_guessed
 from pipecompile.costs.layer_costs import held_for, layer_costs
 from pipecompile.costs.overrides import Overrides
 from pipecompile.costs.timing import Timings, time_nodes
+from pipecompile.costs.update import update_seconds
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, Phase, body, info
 from pipecompile.ir.operators import op_name
@@ -127,6 +129,7 @@ class CostModel:
             self._stored,
             self._overrides.match(joint, self._nodes, sizes),
             self._remade,
+            partial(update_seconds, hardware=hardware[0]),
         )
         return Problem(
             layers,
@@ -136,6 +139,7 @@ class CostModel:
             barrier=joint.barrier is not None,
             reverses_backward=joint.is_sliced,
             is_barrier_for_outputs=joint.awaits_gradients and joint.coupled is None,
+            replicas=self._options.replicas,
         )
 
     def _with_speeds(self, hardware: tuple[Hardware, ...], sizes: Sizes) -> tuple[Hardware, ...]:

@@ -58,6 +58,8 @@ class Strategy:
     """Whether long rows are sliced, if only that way fits in memory."""
     is_memory_counted: bool = False
     """Whether the limits hold for the generated programs' tensors, and not for sizes that the user gave."""
+    advice: tuple[str, ...] = ()
+    """Sentences on why the plan is much slower than it could be, and the way out."""
 
     @property
     def binding(self) -> Binding:

@@ -31,6 +31,7 @@ def layer_costs(
     stored: Mapping[str, float],
     overrides: Sequence[Override],
     remade: Mapping[Node, Sequence[Node]],
+    update_seconds: Callable[[float, float, float], float],
 ) -> tuple[tuple[LayerCost, ...], tuple[Tie, ...]]:
     """One LayerCost for each unit, and the weights that several units train.
 
@@ -46,6 +47,7 @@ def layer_costs(
     if not any(info(node).phase.is_backward for node in seconds):
         table.guess_backward()
     ties = table.add_parameters(trained, stored)
+    table.add_updates(trained, update_seconds)
     return tuple(LayerCost(**row) for row in table.rows), tuple(ties)
 
 
@@ -128,6 +130,20 @@ class _CostTable:
             if len(units) > 1:
                 ties.append(Tie(tuple(units), int(size + gradient) // 2))
         return ties
+
+    def add_updates(
+        self, trained: Mapping[str, tuple[float, float]], seconds: Callable[[float, float, float], float]
+    ) -> None:
+        """What each trained weight costs once per iteration, for the first unit that uses it."""
+        for name, sources in _users(self._seconds, self._unit_of).items():
+            if name in trained:
+                tensor = tensor_type(min(sources, key=lambda source: bool(source.kwargs)))
+                elements = concrete(tensor.numel, self._sizes)
+                weight, gradient, state = (elements * size for size in (tensor.dtype.itemsize, *trained[name]))
+                row = self.rows[min(map(min, sources.values()))]
+                row["trained_bytes"] += weight
+                row["gradient_bytes"] += gradient
+                row["update_time"] += seconds(weight, gradient, state)
 
     def _row(self, node: Node) -> dict[str, float]:
         return self.rows[self._unit_of(node)]

@@ -30,13 +30,19 @@ class LayerCost:
     output_bytes: float = 0
     """What crosses a cut after this layer, each way."""
     parameter_bytes: float = 0
-    """All that the layer holds throughout: weights, gradients and optimizer state."""
+    """All that the layer holds throughout: weights, gradients and one replica's share of the optimizer state."""
     working_bytes: float = 0
     """Temporaries, held only while the layer runs."""
     cheap_bytes: float = 0
     """The part of `saved_bytes` that cheap operators can make again from the rest, such as a norm's result."""
     cheap_time: float = 0.0
     """What that takes."""
+    gradient_bytes: float = 0
+    """What the replicas reduce once per iteration."""
+    trained_bytes: float = 0
+    """The weights that they gather after the update."""
+    update_time: float = 0.0
+    """The optimizer's, once per iteration. The replicas share it out."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -70,10 +76,14 @@ class Hardware:
     network_latency: float | None = None
     """This and the next take the place of the link's figures between machines. By default they are the same."""
     network_bandwidth: float | None = None
+    collective_bandwidth: float | None = None
+    """The bus bandwidth of a collective within a machine. By default the link's."""
     host_bandwidth: float = math.inf
     """Between the device and the host's memory, one transfer at a time."""
     host_load: float = 0.0
     """The share of such a transfer's time for which the rank cannot compute."""
+    host_memory: float = math.inf
+    """This rank's part of the host's memory, which offloaded activations may fill."""
     ranks_per_switch: int = 1
     """This many neighbours share a path to the host, which carries one transfer each way."""
     memory: float = math.inf
@@ -91,13 +101,15 @@ class Hardware:
     """Per second, on 16-bit floats. This and the next two turn an operator's formulas into a time."""
     float32_flops: float | None = None
     memory_bandwidth: float | None = None
+    peak_flops: float | None = None
+    """The data sheet's dense 16-bit rate. Only the report's MFU uses it."""
 
     def __post_init__(self) -> None:
         for name in ("link_latency", "task_overhead", "message_overhead", "host_load", "link_load", "jitter"):
             _check_number(self, name)
         for name in ("context_memory", "connection_memory"):
             _check_number(self, name)
-        for name in ("link_bandwidth", "host_bandwidth", "memory"):
+        for name in ("link_bandwidth", "host_bandwidth", "host_memory", "memory"):
             _check_number(self, name, positive=True, finite=False)
         _check_number(self, "speed", positive=True)
         _check_count(self, "ranks_per_switch")
@@ -107,7 +119,8 @@ class Hardware:
             _check_count(self, "ranks_per_node")
         if self.network_latency is not None:
             _check_number(self, "network_latency")
-        for name in ("flops", "float32_flops", "memory_bandwidth", "network_bandwidth"):
+        rates = ("flops", "float32_flops", "peak_flops")
+        for name in (*rates, "memory_bandwidth", "network_bandwidth", "collective_bandwidth"):
             if getattr(self, name) is not None:
                 _check_number(self, name, positive=True)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipecompile.ir.costs import Hardware, LayerCost, Tie
+from pipecompile.ir.iteration import AfterStep, LastGradients, after_step
 
 MAX_RANKS = 1024
 MAX_MICROBATCHES = 4096
@@ -106,6 +107,8 @@ class Plan:
     """Per rank, by how much the generated programs' peak exceeds what the layers' costs add up to."""
     reserved_memory: tuple[float, ...] = field(repr=False, default=())
     """Per rank, the part of `peak_memory` that is not tensors: the CUDA context and NCCL's buffers."""
+    replicas: int = field(repr=False, default=1)
+    """How many copies of the pipeline its memory and its `iteration_time` are for."""
 
     @property
     def ranks(self) -> int:
@@ -115,6 +118,20 @@ class Plan:
     def step_time(self) -> float:
         """From the first start, which is at 0, to the last end on any rank."""
         return self.timeline[-1].end
+
+    @property
+    def iteration_time(self) -> float:
+        """A step, the reduction of the gradients and the optimizer's update, as they overlap."""
+        return self.step_time + self.reduction_time + sum(self.after_step)
+
+    @property
+    def after_step(self) -> AfterStep:
+        last = {event.stage: event for event in self.timeline if event.kind in ("W", "BW")}
+        stages = [
+            LastGradients(event.rank, [self.layers[layer] for layer in self.stages[stage]], event.start, event.end)
+            for stage, event in last.items()
+        ]
+        return after_step(stages, self.step_time, self.hardware, self.replicas)
 
     @property
     def has_barrier(self) -> bool:

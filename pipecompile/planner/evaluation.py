@@ -207,6 +207,7 @@ class Simulation:
             host_steps=tuple(host_steps),
             correction=problem.correction,
             reserved_memory=tuple(problem.reserved_memory(partition).tolist()),
+            replicas=problem.replicas,
         )
 
     def _task_events(self) -> list[Event]:

@@ -67,6 +67,8 @@ class Problem:
     """Whether the backward tasks take the last micro-batch first, because rows are sliced. It needs the barrier."""
     is_barrier_for_outputs: bool = False
     """Whether the script asks for the barrier, by reading outputs before backward(). Only errors tell that apart."""
+    replicas: int = 1
+    """As in `Plan`."""
 
     def __post_init__(self) -> None:
         assert self.barrier or not self.reverses_backward

@@ -29,6 +29,7 @@ def refitted(
     problem = Problem(
         plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction, barrier, reverses_backward
     )
+    problem = replace(problem, replicas=plan.replicas)
     if barrier and set(plan.recomputed) == {RECOMPUTE_ALL}:  # perhaps by the user's wish, and it now holds more
         constraints = replace(constraints, recompute=True)
     results = []

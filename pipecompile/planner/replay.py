@@ -73,6 +73,7 @@ def adapted(
         return plan
     correction = plan.correction if training else ()
     problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties, correction, barrier, reverses_backward)
+    problem = replace(problem, replicas=plan.replicas)
     partition = Partition.of(plan.stages, plan.placement)
     if is_order_valid and training and microbatches < plan.microbatches:
         fewer = _with_fewer(plan, microbatches)

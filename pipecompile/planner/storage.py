@@ -33,12 +33,12 @@ from pipecompile.planner.replay import replay
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.utils.quantities import format_bytes
 
-FORMAT, VERSION = "pipecompile plan", 2
+FORMAT, VERSION = "pipecompile plan", 3
 MAX_FILE_BYTES = 2**28
 
 _TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{{1,9}})")
 _KEYS = ("format", "version", "schedule", "microbatches", "stages", "orders", "hardware", "layers", "ties", "model")
-_OPTIONAL_KEYS = ("recomputed", "correction")
+_OPTIONAL_KEYS = ("recomputed", "correction", "replicas")
 _MODEL_KEYS = ("sizes", "optimizer_bytes", "parameters", "cuts")
 _RECOMPUTED = {"all": RECOMPUTE_ALL, "cheap": RECOMPUTE_CHEAP}
 
@@ -83,6 +83,7 @@ def _encode(plan: Plan) -> dict[str, Any]:
         "version": VERSION,
         "schedule": plan.schedule,
         "microbatches": plan.microbatches,
+        "replicas": plan.replicas,
         "stages": [{"start": stage.start, "stop": stage.stop, "rank": rank} for stage, rank in stages],
         "orders": [" ".join(map(str, order)) for order in plan.orders()],
     }
@@ -154,7 +155,8 @@ def _decode(document: Any) -> Plan:
     ties = tuple(_tie(*entry, len(layers)) for entry in _entries(document, "ties", 0, MAX_LAYERS))
     partition = _partition(document, len(layers), len(hardware))
     orders = [_order(*entry) for entry in _entries(document, "orders", len(hardware), len(hardware))]
-    problem = Problem(layers, hardware, microbatches, ties, _correction(document, len(hardware)))
+    replicas = _integer(document.get("replicas", 1), "replicas", 1, MAX_RANKS)
+    problem = Problem(layers, hardware, microbatches, ties, _correction(document, len(hardware)), replicas=replicas)
     plan = replay(problem, partition, orders, document["schedule"], _recomputed(document, len(layers)))
     for rank, (peak, device) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
         if peak > device.memory * (1 + 1e-12):

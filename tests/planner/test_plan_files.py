@@ -85,7 +85,7 @@ def weight_first(document):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=3), "version 3, and needs a newer pipecompile"),
+        (lambda d: d.update(version=4), "version 4, and needs a newer pipecompile"),
         (lambda d: d.pop("format"), "does not say"),
         (lambda d: d.pop("orders"), "lacks 'orders'"),
         (lambda d: d.update(micro_batches=3), "unknown key 'micro_batches'"),

@@ -1,0 +1,15 @@
+"""What the optimizer's update costs. It does little arithmetic, so its time is that of the bytes that it moves."""
+
+from __future__ import annotations
+
+from pipecompile.costs.devices import NOMINAL
+from pipecompile.ir.costs import Hardware
+
+GRADIENT_PASSES = 5
+"""A gradient is cleared, read for its norm, read and written by the clipping, and read by the optimizer."""
+
+
+def update_seconds(weight: float, gradient: float, state: float, hardware: Hardware) -> float:
+    """For so many bytes of each. The weight and the state are read and written once."""
+    moved = GRADIENT_PASSES * gradient + 2 * (weight + state)
+    return moved / (hardware.memory_bandwidth or NOMINAL["cuda"].memory_bandwidth)
