@@ -21,6 +21,7 @@ from pipecompile.ir.graph import CoupledLosses
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.ir.shards import MAX_SHARDS
 from pipecompile.planner.constraints import Constraints
+from pipecompile.planner.limits import check_limits
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.storage import checked
 from pipecompile.utils.quantities import format_bytes, parse_bytes
@@ -223,8 +224,11 @@ def _following(options: Options, plan: Any) -> Options:
                 f"the plan needs {format_bytes(peak)} on rank {rank}, which has {format_bytes(device.memory)}. Raise "
                 "memory_limit, or compile without plan=."
             )
-    limited = (replace(old, memory=new.memory) for old, new in zip(plan.hardware, hardware, strict=True))
-    return replace(options, plan=replace(plan, hardware=tuple(limited)), microbatches=plan.microbatches)
+    pairs = zip(plan.hardware, hardware, strict=True)
+    limited = tuple(replace(old, memory=new.memory, host_memory=new.host_memory) for old, new in pairs)
+    plan = replace(plan, hardware=limited)
+    check_limits(plan)
+    return replace(options, plan=plan, microbatches=plan.microbatches)
 
 
 def _without_reserve(plan: Plan) -> Plan:

@@ -109,6 +109,8 @@ class Plan:
     """Per rank, the part of `peak_memory` that is not tensors: the CUDA context and NCCL's buffers."""
     replicas: int = field(repr=False, default=1)
     """How many copies of the pipeline its memory and its `iteration_time` are for."""
+    host_memory: tuple[float, ...] = field(repr=False, default=())
+    """Per rank, the peak of the offloaded activations on the host."""
 
     @property
     def ranks(self) -> int:

@@ -7,7 +7,7 @@ the forward and the backward pass separately.
 A `candidate` is a partition with an order of tasks. To judge one, `evaluation` has `problem` turn it into arrays, runs
 the `simulator` on those, and counts its `memory`. If the order holds too much, `fitting` gets it within the limit by
 `selective_checkpointing` and `offloading`. For a long search `engine` compiles these inner loops, and `precompile` has
-that done while the model is traced.
+that done while the model is traced. If nothing fits, `limits` says why.
 
 `replay` makes a plan from decisions that are already taken, `refitting` gives a plan a barrier or takes it away, and
 `storage` reads and writes plan files. Before a step, `sequencing` gives its unequal micro-batches their places.

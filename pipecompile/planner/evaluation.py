@@ -12,6 +12,7 @@ import numpy as np
 from pipecompile.ir.plan import HOST_ACTIONS, Event, HostStep, Plan, Task
 from pipecompile.planner.candidate import Candidate, FixedOrder
 from pipecompile.planner.engine import Engine
+from pipecompile.planner.memory import host_peaks
 from pipecompile.planner.problem import KIND_NAMES, Problem
 from pipecompile.planner.simulator import NO_STEPS, RELEASE, B, F, Floats, Ints, Policy, Stages, sum_by_rank
 
@@ -167,6 +168,10 @@ class Simulation:
         return float((self.fixed + self.activations).max())
 
     @cached_property
+    def host_memory(self) -> Floats:
+        return host_peaks(self.stages, self.decisions.host_steps)
+
+    @cached_property
     def excess(self) -> Floats:
         """By how much each rank is over its limit."""
         is_over = self.fixed + self.activations > self.problem.per_rank("memory") * (1 + 1e-12)
@@ -191,14 +196,13 @@ class Simulation:
         for rank, position, action, stage, turn in self.decisions.host_steps.tolist():
             kind = HOST_ACTIONS[action]
             host_steps.append(HostStep(rank, position, Task(kind, stage, problem.turn(kind, turn))))
-        peaks = (self.fixed + self.activations).tolist()
         return Plan(
             schedule=self.name,
             stages=partition.ranges,
             placement=partition.placement,
             microbatches=problem.microbatches,
             timeline=self._with_copies(self._task_events()),
-            peak_memory=tuple(int(size) if size.is_integer() else size for size in peaks),
+            peak_memory=_sizes(self.fixed + self.activations),
             reduction_time=self.reduction_time,
             layers=problem.layers,
             hardware=problem.hardware,
@@ -208,6 +212,7 @@ class Simulation:
             correction=problem.correction,
             reserved_memory=tuple(problem.reserved_memory(partition).tolist()),
             replicas=problem.replicas,
+            host_memory=_sizes(self.host_memory),
         )
 
     def _task_events(self) -> list[Event]:
@@ -238,3 +243,7 @@ class Simulation:
             events.append(task)
             events.extend(copies.pop((task.stage, task.microbatch), ()))
         return tuple(sorted(events, key=lambda event: event.end))
+
+
+def _sizes(by_rank: Floats) -> tuple[float, ...]:
+    return tuple(int(size) if size.is_integer() else size for size in by_rank.tolist())

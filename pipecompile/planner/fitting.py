@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -23,7 +23,10 @@ from pipecompile.planner.simulator import COPY_STREAM, NO_STEPS, B, F, Floats, I
 RESIDENT = 3
 """With `offload=True` a rank holds this many of a stage's micro-batches: one in use, one leaving and one arriving."""
 ATTEMPTS = 3
-"""Fitting shifts the times, and with them the messages in flight, so it may have to be done again with less room."""
+"""Fitting shifts the times, and with them the messages in flight, and the host also holds buffers that are under way.
+
+So it may have to be done again with less room.
+"""
 
 OnWork = Callable[[Simulation, float], None]
 """Is told of work that costs about as much as this simulation, so many times."""
@@ -40,17 +43,20 @@ class MemoryFitter:
     """The most micro-batches of a stage that stay on the device."""
     offloadable_stages: Collection[int] | None = None
     """None for all."""
+    may_recompute: bool = False
+    """Whether recomputation removes what the host has no room for, whatever share the policy gives it."""
     on_work: OnWork = lambda simulation, repeats: None
 
     @classmethod
     def of(cls, problem: Problem, constraints: Constraints, on_work: OnWork) -> MemoryFitter:
         recomputed = np.full(len(problem.layers), RECOMPUTE_ALL) if constraints.recompute is True else None
+        fitter = cls(problem, recomputed, may_recompute=constraints.recompute == "auto", on_work=on_work)
         schedule = SCHEDULES.get(constraints.schedule)
         if constraints.offload and schedule is not None and schedule.offloads:
-            return cls(problem, recomputed, always_offloaded=schedule.offloads, on_work=on_work)
+            return replace(fitter, always_offloaded=schedule.offloads)
         if constraints.offload is True:
-            return cls(problem, recomputed, always_offloaded=1.0, resident=RESIDENT, on_work=on_work)
-        return cls(problem, recomputed, on_work=on_work)
+            return replace(fitter, always_offloaded=1.0, resident=RESIDENT)
+        return fitter
 
     @classmethod
     def like(cls, plan: Plan, problem: Problem) -> MemoryFitter:
@@ -73,20 +79,24 @@ class MemoryFitter:
 
         plain = plain if plain.is_replay else plain.replayed
         room, best = plain.room, plain
+        is_inexact = plain.stages.message.any() or np.isfinite(self.problem.per_rank("host_memory")).any()
         for attempt in range(ATTEMPTS):
             fitted = self._fit_into(room, plain, policy)
             has_gained = fitted.excess.sum() < best.excess.sum()
             if has_gained or attempt == 0:
                 best = fitted
-            if fitted.fits or not has_gained or given is None or not fitted.stages.message.any():
+            if fitted.fits or not has_gained or given is None or not is_inexact:
                 break
             room = room - fitted.excess - (attempt + 1) * fitted.stages.message.max()
         return best
 
     def _fit_into(self, room: Floats, plain: Simulation, policy: FitPolicy) -> Simulation:
         fitted = plain
-        if policy.recompute and not plain.fits:
-            target = room + (1 - policy.recompute) * plain.excess
+        left_to_offload = (1 - policy.recompute) * plain.excess
+        if self.may_recompute and policy.offload:
+            left_to_offload = np.minimum(left_to_offload, self._host_relief(plain))
+        if (left_to_offload < plain.excess).any():
+            target = room + left_to_offload
             fitted = plain.replayed_with(recomputed=least_recomputed(plain, self._recompute_steps, target))
             self.on_work(fitted, 6)
         if self.always_offloaded or (policy.offload and not fitted.fits):
@@ -94,6 +104,11 @@ class MemoryFitter:
             fitted = fitted.replayed_with(host_steps=self._host_steps(fitted, budget))
             self.on_work(fitted, 4 + self.problem.ranks / 8)
         return fitted
+
+    def _host_relief(self, simulation: Simulation) -> Floats:
+        """How much offload can take off each rank. A buffer that leaves and one that returns are in both places."""
+        under_way = 2 * simulation.max_by_rank(simulation.stages.stored)
+        return np.maximum(self.problem.per_rank("host_memory") - under_way, 0.0)
 
     @cached_property
     def _recompute_steps(self) -> RecomputeSteps:
@@ -119,7 +134,9 @@ class MemoryFitter:
                 bookings.counts[:] = 0
             own = stages.by_rank[stages.first[rank] : stages.first[rank + 1]]
             in_order = positions[:, own].argsort(axis=None)
-            tasks = RankTasks(*(table[:, own].ravel()[in_order] for table in (starts, times.ends, excess)))
+            by_task = [table[:, own].ravel()[in_order] for table in (starts, times.ends, excess)]
+            by_task.append(np.full(len(in_order), self.problem.hardware[rank].host_memory * (1 + 1e-13)))
+            tasks = RankTasks(*by_task)
             buffers, stage, turn = self._buffers(simulation, own)
 
             position, keys = simulation.engine.schedule_copies(tasks, buffers, bookings)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from pipecompile.planner.simulator import (
     ACTION,
+    OFFLOAD,
+    RANK,
     RELEASE,
     RELOAD,
     STAGE,
@@ -55,6 +57,14 @@ def levels(loop: Callable[..., None], stages: Stages, order: Ints, microbatches:
     result = np.zeros(stages.duration.size * microbatches)
     loop(stages, order, microbatches, steps, progress, result)
     return result
+
+
+def host_peaks(stages: Stages, steps: Ints) -> Floats:
+    """Each rank's peak on the host. Its copies run in order, so a reload's place is free for the next offload."""
+    actions = steps[:, ACTION]
+    changes = stages.stored[steps[:, STAGE]] * ((actions == OFFLOAD).astype(int) - (actions == RELOAD))
+    by_rank = np.split(changes, steps[:, RANK].searchsorted(np.arange(1, len(stages.first) - 1)))
+    return np.array([own.cumsum().max(initial=0.0) for own in by_rank])
 
 
 def levels_loop(

@@ -1,7 +1,8 @@
 """Choose which activations go to the host, and when. As in the simulator, `copies_loop` makes no new array.
 
 As in PipeOffload, the longest-lived buffers go first. Each leaves in the first free slot after its F and comes back in
-the last before its B, so nothing waits. Only where that leaves too much does a rank wait for a copy.
+the last before its B, so nothing waits. Only where that leaves too much does a rank wait for a copy. A buffer for which
+the host has no room stays on the device.
 
     tasks      F0  F1       F2  F3  ...     B0
     copies         offload          reload
@@ -26,6 +27,8 @@ class RankTasks(NamedTuple):
     ends: Floats
     excess: Floats
     """By how much the rank is over its budget during each."""
+    host_room: Floats
+    """What the host has left during each. A buffer counts from the task after its F through its B."""
 
 
 class Buffers(NamedTuple):
@@ -80,6 +83,8 @@ def _try_free_slots(
     first, needed, length = buffers.made[buffer] + 1, buffers.needed[buffer], buffers.copy[buffer]
     if first == needed or not (buffers.always[buffer] or _is_short(tasks, first, needed)):
         return
+    if not _host_has_room(tasks, buffers, buffer):
+        return
     slack = 1e-12 * tasks.ends[-1]
     earliest, latest = tasks.ends[first - 1], tasks.starts[needed] - length
     out = _free_slot(bookings, OFFLOAD, earliest, latest, length, slack)
@@ -93,7 +98,8 @@ def _try_free_slots(
         offload = max(first, min(release, _count_up_to(tasks.ends, out + slack)))
         position[buffer, OFFLOAD], position[buffer, RELEASE], position[buffer, RELOAD] = offload, release, reload
         keys[buffer, OFFLOAD], keys[buffer, RELOAD] = out, back
-        _relieve(tasks, release, reload, buffers.size[buffer])
+        _subtract(tasks.excess, release, reload, buffers.size[buffer])
+        _subtract(tasks.host_room, first, needed + 1, buffers.size[buffer])
         for resource, start in ((OFFLOAD, out), (COPY_STREAM, out), (COPY_STREAM, back), (RELOAD, back)):
             _book(bookings, resource, start, length)
 
@@ -137,11 +143,12 @@ def _wait_for_copies(tasks: RankTasks, buffers: Buffers, position: Ints, keys: F
                 reload = max(now + 1, min(needed, _count_up_to(tasks.ends, back)))
                 position[buffer, OFFLOAD], position[buffer, RELEASE], position[buffer, RELOAD] = first, reload, reload
                 keys[buffer, OFFLOAD], keys[buffer, RELOAD] = tasks.ends[first - 1], max(back, 0.0)
+                _subtract(tasks.host_room, first, needed + 1, buffers.size[buffer])
             if now < position[buffer, RELEASE]:  # release it earlier
-                _relieve(tasks, now, position[buffer, RELEASE], buffers.size[buffer])
+                _subtract(tasks.excess, now, position[buffer, RELEASE], buffers.size[buffer])
                 position[buffer, OFFLOAD], position[buffer, RELEASE] = min(now, position[buffer, OFFLOAD]), now
             else:  # reload it later
-                _relieve(tasks, position[buffer, RELOAD], now + 1, buffers.size[buffer])
+                _subtract(tasks.excess, position[buffer, RELOAD], now + 1, buffers.size[buffer])
                 position[buffer, RELOAD] = now + 1
 
 
@@ -164,7 +171,7 @@ def _cheapest_to_wait_for(
         else:
             wait = late
         wait = (wait - 1e-6 * (tasks.starts[needed] - tasks.starts[now])) / buffers.size[buffer]
-        if wait < least:
+        if wait < least and (position[buffer, OFFLOAD] >= 0 or _host_has_room(tasks, buffers, buffer)):
             best, least = buffer, wait
     return best
 
@@ -179,9 +186,16 @@ def _is_short(tasks: RankTasks, start: int, stop: int) -> bool:
     return start < stop
 
 
-def _relieve(tasks: RankTasks, start: int, stop: int, size: float) -> None:
+def _host_has_room(tasks: RankTasks, buffers: Buffers, buffer: int) -> bool:
+    task, needed = buffers.made[buffer] + 1, buffers.needed[buffer]
+    while task <= needed and buffers.size[buffer] <= tasks.host_room[task] < math.inf:
+        task += 1
+    return bool(task > needed or tasks.host_room[task] == math.inf)
+
+
+def _subtract(by_task: Floats, start: int, stop: int, size: float) -> None:
     for task in range(start, stop):
-        tasks.excess[task] -= size
+        by_task[task] -= size
 
 
 def _count_up_to(times: Floats, limit: float) -> int:

@@ -15,10 +15,10 @@ from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_TASKS, Plan
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine, compiled, engine_for
 from pipecompile.planner.evaluation import Simulation
+from pipecompile.planner.limits import why_nothing_fits
 from pipecompile.planner.problem import SPLIT, Problem
 from pipecompile.planner.search import MUCH_SLOWER, Search, best_of
 from pipecompile.planner.starts import Starts
-from pipecompile.utils.quantities import format_bytes
 
 Measure = Callable[[Plan], Sequence[float]]
 """From a plan to the memory that each rank's generated program would need."""
@@ -93,7 +93,7 @@ def best_plan(
         if measure is not None:
             best = planner.corrected(best, measure, work)
     if not best.fits:
-        raise _does_not_fit(best, constraints, margin=0.0 if measure is None else 0.01)
+        raise DoesNotFitError(why_nothing_fits(best, constraints, margin=0.0 if measure is None else 0.01))
     return best.plan()
 
 
@@ -265,44 +265,3 @@ def _check_no_deadlock(named: Iterable[Simulation]) -> None:
                 f"the schedule {simulation.name!r} would deadlock on {simulation.problem.ranks} ranks with "
                 f"{simulation.problem.microbatches} micro-batches. Correct its order, or use another schedule."
             )
-
-
-def _does_not_fit(nearest: Simulation, constraints: Constraints, margin: float) -> DoesNotFitError:
-    problem, rank = nearest.problem, int(nearest.excess.argmax())
-    needed = nearest.fixed[rank] + nearest.activations[rank]
-    reserved = problem.reserved_memory(nearest.candidate.partition)[rank]
-    weights = nearest.fixed[rank] - (problem.correction[rank] if problem.correction else 0.0) - reserved
-
-    plan = "plan" if constraints.schedule == "auto" else f"{constraints.schedule} plan"
-    outside = f", the CUDA context and NCCL's buffers {format_bytes(reserved)}," if reserved else ""
-    rest = "activations, or the update's temporaries," if margin else "activations"
-    holder, _ = _cause_and_way_out(problem)
-    cause = f"{holder} holds the activations of all micro-batches at once. " if problem.barrier else ""
-    ways_out = ", or ".join(_ways_out(problem, constraints))
-    return DoesNotFitError(
-        f"no {plan} fits {format_bytes(problem.hardware[rank].memory)} per rank; the least found is "
-        f"{format_bytes(needed * (1 + margin), round_up=True)} on rank {rank}, of which "
-        f"weights, gradients and optimizer state take {format_bytes(weights)}{outside} and {rest} "
-        f"{format_bytes(max(0.0, needed - weights - reserved))}. {cause}{ways_out}."
-    )
-
-
-def _ways_out(problem: Problem, constraints: Constraints) -> list[str]:
-    ways = ["Raise gpus or memory_limit"]
-    if constraints.schedule != "auto":
-        ways.append("use schedule='auto'")
-    elif not problem.reverses_backward:
-        ways.append("use a smaller batch" if problem.barrier else "use smaller micro-batches")
-    ways += [f"pass {option}='auto'" for option in ("recompute", "offload") if not getattr(constraints, option)]
-    if problem.barrier:
-        ways.append(_cause_and_way_out(problem)[1])
-    return ways
-
-
-def _cause_and_way_out(problem: Problem) -> tuple[str, str]:
-    """Of a barrier. Where it has several causes, the one that is hardest to remove."""
-    if problem.reverses_backward:
-        return "Slicing long rows along the sequence", "use fewer or shorter rows in each step"
-    if problem.is_barrier_for_outputs:
-        return "Reading the model's output before backward()", "read outputs after backward()"
-    return "A coupled loss", 'pass coupled_losses="per_microbatch" to compute that loss within each micro-batch'

@@ -95,7 +95,7 @@ def adapted(
 
 
 def unlimited(hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
-    return tuple(replace(device, memory=math.inf) for device in hardware)
+    return tuple(replace(device, memory=math.inf, host_memory=math.inf) for device in hardware)
 
 
 def named_order(plan: Plan, microbatches: int) -> FixedOrder | None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -19,6 +18,7 @@ from pipecompile.runtime.transport import Wait
 
 ALIGNMENT = 256
 """A value comes back at the same distance from such a boundary, so that the same kernels are chosen for it."""
+EVERY_ADDRESS = range(2**62)
 
 
 class _View(NamedTuple):
@@ -35,8 +35,9 @@ class OffloadedBuffer:
 
     views: dict[str, _View]
     sizes: list[int]
-    address: int
-    spans: Spans
+    places: list[range]
+    """The host's addresses that hold its bytes, one run after another."""
+    parts: list[Tensor]
     """On the device, while a copy may be under way."""
     wait: Wait
 
@@ -45,8 +46,8 @@ class HostMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._buffers: set[OffloadedBuffer] = set()
-        self._free: dict[int, list[int]] = defaultdict(list)
-        self._end = 0
+        self._free = [EVERY_ADDRESS]
+        """Sorted. A buffer may take several gaps, so the host holds no more than the plan's `host_memory`."""
 
     @cached_property
     def _stream(self) -> CopyStream:
@@ -67,27 +68,22 @@ class HostMemory:
             parts.append(self._empty(0).set_(value.untyped_storage(), start, [stop - start], [1]))
 
         sizes = [len(part) for part in parts]
-        if free := self._free[sum(sizes)]:
-            address = free.pop()
-        else:
-            address, self._end = self._end, self._end + sum(sizes)
-        spans = list(zip(accumulate(sizes, initial=address), parts, strict=False))
-        buffer = OffloadedBuffer(views, sizes, address, spans, self._stream.write(spans))
+        places = _take(self._free, sum(sizes))
+        buffer = OffloadedBuffer(views, sizes, places, parts, self._stream.write(_spans(parts, places)))
         self._buffers.add(buffer)
         return buffer
 
     def release(self, buffer: OffloadedBuffer) -> None:
         buffer.wait()
-        buffer.spans = []
+        buffer.parts = []
 
     def reload(self, buffer: OffloadedBuffer) -> None:
-        parts = map(self._empty, buffer.sizes)
-        buffer.spans = list(zip(accumulate(buffer.sizes, initial=buffer.address), parts, strict=False))
-        buffer.wait = self._stream.read(buffer.spans)
-        self._free[sum(buffer.sizes)].append(buffer.address)  # the copy stream writes there only after this read
+        buffer.parts = list(map(self._empty, buffer.sizes))
+        buffer.wait = self._stream.read(_spans(buffer.parts, buffer.places))
+        self._free = _joined(self._free + buffer.places)  # the copy stream writes there only after this read
 
     def unpack(self, buffer: OffloadedBuffer) -> dict[str, Tensor]:
-        storages = [part.untyped_storage() for _, part in buffer.spans]
+        storages = [part.untyped_storage() for part in buffer.parts]
         self.release(buffer)
         self._buffers.remove(buffer)
         return {
@@ -102,10 +98,40 @@ class HostMemory:
                 self.release(buffer)
         if self._buffers:
             self._stream.discard()
-        self._buffers, self._free, self._end = set(), defaultdict(list), 0
+        self._buffers, self._free = set(), [EVERY_ADDRESS]
 
     def _empty(self, size: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self._device)
+
+
+def _take(runs: list[range], size: int) -> list[range]:
+    """Remove the first `size` addresses from the runs, and return them."""
+    taken: list[range] = []
+    while size:
+        run = runs.pop(0)
+        taken.append(run[:size])
+        if len(run) > size:
+            runs.insert(0, run[size:])
+        size -= len(taken[-1])
+    return taken
+
+
+def _joined(runs: list[range]) -> list[range]:
+    joined: list[range] = []
+    for run in sorted(runs, key=lambda run: run.start):
+        start = joined.pop().start if joined and joined[-1].stop == run.start else run.start
+        joined.append(range(start, run.stop))
+    return joined
+
+
+def _spans(parts: list[Tensor], places: list[range]) -> Spans:
+    spans, left = [], places.copy()
+    for part in parts:
+        done = 0
+        for run in _take(left, len(part)):
+            spans.append((run.start, part[done : done + len(run)]))
+            done += len(run)
+    return spans
 
 
 def _end_of(value: Tensor) -> int:

@@ -1,6 +1,7 @@
 """Recomputation and offload in plans from tables, each checked by the validator."""
 
 import json
+import math
 import random
 
 import pytest
@@ -51,6 +52,20 @@ def test_each_way_is_used_only_where_it_is_needed_and_cheaper():
     assert fitted(200, 0.01) == {"R"}
 
 
+def test_what_the_host_has_no_room_for_is_recomputed():
+    def fitted(host_memory, **options):
+        hardware = Hardware(host_bandwidth=100, host_memory=host_memory)
+        return plan([LAYER] * 8, 2, 16, schedule="gpipe", hardware=hardware, **{"memory_limit": 200} | options)
+
+    roomy, tight = (fitted(size, recompute="auto", offload="auto") for size in (1000, 300))
+    assert min(roomy.host_memory) > 400 and not roomy.recomputed
+    assert min(tight.host_memory) > 0 and tight.recomputed
+    assert fitted(300, recompute="auto").host_memory == (0, 0)
+    assert 200 < min(fitted(300, offload=True, memory_limit=None).host_memory) <= 300
+    with pytest.raises(PlanError, match=r"host's memory is the cause: rank . would offload .*host_memory is 300"):
+        fitted(300, offload="auto")
+
+
 def test_the_cheapest_time_per_byte_is_recomputed_first():
     layers = [LayerCost(time, 1, 1, saved_bytes=10) for time in (5, 1, 4, 2)]
     assert plan(layers, 1, 4, schedule="gpipe", recompute="auto", memory_limit=100).recomputed == (0, 2, 0, 2)
@@ -69,6 +84,7 @@ def test_random_problems_keep_the_rules(seed, tmp_path):
     sizes = {"working_bytes": 2, "cheap_bytes": 2, "cheap_time": 0.1}
     layers = [LayerCost(generator.random(), 1, 1, generator.randint(4, 12), 2, 1, 3, **sizes) for _ in range(3 * gpus)]
     host = {"host_bandwidth": generator.choice([2, 20]), "host_load": generator.choice([0, 0.5]), "ranks_per_switch": 2}
+    host["host_memory"] = (math.inf, 30, 60)[seed % 3]
     hardware = [Hardware(**vars(each) | host) for each in random_hardware(generator, gpus)]
     options = {"hardware": hardware, "schedule": generator.choice(["auto", "gpipe", "1f1b", "gis", "po_half"])}
     limit = 0.8 * max(plan(layers, gpus, 8, **options | {"schedule": "gpipe"}).peak_memory) / 2

@@ -37,6 +37,19 @@ def test_shared_memory_is_stored_once_and_shared_again():
     assert back["transposed"].data_ptr() == back["whole"].data_ptr()
 
 
+def test_buffers_of_any_size_fill_the_gaps_that_others_left():
+    store, large = HostMemory(CPU), torch.randn(200)
+    small = [store.offload({"value": torch.full((100,), float(number))}) for number in range(3)]
+    for buffer in small[::2]:
+        store.reload(buffer)
+    buffer = store.offload({"value": large})
+    assert buffer.places == [range(400), range(800, 1200)]
+    for waiting in (buffer, small[1]):
+        store.reload(waiting)
+    assert torch.equal(store.unpack(buffer)["value"], large)
+    assert [store.unpack(waiting)["value"].mean() for waiting in small] == [0, 1, 2]
+
+
 def test_a_full_disk_is_a_clear_error_and_leaves_no_file(monkeypatch, tmp_path):
     def full(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -115,7 +128,7 @@ def round_trips(cuda, generator):
         last_user = len(cuda.compute.queue) + cuda.compute.done
         cuda.compute.add(lambda: reloaded_memory.fill_(255))  # the memory that is allocated next is still being written
         store.reload(buffer)
-        reloaded_memory = buffer.spans[0][1]
+        reloaded_memory = buffer.parts[0]
         assert cuda.compute.done <= last_user
         yield
         back = store.unpack(buffer)["value"]

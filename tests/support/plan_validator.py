@@ -25,6 +25,8 @@ def validate(plan, layers, gpus, microbatches, hardware=None, memory_limit=None,
         assert peak <= plan.peak_memory[rank] * (1 + 1e-9) + 1e-9, rank
         assert math.isclose(peak, plan.peak_memory[rank], abs_tol=1e-9) or rules.on(rank, COPIES), rank
         assert plan.peak_memory[rank] <= (limits[rank] or rules.spec(rank, "memory", math.inf)) * (1 + 1e-9), rank
+        assert math.isclose(rules.host_peak(rank), plan.host_memory[rank], abs_tol=1e-9), rank
+        assert plan.host_memory[rank] <= rules.spec(rank, "host_memory", math.inf) * (1 + 1e-9), rank
 
 
 class Rules:
@@ -135,6 +137,15 @@ class Rules:
 
     def _check_order(self, first, second):
         assert self.place[id(first)] < self.place[id(second)] and first.end <= second.start + self.slack, second
+
+    def host_peak(self, rank):
+        """The host holds a buffer from its offload to its reload."""
+        held = peak = 0.0
+        for step in self.plan.host_steps:
+            if step.rank == rank and step.task.kind in COPIES:
+                held += self.totals[step.task.stage]["stored"] * (1 if step.task.kind == "offload" else -1)
+                peak = max(peak, held)
+        return peak
 
     def peaks(self, buffers):
         """Both ends hold a message from the end of its producer to the end of its consumer.
