@@ -17,6 +17,7 @@ from torch import nn
 
 from pipecompile.api import compile
 from pipecompile.capture.batch import NO_TARGET, read_batch
+from pipecompile.cli.lora import with_lora
 from pipecompile.compat.model_config import model_from_config
 from pipecompile.export.guessing.resizing import resized
 from pipecompile.ir.sizes import ROWS, length_symbol
@@ -25,7 +26,9 @@ _TASKS = ("_FOR_SEQ_TO_SEQ_CAUSAL_LM", "_FOR_MASKED_LM", "_FOR_CAUSAL_LM", "_FOR
 """For a config that names no class: the first of these that its kind of model has."""
 
 
-def compile_arguments(name: str, rows: int | None, length: int | None, dtype: str | None, meta: bool) -> dict[str, Any]:
+def compile_arguments(
+    name: str, rows: int | None, length: int | None, dtype: torch.dtype | None, lora: int | None, meta: bool
+) -> dict[str, Any]:
     """The keywords for `compile`: the model, and whatever else its function returns."""
     file, _, function = name.rpartition(":")
     if name.endswith(".py"):
@@ -36,9 +39,11 @@ def compile_arguments(name: str, rows: int | None, length: int | None, dtype: st
     if dtype is not None:
         for parameter in given["model"].parameters():  # as from_pretrained, which leaves rotary tables as they are
             if parameter.is_floating_point():
-                parameter.data = parameter.data.to(getattr(torch, dtype))
+                parameter.data = parameter.data.to(dtype)
     if given.get("example_inputs") is not None:
         given |= _example(given, rows, length, dtype)
+    if lora is not None:
+        given["model"] = with_lora(given["model"], lora, meta)
     return given
 
 
@@ -110,12 +115,14 @@ def _called(build: Any, name: str, meta: bool) -> dict[str, Any]:
     return given
 
 
-def _example(given: Mapping[str, Any], rows: int | None, length: int | None, dtype: str | None) -> dict[str, Any]:
+def _example(
+    given: Mapping[str, Any], rows: int | None, length: int | None, dtype: torch.dtype | None
+) -> dict[str, Any]:
     """The function's own batch with the size and the dtype that were asked for, and with values if it has none."""
 
     def usable(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.ones_like(tensor, device="cpu") if tensor.is_meta else tensor
-        return tensor.to(getattr(torch, dtype)) if dtype and tensor.is_floating_point() else tensor
+        return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     inputs, target = given["example_inputs"], given.get("example_target")
     if isinstance(inputs, Mapping):

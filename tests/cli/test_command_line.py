@@ -5,9 +5,12 @@ import re
 import sys
 
 import pytest
+import torch
 
 import pipecompile
 from pipecompile.cli import main
+from pipecompile.cli.messages import in_flags, warnings_at_end
+from pipecompile.errors import warn
 from tests.support.launching import PYTHON, run
 from tests.support.onnx_chain import check_files, read_manifest
 from tests.support.zoo import ZOO
@@ -72,6 +75,79 @@ def test_a_config_gives_json_and_a_plan_that_compile_takes(plan, tmp_path):
     assert repr(pipecompile.compile(model, 2, plan="o/plan.json")) == "Pipeline(LlamaForCausalLM, gpus=2)"
 
 
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """The arguments that `compile` gets. It then refuses, so nothing is traced. tiny/ holds a bfloat16 Llama."""
+    ZOO["llama"](num_hidden_layers=1, dtype="bfloat16")[0].config.save_pretrained(tmp_path / "tiny")
+    arguments = {}
+
+    def compile(**given):
+        arguments.update(given)
+        raise ValueError("far enough")
+
+    monkeypatch.setattr("pipecompile.cli.compile", compile)
+    return arguments
+
+
+def test_the_flags_of_training_reach_compile(plan, compiled):
+    flags = "--master-weights --grad-dtype bfloat16 --backend inductor --replicas auto --autocast"
+    _, _, errors = plan(f"tiny --gpus 2 {flags}")
+    assert {parameter.dtype for parameter in compiled["model"].parameters()} == {torch.bfloat16}
+    assert (compiled["master_weights"], compiled["backend"], compiled["replicas"]) == (True, "inductor", "auto")
+    assert compiled["autocast"] == compiled["grad_dtype"] == torch.bfloat16
+    assert "warning" not in errors
+
+
+@pytest.mark.parametrize(("flags", "hint"), [("--dtype float32", "add --dtype bfloat16"), ("--lora 2", "PEFT keeps")])
+def test_master_weights_of_float32_weights_are_said_to_do_nothing(plan, compiled, flags, hint):
+    assert re.search(
+        f"warning: --master-weights does nothing.*{hint}", plan(f"tiny --gpus 2 --master-weights {flags}")[2]
+    )
+
+
+def test_lora_gives_a_plan_that_fits_the_model_from_peft(plan, tmp_path):
+    peft = pytest.importorskip("peft")
+    model, _ = ZOO["llama"](num_hidden_layers=1)
+    model.config.save_pretrained(tmp_path / "tiny")
+    status, out, _ = plan("tiny --gpus 2 --lora 3 --length 4 --microbatches 2 --schedule 1f1b --json --out o --no-onnx")
+    assert status == 0 and json.loads(out)["training"]
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM"))
+    saved = pipecompile.Plan.load("o/plan.json")
+    pipecompile.compile(adapted, 2, plan=saved)
+    assert len([name for name, _ in saved.binding.parameters if "lora" in name]) == 14
+    assert saved.layers[0].backward_weight == 0  # the embedding is frozen
+
+
+def test_lora_without_linear_layers_or_without_peft(plan, monkeypatch):
+    assert "PEFT cannot give adapters to PReLU" in plan("nets.py:unguessable --gpus 2 --lora 4")[2]
+    monkeypatch.setitem(sys.modules, "peft", None)
+    status, _, errors = plan("nets.py:plain --gpus 2 --lora 8")
+    assert status == 2 and "pip install peft" in errors
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('Use replicas=2, replicas="auto" or gpus=16.', "Use --replicas 2, --replicas auto or --gpus 16."),
+        ("Leave master_weights= out, or raise memory_limit.", "Leave --master-weights out, or raise --memory."),
+        ("with master_weights=True or master_weights=False", "with --master-weights or no --master-weights"),
+        ("grad_dtype=torch.bfloat16, optimizer_bytes=2.5", "--grad-dtype bfloat16, --optimizer-bytes 2.5"),
+        ("recompute='auto' and offload=True", "--recompute auto and --offload on"),
+        ("two replicas offload net.split_at", "two replicas offload net.split_at"),
+    ],
+)
+def test_options_read_as_flags(message, expected):
+    assert in_flags(message) == expected
+
+
+def test_a_warning_that_the_report_has_is_not_repeated(capsys):
+    with warnings_at_end() as printed:
+        for message in ("the plan is slow. Use replicas=2.", "use gpus=4", "use gpus=4"):
+            warn(message)
+        printed.append(in_flags("The plan is\n  slow. Use replicas=2.\n\nStages"))
+    assert capsys.readouterr().err == "pipecompile: warning: use --gpus 4\n"
+
+
 @pytest.mark.slow
 def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
     flags = "--gpus 2 --batch 4 --length 5 --optimizer-bytes 0 --split-layers off --out o --ir"
@@ -88,6 +164,18 @@ def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
     [
         ("nets.py:plain", "required: --gpus"),
         ("nets.py:plain --gpus 0", "'0' is not a whole number from 1"),
+        ("nets.py:plain --gpus 1000000000", "--gpus: '1000000000' is not a whole number from 1 to "),
+        (
+            "nets.py:plain --gpus 2 --batch 1000000000",
+            "--batch: '1000000000' is not a whole number from 1 to 1,048,576",
+        ),
+        ("nets.py:plain --gpus 2 --length 1000000000", "from 1 to 16,777,216"),
+        ("nets.py:plain --gpus 2 --batch 100000 --length 100000", "over the limit of 134,217,728 tokens"),
+        ("nets.py:plain --gpus 2 --lora 1000000", "from 1 to 16,384"),
+        ("nets.py:plain --gpus 2 --microbatches 1000000", "from 1 to 4,096"),
+        ("nets.py:plain --gpus 2 --replicas many", "or auto"),
+        ("nets.py:plain --gpus 2 --replicas 3", "--gpus 2 cannot be divided among --replicas 3"),
+        ("nets.py:plain --gpus 2 --autocast float32", "not one of bfloat16, float16"),
         ("nets.py:plain --gpus 2 --memory lots", "'lots' is not a size"),
         ("nets.py:plain --gpus 2 --hardware h1000", "invalid choice: 'h1000'"),
         ("nets.py:plain --gpus 2 --out nets.py", "nets.py is a file, not a folder"),
