@@ -110,7 +110,7 @@ def _shards_for(layer: Layer, costs: Sequence[LayerCost], problem: Problem) -> i
     limits = problem.per_rank("memory")
     needs = sum(each.parameter_bytes for each in costs) * (problem.ranks > 1)
     needs += sum(each.saved_bytes + each.working_bytes for each in costs if layer.loss is not None)
-    could_fit = problem.per_layer("parameter_bytes").sum() < limits.sum()
+    could_fit = problem.held_bytes.sum() < limits.sum()
     if could_fit and (load := needs / limits.min()) > LARGE_IN_MEMORY:
         count = max(count, math.ceil(load * SHARDS_PER_RANK))
     return min(count, int(tensor_type(layer.weights[0]).numel) // LEAST_ELEMENTS, layer.rows, MAX_SHARDS)

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from pipecompile.compiler.options import Options
+from pipecompile.compiler.ownership import owning_replicas
 from pipecompile.compiler.token_batch import slice_scales
 from pipecompile.costs.footprint import Footprint
-from pipecompile.ir.ctx import Op
+from pipecompile.ir.ctx import HOLDING, Op
 from pipecompile.ir.graph import Joint, ctx_key, ctx_op, tensor_type
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.program import Channel
@@ -21,8 +22,6 @@ from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.tasks.lower import lower
 from pipecompile.runtime.optimizer import CHUNK_ELEMENTS
-
-_HOLDING = (Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
 
 
 def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, device: torch.device) -> list[float]:
@@ -60,18 +59,21 @@ def _model_state(
 ) -> tuple[list[float], list[float]]:
     """By rank: weights, buffers, gradients, master weights and optimizer state; and the update's temporaries.
 
-    A tensor that is not used goes with the one before it.
+    A tensor that is not used goes with the one before it. The replica that owns the most state counts.
     """
     assert plan.binding is not None
-    holders = ranks_using(stages, plan.placement, *_HOLDING)
+    holders = ranks_using(stages, plan.placement, *HOLDING)
     trainers = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE)
     lasting, largest, in_chunk = ([0.0] * plan.ranks for _ in range(3))
+    splits = dict(plan.binding.splits)
+    owners = owning_replicas(model.named_parameters(), splits, holders, options.replicas)
+    state = [[0.0] * options.replicas for _ in range(plan.ranks)]
     room = [CHUNK_ELEMENTS[device.type]] * plan.ranks
     ranks, beside = [0], options.companion_bytes(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        for shard in shards_of(name, dict(plan.binding.splits)):
+        for shard in shards_of(name, splits):
             ranks = holders.get(shard.key, ranks[:1])
-            elements = shard.of(tensor).numel()
+            elements = shard.elements(tensor)
             for rank in ranks:
                 lasting[rank] += elements * (tensor.itemsize + (beside if isinstance(tensor, nn.Parameter) else 0))
             if shard.key not in trainers:
@@ -80,7 +82,7 @@ def _model_state(
             per_element = options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
             for rank in trainers[shard.key]:
                 lasting[rank] += elements * per_element.gradient
-            lasting[owner] += elements * per_element.state
+            state[owner][owners.get(shard.key, 0)] += elements * per_element.state
 
             # The optimizer steps a chunk of parameters at a time, or one that is larger than a chunk.
             in_chunk[owner] += min(elements, room[owner]) * (per_element.scratch + per_element.widened_gradient)
@@ -89,6 +91,7 @@ def _model_state(
             alone = scratch_copies * per_element.scratch + per_element.widened_gradient
             received = per_element.gradient if len(ranks) > 1 or options.replicas > 1 else 0
             largest[owner] = max(largest[owner], elements * max(alone, received))
+    lasting = [size + max(shares) for size, shares in zip(lasting, state, strict=True)]
     return lasting, list(map(max, largest, in_chunk))
 
 

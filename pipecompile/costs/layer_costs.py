@@ -127,6 +127,7 @@ class _CostTable:
                 continue
             gradient, state = (elements * per_element for per_element in trained[name])
             self.rows[units[0]]["parameter_bytes"] += size + gradient + state
+            self.rows[units[0]]["state_bytes"] += state
             if len(units) > 1:
                 ties.append(Tie(tuple(units), int(size + gradient) // 2))
         return ties

@@ -6,14 +6,16 @@ import copy
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.ownership import owning_replicas
 from pipecompile.compiler.precision import Precision
 from pipecompile.errors import PlanError
-from pipecompile.ir.ctx import Op
+from pipecompile.ir.ctx import HOLDING, Op
 from pipecompile.ir.shards import shards_of
 from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
 from pipecompile.utils.quantities import format_bytes
@@ -29,7 +31,10 @@ def check_state_fits(
     plan, binding = executable.plan, executable.staged.strategy.binding
     sizes, splits = _state_bytes(optimizer, spec, precision), dict(binding.splits)
     trainers = executable.ranks_using(Op.GRAD, Op.ACCUMULATE)
-    needs, state, elements = list(plan.peak_memory), 0, 0
+    replicas = executable.replicas
+    owners = owning_replicas(tensors.items(), splits, executable.ranks_using(*HOLDING), replicas.count)
+    planned, actual = np.zeros((2, replicas.depth, replicas.count))
+    state = elements = 0
     gathered: dict[int, str] = {}
     for name, tensor in tensors.items():
         shards = [shard for shard in shards_of(name, splits) if shard.key in trainers]
@@ -38,15 +43,16 @@ def check_state_fits(
             continue
         if not spec.is_elementwise:  # it takes all gradients at once, where the plan has counted a chunk of them
             size += tensor.numel() * precision.training_bytes(tensor, binding.optimizer_bytes).widened_gradient
-        gatherer = trainers[shards[0].key][0]
+        gatherer = trainers[shards[0].key][0], owners[shards[0].key]
         for shard in shards:
-            rank, count = trainers[shard.key][0], shard.of(tensor.detach()).numel()
-            needs[rank] -= binding.optimizer_bytes * count
-            needs[rank if spec.is_elementwise else gatherer] += size * count / tensor.numel()
+            owner, count = (trainers[shard.key][0], owners[shard.key]), shard.elements(tensor)
+            planned[owner] += binding.optimizer_bytes * count
+            actual[owner if spec.is_elementwise else gatherer] += size * count / tensor.numel()
         if name in splits and not spec.is_elementwise:
-            needs[gatherer] += 2 * tensor.numel() * precision.optimizer_dtype(tensor).itemsize
-            gathered[gatherer] = name
+            actual[gatherer] += 2 * tensor.numel() * precision.optimizer_dtype(tensor).itemsize
+            gathered[gatherer[0]] = name
         state, elements = state + size, elements + tensor.numel()
+    needs = np.add(plan.peak_memory, actual.max(axis=1) - planned.max(axis=1)).tolist()
     for rank, (need, hardware) in enumerate(zip(needs, plan.hardware, strict=True)):
         if need > max(hardware.memory, plan.peak_memory[rank]) * (1 + 1e-12):
             excess = f"take rank {rank} to {format_bytes(need)}, over its limit of {format_bytes(hardware.memory)}"

@@ -2,57 +2,48 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Sequence
 
 from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.ownership import owning_replicas
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.errors import PipeCompileError
-from pipecompile.ir.ctx import Op
+from pipecompile.ir.ctx import HOLDING
 from pipecompile.ir.shards import ShardBounds, WeightShard, shards_of
 
 
-class Placement:
-    """The replicas share out the ownership, so each has only a part of the optimizer's state and of its work."""
+def missing_copies(
+    executable: Executable, records: Sequence[TensorRecord], all_records: Sequence[TensorRecord]
+) -> dict[ShardRecord, list[int]]:
+    """The ranks that need a shard of `records` and lack it, with the owner first if it has none yet.
 
-    def __init__(self) -> None:
-        self._owned_bytes: Counter[int] = Counter()
-        """Of parameters, by rank."""
+    A tensor that no stage uses goes with the one before it.
+    """
+    used, splits = executable.ranks_using(*HOLDING), executable.staged.strategy.splits
+    for record in records:
+        _choose_shards(record, splits, used)
 
-    def missing(self, executable: Executable, records: Sequence[TensorRecord]) -> dict[ShardRecord, list[int]]:
-        """The ranks that need a shard and lack it, with the owner first if it has none yet.
-
-        A tensor that no stage uses goes with the one before it.
-        """
-        used = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
-        for record in records:
-            _choose_shards(record, executable.staged.strategy.splits, used)
-
-        replicas = executable.replicas
-        missing = {}
-        previous_position = 0
-        for record in records:
-            for shard in record.shards:
-                if shard.key in used:
-                    positions = used[shard.key]
-                elif shard.ranks:
-                    positions = [shard.owner % replicas.depth]
-                else:
-                    positions = [previous_position]
-                ranks = [rank for rank in replicas.ranks(positions) if rank not in shard.ranks]
-                if record.is_parameter and not shard.ranks:
-                    owner = self._least_loaded(replicas.ranks(positions[:1]), record, shard)
-                    ranks.remove(owner)
-                    ranks.insert(0, owner)
-                if ranks:
-                    missing[shard] = ranks
-                previous_position = (shard.ranks or ranks)[0] % replicas.depth
-        return missing
-
-    def _least_loaded(self, candidates: Sequence[int], record: TensorRecord, shard: ShardRecord) -> int:
-        owner = min(candidates, key=self._owned_bytes.__getitem__)
-        self._owned_bytes[owner] += shard.shard.of(record.tensor.detach()).nbytes
-        return owner
+    replicas, owners = executable.replicas, {}
+    if not all(record.is_placed for record in records):
+        parameters = [(record.name, record.tensor) for record in all_records if record.is_parameter]
+        owners = owning_replicas(parameters, splits, used, replicas.count)
+    missing = {}
+    previous_position = 0
+    for record in records:
+        for shard in record.shards:
+            if shard.key in used:
+                positions = used[shard.key]
+            elif shard.ranks:
+                positions = [shard.owner % replicas.depth]
+            else:
+                positions = [previous_position]
+            ranks = [rank for rank in replicas.ranks(positions) if rank not in shard.ranks]
+            if not shard.ranks:
+                ranks.insert(0, ranks.pop(owners.get(shard.key, 0)))
+            if ranks:
+                missing[shard] = ranks
+            previous_position = (shard.ranks or ranks)[0] % replicas.depth
+    return missing
 
 
 def _choose_shards(record: TensorRecord, splits: ShardBounds, used: Container[str]) -> None:

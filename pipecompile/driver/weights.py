@@ -11,7 +11,7 @@ from pipecompile.compat.modules import registered_tensors
 from pipecompile.compiler.executable import Executable
 from pipecompile.driver import rank_copies
 from pipecompile.driver.commands import CommandQueue
-from pipecompile.driver.placement import Placement
+from pipecompile.driver.placement import missing_copies
 from pipecompile.driver.rank_copies import Targets, chunks
 from pipecompile.driver.records import ShardRecord, Stamp, TensorRecord
 from pipecompile.errors import PipeCompileError, warn
@@ -34,7 +34,6 @@ class Weights:
         """Also of tensors that have left the model, since they may come back."""
         self.shards: dict[str, ShardRecord] = {}
         """An index of the records' placed shards, by the keys that graphs and ranks use."""
-        self._placement = Placement()
         self.are_misplaced = False
         """Whether the plan by which they were placed has been given up. Only before any gradient or optimizer state."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
@@ -113,7 +112,7 @@ class Weights:
         """Give the ranks what an executable needs."""
         if self.are_misplaced:
             self._move(executable)
-        missing = self._placement.missing(executable, self.records())
+        missing = missing_copies(executable, self.records(), self.records())
         wanted = [record for record in self.records() if any(shard in missing for shard in record.shards)]
         deferred_tensors = _deferred_tensors(wanted)
         if deferred_tensors:
@@ -126,12 +125,11 @@ class Weights:
 
     def _move(self, executable: Executable) -> None:
         """A few at a time, through this process."""
-        self._placement = Placement()
         for chunk in chunks([record for record in self.records() if record.is_placed]):
             values = self.read(record.name for record in chunk)
             masters = self.read_masters([record.name for record in chunk if is_half(record.tensor.dtype)])
             self._unplace(chunk)
-            missing = self._placement.missing(executable, chunk)
+            missing = missing_copies(executable, chunk, self.records())
             rank_copies.store(self._commands, chunk, values, missing)
             self._mark_placed(chunk, missing)
             self.restore_masters(masters)

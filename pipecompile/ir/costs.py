@@ -30,13 +30,15 @@ class LayerCost:
     output_bytes: float = 0
     """What crosses a cut after this layer, each way."""
     parameter_bytes: float = 0
-    """All that the layer holds throughout: weights, gradients and one replica's share of the optimizer state."""
+    """All that the layer holds throughout: weights, gradients and optimizer state."""
     working_bytes: float = 0
     """Temporaries, held only while the layer runs."""
     cheap_bytes: float = 0
     """The part of `saved_bytes` that cheap operators can make again from the rest, such as a norm's result."""
     cheap_time: float = 0.0
     """What that takes."""
+    state_bytes: float = 0
+    """The part of `parameter_bytes` that the replicas share out: optimizer state and master weights."""
     gradient_bytes: float = 0
     """What the replicas reduce once per iteration."""
     trained_bytes: float = 0
@@ -49,6 +51,8 @@ class LayerCost:
             _check_number(self, field.name)
         if self.cheap_bytes > self.saved_bytes:
             raise ValueError("LayerCost.cheap_bytes is a part of saved_bytes, so it cannot be more")
+        if self.state_bytes > self.parameter_bytes:
+            raise ValueError("LayerCost.state_bytes is a part of parameter_bytes, so it cannot be more")
 
     @property
     def time(self) -> float:

@@ -57,5 +57,7 @@ class Op(enum.Enum):
 
 
 SOURCES = frozenset({Op.INPUT, Op.WEIGHT, Op.BUFFER, Op.CONSTANT, Op.GRAD, Op.CACHE, Op.GATHERED, Op.SCATTERED})
+HOLDING = (Op.WEIGHT, Op.GRAD, Op.ACCUMULATE, Op.BUFFER, Op.UPDATE)
+"""A stage that calls one of these needs a copy of the tensor on its rank."""
 JOINT_OPS = SOURCES | {Op.OUTPUT, Op.UPDATE, Op.ACCUMULATE, Op.GATHER, Op.SCATTER}
 """All that a graph may call before it is cut into stages."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -27,6 +28,9 @@ class WeightShard(NamedTuple):
 
     def of(self, whole: Tensor) -> Tensor:
         return whole if self.rows is None else whole[self.rows.start : self.rows.stop]
+
+    def elements(self, whole: Tensor) -> int:
+        return whole.numel() if self.rows is None else len(self.rows) * math.prod(whole.shape[1:])
 
 
 def shards_of(name: str, splits: ShardBounds) -> list[WeightShard]:

@@ -88,8 +88,14 @@ class Problem:
     @cached_property
     def totals(self) -> Floats:
         """[F, B, W, SAVED, KEPT or PARAMETERS, i]: the sum over the layers before layer i."""
-        names = ("forward", "backward_input", "backward_weight", "saved_bytes", "kept_bytes", "parameter_bytes")
-        return np.cumsum([np.append(0.0, self.per_layer(name)) for name in names], axis=1)
+        names = ("forward", "backward_input", "backward_weight", "saved_bytes", "kept_bytes")
+        rows = [*map(self.per_layer, names), self.held_bytes]
+        return np.cumsum([np.append(0.0, row) for row in rows], axis=1)
+
+    @cached_property
+    def held_bytes(self) -> Floats:
+        """What one replica holds of each layer throughout."""
+        return self.per_layer("parameter_bytes") - self.per_layer("state_bytes") * (1 - 1 / self.replicas)
 
     @cached_property
     def total_time(self) -> Floats:

@@ -59,6 +59,20 @@ def test_a_whole_iteration_stays_within_the_plan(dtype, options, bytes_held, mon
     assert peak < (bytes_held + 2.1) * ELEMENTS  # a foreach step on all of them at once would take 4 more
 
 
+@pytest.mark.parametrize(("replicas", "most_owned"), [(2, 4), (3, 3), (16, 1)])
+def test_the_plan_counts_the_optimizer_state_that_the_fullest_replica_holds(replicas, most_owned):
+    model, x = wide(torch.float32)
+    options = {"example_inputs": x.repeat(4, 1), "replicas": replicas, "microbatches": 1, "hardware": "h100"}
+    pipe, with_more = (pipecompile.compile(model, replicas, optimizer_bytes=size, **options) for size in (8, 16))
+    assert with_more.plan.peak_memory[0] - pipe.plan.peak_memory[0] == 8 * most_owned * WIDTH**2
+
+    optimizer = pipe.optimizer(torch.optim.AdamW(model.parameters()))
+    pipe.step(options["example_inputs"])
+    optimizer.step()
+    shards = [shard for rank in pipe._session.cluster.ranks for shard in rank.optimizers.values()]
+    assert max(len(shard.state()) for shard in shards) == most_owned
+
+
 def test_gradients_narrow_with_a_warning_where_only_that_fits():
     model, x = wide(BF16)
     options = {"example_inputs": x, "optimizer_bytes": 0, "memory_limit": 5 * ELEMENTS}

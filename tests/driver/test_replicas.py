@@ -146,8 +146,9 @@ def test_a_failure_in_one_replica_undoes_the_step_in_all():
 
 
 def test_the_plan_and_the_profile_are_of_one_pipeline_and_its_rows():
-    pipe = pipecompile.compile(mlp(), 4, replicas=2, example_inputs=rows(16), microbatches=4, hardware="a100")
-    alone = pipecompile.compile(mlp(), 2, example_inputs=rows(8), microbatches=4, hardware="a100")
+    options = {"microbatches": 4, "hardware": "a100", "optimizer_bytes": 0}
+    pipe = pipecompile.compile(mlp(), 4, replicas=2, example_inputs=rows(16), **options)
+    alone = pipecompile.compile(mlp(), 2, example_inputs=rows(8), **options)
     to_the_other_replica = alone.plan.hardware[0].connection_memory
     assert pipe.plan.timeline == alone.plan.timeline
     assert list(pipe.plan.peak_memory) == [peak + to_the_other_replica for peak in alone.plan.peak_memory]
