@@ -21,7 +21,7 @@ from pipecompile.ir.block import Block, Bundle, unbundled
 from pipecompile.ir.ctx import SOURCES, Op
 from pipecompile.ir.fusion import BlockSpec, OperatorSpec, TensorLayout
 from pipecompile.ir.graph import Phase, TensorType, body, ctx_key, ctx_op, info, operands, result_types, tensor_type
-from pipecompile.ir.operators import has_effect, has_tag, is_getitem, op_name, schema, storage_of
+from pipecompile.ir.operators import has_effect, has_tag, is_getitem, is_random, op_name, schema, storage_of
 from pipecompile.ir.stage import StageGraphs
 
 MIN_FUSIBLE = 2
@@ -55,9 +55,8 @@ _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bo
 def block_specs(stage: StageGraphs, blocks: Iterable[Block]) -> dict[tuple[int, str], BlockSpec]:
     """The blocks that are to be compiled, by the stage's index and their name. `stage` has the flat graphs."""
     nodes = stage.nodes()
-    on_gpu = any(result.device.type == "cuda" for node in nodes for result in result_types(node))
-    device = "cuda" if on_gpu else "cpu"
-    exact = _exact_values(stage, device)
+    device = _device(nodes)
+    exact = _exact_values(nodes, device, recomputes=Phase.R in stage.graphs)
     weights = {ctx_key(node): tensor_type(node) for node in nodes if ctx_op(node) is Op.WEIGHT}
 
     specs = {}
@@ -69,6 +68,19 @@ def block_specs(stage: StageGraphs, blocks: Iterable[Block]) -> dict[tuple[int, 
         if sum(_is_loop(node, device) for node in fusible) >= MIN_FUSIBLE:
             specs[stage.index, block.name] = _spec(block, fusible, weights)
     return specs
+
+
+def fusible_loops(nodes: Sequence[Node]) -> set[Node]:
+    """The operators of a whole graph that Inductor will generate code for, as far as is known before the cut."""
+    device = _device(nodes)
+    exact = _exact_values(nodes, device, recomputes=False)
+    loops = {node for node in nodes if node.name not in exact and _is_loop(node, device)}
+    return {node for node in loops if not is_random(node)} | {node for node in nodes if op_name(node) in _FILLS}
+
+
+def _device(nodes: Iterable[Node]) -> str:
+    on_gpu = any(result.device.type == "cuda" for node in nodes for result in result_types(node))
+    return "cuda" if on_gpu else "cpu"
 
 
 def _can_compile(block: Block) -> bool:
@@ -117,11 +129,10 @@ def _is_float8(dtype: torch.dtype) -> bool:
 # Values whose last bit decides something. They are known by name, which a recomputed node shares with its original.
 
 
-def _exact_values(stage: StageGraphs, device: str) -> set[str]:
-    nodes = stage.nodes()
+def _exact_values(nodes: Sequence[Node], device: str, recomputes: bool) -> set[str]:
     exact = _without_weights(nodes)
     exact |= _ancestors(filter(_rounds, nodes), nodes, lambda node: _is_loop(node, device))
-    if Phase.R in stage.graphs:
+    if recomputes:
         exact |= _ancestors(filter(_looks_for_ties, nodes), nodes, lambda node: True)
     return exact
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -119,15 +119,16 @@ def find_layers(operators: Sequence[Node]) -> frozenset[str]:
     return frozenset(layers)
 
 
+def layer_of(node: Node, layers: Container[str]) -> str:
+    """The layer that a node is part of, or "" if it lies between them."""
+    maker = operands(node)[0] if is_getitem(node) else node
+    return next((module for module in info(maker).origin.modules if module in layers), "")
+
+
 def split_into_runs(operators: Sequence[Node], layers: Container[str]) -> list[Run]:
     """A run for each call of a layer, and one for what lies between two."""
-
-    def layer_of(node: Node) -> str:
-        maker = operands(node)[0] if is_getitem(node) else node
-        return next((module for module in info(maker).origin.modules if module in layers), "")
-
     stretches: list[tuple[str, list[Node]]] = []
-    for layer, nodes in groupby(with_parts_after_makers(operators), layer_of):
+    for layer, nodes in groupby(with_parts_after_makers(operators), partial(layer_of, layers=layers)):
         if layer and [module for module, _ in stretches[-2:]] == [layer, ""]:
             _, interruption = stretches.pop()
             stretches[-1][1].extend([*interruption, *nodes])

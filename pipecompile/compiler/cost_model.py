@@ -11,17 +11,21 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from pipecompile.codegen.fusion import fusible_loops
+from pipecompile.codegen.layers import find_layers, layer_of
 from pipecompile.compiler.options import Options
 from pipecompile.costs.conditions import usable_cores
 from pipecompile.costs.equal_calls import find_equal_calls
-from pipecompile.costs.estimates import estimate_all
+from pipecompile.costs.estimates import estimate_layers
 from pipecompile.costs.formulas import is_free, is_guessed
+from pipecompile.costs.fused import FusedKernel, fused_kernels, fused_work
 from pipecompile.costs.layer_costs import held_for, layer_costs
 from pipecompile.costs.overrides import Overrides
 from pipecompile.costs.timing import Timings, time_nodes
 from pipecompile.costs.update import update_seconds
+from pipecompile.costs.work import Work, work_of
 from pipecompile.ir.costs import Hardware
-from pipecompile.ir.graph import Joint, Phase, body, info
+from pipecompile.ir.graph import Joint, Phase, body, ctx_op, info
 from pipecompile.ir.operators import op_name
 from pipecompile.ir.shards import ShardBounds, shards_of
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes, for_whole_batch, has_rows
@@ -90,6 +94,12 @@ class CostModel:
         floating, first_sizes = floating_nodes(joint), microbatch_sizes(joint.sizes, timed_counts[0])
         self._nodes = [node for node in body(joint.graph) if node not in floating]
         self._calls = find_equal_calls(self._nodes)
+        layers = find_layers([node for node in self._nodes if info(node).phase is Phase.F and not ctx_op(node)])
+        self.layers = {node: layer_of(node, layers) for node in self._nodes}
+        """The model's layer of each node, such as a decoder block, which has several units."""
+        self._fused: list[FusedKernel] = []
+        if options.backend == "inductor" and options.hardware is not None:
+            self._fused = fused_kernels(self._nodes, fusible_loops(body(joint.graph)), self.layers)
         self._remade = _cheap_saved_values(joint, self._nodes, first_sizes)
 
         overrides = self._overrides.match(joint, self._nodes, joint.sizes)
@@ -142,16 +152,22 @@ class CostModel:
             replicas=self._options.replicas,
         )
 
+    def work(self, sizes: Sizes) -> dict[Node, Work]:
+        """Of each node that belongs to a unit, in a micro-batch of these sizes."""
+        distinct = {first: work_of(first, sizes) for first in set(self._calls.values())}
+        return fused_work(self._fused, {node: distinct[first] for node, first in self._calls.items()}, sizes)
+
     def _with_speeds(self, hardware: tuple[Hardware, ...], sizes: Sizes) -> tuple[Hardware, ...]:
         """The layers' times are those on the first rank's device, so any other gets a speed relative to that."""
         if len(set(hardware)) == 1:
             return hardware
-        totals = {device: sum(estimate_all(self._calls, sizes, device).values()) for device in set(hardware)}
+        work = self.work(sizes)
+        totals = {device: sum(estimate_layers(work, self.layers, device).values()) for device in set(hardware)}
         return tuple(replace(device, speed=device.speed * totals[hardware[0]] / totals[device]) for device in hardware)
 
     def _seconds(self, sizes: Sizes) -> dict[Node, float]:
         if self._options.hardware is not None:
-            return estimate_all(self._calls, sizes, self._options.hardware[0])
+            return estimate_layers(self.work(sizes), self.layers, self._options.hardware[0])
         rows, low, high = sizes[ROWS], min(self._timings), max(self._timings)
         if rows in self._timings:
             return self._timings[rows].seconds

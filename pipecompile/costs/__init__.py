@@ -1,7 +1,8 @@
 """What a traced model costs in time and memory.
 
-`formulas` gives each operator's FLOPs and memory traffic, from the tables in `arithmetic` and `memory_bound`, and
-`estimates` turns those into seconds on some hardware. `equal_calls` finds the nodes that need only one estimate.
+`formulas` gives each operator's FLOPs and memory traffic, from the tables in `arithmetic` and `memory_bound`. `work`
+has them as numbers, `fused` takes away what Inductor saves, and `estimates` turns the rest into seconds on some
+hardware. `equal_calls` finds the nodes that need only one estimate.
 
 Without given hardware, `timing` measures the operators on this machine, which `devices` describes. It runs a
 `benchmark` of each distinct call under a rank's `conditions`, on synthetic `operands` that `operand_rules` knows to be

@@ -44,6 +44,16 @@ def counted_flops(node: Node) -> sympy.Expr | None:
     return formula(node) if formula else None
 
 
+def attention_shape(node: Node) -> tuple[sympy.Expr, sympy.Expr] | None:
+    """Of fused attention, the mean number of keys that a query sees, and a head's features. None for other calls."""
+    name = op_name(node)
+    if "attention" not in name or (counted := counted_flops(node)) is None:
+        return None
+    query = tensor_type(arguments(node)["query"])
+    products = 5 if name.endswith("backward") else 2
+    return counted / (2 * products * query.numel), query.shape[-1]
+
+
 def _shape(operand: Any) -> Shape:
     return tensor_type(operand).shape
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import sympy
 from torch.fx import Node
 
@@ -48,9 +50,9 @@ def traffic(node: Node) -> sympy.Expr:
     name = op_name(node)
     read = [value for operand in operands(node) for value in result_types(operand)]
     if _adds_to_gradient(node):
-        return _stored_bytes(read[-1]) + 2 * _dense_bytes(read[-1])
+        return stored_bytes(read[-1]) + 2 * _dense_bytes(read[-1])
     if name in ("addmm_", "pipecompile::addmm_"):  # they have no result, but write their total
-        return sympy.Add(*map(_stored_bytes, read), _dense_bytes(read[0]))
+        return sympy.Add(*map(stored_bytes, read), _dense_bytes(read[0]))
     written = sympy.Add(*map(_dense_bytes, result_types(node)))
     if name in FILLS:
         return written
@@ -60,7 +62,7 @@ def traffic(node: Node) -> sympy.Expr:
         return flops(node) * read[0].dtype.itemsize + written
     if name in TOKEN_ATTENTION_NAMES:
         return _token_attention_reads(node) + written
-    return sympy.Add(*map(_stored_bytes, read), written)
+    return sympy.Add(*map(stored_bytes, read), written)
 
 
 def is_cheap(node: Node, sizes: Sizes) -> bool:
@@ -87,7 +89,7 @@ def _token_attention_reads(node: Node) -> sympy.Expr:
             tokens = tensor_type(given["query"]).shape[2] + given["span"]
             total += passes[operand] * halves * tokens * heads * features * value.dtype.itemsize
         else:
-            total += _stored_bytes(value)
+            total += stored_bytes(value)
     return total
 
 
@@ -95,7 +97,8 @@ def _dense_bytes(value: TensorType) -> sympy.Expr:
     return value.numel * value.dtype.itemsize
 
 
-def _stored_bytes(value: TensorType) -> sympy.Expr:
+@lru_cache(maxsize=4096)
+def stored_bytes(value: TensorType) -> sympy.Expr:
     """An axis that is expanded has a stride of 0, and takes no memory."""
     stored = (size for size, stride in zip(value.shape, value.strides, strict=True) if stride != 0)
     return sympy.Mul(*stored) * value.dtype.itemsize

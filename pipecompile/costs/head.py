@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import sympy
 import torch
 from torch.fx import Node
@@ -10,6 +12,9 @@ from pipecompile.ir.graph import tensor_type
 from pipecompile.ir.operators import arguments, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 from pipecompile.ops.head import ADD_BIAS, HEADS, LogitStep, chunk_and_block, parsed
+
+SOFTMAX_LAUNCHES = 4
+"""For a block, each way."""
 
 
 def head_flops(node: Node) -> sympy.Expr:
@@ -28,6 +33,28 @@ def logit_traffic(node: Node) -> sympy.Expr:
     statistics = 12 * sizes[-1] if arguments(node)["statistics"] else 0
     derivative = steps + 2 * softmax + 2 * sizes[0] if _passes(node) == 2 else 0
     return _logits(node) * (steps + softmax + statistics + derivative)
+
+
+def chunk_traffic(node: Node, sizes: Sizes) -> int:
+    """What the products move beyond one pass over the operands: the logits, and the weight again for each chunk."""
+    given = arguments(node)
+    weight, total = tensor_type(given["weight"]), given.get("total")
+    chunks, _ = _chunks_and_blocks(node, sizes)
+    per_chunk = _passes(node) * weight.nbytes(sizes) + (2 * tensor_type(total).nbytes(sizes) if total else 0)
+    return max(chunks - 1, 0) * per_chunk + _products(node) * concrete(_logits(node), sizes) * weight.dtype.itemsize
+
+
+def head_launches(node: Node, sizes: Sizes) -> int:
+    chunks, blocks = _chunks_and_blocks(node, sizes)
+    return 1 + chunks * _products(node) + blocks * _passes(node) * (SOFTMAX_LAUNCHES + len(_steps(node)))
+
+
+def _chunks_and_blocks(node: Node, sizes: Sizes) -> tuple[int, int]:
+    """How many a GPU makes."""
+    given = arguments(node)
+    tokens = concrete(tensor_type(given["hidden"]).shape[0], sizes)
+    chunk, block = chunk_and_block(int(tensor_type(given["weight"]).shape[0]), torch.device("cuda"))
+    return math.ceil(tokens / chunk), math.ceil(tokens / block)
 
 
 def workspace(node: Node, sizes: Sizes) -> int:

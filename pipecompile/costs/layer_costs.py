@@ -65,13 +65,17 @@ class _CostTable:
     def add_override(self, override: Override) -> None:
         """It replaces its nodes' times, and the sizes that it gives as more than 0. Units share it by their time."""
         all_seconds = sum(self._seconds[node] for node in override.nodes)
+        shares = {  # on a GPU, views alone may take no time
+            node: self._seconds[node] / all_seconds if all_seconds else 1 / len(override.nodes)
+            for node in override.nodes
+        }
         for field in (*_TIMES, *_HELD, "parameter_bytes", "working_bytes", "cheap_bytes", "cheap_time"):
             by_call = [getattr(cost, field) for cost in override.costs]
             if field in _TIMES or any(by_call):
                 self._given[field].update(override.nodes)
                 total = max(by_call) if field in ("parameter_bytes", "working_bytes") else sum(by_call)
                 for node in override.nodes:
-                    self._row(node)[field] += total * self._seconds[node] / all_seconds
+                    self._row(node)[field] += total * shares[node]
         if override.costs[-1].output_bytes:
             self.rows[max(map(self._unit_of, override.nodes))]["output_bytes"] = override.costs[-1].output_bytes
 

@@ -7,9 +7,11 @@ from pipecompile.ir.costs import Hardware
 
 GRADIENT_PASSES = 5
 """A gradient is cleared, read for its norm, read and written by the clipping, and read by the optimizer."""
+STATE_PASSES = 6
+"""PyTorch's AdamW runs one kernel after another, which make some 18 passes over the two moments and what it steps."""
 
 
 def update_seconds(weight: float, gradient: float, state: float, hardware: Hardware) -> float:
-    """For so many bytes of each. The weight and the state are read and written once."""
-    moved = GRADIENT_PASSES * gradient + 2 * (weight + state)
+    """For so many bytes of each. The weight is read and written once."""
+    moved = GRADIENT_PASSES * gradient + 2 * weight + STATE_PASSES * state
     return moved / (hardware.memory_bandwidth or NOMINAL["cuda"].memory_bandwidth)

@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from typing import Any
 
-from pipecompile.ir.gpu_presets import PRESETS
+from pipecompile.ir.gpu_presets import ALIASES, LAUNCH_SECONDS, PRESETS
 
 MAX_NUMBER = 1e30
-CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES = 768 * 2**20, 448 * 2**20
+CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES = 800 * 2**20, 448 * 2**20
 """docs/memory.md has their sources."""
 
 
@@ -107,11 +107,21 @@ class Hardware:
     memory_bandwidth: float | None = None
     peak_flops: float | None = None
     """The data sheet's dense 16-bit rate. Only the report's MFU uses it."""
+    attention_flops: float | None = None
+    """Of fused attention on 16-bit floats, forward, for endless rows and heads of 128. By default `flops`, for all."""
+    attention_ramp: float = 0
+    """With it: the number of keys for each query at which attention reaches half of that rate."""
+    exposed_share: float = 0.0
+    """Of the shorter of a kernel's arithmetic and its memory traffic, the part that the longer does not hide."""
+    kernel_latency: float = 0.0
+    """What every kernel takes on the device beside those two, while it fills and drains."""
+    launch_time: float | None = None
+    """The host's time to launch a kernel, during which the device works on. By default the two take turns."""
 
     def __post_init__(self) -> None:
         for name in ("link_latency", "task_overhead", "message_overhead", "host_load", "link_load", "jitter"):
             _check_number(self, name)
-        for name in ("context_memory", "connection_memory"):
+        for name in ("context_memory", "connection_memory", "attention_ramp", "exposed_share", "kernel_latency"):
             _check_number(self, name)
         for name in ("link_bandwidth", "host_bandwidth", "host_memory", "memory"):
             _check_number(self, name, positive=True, finite=False)
@@ -123,10 +133,15 @@ class Hardware:
             _check_count(self, "ranks_per_node")
         if self.network_latency is not None:
             _check_number(self, "network_latency")
-        rates = ("flops", "float32_flops", "peak_flops")
-        for name in (*rates, "memory_bandwidth", "network_bandwidth", "collective_bandwidth"):
+        rates = ("flops", "float32_flops", "peak_flops", "attention_flops")
+        for name in (*rates, "memory_bandwidth", "network_bandwidth", "collective_bandwidth", "launch_time"):
             if getattr(self, name) is not None:
                 _check_number(self, name, positive=True)
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether it is known to be one, because the host launches its kernels."""
+        return self.launch_time is not None
 
     def reserved(self, peers: int) -> float:
         """The memory that is not left for tensors."""
@@ -134,26 +149,35 @@ class Hardware:
 
     @classmethod
     def preset(cls, name: str) -> Hardware:
-        """Round figures for a GPU in an NVLink node of eight, in seconds and bytes. `gpu_presets.py` lists them."""
-        if not isinstance(name, str) or name.lower() not in PRESETS:
+        """A GPU in a machine of eight, in seconds and bytes. `gpu_presets.py` lists them."""
+        key = ALIASES.get(name.lower(), name.lower()) if isinstance(name, str) else None
+        if key not in PRESETS:
             raise ValueError(f"hardware={name!r} is not a preset; use one of {', '.join(PRESETS)}, or a Hardware")
-        gpu = PRESETS[name.lower()]
+        gpu = PRESETS[key]
         return cls(
             link_latency=1e-5,
-            link_bandwidth=gpu.link_bandwidth,
+            link_bandwidth=gpu.link * 1e9,
             ranks_per_node=8,
             network_latency=3e-5,
-            network_bandwidth=gpu.network_bandwidth,
-            host_bandwidth=gpu.host_bandwidth,
+            network_bandwidth=gpu.network * 1e9,
+            collective_bandwidth=gpu.collective * 1e9,
+            host_bandwidth=gpu.host * 1e9,
+            host_memory=gpu.host_gibibytes * 2**30,
             ranks_per_switch=gpu.gpus_per_switch,
-            memory=gpu.gibibytes * 2**30,
+            memory=int(gpu.gibibytes * 2**30),
             context_memory=CUDA_CONTEXT_BYTES,
             connection_memory=NCCL_PEER_BYTES,
             task_overhead=5e-5,
             message_overhead=3e-5,
-            flops=gpu.flops,
-            float32_flops=gpu.float32_flops,
-            memory_bandwidth=gpu.memory_bandwidth,
+            flops=gpu.products * 1e12,
+            float32_flops=gpu.float32 * 1e12,
+            memory_bandwidth=gpu.memory * 1e9,
+            peak_flops=gpu.peak * 1e12,
+            attention_flops=gpu.attention * 1e12,
+            attention_ramp=gpu.ramp,
+            exposed_share=gpu.exposed,
+            kernel_latency=gpu.latency / 1e6,
+            launch_time=LAUNCH_SECONDS,
         )
 
 

@@ -155,8 +155,11 @@ def test_presets_and_mixed_devices(short_search):
     a100, h100, mixed = (
         planned(model, example_inputs=x, hardware=each).plan for each in ("a100", "H100", ["a100", "h100"])
     )
-    assert a100.layers[3].forward == pytest.approx(2 * 16 * 512 * 4096**2 / 220e12, rel=0.03)
-    assert a100.step_time / h100.step_time == pytest.approx(2, rel=0.1)
+    gpu = pipecompile.Hardware.preset("a100")
+    moving = 2 * (2 * 16 * 512 + 4096) * 4096 / gpu.memory_bandwidth
+    expected = 2 * 16 * 512 * 4096**2 / gpu.flops + gpu.exposed_share * moving
+    assert a100.layers[3].forward == pytest.approx(expected, rel=0.03)
+    assert a100.step_time / h100.step_time == pytest.approx(h100.hardware[0].flops / gpu.flops, rel=0.1)
     assert list(map(len, mixed.stages)) == [4, 8]
 
 
