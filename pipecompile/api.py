@@ -37,6 +37,7 @@ from pipecompile.planner.problem import Problem
 from pipecompile.planner.schedules import SCHEDULES
 
 Size = float | str
+HardwareLike = Hardware | str | os.PathLike[str]
 
 
 @unwatched()
@@ -63,7 +64,7 @@ def compile(
     master_weights: bool = False,
     grad_dtype: torch.dtype | str = "auto",
     replicas: int = 1,
-    hardware: Hardware | str | Sequence[Hardware | str] | None = None,
+    hardware: HardwareLike | Sequence[HardwareLike] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     batch_axes: Mapping[str, int | None] | None = None,
@@ -107,7 +108,8 @@ def compile(
             that fits, with a warning. A parameter's own `grad_dtype` wins.
         replicas: Data-parallel copies of the pipeline, each `gpus // replicas` ranks deep. They share out a batch's
             rows. `microbatches` counts for each, and a list in `memory_limit` or `hardware` describes each.
-        hardware: A Hardware or a preset's name; one for all or one for each. With it nothing is timed.
+        hardware: A Hardware, a preset's name, or the path of a JSON or TOML file; one for all or one for each. With it
+            nothing is timed.
         plan: A Plan or the path of a saved one, to run instead of searching.
         weights: A safetensors file, a folder or a hub name, from which each rank reads its own tensors. Without it
             the ranks initialize the tensors that are on the meta device.
@@ -170,7 +172,7 @@ def plan_layers(
     memory_limit: Size | Sequence[Size] | None = None,
     recompute: bool | str = False,
     offload: bool | str | None = None,
-    hardware: Hardware | str | Sequence[Hardware | str] | None = None,
+    hardware: HardwareLike | Sequence[HardwareLike] | None = None,
 ) -> Plan:
     """Plan from a table of costs, with no model and no tracing. Times may be in any one unit.
 

@@ -19,6 +19,7 @@ import torch
 from pipecompile.compat.distributed import storage_info
 from pipecompile.errors import CheckpointError
 from pipecompile.runtime.checkpoint_files import DAMAGED, Chunk, Record, Saved, SavedObject, SavedTensor
+from pipecompile.utils.data_files import MAX_VALUES, read_json
 
 FORMAT, VERSION = "pipecompile checkpoint", 1
 OURS = "pipecompile."
@@ -81,7 +82,8 @@ def read_manifest(path: Path, metadata: bytes) -> dict[str, Saved]:
 
     dtypes = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
     try:
-        manifest = json.loads(path.read_bytes())
+        # `.metadata` has the same entries, so its size bounds an honest manifest's.
+        manifest = read_json(path, 2**24 + 8 * len(metadata), MAX_VALUES + len(metadata))
         if manifest["version"] > VERSION:
             raise CheckpointError(
                 f"{path} has format version {manifest['version']}, and this release of pipecompile reads up to "

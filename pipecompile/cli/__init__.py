@@ -57,6 +57,8 @@ def _planned(options: Namespace) -> Pipeline:
     chosen = {name: getattr(options, name) for name in PASSED_ON if getattr(options, name) is not None}
     if options.hardware is not None:
         chosen["device"] = "cpu"  # nothing is timed or run, so this machine's devices do not matter
+        if not (options.hardware.flops or options.hardware.float32_flops):
+            warn("the hardware file has no preset and no flops, so the times are those of a typical GPU.")
     steps.info("building %s", printable(options.model))
     given = compile_arguments(options.model, options.batch, options.length, options.dtype, options.lora, options.meta)
     _warn_of_idle_flags(given["model"], options)

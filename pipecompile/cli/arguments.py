@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 
 from pipecompile.codegen.text import printable
+from pipecompile.compiler.hardware_files import named_hardware
 from pipecompile.compiler.strategy import USUAL_MICROBATCHES_PER_RANK
-from pipecompile.ir.costs import PRESETS
+from pipecompile.ir.costs import PRESETS, Hardware
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.utils.quantities import parse_bytes
@@ -25,6 +26,7 @@ PASSED_ON = (
 )
 """The options of `compile` that have a flag."""
 
+_HARDWARE_HELP = f"{', '.join(PRESETS)}, or a JSON or TOML file (default: time the operators on this machine)"
 _SWITCH = {"auto": "auto", "on": True, "off": False}
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _DTYPES = {"float32": torch.float32, **_HALVES}
@@ -32,7 +34,8 @@ _DTYPES = {"float32": torch.float32, **_HALVES}
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"pipecompile: error: {printable(message)}. See `{self.prog} --help`.\n")
+        sentence = message if message.endswith("?") else f"{message}."
+        self.exit(2, f"pipecompile: error: {printable(sentence)} See `{self.prog} --help`.\n")
 
 
 def parse(arguments: Sequence[str] | None) -> Namespace:
@@ -76,7 +79,7 @@ def _parser() -> ArgumentParser:
         metavar="{N,auto}",
         help="data-parallel pipelines that share the ranks (default: 1)",
     )
-    add("--hardware", type=str.lower, choices=PRESETS, help="default: time the operators on this machine")
+    add("--hardware", type=_hardware, metavar="NAME|FILE", help=_HARDWARE_HELP)
     add("--memory", dest="memory_limit", type=_size, metavar="SIZE", help="per rank, as in 40GiB (default: all)")
 
     add = plan.add_argument_group("the plan, which by default is searched for").add_argument
@@ -110,6 +113,13 @@ def _replicas(text: str) -> int | str:
         return text if text == "auto" else _count(MAX_RANKS)(text)
     except ArgumentTypeError as error:
         raise ArgumentTypeError(f"{error}, or auto") from None
+
+
+def _hardware(text: str) -> Hardware:
+    try:
+        return named_hardware(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error).removeprefix("hardware=")) from None
 
 
 def _size(text: str) -> float:

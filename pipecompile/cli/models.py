@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
-import os
 import sys
 import traceback
 from collections.abc import Mapping
@@ -17,13 +16,10 @@ from torch import nn
 
 from pipecompile.api import compile
 from pipecompile.capture.batch import NO_TARGET, read_batch
+from pipecompile.cli.configs import model_of_config
 from pipecompile.cli.lora import with_lora
-from pipecompile.compat.model_config import model_from_config
 from pipecompile.export.guessing.resizing import resized
 from pipecompile.ir.sizes import ROWS, length_symbol
-
-_TASKS = ("_FOR_SEQ_TO_SEQ_CAUSAL_LM", "_FOR_MASKED_LM", "_FOR_CAUSAL_LM", "_FOR_IMAGE_CLASSIFICATION", "")
-"""For a config that names no class: the first of these that its kind of model has."""
 
 
 def compile_arguments(
@@ -35,7 +31,7 @@ def compile_arguments(
         raise ValueError(f"name the function that builds the model too, as in {name}:make_model")
     build = _function(Path(file).expanduser(), function) if file.endswith(".py") else None
     with torch.device("meta") if meta else nullcontext():
-        given = {"model": _from_config(name)} if build is None else _called(build, name, meta)
+        given = {"model": model_of_config(name)} if build is None else _called(build, name, meta)
     if dtype is not None:
         for parameter in given["model"].parameters():  # as from_pretrained, which leaves rotary tables as they are
             if parameter.is_floating_point():
@@ -45,34 +41,6 @@ def compile_arguments(
     if lora is not None:
         given["model"] = with_lora(given["model"], lora, meta)
     return given
-
-
-def _from_config(name: str) -> nn.Module:
-    """Build a transformers model from its config alone. No code from the hub is run."""
-    path = os.path.expanduser(name)
-    is_path = os.path.exists(path)
-    if not is_path and (name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1):
-        raise ValueError(f"there is no file or folder {name}")
-    if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
-        raise ValueError(f"{name} has no config.json; name the folder that save_pretrained() wrote")
-    try:
-        import transformers
-    except ImportError:
-        raise ValueError(f"to build {name}, install transformers; or name a file.py:function") from None
-    try:
-        config = transformers.AutoConfig.from_pretrained(path if is_path else name, trust_remote_code=False)
-    except Exception as error:
-        hint = "" if is_path else " MODEL is a hub name, a folder or its config.json, or file.py:function."
-        raise ValueError(f"cannot read the config of {name}: {_first_line(error)}{hint}") from None
-    classes = [getattr(transformers, kind) for kind in config.architectures or () if hasattr(transformers, kind)]
-    usual = [getattr(transformers, f"MODEL{task}_MAPPING") for task in _TASKS]
-    classes += [table[type(config)] for table in usual if type(config) in table]
-    if not classes:
-        raise ValueError(f"transformers has no model for the config of {name}; build it in a file.py:function")
-    try:
-        return model_from_config(classes[0], config).train()
-    except Exception as error:
-        raise ValueError(f"{classes[0].__name__} cannot be built from {name}: {_first_line(error)}") from None
 
 
 def _function(file: Path, name: str) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, cast, get_args
 import torch
 from torch import nn
 
+from pipecompile.compiler.hardware_files import named_hardware
 from pipecompile.compiler.precision import Precision
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
@@ -128,6 +129,7 @@ def planning_options(
             parse_bytes(limit, "memory_limit") for limit in _per_rank("memory_limit", memory_limit, ranks)
         )
     if hardware is not None:
+        hardware = hardware if isinstance(hardware, (list, tuple)) else _hardware(hardware)  # a file is read once
         hardware = tuple(map(_hardware, _per_rank("hardware", hardware, ranks)))
     for name, value in (("recompute", recompute), ("offload", offload)):
         if not isinstance(value, (bool, str)) or value not in (True, False, "auto"):
@@ -262,9 +264,11 @@ def _per_rank(name: str, value: Any, ranks: int) -> Sequence[Any]:
 
 
 def _hardware(value: Any) -> Hardware:
-    if not isinstance(value, (Hardware, str)):
-        raise TypeError(f"hardware must be a Hardware, a preset's name, or a list with one per rank, not {value!r}")
-    return value if isinstance(value, Hardware) else Hardware.preset(value)
+    if not isinstance(value, (Hardware, str, os.PathLike)):
+        raise TypeError(
+            f"hardware must be a Hardware, a preset's name, a file's path, or a list with one per rank, not {value!r}"
+        )
+    return value if isinstance(value, Hardware) else named_hardware(value)
 
 
 def _split_at(model: nn.Module, split_at: Any) -> tuple[str, ...]:

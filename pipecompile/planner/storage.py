@@ -6,40 +6,33 @@ import dataclasses
 import json
 import os
 import re
+import reprlib
 import tempfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec import UNSET
+from msgspec.structs import asdict
+
 from pipecompile.errors import PlanError
-from pipecompile.ir.costs import MAX_NUMBER, Hardware, LayerCost, Tie
-from pipecompile.ir.plan import (
-    HOST_ACTIONS,
-    KEEP,
-    MAX_LAYERS,
-    MAX_MICROBATCHES,
-    MAX_RANKS,
-    RECOMPUTE_ALL,
-    RECOMPUTE_CHEAP,
-    Binding,
-    Cut,
-    Plan,
-    Task,
-)
-from pipecompile.ir.shards import MAX_SHARDS, shards_of
-from pipecompile.planner.problem import Partition, Problem
+from pipecompile.ir.costs import Hardware, LayerCost, Tie
+from pipecompile.ir.plan import HOST_ACTIONS, KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP, Binding, Cut, Plan, Task
+from pipecompile.ir.shards import shards_of
+from pipecompile.planner.file_schema import ModelEntry, PlanFile, SplitRows, SymbolSize, Version
+from pipecompile.planner.problem import SPLIT, Partition, Problem
 from pipecompile.planner.replay import replay
 from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.utils.data_files import read_json
 from pipecompile.utils.quantities import format_bytes
+from pipecompile.utils.schemas import validated
 
 FORMAT, VERSION = "pipecompile plan", 3
-MAX_FILE_BYTES = 2**28
+MAX_FILE_BYTES = 2**27
+"""Enough for `MAX_TASKS` tasks."""
 
+_WORD = re.compile(r"\S{1,30}")
 _TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{{1,9}})")
-_KEYS = ("format", "version", "schedule", "microbatches", "stages", "orders", "hardware", "layers", "ties", "model")
-_OPTIONAL_KEYS = ("recomputed", "correction", "replicas")
-_MODEL_KEYS = ("sizes", "optimizer_bytes", "parameters", "cuts")
 _RECOMPUTED = {"all": RECOMPUTE_ALL, "cheap": RECOMPUTE_CHEAP}
 
 
@@ -56,16 +49,12 @@ def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     try:
-        with open(os.fspath(path), "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        return _decode(read_json(Path(path), MAX_FILE_BYTES))
     except OSError as error:
         raise PlanError(f"cannot read the plan {path}: {error.strerror}. Give the path that Plan.save wrote.") from None
-    try:
-        if len(data) > MAX_FILE_BYTES:
-            raise PlanError(f"it is larger than {format_bytes(MAX_FILE_BYTES)}")
-        return _decode(_parse(data))
-    except PlanError as error:
-        raise PlanError(f"the plan {path} cannot be used: {error}. Correct the file, or save a new plan.") from None
+    except (PlanError, ValueError) as error:
+        fault = str(error) if str(error).endswith("?") else f"{error}."
+        raise PlanError(f"the plan {path} cannot be used: {fault} Correct the file, or save a new plan.") from None
 
 
 def checked(plan: Plan) -> Plan:
@@ -128,51 +117,59 @@ def _dump(value: Any, indent: str = " ") -> str:
     return json.dumps(value)
 
 
-def _parse(data: bytes) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise PlanError(f"the key {repeated[0]!r} appears twice in one object")
-        return dict(pairs)
-
-    try:
-        return json.loads(data, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
-        raise PlanError(f"it is not valid JSON ({error})") from None
-
-
-def _decode(document: Any) -> Plan:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+def _decode(document: dict[str, Any]) -> Plan:
+    if document.get("format") != FORMAT:
         raise PlanError(f'it does not say "format": "{FORMAT}"')
-    if _integer(document.get("version"), "version", 1, 10**9) > VERSION:
+    if validated(document.get("version"), Version, "version") > VERSION:
         raise PlanError(f"it has version {document['version']}, and needs a newer pipecompile than this one")
-    _check_object(document, "the file", _KEYS + _OPTIONAL_KEYS, _KEYS)
-    if document["schedule"] not in ("auto", *SCHEDULES):
-        raise PlanError(f"schedule is {document['schedule']!r}, not one of auto, {', '.join(SCHEDULES)}")
+    file = validated(document, PlanFile)
+    if file.schedule not in ("auto", *SCHEDULES):
+        raise PlanError(f"schedule is {reprlib.repr(file.schedule)}, not one of auto, {', '.join(SCHEDULES)}")
 
-    layers = tuple(_instance(LayerCost, *entry) for entry in _entries(document, "layers", 1, MAX_LAYERS))
-    hardware = tuple(_instance(Hardware, *entry) for entry in _entries(document, "hardware", 1, MAX_RANKS))
-    microbatches = _integer(document["microbatches"], "microbatches", 1, MAX_MICROBATCHES)
-    ties = tuple(_tie(*entry, len(layers)) for entry in _entries(document, "ties", 0, MAX_LAYERS))
-    partition = _partition(document, len(layers), len(hardware))
-    orders = [_order(*entry) for entry in _entries(document, "orders", len(hardware), len(hardware))]
-    replicas = _integer(document.get("replicas", 1), "replicas", 1, MAX_RANKS)
-    problem = Problem(layers, hardware, microbatches, ties, _correction(document, len(hardware)), replicas=replicas)
-    plan = replay(problem, partition, orders, document["schedule"], _recomputed(document, len(layers)))
+    layers, hardware = _records(LayerCost, file.layers, "layers"), _records(Hardware, file.hardware, "hardware")
+    problem = Problem(layers, hardware, file.microbatches, _ties(file), _correction(file), replicas=file.replicas)
+    plan = replay(problem, _partition(file), _orders(file), file.schedule, _recomputed(file))
     for rank, (peak, device) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
         if peak > device.memory * (1 + 1e-12):
             raise PlanError(f"rank {rank} would need {format_bytes(peak)}, and has {format_bytes(device.memory)}")
-    model = document["model"]
-    return dataclasses.replace(plan, binding=None if model is None else _binding(model, len(layers)))
+    return dataclasses.replace(plan, binding=None if file.model is None else _binding(file.model, len(layers)))
 
 
-def _partition(document: dict[str, Any], layers: int, ranks: int) -> Partition:
+def _records(kind: Any, entries: Sequence[Any], place: str) -> tuple[Any, ...]:
+    """The dataclasses check their own ranges."""
+    records = []
+    for index, entry in enumerate(entries):
+        try:
+            records.append(kind(**asdict(entry)))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise PlanError(f"in {place}[{index}], {error}") from None
+    return tuple(records)
+
+
+def _ties(file: PlanFile) -> tuple[Tie, ...]:
+    for index, tie in enumerate(file.ties):
+        _check_range(f"the last of ties[{index}].layers", max(tie.layers), 0, len(file.layers) - 1)
+    return tuple(Tie(tie.layers, tie.size) for tie in file.ties)
+
+
+def _correction(file: PlanFile) -> tuple[float, ...]:
+    if file.correction is UNSET:
+        return ()
+    _check_length("correction", file.correction, len(file.hardware))
+    return file.correction
+
+
+def _partition(file: PlanFile) -> Partition:
+    layers, ranks = len(file.layers), len(file.hardware)
     bounds, placement = [0], []
-    for stage, place in _entries(document, "stages", 1, layers):
-        _check_object(stage, place, ("start", "stop", "rank"))
-        if _integer(stage["start"], f"{place}.start", 0, layers) != bounds[-1]:
-            raise PlanError(f"{place} starts at layer {stage['start']}, but the stages before it end at {bounds[-1]}")
-        bounds.append(_integer(stage["stop"], f"{place}.stop", bounds[-1] + 1, layers))
-        placement.append(_integer(stage["rank"], f"{place}.rank", 0, ranks - 1))
+    for index, stage in enumerate(file.stages):
+        place = f"stages[{index}]"
+        if stage.start != bounds[-1]:
+            raise PlanError(f"{place} starts at layer {stage.start}, but the stages before it end at {bounds[-1]}")
+        _check_range(f"{place}.stop", stage.stop, stage.start + 1, layers)
+        _check_range(f"{place}.rank", stage.rank, 0, ranks - 1)
+        bounds.append(stage.stop)
+        placement.append(stage.rank)
     if bounds[-1] != layers:
         raise PlanError(f"the stages end at layer {bounds[-1]}, but there are {layers} layers")
     if idle := set(range(ranks)).difference(placement):
@@ -180,114 +177,68 @@ def _partition(document: dict[str, Any], layers: int, ranks: int) -> Partition:
     return Partition(tuple(bounds), tuple(placement))
 
 
-def _order(text: Any, place: str) -> list[Task]:
+def _orders(file: PlanFile) -> list[list[Task]]:
+    """The tasks are counted, by their dots, before any is built."""
+    _check_length("orders", file.orders, len(file.hardware))
+    count = sum(order.count(".") for order in file.orders)
+    most = len(file.stages) * file.microbatches * (SPLIT + len(HOST_ACTIONS))
+    if count > most:
+        raise PlanError(
+            f"orders holds {count:,} tasks, and {len(file.stages)} stages with {file.microbatches} micro-batches "
+            f"can have {most:,}"
+        )
+    return [_order(text, f"orders[{rank}]") for rank, text in enumerate(file.orders)]
+
+
+def _order(text: str, place: str) -> list[Task]:
     tasks = []
-    for word in _text(text, place).split():
-        if (match := _TASK.fullmatch(word)) is None:
-            raise PlanError(f"{place} holds {word[:20]!r}, which is not a task such as F0.3 (kind, stage, micro-batch)")
+    for word in _WORD.finditer(text):
+        if (match := _TASK.fullmatch(word[0])) is None:
+            raise PlanError(f"{place} holds {word[0]!r}, which is not a task such as F0.3 (kind, stage, micro-batch)")
         tasks.append(Task(match[1], int(match[2]), int(match[3])))
     return tasks
 
 
-def _recomputed(document: dict[str, Any], layers: int) -> list[int]:
-    levels, given = [KEEP] * layers, document.get("recomputed", {})
-    _check_object(given, "recomputed", list(_RECOMPUTED), required=())
-    for key in given:
-        for layer, place in _entries(given, key, 0, layers, "recomputed"):
-            if levels[_integer(layer, place, 0, layers - 1)] != KEEP:
+def _recomputed(file: PlanFile) -> list[int]:
+    levels = [KEEP] * len(file.layers)
+    for key, level in _RECOMPUTED.items():
+        for index, layer in enumerate(getattr(file.recomputed, key)):
+            _check_range(f"recomputed.{key}[{index}]", layer, 0, len(levels) - 1)
+            if levels[layer] != KEEP:
                 raise PlanError(f"recomputed lists layer {layer} twice")
-            levels[layer] = _RECOMPUTED[key]
+            levels[layer] = level
     return levels
 
 
-def _correction(document: dict[str, Any], ranks: int) -> tuple[float, ...]:
-    entries = list(_entries(document, "correction", ranks, ranks)) if "correction" in document else []
-    for size, place in entries:
-        if type(size) not in (int, float) or not abs(size) <= MAX_NUMBER:
-            raise PlanError(f"{place} must be a number of bytes, not {size!r:.40}")
-    return tuple(size for size, _ in entries)
-
-
-def _tie(tie: Any, place: str, layers: int) -> Tie:
-    _check_object(tie, place, ("layers", "size"))
-    users = tuple(_integer(*entry, 0, layers - 1) for entry in _entries(tie, "layers", 2, layers, place))
-    return Tie(users, _integer(tie["size"], f"{place}.size", 0, 2**62))
-
-
-def _binding(model: Any, layers: int) -> Binding:
-    _check_object(model, "model", (*_MODEL_KEYS, "splits"), _MODEL_KEYS)
-    sizes, optimizer_bytes = model["sizes"], model["optimizer_bytes"]
-    if not isinstance(sizes, dict) or not {"b", "batch"} <= sizes.keys():
+def _binding(model: ModelEntry, layers: int) -> Binding:
+    if not {"b", "batch"} <= model.sizes.keys():
         raise PlanError("model.sizes must be an object with b, batch and any lengths")
-    if type(optimizer_bytes) not in (int, float) or not 0 <= optimizer_bytes <= 1024:
-        raise PlanError(f"model.optimizer_bytes must be a number from 0 to 1024, not {optimizer_bytes!r:.40}")
-    parameters = []
-    for entry, place in _entries(model, "parameters", 0, 10**7, "model"):
-        if not isinstance(entry, list) or len(entry) != 2 or not isinstance(entry[1], list):
-            raise PlanError(f"{place} must be a name and a shape")
-        parameters.append((_text(entry[0], place), tuple(_integer(size, place, 0, 2**62) for size in entry[1])))
-    cuts = []
-    for cut, place in _entries(model, "cuts", layers - 1, layers - 1, "model"):
-        _check_object(cut, place, Cut._fields)
-        names = [None if cut[key] is None else _text(cut[key], f"{place}.{key}") for key in ("after", "before")]
-        module, operator = (_text(cut[key], f"{place}.{key}") for key in ("module", "operator"))
-        cuts.append(Cut(module, operator, _integer(cut["occurrence"], f"{place}.occurrence", 0, 10**9), *names))
-    sizes = tuple((name, _integer(size, f"model.sizes.{name}", 1, 2**62)) for name, size in sizes.items())
-    return Binding(tuple(parameters), tuple(cuts), sizes, optimizer_bytes, _splits(model, dict(parameters)))
+    _check_length("model.cuts", model.cuts, layers - 1)
+    cuts = tuple(Cut(**asdict(cut)) for cut in model.cuts)
+    sizes = tuple((name, validated(size, SymbolSize, f"model.sizes.{name:.80}")) for name, size in model.sizes.items())
+    return Binding(model.parameters, cuts, sizes, model.optimizer_bytes, tuple(_splits(model).items()))
 
 
-def _splits(model: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    given, splits = model.get("splits", {}), {}
-    if not isinstance(given, dict):
-        raise PlanError("model.splits must be an object, from a parameter's name to the rows at which it is split")
-    for name in given:
+def _splits(model: ModelEntry) -> dict[str, tuple[int, ...]]:
+    shapes = dict(model.parameters)
+    splits: dict[str, tuple[int, ...]] = {}
+    for name, given in model.splits.items():
         if not shapes.get(name):
             raise PlanError(f"model.splits names {name!r:.80}, which is not a parameter with rows in model.parameters")
+        splits[name] = bounds = validated(given, SplitRows, f"model.splits.{name}")
         rows = shapes[name][0]
-        bounds = [_integer(*entry, 0, rows) for entry in _entries(given, name, 3, MAX_SHARDS + 1, "model.splits")]
-        if bounds != sorted({0, *bounds, rows}):
+        if bounds[-1] != rows or list(bounds) != sorted({0, *bounds}):
             raise PlanError(f"model.splits.{name} must rise from 0 to {rows}, the parameter's number of rows")
-        splits[name] = tuple(bounds)
         if taken := [shard.key for shard in shards_of(name, splits) if shard.key in shapes]:
             raise PlanError(f"a shard in model.splits would be called {taken[0]}, as a parameter is")
-    return tuple(splits.items())
+    return splits
 
 
-def _check_object(value: Any, place: str, keys: Sequence[str], required: Sequence[str] | None = None) -> None:
-    if not isinstance(value, dict):
-        raise PlanError(f"{place} must be an object with {', '.join(keys)}")
-    if unknown := [key for key in value if key not in keys]:
-        raise PlanError(f"{place} has the unknown key {unknown[0]!r}; the keys are {', '.join(keys)}")
-    if missing := [key for key in (keys if required is None else required) if key not in value]:
-        raise PlanError(f"{place} lacks {missing[0]!r}")
+def _check_length(place: str, items: Sequence[Any], length: int) -> None:
+    if len(items) != length:
+        raise PlanError(f"{place} must be a list of {length} items, not of {len(items)}")
 
 
-def _instance(kind: Any, value: Any, place: str) -> Any:
-    fields = dataclasses.fields(kind)
-    required = [field.name for field in fields if field.default is dataclasses.MISSING]
-    _check_object(value, place, [field.name for field in fields], required)
-    try:
-        return kind(**value)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise PlanError(f"in {place}, {error}") from None
-
-
-def _entries(owner: dict[str, Any], key: str, least: int, most: int, prefix: str = "") -> Iterator[tuple[Any, str]]:
-    """A list's items, device with its place in the file."""
-    items, place = owner[key], f"{prefix}.{key}".lstrip(".")
-    if not isinstance(items, list) or not least <= len(items) <= most:
-        count = least if least == most else f"{least} to {most}"
-        raise PlanError(f"{place} must be a list of {count} items")
-    return ((item, f"{place}[{index}]") for index, item in enumerate(items))
-
-
-def _integer(value: Any, place: str, least: int, most: int) -> int:
-    if type(value) is not int or not least <= value <= most:
-        raise PlanError(f"{place} must be a whole number from {least} to {most}, not {value!r:.40}")
-    return value
-
-
-def _text(value: Any, place: str) -> str:
-    if not isinstance(value, str):
-        raise PlanError(f"{place} must be text, not {value!r:.40}")
-    return value
+def _check_range(place: str, value: int, least: int, most: int) -> None:
+    if not least <= value <= most:
+        raise PlanError(f"{place} must be a whole number from {least} to {most}, not {reprlib.repr(value)}")

@@ -178,6 +178,15 @@ def test_a_newer_format_is_refused(tmp_path, run):
     assert_refused(run, tmp_path / "c", "format version 2.*newer release")
 
 
+@pytest.mark.parametrize(
+    ("junk", "message"), [("[" * 10**5, "nested too deeply"), ("[]," * 2**21, "more than")], ids=len
+)
+def test_junk_in_the_manifest_is_not_parsed(tmp_path, run, junk, message):
+    (manifest,) = tmp_path.glob("c/*/manifest.json")
+    manifest.write_text(junk)
+    assert_refused(run, tmp_path / "c", f"damaged.*{message}")
+
+
 def changed(**parts):
     model = TiedLM()
     for name, part in parts.items():

@@ -171,13 +171,16 @@ def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
         ),
         ("nets.py:plain --gpus 2 --length 1000000000", "from 1 to 16,777,216"),
         ("nets.py:plain --gpus 2 --batch 100000 --length 100000", "over the limit of 134,217,728 tokens"),
+        ("nets.py:plain --gpus 2 --batch 1000000 --length 100", "the limit for a made-up one is 4.00 GiB"),
+        ("nets.py:with_inputs --gpus 2 --batch 1000000", "shape [1000000, 3, 4096] would take"),
+        ("nets.py:plain --gpus 2 --hardware rig.toml", "cannot read the hardware file rig.toml: No such file"),
         ("nets.py:plain --gpus 2 --lora 1000000", "from 1 to 16,384"),
         ("nets.py:plain --gpus 2 --microbatches 1000000", "from 1 to 4,096"),
         ("nets.py:plain --gpus 2 --replicas many", "or auto"),
         ("nets.py:plain --gpus 2 --replicas 3", "--gpus 2 cannot be divided among --replicas 3"),
         ("nets.py:plain --gpus 2 --autocast float32", "not one of bfloat16, float16"),
         ("nets.py:plain --gpus 2 --memory lots", "'lots' is not a size"),
-        ("nets.py:plain --gpus 2 --hardware h1000", "invalid choice: 'h1000'"),
+        ("nets.py:plain --gpus 2 --hardware h1000", "--hardware: 'h1000' is not a preset; did you mean 'h100'? See"),
         ("nets.py:plain --gpus 2 --out nets.py", "nets.py is a file, not a folder"),
         ("nets.py:plain --gpus 2 --memory 1GiB", "Raise --gpus or --memory"),
         ("nets.py:plain --gpus 2 --split-at 7", "--split-at names '7', which is not a submodule"),
@@ -198,6 +201,13 @@ def test_a_mistake_gets_one_line_and_status_2(plan, words, message, monkeypatch)
     status, out, errors = plan(words)
     (line,) = errors.replace("a line of the file's own\n", "").splitlines()
     assert (status, out) == (2, "") and line.startswith("pipecompile: error: ") and message in line
+
+
+def test_hardware_from_a_file(plan, compiled, tmp_path):
+    (tmp_path / "Rig.toml").write_text('memory = "48GiB"')
+    _, _, errors = plan("tiny --gpus 2 --hardware Rig.toml")
+    assert compiled["hardware"] == pipecompile.Hardware(memory=48 * 2**30)
+    assert "has no preset and no flops" in errors
 
 
 def test_the_steps_are_named_on_stderr(plan, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -93,6 +94,21 @@ def weight_first(document):
         (lambda d: d.update(microbatches=2), r"there is no F0\.2"),
         (lambda d: d.update(microbatches="3"), "microbatches must be a whole number"),
         (lambda d: d.update(microbatches=10**9), "from 1 to 4096"),
+        (lambda d: d.update(replicas=10**9), "replicas must be a whole number from 1 to"),
+        (lambda d: d.update(correction=[0]), "correction must be a list of 2"),
+        (lambda d: d.update(correction=[0, "1"]), r"correction\[1\] must be a number"),
+        (lambda d: d.update(hardware=[{}] * 10**4), "hardware must be a list of 1 to"),
+        (
+            lambda d: d["hardware"][1].update(memroy=1),
+            r"hardware\[1\] has the unknown key 'memroy'; did you mean 'memory'",
+        ),
+        (lambda d: d["layers"][2].update(forward="1"), r"layers\[2\]\.forward must be a number, not '1'"),
+        (lambda d: d["layers"][2].pop("forward"), r"layers\[2\] lacks 'forward'"),
+        (lambda d: d["ties"][0].update(layers=[0, 6]), r"ties\[0\]\.layers must be a whole number from 0 to 5"),
+        (lambda d: d["model"]["sizes"].update(s=0), r"model\.sizes\.s must be a whole number from 1"),
+        (lambda d: d["model"]["parameters"][1][1].append(-1), r"model\.parameters\[1\]\[1\]\[2\] must be a whole"),
+        (lambda d: d["model"]["cuts"][0].update(after=3), r"model\.cuts\[0\]\.after must be text"),
+        (in_order(0, "F0.1", "F0.1 " * 1000), "orders holds 1,035 tasks"),
         (lambda d: d["stages"][1].update(start=1), r"stages\[1\] starts at layer 1"),
         (lambda d: d["stages"].pop(), "the stages end at layer"),
         (lambda d: d["stages"][1].update(rank=2), r"stages\[1\]\.rank must be a whole number from 0 to 1"),
@@ -136,15 +152,49 @@ def test_no_damage_gives_anything_but_a_plan_or_a_plan_error(tmp_path):
     assert refused > 200
 
 
-@pytest.mark.parametrize(
-    "content",
-    [b"", VERSION_1.read_bytes()[:500], b"\x80\x04\xff", b"[]", b"[" * 10**5, b'{"format": 1, "format": 2}'],
-    ids=["empty", "truncated", "binary", "a list", "deep", "a key twice"],
-)
-def test_files_that_are_no_plan(content, tmp_path):
-    (tmp_path / "plan.json").write_bytes(content)
-    with pytest.raises(PlanError, match=r"plan\.json cannot be used"):
+NO_PLANS = {
+    "is empty": b"",
+    r"not valid JSON.* at line \d+": VERSION_1.read_bytes()[:500],
+    "not text": b"\x80\x04\xff",
+    "not a JSON object": b"[]",
+    "nested too deeply": b"[" * 10**5,
+    "the key 'format' appears twice": b'{"format": 1, "format": 2}',
+    "the key 'rank' appears twice": VERSION_1.read_bytes().replace(b'"rank": 1', b'"rank": 1, "rank": 1'),
+}
+
+
+@pytest.mark.parametrize("message", NO_PLANS)
+def test_files_that_are_no_plan(message, tmp_path):
+    (tmp_path / "plan.json").write_bytes(NO_PLANS[message])
+    with pytest.raises(PlanError, match=rf"plan\.json cannot be used: .*{message}"):
         Plan.load(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "junk"),
+    [(None, "[JUNK[]]", "[],"), ('"ties": [', '"ties": [JUNK', "{},"), ('"F0.0 ', '"JUNK', "F0.0 ")],
+    ids=["at the top", "under a key", "in an order"],
+)
+def test_junk_is_refused_before_it_is_built(old, new, junk, tmp_path, monkeypatch):
+    """Parsed, each would take over ten times the file's size."""
+    path, filled = tmp_path / "plan.json", new.replace("JUNK", junk * 2**21)
+    path.write_text(filled if old is None else VERSION_1.read_text().replace(old, filled))
+    monkeypatch.setattr("pipecompile.planner.storage.MAX_FILE_BYTES", path.stat().st_size)
+    tracemalloc.start()
+    try:
+        with pytest.raises(PlanError, match=r"more than 2,097,152 values|orders holds"):
+            Plan.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 3 * path.stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_file_and_an_endless_one(tmp_path):
+    with open(tmp_path / "model.safetensors", "wb") as file:
+        file.truncate(2**30)
+    for path in (tmp_path / "model.safetensors", "/dev/zero"):
+        with pytest.raises(PlanError, match=r"larger than 128\.0 MiB"):
+            Plan.load(path)
 
 
 def test_a_missing_file_and_an_edited_object(tmp_path):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pipecompile.compat.hugging_face import core_of, is_pretrained
+from pipecompile.export.guessing.limits import check_input_size
 
 LENGTH = 128
 SHORT_LENGTH = 8
@@ -169,8 +170,10 @@ def _inputs_of(layer: nn.Module, rows: int, length: int | None) -> list[Tensor]:
 
 
 def _tokens(rows: int, length: int) -> Tensor:
+    check_input_size((rows, length), torch.long)
     return torch.ones(rows, length, dtype=torch.long, device="cpu")
 
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    check_input_size(shape, dtype)
     return torch.zeros(tuple(shape), dtype=dtype, device="cpu")

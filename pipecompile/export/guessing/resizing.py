@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from pipecompile.capture.batch import Batch
+from pipecompile.export.guessing.limits import check_input_size
 from pipecompile.ir.sizes import BATCH, ROWS, Sizes
 
 
@@ -17,6 +18,8 @@ def resized(batch: Batch, sizes: Sizes) -> Batch:
         shape = list(batch.shapes[name])
         if batch.rows == 1 and shape[:1] == [1]:
             shape[0] = ROWS
+        wanted = [sizes.get(symbol, size) for symbol, size in zip(shape, tensor.shape, strict=True)]
+        check_input_size(wanted, tensor.dtype)
         for axis, symbol in enumerate(shape):
             if symbol in sizes:
                 indices = torch.arange(sizes[symbol], device=tensor.device) % tensor.shape[axis]
