@@ -100,6 +100,8 @@ class FitPolicy(NamedTuple):
     """The share of the excess that recomputation removes."""
     offload: bool
     """Whether offload removes the rest."""
+    copy_share: float = math.inf
+    """Recomputation also removes what would keep the rank's copies going for more than this share of its time."""
 
 
 NO_FITTING = FitPolicy(recompute=0.0, offload=False)

@@ -5,14 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from pipecompile.planner.problem import KEPT, PARAMETERS, SAVED, Partition, Problem
+from pipecompile.ir.costs import nodes_of
+from pipecompile.planner.problem import KEPT, PARAMETERS, SAVED, SPLIT, Partition, Problem
 from pipecompile.planner.simulator import F, Floats
 
 SpanCosts = Callable[[int], Floats]
 """For a stage's index, its cost for each span of a band."""
+
+
+class _End(NamedTuple):
+    """One end of a stage: its rank, and the rank across the cut."""
+
+    rank: int
+    peer: int
 
 
 class _Band:
@@ -43,31 +53,43 @@ def balanced_cuts(
     forced: Collection[int] = (),
     in_flight: Sequence[int] | None = None,
     forward_share: float | None = None,
+    with_delays: bool = False,
 ) -> Partition | None:
     """The cuts for this placement whose slowest stage is fastest; among those, the most even. The result is exact.
 
-    A stage's time is that of its layers on its rank, plus one transfer each way at each of its ends. A stage begins
-    at each layer in `forced`. With `in_flight`, each stage must hold that many micro-batches in its share of memory.
+    A stage's time is the simulator's, or its link's if that is busy for longer. A stage begins at each layer in
+    `forced`. With `in_flight`, each stage must hold that many micro-batches in its share of memory.
     With `forward_share`, a stage has only that share of its time for F, and only the rest for B and W.
+    `with_delays` adds a message's delay at each end, which an order without slack waits for.
     """
-    transfers = np.array([0.0, *(2 * problem.transfer_time(size, 0, -1) for size in problem.input_bytes[1:]), 0.0])
+    cuts, neighbours = np.arange(len(problem.layers) + 1), (placement[0], *placement, placement[-1])
+    ends = _alike_ends(problem, placement)
     speeds, limits = problem.per_rank("speed"), problem.per_rank("memory")
     shares = limits / np.maximum(np.bincount(placement, minlength=problem.ranks), 1)
 
     def times(band: _Band) -> SpanCosts:
-        spans, ends = band.sums(problem.total_time), band.barred + band.at_ends(transfers)
+        spans = band.sums(problem.total_time)
         if forward_share is not None:
             forward = band.sums(problem.totals[F])
             spans = np.maximum(forward / forward_share, (spans - forward) / (1 - forward_share))
 
-        @lru_cache(maxsize=4)
-        def table(speed: float, held: int | None, share: float) -> Floats:
+        @lru_cache(maxsize=8)
+        def table(start: _End, stop: _End, held: int | None, share: float) -> Floats:
+            rank = start.rank
+            entering, leaving = (
+                problem.message_costs(cuts, rank, start.peer),
+                problem.message_costs(cuts, stop.rank, stop.peer),
+            )
+            before, after = (2 * end.work + with_delays * end.delay for end in (entering, leaving))
+            after += SPLIT * problem.hardware[rank].task_overhead
+            time = np.maximum(spans / speeds[rank] + before[band.starts] + after[:, None], leaving.wire[:, None])
             fits = held is None or _memory(problem, band, held) <= share
-            return np.where(fits, spans / speed + ends, np.inf)
+            return np.where(fits, time + band.barred, np.inf)
 
         def of_stage(stage: int) -> Floats:
-            rank = placement[stage]
-            return table(speeds[rank], None if in_flight is None else in_flight[stage], shares[rank])
+            before, rank, after = neighbours[stage : stage + 3]
+            held = None if in_flight is None else in_flight[stage]
+            return table(ends[rank, before], ends[rank, after], held, shares[rank])
 
         return of_stage
 
@@ -80,6 +102,12 @@ def balanced_cuts(
     table = times(band)
     _, bounds = _cheapest_path(band, lambda stage: _squares_up_to(table(stage), slowest), len(placement), np.add)
     return Partition(bounds, tuple(placement))
+
+
+def even_cuts(problem: Problem, placement: Sequence[int]) -> Partition:
+    """Equally many layers in each stage, or as nearly as can be."""
+    layers, count = len(problem.layers), len(placement)
+    return Partition(tuple(stage * layers // count for stage in range(count + 1)), tuple(placement))
 
 
 def smallest_cuts(
@@ -113,12 +141,23 @@ def subdivide(problem: Problem, partition: Partition, count: int) -> Partition:
     return Partition(tuple(bounds), tuple(placement))
 
 
+def _alike_ends(problem: Problem, placement: Sequence[int]) -> dict[tuple[int, int], _End]:
+    """For each rank and its peer, the first such pair with the same costs. Those share their tables."""
+    firsts: dict[object, _End] = {}
+    ends, nodes = {}, nodes_of(problem.hardware)
+    neighbours = (placement[0], *placement, placement[-1])
+    for rank, peer in dict.fromkeys((*pairwise(neighbours), *pairwise(neighbours[::-1]))):
+        kind = problem.hardware[rank], problem.hardware[peer], rank == peer, nodes[rank] == nodes[peer]
+        ends[rank, peer] = firsts.setdefault(kind, _End(rank, peer))
+    return ends
+
+
 def _memory(problem: Problem, band: _Band, in_flight: int) -> Floats:
     """What each span holds with so many micro-batches between F and B."""
     totals = problem.totals
     at_b = totals[PARAMETERS] + (in_flight - 1) * totals[SAVED] + totals[KEPT]
     activations = np.maximum(band.sums(totals[PARAMETERS] + in_flight * totals[SAVED]), band.sums(at_b))
-    return activations + in_flight * band.at_ends(np.append(problem.input_bytes, 0.0))
+    return activations + in_flight * band.at_ends(problem.cut_bytes)
 
 
 def _longest(problem: Problem, in_flight: Sequence[int] | None, shares: Floats) -> int:

@@ -14,11 +14,12 @@ from pipecompile.planner.candidate import NO_FITTING, Candidate, FitPolicy
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine
 from pipecompile.planner.evaluation import Decisions, Simulation
+from pipecompile.planner.loads import Needs, free_offload
 from pipecompile.planner.offloading import Bookings, Buffers, RankTasks
 from pipecompile.planner.problem import Problem
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.selective_checkpointing import RecomputeSteps, cheapest_first, least_recomputed
-from pipecompile.planner.simulator import COPY_STREAM, NO_STEPS, B, F, Floats, Ints
+from pipecompile.planner.simulator import COPY_STREAM, NO_STEPS, B, F, Floats, Ints, sum_by_rank
 
 RESIDENT = 3
 """With `offload=True` a rank holds this many of a stage's micro-batches: one in use, one leaving and one arriving."""
@@ -94,7 +95,7 @@ class MemoryFitter:
         fitted = plain
         left_to_offload = (1 - policy.recompute) * plain.excess
         if self.may_recompute and policy.offload:
-            left_to_offload = np.minimum(left_to_offload, self._host_relief(plain))
+            left_to_offload = np.minimum(left_to_offload, self._host_relief(plain, policy))
         if (left_to_offload < plain.excess).any():
             target = room + left_to_offload
             fitted = plain.replayed_with(recomputed=least_recomputed(plain, self._recompute_steps, target))
@@ -105,10 +106,16 @@ class MemoryFitter:
             self.on_work(fitted, 4 + self.problem.ranks / 8)
         return fitted
 
-    def _host_relief(self, simulation: Simulation) -> Floats:
+    def _host_relief(self, plain: Simulation, policy: FitPolicy) -> Floats:
         """How much offload can take off each rank. A buffer that leaves and one that returns are in both places."""
-        under_way = 2 * simulation.max_by_rank(simulation.stages.stored)
-        return np.maximum(self.problem.per_rank("host_memory") - under_way, 0.0)
+        stages, largest = plain.stages, plain.max_by_rank(plain.stages.saved)
+        if policy.copy_share == math.inf:
+            return np.maximum(self.problem.per_rank("host_memory") - 2 * largest, 0.0)
+        in_use = plain.max_by_rank(np.maximum(stages.saved, stages.kept) + stages.working)
+        waiting = plain.activations - in_use
+        needs = Needs(plain.load, sum_by_rank(stages, stages.saved), plain.fixed, waiting, waiting, in_use, largest)
+        spare = np.minimum(plain.room - in_use, waiting)
+        return free_offload(self.problem, np.arange(self.problem.ranks), needs, spare, policy.copy_share)
 
     @cached_property
     def _recompute_steps(self) -> RecomputeSteps:

@@ -218,6 +218,9 @@ class Moves:
         """Recompute more and offload less, or the reverse; or let the order hold more or less to begin with."""
         candidate, random = current.candidate, self._random
         if len(self._constraints.fit_policies) > 1 and random.random() < 0.5:
+            if policy.copy_share < math.inf:
+                copy_share = policy.copy_share * math.exp(random.gauss(0, 0.25))
+                return replace(candidate, fit_policy=policy._replace(copy_share=copy_share))
             share = min(1.0, max(0.0, policy.recompute + random.gauss(0, 0.25)))
             if share == policy.recompute:
                 return None

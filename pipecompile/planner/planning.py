@@ -17,7 +17,8 @@ from pipecompile.planner.engine import Engine, compiled, engine_for
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.limits import why_nothing_fits
 from pipecompile.planner.problem import SPLIT, Problem
-from pipecompile.planner.search import MUCH_SLOWER, Search, best_of
+from pipecompile.planner.recipes import Recipe
+from pipecompile.planner.search import LEAST_RECIPES, MUCH_SLOWER, Search, best_of
 from pipecompile.planner.starts import Starts
 
 Measure = Callable[[Plan], Sequence[float]]
@@ -41,6 +42,10 @@ AMPLE_MICROBATCHES_PER_RANK = 8
 """More are tried only while memory rules out a named schedule."""
 MANY_MICROBATCHES_PER_RANK = 32
 """From here on, and from the ample number with a barrier, more are tried only while they might bring a fit."""
+ROUGH_SECONDS, ROUGH_RECIPES = 0.6, 10
+"""A rough plan tries no further recipe after this much work, or after this many."""
+WORTH_DOUBLING = 0.02
+"""Beyond the ample number, micro-batches are halved again only while the estimate gains this share of the step."""
 PROGRESS_DELAY_SECONDS = 3
 
 
@@ -97,6 +102,54 @@ def best_plan(
     return best.plan()
 
 
+def rough_plan(problems: Iterable[Problem], constraints: Constraints) -> Plan | None:
+    """A good plan in about a second, to compare pipelines by: the best of a few starts, fitted into memory.
+
+    The problems are as for `best_plan`. None if nothing was found that fits, or the layers are too few.
+    """
+    work = 0.0
+
+    def add_work(done: float) -> None:
+        nonlocal work
+        work += done
+
+    ranked: list[tuple[Recipe, Search]] = []
+    searches, least = [], math.inf
+    for problem in _possible(problems, constraints):
+        searches.append(Search(problem, constraints, _engine_for_starts(problem), add_work))
+        recipes = searches[-1].recipes.ranked()
+        ranked += [(recipe, searches[-1]) for recipe in recipes]
+        estimate = recipes[0].estimate if recipes else math.inf
+        if _is_ample(problem) and estimate > (1 - WORTH_DOUBLING) * least:
+            break
+        least = min(least, estimate)
+
+    fastest, best = math.inf, None
+    for tried, (recipe, search) in enumerate(sorted(ranked, key=lambda pair: pair[0].estimate)):
+        if work >= ROUGH_SECONDS and (best is not None or tried >= LEAST_RECIPES):
+            break
+        if tried >= ROUGH_RECIPES:
+            break
+        if (time := search.follow(recipe, fastest)) < fastest:
+            fastest, best = time, search
+    if not searches:
+        return None
+    start = (best or searches[-1]).rough_start(ROUGH_SECONDS / 2 - work)
+    return start and start.plan()
+
+
+def _possible(problems: Iterable[Problem], constraints: Constraints) -> Iterator[Problem]:
+    """As long as they have the layers for their stages, and the memory for their weights."""
+    for problem in problems:
+        try:
+            _check_possible(problem, constraints)
+        except PlanError:
+            return
+        if problem.per_layer("parameter_bytes").sum() > problem.per_rank("memory").sum():
+            return
+        yield problem
+
+
 class _Planner:
     def __init__(
         self,
@@ -148,7 +201,7 @@ class _Planner:
         problem = search.problem
         if self._prefer_first:
             return problem.barrier or start.candidate.fit_policy is None
-        is_ample = 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
+        is_ample = _is_ample(problem)
         if problem.barrier and is_ample:
             return True
         return search.all_schedules_fit() and (problem.ranks == 1 or is_ample)
@@ -178,6 +231,10 @@ class _Planner:
 
     def _search_of(self, problem: Problem) -> Search:
         return Search(problem, self._constraints, self._engine, self._on_work)
+
+
+def _is_ample(problem: Problem) -> bool:
+    return 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
 
 
 def _time_without_idling(problem: Problem) -> float:
@@ -235,8 +292,12 @@ def effort(problem: Problem, constraints: Constraints, in_seconds: bool) -> tupl
     work = min(work, WORTH_STEPS * step_time, MODEL_SEARCH_SECONDS)
     if work >= WORTH_COMPILING_SECONDS:
         return min(work, max(FEW_RANKS_SECONDS, SECONDS_PER_RANK * ranks)), compiled()
-    tasks_in_starts = 20 * SPLIT * 2 * ranks * microbatches  # some twenty starts, of two stages per rank
-    return min(work, SHORT_SEARCH_SECONDS), engine_for(tasks_in_starts // 3)
+    return min(work, SHORT_SEARCH_SECONDS), _engine_for_starts(problem)
+
+
+def _engine_for_starts(problem: Problem) -> Engine:
+    tasks = 20 * SPLIT * 2 * problem.ranks * problem.microbatches  # some twenty starts, of two stages per rank
+    return engine_for(tasks // 3)
 
 
 def _check_possible(problem: Problem, constraints: Constraints) -> None:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pipecompile.ir.costs import Hardware, LayerCost, Tie, nodes_of
 from pipecompile.ir.plan import KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP
@@ -40,6 +39,20 @@ class Partition(NamedTuple):
     @property
     def ranges(self) -> tuple[range, ...]:
         return tuple(range(start, stop) for start, stop in pairwise(self.bounds))
+
+
+class MessageCosts(NamedTuple):
+    """Of one message across a cut. Within a rank it costs nothing."""
+
+    work: Floats
+    """How long it keeps the rank from computing."""
+    wire: Floats
+    """How long it occupies the link."""
+    latency: Floats
+
+    @property
+    def delay(self) -> Floats:
+        return self.wire + self.latency
 
 
 class _Placed(NamedTuple):
@@ -103,8 +116,13 @@ class Problem:
         return self.totals[: W + 1].sum(axis=0)
 
     @cached_property
+    def cut_bytes(self) -> Floats:
+        """[i]: what crosses a cut before layer i. Nothing crosses the model's two ends."""
+        return np.concatenate([[0.0], self.per_layer("output_bytes")[:-1], [0.0]])
+
+    @cached_property
     def input_bytes(self) -> Floats:
-        return np.append(0.0, self.per_layer("output_bytes")[:-1])
+        return self.cut_bytes[:-1]
 
     def per_layer(self, field: str) -> Floats:
         return self._column(self.layers, field)
@@ -148,6 +166,26 @@ class Problem:
     def _remembered(self) -> dict[tuple[Partition, int], _Placed]:
         return {}
 
+    def message_costs(self, cuts: Ints, rank: Ints | int, peer: Ints | int) -> MessageCosts:
+        """For the rank at one side of each cut. The simulator, and all that choose cuts, price messages by this."""
+        is_remote = np.not_equal(rank, peer)
+        wire = self.cut_bytes[cuts] * is_remote / self._links[1][rank, peer]
+        work = is_remote * self.per_rank("message_overhead")[rank] + wire * self.per_rank("link_load")[rank]
+        return MessageCosts(work, wire, self._delays[rank, peer] * is_remote)
+
+    def stage_time(self, starts: Ints, stops: Ints, rank: Ints | int, before: Ints | int, after: Ints | int) -> Floats:
+        """The sum of the simulator's F, B and W, for stages of these layers whose neighbours are on these ranks."""
+        layers = (self.total_time[stops] - self.total_time[starts]) / self.per_rank("speed")[rank]
+        messages = self.message_costs(starts, rank, before).work + self.message_costs(stops, rank, after).work
+        return layers + 2 * messages + SPLIT * self.per_rank("task_overhead")[rank]
+
+    def least_time(self, partition: Partition, kinds: int) -> float:
+        """No order is faster: each rank waits for its first F, and then does all its work."""
+        stages, _ = self.stages(partition, kinds)
+        arrival = np.append(0.0, (stages.duration[F, :-1] + stages.wire + stages.latency).cumsum())
+        work = self.microbatches * sum_by_rank(stages, stages.duration.sum(axis=0))
+        return float((arrival[stages.by_rank[stages.first[:-1]]] + work).max())
+
     def stages(self, partition: Partition, kinds: int, recomputed: Ints | None = None) -> tuple[Stages, Floats]:
         """The simulator's view of a partition, and what each rank holds throughout. Callers must not write to them."""
         stages, fixed, _ = self._placed(partition, kinds)
@@ -183,15 +221,13 @@ class Problem:
         if kinds == FORWARD_ONLY:
             sums[SAVED] = sums[KEPT] = 0.0
 
-        here, there = rank[:-1], rank[1:]
-        is_remote = here != there
-        message = self.input_bytes[bounds[1:-1]] * is_remote
-        wire = message / self._links[1][here, there]
+        cuts, here, there = bounds[1:-1], rank[:-1], rank[1:]
+        earlier, later = self.message_costs(cuts, here, there), self.message_costs(cuts, there, here)
 
         # F and B each handle one message at either end of their stage.
         duration = sums[:kinds] / self.per_rank("speed")[rank] + self.per_rank("task_overhead")[rank]
-        duration[F : B + 1] += _at_both_ends(is_remote) * self.per_rank("message_overhead")[rank]
-        duration[F : B + 1] += _at_both_ends(wire) * self.per_rank("link_load")[rank]
+        duration[F : B + 1, :-1] += earlier.work
+        duration[F : B + 1, 1:] += later.work
 
         copy, copy_load = self._copy_times(sums[SAVED], rank)
         first = np.zeros(self.ranks + 1, np.int64)
@@ -206,9 +242,9 @@ class Problem:
             recompute=np.full(len(rank), -1.0),
             copy=copy,
             copy_load=copy_load,
-            message=message,
-            wire=wire,
-            latency=self._delays[here, there] * is_remote,
+            message=self.cut_bytes[cuts] * (here != there),
+            wire=earlier.wire,
+            latency=earlier.latency,
             by_rank=rank.argsort(kind="stable"),
             first=first,
             switch=self._switch,
@@ -275,10 +311,3 @@ class Problem:
             for holder in users[1:]:
                 copies.append((tie.size, users[0], holder))
         return copies
-
-
-def _at_both_ends(by_cut: NDArray[Any]) -> Floats:
-    """For each stage, the sum of the values at the cuts before and after it."""
-    padded = np.zeros(len(by_cut) + 2)
-    padded[1:-1] = by_cut
-    return padded[:-1] + padded[1:]

@@ -2,7 +2,7 @@
 
 To add one, write a function `(rank, ranks, chunks, microbatches)` that yields the rank's tasks, and enter it in
 `SCHEDULES` at the end of this file. The options, the command line, plan files, the search and the tests all read that
-table, and the runtime needs no change.
+table, and the runtime needs no change. An order that has a formula may return its `Slots`, which is much faster.
 
 `chunks` is the number of stages per rank. Each stage must take its micro-batches in order. An order may list more
 micro-batches than there are: the extra ones are dropped, which keeps any order valid.
@@ -11,10 +11,10 @@ micro-batches than there are: the extra ones are dropped, which keeps any order 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, product
+from itertools import count
 
 import numpy as np
 
@@ -23,7 +23,10 @@ from pipecompile.ir.plan import Task
 from pipecompile.planner import v_half
 from pipecompile.planner.candidate import keys_of
 from pipecompile.planner.problem import FUSED, KIND_NAMES, SPLIT
-from pipecompile.planner.simulator import Floats
+from pipecompile.planner.simulator import F, Floats, Ints
+
+Slots = Ints
+"""One rank's order as a table [kind, chunk, micro-batch]: it runs its tasks by rising slot."""
 
 
 def looped(ranks: int, stages: int) -> tuple[int, ...]:
@@ -63,7 +66,7 @@ def zero_bubble(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterat
     return _staggered(rank, microbatches, {"F": 0, "B": ranks - 1 - rank, "W": ranks - 1})
 
 
-def interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+def interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Slots:
     """1F1B over several stages per rank. Micro-batches go in groups of `ranks`, through one chunk after another.
 
     With two ranks and two chunks, rank 0 has stages 0 and 2. Its forwards, as stage.micro-batch, are
@@ -71,33 +74,30 @@ def interleaved(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterat
     F0.0 F0.1 F2.0 F2.1 | F0.2 F0.3 F2.2 F2.3
     """
     warm_up = 2 * (ranks - 1 - rank) + (chunks - 1) * ranks
-    return _in_groups(rank, ranks, chunks, microbatches, ranks, {"F": 0, "BW": warm_up})
+    return _in_groups(chunks, microbatches, ranks, lags=(0, warm_up))
 
 
-def gis(rank: int, ranks: int, chunks: int, microbatches: int, share: float = 1.0) -> Iterator[Task]:
+def gis(rank: int, ranks: int, chunks: int, microbatches: int, share: float = 1.0) -> Slots:
     """PipeOffload's generalized interleaved schedule: the shortest warm-up, and W split off.
 
     A group has `share` micro-batches per rank. Smaller groups, down to a share of a half, hold less memory.
     """
     group = math.ceil(share * ranks)
     warm_up = ranks - 1 - rank + (chunks - 1) * group
-    return _in_groups(rank, ranks, chunks, microbatches, group, {"F": 0, "B": warm_up, "W": warm_up})
+    return _in_groups(chunks, microbatches, group, lags=(0, warm_up, warm_up))
 
 
-def pipe_offload(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
+def pipe_offload(rank: int, ranks: int, chunks: int, microbatches: int) -> Slots:
     """PipeOffload's order: one pattern of time slots, repeated for every micro-batch.
 
     A rank's first chunks hold their activations longest, so those are the ones worth offloading.
     """
     half = math.ceil(ranks / 2)
-    offsets = [3 * half * chunk + 3 * (chunk // (chunks // math.gcd(chunks, half))) for chunk in range(chunks)]
+    chunk = np.arange(chunks)
+    offsets = 3 * half * chunk + 3 * (chunk // (chunks // math.gcd(chunks, half)))
     turn = offsets[-1] + 3 * (ranks - 1 - rank) + 1
-    slots = []
-    for chunk, microbatch in product(range(chunks), range(microbatches)):
-        backward = turn + offsets[chunks - 1 - chunk]
-        for kind, slot in (("F", offsets[chunk]), ("B", backward), ("W", backward + 1)):
-            slots.append((3 * chunks * microbatch + slot, Task(kind, chunk * ranks + rank, microbatch)))
-    return (task for _, task in sorted(slots))
+    backward = turn + offsets[::-1]
+    return np.array([offsets, backward, backward + 1])[:, :, None] + 3 * chunks * np.arange(microbatches)
 
 
 def zbv(rank: int, ranks: int, chunks: int, microbatches: int) -> Iterator[Task]:
@@ -119,14 +119,14 @@ def half_memory_v(rank: int, ranks: int, chunks: int, microbatches: int) -> Iter
     return iter(v_half.orders(ranks, microbatches)[rank])
 
 
-def _in_groups(
-    rank: int, ranks: int, chunks: int, microbatches: int, size: int, lags: dict[str, int]
-) -> Iterator[Task]:
-    """Each group of micro-batches goes through the chunks in turn, and back in reverse."""
-    for kind, _, turn in _staggered(rank, math.ceil(microbatches / size) * size * chunks, lags):
-        group, chunk = divmod(turn // size, chunks)
-        chunk = chunk if kind == "F" else chunks - 1 - chunk
-        yield Task(kind, chunk * ranks + rank, group * size + turn % size)
+def _in_groups(chunks: int, microbatches: int, size: int, lags: Sequence[int]) -> Slots:
+    """Each group of `size` micro-batches goes through the chunks in turn, and back in reverse.
+
+    The kinds take turns and lag as in `_staggered`.
+    """
+    group, member = np.divmod(np.arange(microbatches), size)
+    turns = (group * chunks + np.arange(chunks)[:, None]) * size + member
+    return np.array([SPLIT * ((turns if kind == F else turns[::-1]) + lag) + kind for kind, lag in enumerate(lags)])
 
 
 def _staggered(stage: int, microbatches: int, lags: dict[str, int]) -> Iterator[Task]:
@@ -141,7 +141,7 @@ def _staggered(stage: int, microbatches: int, lags: dict[str, int]) -> Iterator[
 class Schedule:
     """An entry of `SCHEDULES`."""
 
-    order: Callable[[int, int, int, int], Iterator[Task]]
+    order: Callable[[int, int, int, int], Iterator[Task] | Slots]
     """From (rank, ranks, chunks, microbatches) to that rank's tasks."""
     kinds: int
     """FUSED if the tasks are F and BW, and SPLIT if they are F, B and W."""
@@ -156,8 +156,14 @@ class Schedule:
 
     def keys(self, ranks: int, chunks: int, microbatches: int) -> Floats:
         """The order as the simulator takes it."""
-        orders = (self.order(rank, ranks, chunks, microbatches) for rank in range(ranks))
-        keys = keys_of(orders, self.kinds, ranks * chunks, microbatches)
+        orders = [self.order(rank, ranks, chunks, microbatches) for rank in range(ranks)]
+        listed = [order for order in orders if not isinstance(order, np.ndarray)]
+        keys = keys_of(listed, self.kinds, ranks * chunks, microbatches)
+        placement = np.array(self.place(ranks, ranks * chunks))
+        for rank, slots in enumerate(orders):
+            if isinstance(slots, np.ndarray):
+                places = slots.argsort(axis=None, kind="stable").argsort(kind="stable")
+                keys[:, placement == rank] = places.reshape(slots.shape)
         if np.isnan(keys).any():
             kind, stage, microbatch = np.argwhere(np.isnan(keys))[0].tolist()
             task = Task(KIND_NAMES[self.kinds][kind], stage, microbatch)

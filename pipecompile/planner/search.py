@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from operator import attrgetter
 from random import Random
 
@@ -24,8 +25,9 @@ from pipecompile.planner.evaluation import Decisions, Simulation
 from pipecompile.planner.fitting import MemoryFitter
 from pipecompile.planner.moves import Moves
 from pipecompile.planner.problem import FUSED, Partition, Problem
+from pipecompile.planner.recipes import Recipe, Recipes
 from pipecompile.planner.schedules import looped
-from pipecompile.planner.starts import OFFLOAD_CHUNKS, Starts
+from pipecompile.planner.starts import Starts
 
 EQUAL = 1e-9
 """Times that differ by less than this share are equal."""
@@ -34,6 +36,10 @@ SETUP_SECONDS = 2.5e-4
 """The work that a simulation is charged before its first task."""
 SURVIVORS = (12, 6, 3, 1)
 """How many starts go on in each round of annealing."""
+LEAST_RECIPES = 4
+"""So many are tried whatever the work: every schedule that takes any number of stages per rank, at the best number."""
+LEVELING_SECONDS = 2.5e-4
+"""The work that a recipe is charged for each of its stages."""
 W_LAGS = (0.0, 1.0, 2.0, 4.0, 8.0)
 
 _time = attrgetter("time")
@@ -52,11 +58,29 @@ class Search:
         self._starts, self._rules = Starts(problem, constraints), priority_rules(problem)
         self._fitter = MemoryFitter.of(problem, constraints, self._charge)
         self._work = 0.0
-        self.named = [self._simulate(candidate) for candidate in self._starts.named()]
-        """The named schedules."""
+        self.recipes = Recipes(problem, constraints, self._starts, self._simulate)
         self._other_starts: list[Simulation] = []
-        self.nearest = min(self.named, key=_overflow, default=None)
+        self.nearest: Simulation | None = None
         """Until a plan fits in memory, the one that came nearest."""
+
+    @cached_property
+    def named(self) -> list[Simulation]:
+        """The named schedules, each on all its cuts that could be the fastest."""
+        named: list[Simulation] = []
+        fastest_that_fits = math.inf
+        for name, schedule, chunks in self._starts.schedules():
+            fastest = math.inf
+            for candidates, heeds_memory in self._starts.named(name, schedule, chunks):
+                least = self.problem.least_time(candidates[0].partition, schedule.kinds)
+                if fastest < math.inf and not heeds_memory and least > min(fastest, fastest_that_fits) * (1 + EQUAL):
+                    continue
+                for start in map(self._simulate, candidates):
+                    named.append(start)
+                    fastest = min(fastest, start.time)
+                    if start.time < fastest_that_fits and start.fits:
+                        fastest_that_fits = start.time
+        self._update_nearest(named)
+        return named
 
     def all_schedules_fit(self) -> bool:
         """Whether every schedule fits that smaller micro-batches could help. GPipe holds the whole batch anyway."""
@@ -65,11 +89,32 @@ class Search:
 
     def best_start(self, work: float) -> Simulation | None:
         """Simulate further starts, as far as `work` allows, and return the best of them and of the named ones."""
+        to_beat, self._other_starts = _fastest_time(self.named), []
+        if self.constraints.schedule == "auto" or any(start.time < to_beat for start in self.named):
+            until = self._work + work
+            for tried, recipe in enumerate(self.recipes.ranked()):
+                if tried >= LEAST_RECIPES and self._work >= until:
+                    break
+                to_beat = min(to_beat, self.follow(recipe, to_beat))
         if self.constraints.schedule == "auto":
-            self._other_starts = self._starts_by_rule(self._work + work)
+            self._other_starts += self._starts_by_rule(self._work + work, [*self.named, *self._other_starts])
         if self.constraints.fit_policies:
             self._other_starts += self._fitted_starts(self._work + work)
         return best_of([*self.named, *self._other_starts])
+
+    def follow(self, recipe: Recipe, to_beat: float) -> float:
+        """Add a recipe's starts, and return the time of the fastest that fits."""
+        starts = list(self.recipes.starts(recipe, to_beat))
+        self._add_work(LEVELING_SECONDS * recipe.chunks * self.problem.ranks)
+        self._other_starts += starts
+        self._update_nearest(starts)
+        return _fastest_time(starts)
+
+    def rough_start(self, work: float) -> Simulation | None:
+        """The best of the recipes that were followed, and of the priority rules as far as `work` allows."""
+        if self.constraints.schedule == "auto" and (work > 0 or best_of(self._other_starts) is None):
+            self._other_starts += self._starts_by_rule(self._work + work, self._other_starts)
+        return best_of(self._other_starts)
 
     def improve(self, work: float, tolerance: float = 0.0, rival: float = math.inf) -> Simulation | None:
         """Anneal the best starts, and return the simplest plan that is as good as the fastest.
@@ -144,7 +189,9 @@ class Search:
     def _charge(self, simulation: Simulation, repeats: float) -> None:
         stages, ranks = len(simulation.stages.rank), self.problem.ranks
         tasks = simulation.times.ends.size * (0.5 + stages / ranks / 8 + ranks / 64)
-        work = repeats * (SETUP_SECONDS + self.engine.seconds_per_task * tasks)
+        self._add_work(repeats * (SETUP_SECONDS + self.engine.seconds_per_task * tasks))
+
+    def _add_work(self, work: float) -> None:
         self._work += work
         self._on_work(work)
 
@@ -153,22 +200,24 @@ class Search:
         return self._moves.neighbour(simulation)
 
     def _update_nearest(self, simulations: Iterable[Simulation]) -> None:
-        self.nearest = min(filter(None, (self.nearest, *simulations)), key=_overflow, default=None)
+        for simulation in simulations:
+            if self.nearest is None or (not self.nearest.fits and _overflow(simulation) < _overflow(self.nearest)):
+                self.nearest = simulation
 
     # Starts
 
-    def _starts_by_rule(self, until: float) -> list[Simulation]:
-        """The priority rules on evenly loaded partitions. If no named schedule fits, also ONE_AT_A_TIME."""
+    def _starts_by_rule(self, until: float, earlier: list[Simulation]) -> list[Simulation]:
+        """The priority rules on evenly loaded partitions. If no earlier start fits, also ONE_AT_A_TIME."""
         starts: list[Simulation] = []
         partitions = list(self._starts.even())
-        if not any(start.fits for start in self.named):
+        if not any(start.fits for start in earlier):
             count = self.constraints.stage_count(self.problem.ranks) or self.problem.ranks
             keeps_all = self.problem.barrier and not self.constraints.fit_policies
             in_flight = self.problem.microbatches if keeps_all else 1
             smallest = smallest_cuts(
                 self.problem, looped(self.problem.ranks, count), self.constraints.forced, in_flight
             )
-            named = [start.candidate.partition for start in self.named]
+            named = [start.candidate.partition for start in earlier]
             partitions = list(dict.fromkeys([smallest, *partitions, *named]))
             starts += [self._simulate(Candidate(partition, ONE_AT_A_TIME)) for partition in partitions]
             self._update_nearest(starts)
@@ -181,10 +230,8 @@ class Search:
 
     def _fitted_starts(self, until: float) -> list[Simulation]:
         """Recompute and offload on the orders that would be faster than any that fits, the fastest first."""
-        plain = [start for start in (*self.named, *self._other_starts) if not start.stuck]
-        to_beat = min((start.time for start in plain if start.fits), default=math.inf)
-        if self.constraints.offload and any(start.time < to_beat for start in plain):
-            plain += map(self._simulate, self._starts.named(OFFLOAD_CHUNKS))
+        starts = [*self.named, *self._other_starts]
+        plain, to_beat = [start for start in starts if start.candidate.fit_policy is None], _fastest_time(starts)
         faster = sorted((start for start in plain if start.time < to_beat), key=_time)
         too_large = sorted(_fastest_of_each(faster, _kind_of_order), key=_time)
 
@@ -226,7 +273,9 @@ class Search:
         if not self.problem.barrier:
             yield from ((candidate, 0.0) for candidate in self._rules_to_fit())
 
-        if not any(start.fits for start in tried):  # smaller stages need less at once
+        if not any(
+            start.fits for start in (*tried, *self._other_starts) if start.candidate.fit_policy
+        ):  # smaller stages need less at once
             simplest = [start for start in too_large if start.name in (self.constraints.schedule, "1f1b")]
             for base in dict.fromkeys([*simplest[:1], nearest_of(too_large)]):
                 *coarser, finest = [base.candidate, *self._starts.subdivided(base)]
@@ -356,15 +405,20 @@ class Search:
 
 def best_of(simulations: Iterable[Simulation]) -> Simulation | None:
     """The fastest that fits in memory; among equals, the simplest."""
-    fitting = [simulation for simulation in simulations if simulation.fits]
-    fastest = min(map(_time, fitting), default=0.0)
-    equals = [simulation for simulation in fitting if simulation.time <= fastest * (1 + EQUAL)]
+    simulations = list(simulations)
+    slowest = _fastest_time(simulations) * (1 + EQUAL)
+    equals = [simulation for simulation in simulations if simulation.time <= slowest and simulation.fits]
     return min(equals, key=_complexity, default=None)
 
 
 def nearest_of(simulations: Iterable[Simulation]) -> Simulation:
     """The one that is least over the memory limit."""
     return min(simulations, key=_overflow)
+
+
+def _fastest_time(simulations: Iterable[Simulation]) -> float:
+    """Among those that fit. Memory is counted for as few as can be."""
+    return next((simulation.time for simulation in sorted(simulations, key=_time) if simulation.fits), math.inf)
 
 
 def _fastest_of_each(by_time: list[Simulation], group: Callable[[Simulation], object]) -> list[Simulation]:

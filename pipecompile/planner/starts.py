@@ -12,14 +12,16 @@ from pipecompile.ir.plan import MAX_TASKS
 from pipecompile.planner.both_passes import cuts_for_both_passes, in_whole_rounds
 from pipecompile.planner.candidate import Candidate, FixedOrder
 from pipecompile.planner.constraints import USUAL_CHUNKS, Constraints
-from pipecompile.planner.cuts import balanced_cuts, subdivide
+from pipecompile.planner.cuts import balanced_cuts, even_cuts, subdivide
 from pipecompile.planner.evaluation import Simulation
+from pipecompile.planner.leveling import Leveler
 from pipecompile.planner.problem import FUSED, SPLIT, Partition, Problem
 from pipecompile.planner.schedules import SCHEDULES, Schedule, looped, zigzag
 from pipecompile.planner.simulator import B, F, Floats, Policy, sum_by_rank
 
-OFFLOAD_CHUNKS = (8, 16)
-"""Further numbers of stages per rank, which are tried when memory is short and offload is allowed."""
+MANY_CHUNKS = (6, 8, 12, 16)
+"""Further numbers of stages per rank. Small stages idle less, and need less memory at once."""
+MOST_CHUNKS = 32
 
 _GAP_FILLING = [Policy(0.0, *gaps) for gaps in product((0.0, 0.5, 1.0), repeat=2)] + [Policy(math.inf, 0.0)]
 """The policies to try for a schedule whose tasks may move into idle time."""
@@ -28,22 +30,58 @@ _GAP_FILLING = [Policy(0.0, *gaps) for gaps in product((0.0, 0.5, 1.0), repeat=2
 class Starts:
     def __init__(self, problem: Problem, constraints: Constraints) -> None:
         self._problem, self._constraints = problem, constraints
-        self._cuts_by_speeds: dict[tuple[float, ...], Partition | None] = {}
+        self._balanced: dict[tuple[int, ...], Partition] = {}
+        self._cuts_to_compare: dict[tuple[int, ...], list[Partition]] = {}
 
-    def named(self, chunk_counts: Sequence[int] = USUAL_CHUNKS) -> Iterator[Candidate]:
-        """Every allowed schedule on balanced cuts; and again on cuts that heed the memory limit, if those differ."""
-        problem = self._problem
+    def schedules(self, chunk_counts: Sequence[int] = USUAL_CHUNKS) -> Iterator[tuple[str, Schedule, int]]:
+        """Every allowed schedule, with its name and each of its numbers of stages per rank."""
         for name, schedule in self._allowed_schedules().items():
             for chunks in self._allowed_chunks(schedule, chunk_counts):
-                placement = schedule.place(problem.ranks, chunks * problem.ranks)
-                keys = schedule.keys(problem.ranks, chunks, problem.microbatches)
-                for partition in self._partitions(placement, keys):
-                    yield Candidate(partition, FixedOrder(name, keys))
-                    if schedule.in_flight is None:
-                        continue
-                    budget = problem.budget(partition, schedule.in_flight(problem.ranks))
-                    for policy in _GAP_FILLING:
-                        yield Candidate(partition, FixedOrder(name, keys, policy), budget)
+                yield name, schedule, chunks
+
+    def all_chunks(self) -> Sequence[int]:
+        """For the search also many stages per rank, and every number that shares out the layers evenly."""
+        if self._constraints.schedule != "auto":
+            return USUAL_CHUNKS
+        per_rank = len(self._problem.layers) // self._problem.ranks
+        dividing = [chunks for chunks in range(2, MOST_CHUNKS + 1) if per_rank % chunks == 0]
+        return sorted({*USUAL_CHUNKS, *MANY_CHUNKS, *dividing})
+
+    def named(self, name: str, schedule: Schedule, chunks: int) -> Iterator[tuple[list[Candidate], bool]]:
+        """A schedule's candidates on one set of cuts after another, and whether those cuts heed the memory limit."""
+        problem = self._problem
+        placement = schedule.place(problem.ranks, chunks * problem.ranks)
+        keys = schedule.keys(problem.ranks, chunks, problem.microbatches)
+        for_speed = self.cuts_to_compare(placement)
+        for partition in dict.fromkeys([*for_speed, *self._within_memory(placement, keys)]):
+            candidates = [Candidate(partition, FixedOrder(name, keys))]
+            if schedule.in_flight is not None:
+                budget = problem.budget(partition, schedule.in_flight(problem.ranks))
+                candidates += [Candidate(partition, FixedOrder(name, keys, policy), budget) for policy in _GAP_FILLING]
+            yield candidates, partition not in for_speed
+
+    def cuts_to_compare(self, placement: tuple[int, ...]) -> list[Partition]:
+        """Which cuts are fastest depends on how much of a delay the order hides, so the simulator chooses."""
+        if placement not in self._cuts_to_compare:
+            problem, forced, balanced = self._problem, self._constraints.forced, self.balanced(placement)
+            partitions: list[Partition | None] = [balanced]
+            if len(placement) > problem.ranks and not problem.barrier:
+                partitions.append(Leveler(problem, self._constraints, placement).leveled(balanced))
+            if (problem.stages(balanced, SPLIT)[0].latency > 0).any() or problem.cut_bytes.any():
+                partitions.append(balanced_cuts(problem, placement, forced, with_delays=True))
+            even = even_cuts(problem, placement)
+            if set(forced) <= set(even.bounds):
+                partitions.append(even)
+            distinct = dict.fromkeys(filter(None, partitions))
+            self._cuts_to_compare[placement] = sorted(distinct, key=lambda cuts: problem.least_time(cuts, SPLIT))
+        return self._cuts_to_compare[placement]
+
+    def balanced(self, placement: tuple[int, ...]) -> Partition:
+        if placement not in self._balanced:
+            partition = self._cuts(placement)
+            assert partition is not None
+            self._balanced[placement] = partition
+        return self._balanced[placement]
 
     def even(self) -> Iterator[Partition]:
         """Evenly loaded partitions, looped and zigzag, from one stage per rank to one stage per layer."""
@@ -51,18 +89,18 @@ class Starts:
         count = self._constraints.stage_count(ranks)
         if count is not None:
             placements = dict.fromkeys((looped(ranks, count), zigzag(ranks, count)))
-            yield from filter(None, map(self._balanced, placements))
+            yield from map(self.balanced, placements)
             return
 
         times, most_rounds = np.diff(problem.total_time), math.ceil(len(problem.layers) / ranks)
-        partitions = [self._balanced(looped(ranks, ranks))]
+        partitions = [self.balanced(looped(ranks, ranks))]
         for rounds in sorted({min(rounds, most_rounds) for rounds in (1, 2, 3, 4, 6, 8, 12, 16)}):
             partitions += [_deal_layers(problem, place(ranks, rounds * ranks), times) for place in (looped, zigzag)]
             if problem.barrier and rounds > 1:
                 partitions.append(
                     _deal_layers(problem, looped(ranks, rounds * ranks), in_whole_rounds(problem, rounds))
                 )
-        for partition in filter(None, dict.fromkeys(partitions)):
+        for partition in dict.fromkeys(partitions):
             if len(set(partition.placement)) == ranks and self.is_possible(len(partition.placement)):
                 yield partition
 
@@ -103,36 +141,24 @@ class Starts:
 
         if stage_count is not None and (constraints.stages_per_rank is not None or constraints.schedule == "auto"):
             options = [chunks for chunks in options if chunks * ranks == stage_count]
-        if chunk_counts != USUAL_CHUNKS:  # a second call, which must not repeat the first one's candidates
-            options = [chunks for chunks in options if chunks in chunk_counts and stage_count is None]
         return [chunks for chunks in options if least <= chunks and self.is_possible(chunks * ranks)]
-
-    def _balanced(self, placement: tuple[int, ...]) -> Partition | None:
-        speeds = tuple(self._problem.hardware[rank].speed for rank in placement)
-        if speeds not in self._cuts_by_speeds:
-            self._cuts_by_speeds[speeds] = self._cuts(placement)
-        partition = self._cuts_by_speeds[speeds]
-        return partition and partition._replace(placement=placement)
 
     def _cuts(self, placement: tuple[int, ...], in_flight: Sequence[int] | None = None) -> Partition | None:
         balance = cuts_for_both_passes if self._problem.barrier else balanced_cuts
         return balance(self._problem, placement, self._constraints.forced, in_flight)
 
-    def _partitions(self, placement: tuple[int, ...], keys: Floats) -> Iterator[Partition]:
+    def _within_memory(self, placement: tuple[int, ...], keys: Floats) -> Iterator[Partition]:
+        """If the balanced cuts hold too much, the best on which every stage has room in its share of its rank."""
         problem, limits = self._problem, self._problem.per_rank("memory")
-        balanced = self._balanced(placement)
-        assert balanced is not None
-        yield balanced
         if np.isinf(limits).all():
             return
         in_flight = list(map(_most_in_flight, keys[F], keys[B]))
         if problem.barrier:
             in_flight = [problem.microbatches] * len(placement)
-        stages, fixed = problem.stages(balanced, SPLIT)
-        if (fixed + sum_by_rank(stages, stages.saved * in_flight) > limits).any():
-            fitting = self._cuts(placement, in_flight)
-            if fitting not in (None, balanced):
-                yield fitting
+        stages, fixed = problem.stages(self.balanced(placement), SPLIT)
+        is_over = fixed + sum_by_rank(stages, stages.saved * in_flight) > limits
+        if is_over.any() and (fitting := self._cuts(placement, in_flight)):
+            yield fitting
 
 
 def _most_in_flight(forward_keys: Floats, backward_keys: Floats) -> int:

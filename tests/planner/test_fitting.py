@@ -36,6 +36,15 @@ def test_offload_reaches_the_papers_peaks_for_free(case):
     assert searched.step_time <= 1.05 * case["makespan"]
 
 
+@pytest.mark.parametrize("size", sweep([(8, 5), (4, 7), (3, 6), (4, 11), (4, 18)], quick=2))
+def test_auto_matches_pipe_offload_at_its_peak_with_any_number_of_stages(size):
+    ranks, chunks = size
+    arguments = offload_case({"d": ranks, "v": chunks, "m": 4 * ranks}, 0.5)
+    named = plan(**arguments, schedule="po_full", stages_per_gpu=chunks)
+    assert size != (8, 5) or (named.step_time, max(named.peak_memory)) == (536, 3)
+    assert plan(**arguments, offload="auto", memory_limit=max(named.peak_memory)).step_time <= named.step_time
+
+
 def test_a_recomputation_runs_before_its_gradient_arrives():
     result = plan([LAYER] * 4, 4, 4, schedule="gpipe", recompute=True)
     first = {event.kind: event for event in reversed(result.timeline) if event.stage == 0}
@@ -52,7 +61,10 @@ def test_each_way_is_used_only_where_it_is_needed_and_cheaper():
     assert fitted(200, 0.01) == {"R"}
 
 
-def test_what_the_host_has_no_room_for_is_recomputed():
+def test_what_the_host_has_no_room_for_is_recomputed(monkeypatch):
+    for effort in ("RECUT_SECONDS", "RETUNE_SECONDS"):
+        monkeypatch.setattr(f"pipecompile.planner.planning.{effort}", 0.02)
+
     def fitted(host_memory, **options):
         hardware = Hardware(host_bandwidth=100, host_memory=host_memory)
         return plan([LAYER] * 8, 2, 16, schedule="gpipe", hardware=hardware, **{"memory_limit": 200} | options)
