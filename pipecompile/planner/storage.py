@@ -20,11 +20,11 @@ from pipecompile.ir.costs import Hardware, LayerCost, Tie
 from pipecompile.ir.plan import HOST_ACTIONS, KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP, Binding, Cut, Plan, Task
 from pipecompile.ir.shards import shards_of
 from pipecompile.planner.file_schema import ModelEntry, PlanFile, SplitRows, SymbolSize, Version
+from pipecompile.planner.limits import check_limits
 from pipecompile.planner.problem import SPLIT, Partition, Problem
 from pipecompile.planner.replay import replay
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.utils.data_files import read_json
-from pipecompile.utils.quantities import format_bytes
 from pipecompile.utils.schemas import validated
 
 FORMAT, VERSION = "pipecompile plan", 3
@@ -129,9 +129,7 @@ def _decode(document: dict[str, Any]) -> Plan:
     layers, hardware = _records(LayerCost, file.layers, "layers"), _records(Hardware, file.hardware, "hardware")
     problem = Problem(layers, hardware, file.microbatches, _ties(file), _correction(file), replicas=file.replicas)
     plan = replay(problem, _partition(file), _orders(file), file.schedule, _recomputed(file))
-    for rank, (peak, device) in enumerate(zip(plan.peak_memory, hardware, strict=True)):
-        if peak > device.memory * (1 + 1e-12):
-            raise PlanError(f"rank {rank} would need {format_bytes(peak)}, and has {format_bytes(device.memory)}")
+    check_limits(plan)
     return dataclasses.replace(plan, binding=None if file.model is None else _binding(file.model, len(layers)))
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -123,4 +124,11 @@ def test_bad_edits_are_named(edit, message, tmp_path):
     edit(document)
     path.write_text(json.dumps(document))
     with pytest.raises(PlanError, match=message):
+        Plan.load(path)
+
+
+def test_a_file_that_offloads_more_than_its_host_has_is_refused(tmp_path):
+    result, path = plan([LAYER] * 4, 2, 6, schedule="gpipe", offload=True), tmp_path / "plan.json"
+    replace(result, hardware=(Hardware(host_memory=max(result.host_memory) - 1),) * 2).save(path)
+    with pytest.raises(PlanError, match=r"would offload .* of host memory"):
         Plan.load(path)
