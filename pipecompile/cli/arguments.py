@@ -16,7 +16,7 @@ from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.utils.quantities import parse_bytes
 
-MAX_ROWS, MAX_LENGTH, MAX_TOKENS = 2**20, 2**24, 2**27
+MAX_ROWS, MAX_LENGTH, MAX_TOKENS = 2**18, 2**21, 2**27
 MAX_LORA_RANK = 2**14
 
 PASSED_ON = (

@@ -21,7 +21,7 @@ _LIMITS = {
     re.compile(r"(^|_)(experts?|heads?)$"): 2**14,
     re.compile(r"(^|_)(dropout|dropout_prob|dropout_rate|pdrop)$"): 1,
     re.compile(r"(^|_)labels$"): 2**20,
-    re.compile(r"(^|_)(sizes?|dim|width|channels|rank)$|^d_|^n_(embd|inner)$"): 2**27,
+    re.compile(r"(^|_)(sizes?|dim|width|channels|rank)$|^d_|^n_(embd|inner)$"): 2**24,
     re.compile(r"(^|_)(position_embeddings|positions)$"): 2**31,
 }
 """By a field's name, the most that it may be."""

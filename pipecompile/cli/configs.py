@@ -25,6 +25,7 @@ from pipecompile.utils.schemas import suggestion
 
 MAX_FILE_BYTES = 2**24
 MAX_MODULES = 50_000
+MAX_PARAMETERS = 2 * 10**13
 
 _TASKS = ("_FOR_SEQ_TO_SEQ_CAUSAL_LM", "_FOR_MASKED_LM", "_FOR_CAUSAL_LM", "_FOR_IMAGE_CLASSIFICATION", "")
 """For a config that names no class: the first of these that its kind of model has."""
@@ -55,6 +56,14 @@ def model_of_config(name: str) -> nn.Module:
         raise ValueError(f"cannot use the config of {name}: {error}") from None
 
 
+def warn_of_length(config: Any, length: int) -> None:
+    """Tracing reads no table, so it does not notice a position that the model has no embedding for."""
+    text = config.get_text_config(decoder=True)
+    positions = getattr(text, "max_position_embeddings", None)
+    if isinstance(positions, int) and 0 < positions < length and not hasattr(text, "rope_parameters"):
+        warn(f"--length {length} is more than the config's {positions} positions, so the model may not run on it.")
+
+
 def _from_hub(name: str) -> dict[str, Any]:
     import transformers
 
@@ -75,6 +84,7 @@ def _checked_model(document: dict[str, Any]) -> nn.Module:
         raise
     except Exception as error:
         raise ValueError(_explained(error, document)) from None
+    _check_parameters(model)
     check_agreement(model.config, any(parameter.numel() == 0 for parameter in model.parameters()))
 
     built = type(model).__name__
@@ -83,6 +93,16 @@ def _checked_model(document: dict[str, Any]) -> nn.Module:
     if document.get("quantization_config"):
         warn(f"quantization_config is ignored, so the weights count in full. For a quantized model, {_WAY_OUT}.")
     return model
+
+
+def _check_parameters(model: nn.Module) -> None:
+    total = sum(parameter.numel() for parameter in model.parameters())
+    if total > MAX_PARAMETERS:
+        name, largest = max(model.named_parameters(), key=lambda item: item[1].numel())
+        raise ValueError(
+            f"its sizes make {total:.1e} parameters, and the limit is {MAX_PARAMETERS:.0e}; "
+            f"{name} has the shape {list(largest.shape)}"
+        )
 
 
 def _config_class(document: dict[str, Any]) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-_TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
-"""By the end of the class's name. For the second, PEFT trains the classifier in full."""
+_TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForSequenceClassification": "SEQ_CLS"}
+"""By the end of the class's name. PEFT trains a classifier's head in full."""
 
 
 def with_lora(model: Any, rank: int, meta: bool) -> nn.Module:
@@ -25,7 +26,8 @@ def with_lora(model: Any, rank: int, meta: bool) -> nn.Module:
         if type(model).__name__.endswith(ending) and hasattr(model, "config"):
             task = task_type
     try:
-        with torch.device("meta") if meta else nullcontext():
+        with torch.device("meta") if meta else nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it for GPT-2's layers
             return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", task_type=task))
     except ValueError as error:
         raise ValueError(

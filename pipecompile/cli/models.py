@@ -16,7 +16,7 @@ from torch import nn
 
 from pipecompile.api import compile
 from pipecompile.capture.batch import NO_TARGET, read_batch
-from pipecompile.cli.configs import model_of_config
+from pipecompile.cli.configs import model_of_config, warn_of_length
 from pipecompile.cli.lora import with_lora
 from pipecompile.export.guessing.resizing import resized
 from pipecompile.ir.sizes import ROWS, length_symbol
@@ -32,6 +32,8 @@ def compile_arguments(
     build = _function(Path(file).expanduser(), function) if file.endswith(".py") else None
     with torch.device("meta") if meta else nullcontext():
         given = {"model": model_of_config(name)} if build is None else _called(build, name, meta)
+    if build is None and length is not None:
+        warn_of_length(given["model"].config, length)
     if dtype is not None:
         for parameter in given["model"].parameters():  # as from_pretrained, which leaves rotary tables as they are
             if parameter.is_floating_point():

@@ -167,12 +167,12 @@ def test_a_function_with_32_gib_of_weights_gives_all_files(plan, tmp_path):
         ("nets.py:plain --gpus 1000000000", "--gpus: '1000000000' is not a whole number from 1 to "),
         (
             "nets.py:plain --gpus 2 --batch 1000000000",
-            "--batch: '1000000000' is not a whole number from 1 to 1,048,576",
+            "--batch: '1000000000' is not a whole number from 1 to 262,144",
         ),
-        ("nets.py:plain --gpus 2 --length 1000000000", "from 1 to 16,777,216"),
+        ("nets.py:plain --gpus 2 --length 1000000000", "from 1 to 2,097,152"),
         ("nets.py:plain --gpus 2 --batch 100000 --length 100000", "over the limit of 134,217,728 tokens"),
-        ("nets.py:plain --gpus 2 --batch 1000000 --length 100", "the limit for a made-up one is 4.00 GiB"),
-        ("nets.py:with_inputs --gpus 2 --batch 1000000", "shape [1000000, 3, 4096] would take"),
+        ("nets.py:plain --gpus 2 --batch 100000 --length 100", "the limit for a made-up one is 4.00 GiB"),
+        ("nets.py:with_inputs --gpus 2 --batch 100000", "shape [100000, 3, 4096] would take"),
         ("nets.py:plain --gpus 2 --hardware rig.toml", "cannot read the hardware file rig.toml: No such file"),
         ("nets.py:plain --gpus 2 --lora 1000000", "from 1 to 16,384"),
         ("nets.py:plain --gpus 2 --microbatches 1000000", "from 1 to 4,096"),
@@ -201,6 +201,12 @@ def test_a_mistake_gets_one_line_and_status_2(plan, words, message, monkeypatch)
     status, out, errors = plan(words)
     (line,) = errors.replace("a line of the file's own\n", "").splitlines()
     assert (status, out) == (2, "") and line.startswith("pipecompile: error: ") and message in line
+
+
+def test_a_length_beyond_a_table_of_positions_gets_a_warning(plan, compiled, tmp_path):
+    (tmp_path / "gpt2.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
+    assert "more than the config's 1024 positions" in plan("gpt2.json --gpus 2 --length 2048")[2]
+    assert "warning" not in plan("tiny --gpus 2 --length 100000")[2]
 
 
 def test_hardware_from_a_file(plan, compiled, tmp_path):

@@ -56,6 +56,7 @@ def test_the_weights_have_the_configs_dtype(built, key):
         (MIXTRAL | {"num_local_experts": 0}, "num_local_experts (0)"),
         (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, and must be from 1 to 2,048"),
         (LLAMA | {"vocab_size": 10**12}, "vocab_size is 1000000000000"),
+        (GPT2 | {"n_embd": 10**7}, "the limit is 2e+13; transformer.h.0.mlp.c_fc.weight has the shape"),
         (GPT2 | {"n_embd": 1e12}, "n_embd is 1000000000000.0"),
         (MIXTRAL | {"num_local_experts": 10**6}, "num_local_experts is 1000000"),
         ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}, "text_config.num_hidden_layers is"),
