@@ -34,6 +34,7 @@ from pipecompile.compiler.barriers import strategy_for
 from pipecompile.compiler.cost_model import microbatch_sizes, preparing_planner
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
 from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatches, planned_microbatches
+from pipecompile.compiler.model_work import planned_work
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.readings import best_reading
 from pipecompile.compiler.strategy import Strategy, choose_strategy
@@ -138,6 +139,9 @@ class Compiler:
         if choice.graph not in cached.staged:
             whole = bound.planning_sizes if choice.graph is None else trace.joint.sizes
             sizes = microbatch_sizes(whole, count * replicas.working)
+            if strategy.work is None:  # this is the graph that was planned
+                planned, parts = strategy.sizes_like(trace.joint.sizes), strategy.plan.microbatches * replicas.working
+                strategy = self._strategy = replace(strategy, work=planned_work(trace.joint, planned, parts))
             reordered = self._reordered(strategy, trace, replicas)
             cached.staged[choice.graph] = replace(self._cut(trace, training, reordered, sizes), tokens=choice.graph)
 

@@ -15,6 +15,7 @@ from torch import nn
 from pipecompile.compiler.cost_model import CostModel, microbatch_sizes
 from pipecompile.compiler.large_layers import has_large_weight, pays, proposed_splits, requested_splits
 from pipecompile.compiler.memory import peak_memory
+from pipecompile.compiler.model_work import ModelWork
 from pipecompile.compiler.options import Options
 from pipecompile.costs.devices import this_machine
 from pipecompile.errors import PlanError, warn
@@ -60,6 +61,8 @@ class Strategy:
     """Whether the limits hold for the generated programs' tensors, and not for sizes that the user gave."""
     advice: tuple[str, ...] = ()
     """Sentences on why the plan is much slower than it could be, and the way out."""
+    work: ModelWork | None = None
+    """What the plan's times are for. The compiler adds it."""
 
     @property
     def binding(self) -> Binding:

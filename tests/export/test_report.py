@@ -2,16 +2,23 @@
 
 import json
 import pickle
+import re
+from dataclasses import replace
+from functools import partial
 from html.parser import HTMLParser
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import pipecompile
 from pipecompile import Hardware, LayerCost
+from pipecompile.export.report import page as html_page
 from pipecompile.export.report.analysis import memory_over_time, simulated
 from pipecompile.export.report.modules import outline
+from pipecompile.export.report.terminal import Report
 from tests.support.models import WIDTH, Net, TiedLM, rows, text
 
 
@@ -54,6 +61,101 @@ def test_figures_of_a_plan_that_can_be_worked_out_by_hand():
     assert json.loads(json.dumps(data, allow_nan=False))["format"] == "pipecompile report"
 
 
+def test_the_report_starts_with_the_iteration_of_all_replicas():
+    pipe = chain([1, 1], gpus=4, replicas=2, hardware=Hardware(link_bandwidth=100, peak_flops=50, memory=2**20))
+    data, time = pipe.report_data(), pipe.plan.iteration_time
+    assert (data["gpus"], data["replicas"], data["depth"], data["iteration_time"]) == (4, 2, 2, pytest.approx(time))
+    assert data["step_time"] + data["exposed_reduction_time"] + data["update_time"] == pytest.approx(time)
+    assert data["update_time"] > 0 and data["tokens_per_second_per_gpu"] is None
+    assert data["rows_per_second_per_gpu"] == pytest.approx(8 / time / 4)
+    assert data["model_flops"] == 5 * 2 * 8 * WIDTH**2  # the first layer's input needs no gradient
+    assert data["mfu"] == pytest.approx(data["model_flops"] / time / (4 * 50))
+    assert data["memory_headroom"] == 2**20 - max(pipe.plan.peak_memory) == 2**20 - data["peak_memory"]
+    lines = pipe.report().splitlines()
+    assert "4 custom ranks (2 replicas x 2 deep)" in lines[0] and "rows a second per GPU" in lines[2]
+    assert [line.split()[0] for line in lines[1:6]] == ["Iteration", "Throughput", "MFU", "Peak", "Host"]
+    assert chain([1, 1]).report_data()["mfu"] is None and "MFU" not in chain([1, 1]).report()
+
+
+class Attending(nn.Module):
+    def __init__(self, run=lambda layer, hidden: layer(hidden)):
+        super().__init__()
+        self.embed, self.mix, self.head = nn.Embedding(5, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 5)
+        self.run = run
+
+    def attend(self, hidden):
+        mixed = self.mix(hidden)[:, None]
+        return functional.scaled_dot_product_attention(mixed, mixed, mixed, is_causal=True)[:, 0]
+
+    def forward(self, tokens, labels):
+        logits = self.head(self.run(self.attend, self.embed(tokens)))
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def attending(model, labels, **options):
+    inputs = {"tokens": labels.clamp(min=0), "labels": labels}
+    return pipecompile.compile(model, 2, example_inputs=inputs, **{"hardware": "h100", **options})
+
+
+def tokens_of(pipe):
+    data = pipe.report_data()
+    return pytest.approx(data["tokens_per_second_per_gpu"] * data["gpus"] * data["iteration_time"])
+
+
+def test_the_models_flops_leave_out_every_recomputation_and_half_of_causal_attention():
+    labels = torch.ones(5, 6, dtype=torch.long)
+    forward = 5 * (2 * 6 * WIDTH * (WIDTH + 5) + 4 * WIDTH * (6 * 7 // 2))
+    plain = attending(Attending(), labels, microbatches=2, recompute=True)
+    assert plain.report_data()["model_flops"] == pytest.approx(3 * forward)
+    assert tokens_of(plain) == 30 and "any padding counts" in plain.report()
+    for use_reentrant in (False, True):
+        model = Attending(partial(checkpoint, use_reentrant=use_reentrant))
+        assert attending(model, labels, microbatches=2).report_data()["model_flops"] == pytest.approx(3 * forward)
+
+
+def test_tokens_are_those_that_the_plans_times_are_for():
+    labels = torch.ones(4, 12, dtype=torch.long)
+    full = attending(Attending(), labels, microbatches=2)
+    assert tokens_of(attending(Attending(), labels[:2, :5], plan=full.plan, hardware=None)) == 48
+    labels[:, 6:] = -100
+    padded = attending(Attending(), labels, microbatches=2)
+    assert tokens_of(padded) == 24 and "padding does not count" in padded.report()
+
+
+@pytest.mark.parametrize("depth", [8, 64, 1024])
+def test_a_large_plan_is_one_screen_with_the_advice_first_and_the_notable_ranks_in_it(depth):
+    small = chain([1, 1], hardware=Hardware.preset("h100"), recompute=True)._summary()
+    fullest, busiest, advice = depth // 2, depth // 2 - 1, "Memory forces this plan. " * 8
+    stages = [
+        replace(small.stages[0], index=at, rank=at % depth, modules=("a.long.name" * 9,)) for at in range(4 * depth)
+    ]
+    ranks = [replace(small.ranks[0], rank=at, stages=tuple(range(at, 4 * depth, depth))) for at in range(depth)]
+    large = replace(
+        small,
+        advice=(advice,),
+        figures=replace(small.figures, fullest_rank=fullest),
+        busiest_rank=busiest,
+        stages=stages,
+        ranks=ranks,
+        shared_weights={f"weight{at}": list(range(depth)) for at in range(100)},
+        eager_modules=tuple(f"layers.{at}.experts" for at in range(100)),
+    )
+    lines = Report(large, str).splitlines()
+    assert len(lines) <= 40 and max(map(len, lines)) <= 100 and lines[0].startswith("Memory forces")
+    in_table = [line.split()[0] for line in lines if re.match(r" *\d+ +\d+%", line)]
+    assert {str(fullest), str(busiest)} <= set(in_table) and "export_report()" in lines[-1]
+    assert large.as_json()["advice"] == (advice,)
+
+
+def test_the_page_of_a_large_plan_charts_its_notable_ranks_and_has_the_whole_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(html_page, "MAX_CHARTED_RANKS", 3)
+    pipe = chain([1, 1, 5, 1, 1], gpus=5, microbatches=2)
+    pipe.export_report(tmp_path / "report.html")
+    page = Page((tmp_path / "report.html").read_text())
+    assert "3 of 5 ranks" in page.text and "rank_2.py" in page.text and "Throughput" in page.text
+    assert page.count("rect") == len(pipe.plan.timeline) * 3 / 5 and page.count("tr") == 3 * 6
+
+
 def test_the_bottleneck_names_a_heavy_unit_a_slow_link_or_a_lone_microbatch():
     assert "The unit with 3.weight is more than a rank's share" in chain([1, 1, 1, 30]).report_data()["bottleneck"]
     assert "the link from stage 0 to stage 1" in chain([1, 1], hardware=Hardware(link_bandwidth=1)).report()
@@ -67,7 +169,10 @@ def test_offload_and_recompute_are_shown_and_copies_are_not_work():
     assert first["k"] == pytest.approx(2 * (2000 / 8000) / 6, rel=0.05) and first["offloaded_microbatches"] == 8
     assert pipe.report_data()["ranks"][0]["idle"] == pytest.approx(plain["ranks"][0]["idle"], abs=0.01)
     assert "8 of 8" in pipe.report()
-    peaks = [max(level for _, level in curve) for curve in memory_over_time(pipe.plan, simulated(pipe.plan))]
+    assert pipe.report_data()["host_memory"] == pipe.plan.host_memory[0] > 0
+    assert "offloaded by rank 0" in pipe.report() and "on the host" in pipe.report()
+    curves = memory_over_time(pipe.plan, simulated(pipe.plan), range(2))
+    peaks = [max(level for _, level in curve) for curve in curves.values()]
     assert peaks == pytest.approx(pipe.plan.peak_memory)
 
     last = chain([1] * 4, recompute=True).report_data()["stages"][1]

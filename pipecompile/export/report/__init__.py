@@ -1,1 +1,5 @@
-"""What a plan does and what it costs: `summary` has the facts, and `terminal` and `page` lay them out."""
+"""What a plan does and what it costs.
+
+`summary` has the facts, from `figures` and `analysis`. `wording` and `tables` put them in words, and `terminal` and
+`page` lay those out.
+"""

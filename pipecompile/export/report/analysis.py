@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from pipecompile.codegen.text import counted
 from pipecompile.export.report.modules import list_item_of
 from pipecompile.ir.plan import RECOMPUTE_ALL, Event, Plan
-from pipecompile.planner.evaluation import Simulation
-from pipecompile.planner.problem import Partition, Problem
-from pipecompile.planner.replay import adapted, replay, replayed, unlimited
-from pipecompile.planner.schedules import one_f_one_b
+from pipecompile.planner.candidate import Candidate, FixedOrder
+from pipecompile.planner.engine import engine_for
+from pipecompile.planner.evaluation import Decisions, Simulation
+from pipecompile.planner.problem import KIND_NAMES, Partition, Problem
+from pipecompile.planner.replay import adapted, replayed, unlimited
+from pipecompile.planner.schedules import SCHEDULES
+from pipecompile.planner.simulator import Stages
 from pipecompile.utils.quantities import format_seconds
 
 COPIES = ("offload", "reload")
@@ -30,8 +35,21 @@ class Baseline:
 
 
 def simulated(plan: Plan) -> Simulation:
-    problem = Problem(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction)
-    return replayed(problem, Partition.of(plan.stages, plan.placement), plan.orders(), plan.schedule, plan.recomputed)
+    partition = Partition.of(plan.stages, plan.placement)
+    return replayed(_problem(plan), partition, plan.orders(), plan.schedule, plan.recomputed)
+
+
+def planned_stages(plan: Plan) -> Stages:
+    """The simulator's view of the stages, which takes no simulation."""
+    used = {event.kind for event in plan.timeline}.difference(("R", *COPIES))
+    kinds = next(kinds for kinds, names in KIND_NAMES.items() if used == set(names))
+    recomputed = np.array(plan.recomputed) if plan.recomputed else None
+    stages, _ = _problem(plan).stages(Partition.of(plan.stages, plan.placement), kinds, recomputed)
+    return stages
+
+
+def _problem(plan: Plan) -> Problem:
+    return Problem(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction)
 
 
 def busy_times(timeline: Sequence[Event], ranks: int) -> list[float]:
@@ -42,21 +60,21 @@ def busy_times(timeline: Sequence[Event], ranks: int) -> list[float]:
     return busy
 
 
-def memory_over_time(plan: Plan, simulation: Simulation) -> list[list[tuple[float, float]]]:
-    """For each task of each rank: its end, and the rank's peak memory since the end of the task before."""
+def memory_over_time(plan: Plan, simulation: Simulation, ranks: Iterable[int]) -> dict[int, list[tuple[float, float]]]:
+    """For each task of these ranks: its end, and the rank's peak memory since the end of the task before."""
     levels = simulation.levels(simulation.stages)
-    curves: list[list[tuple[float, float]]] = [[] for _ in range(plan.ranks)]
+    curves: dict[int, list[tuple[float, float]]] = {rank: [] for rank in ranks}
     for event in plan.timeline:
-        if event.kind not in ("R", *COPIES):
+        if event.rank in curves and event.kind not in ("R", *COPIES):
             turn = simulation.problem.turn(event.kind, event.microbatch)
             level = levels["FBW".index(event.kind[0]), event.stage, turn]
             curves[event.rank].append((event.end, float(simulation.fixed[event.rank] + level)))
     return curves
 
 
-def bottleneck(plan: Plan, simulation: Simulation, busy: Sequence[float]) -> tuple[int, str]:
+def bottleneck(plan: Plan, stages: Stages, busy: Sequence[float]) -> tuple[int, str]:
     """The rank that is busiest, and a sentence on what limits the step."""
-    rank, stages = busy.index(max(busy)), simulation.stages
+    rank = busy.index(max(busy))
     share, mean = busy[rank] / (plan.step_time or 1), sum(busy) / len(busy)
     period = busy[rank] / plan.microbatches
     if plan.microbatches == 1 and plan.ranks > 1:
@@ -91,13 +109,18 @@ def equal_cuts(plan: Plan, training: bool, barrier: bool) -> Baseline:
     starts = starts if len(starts) >= ranks else list(range(len(plan.layers)))
     firsts = (starts[len(starts) * rank // ranks] for rank in range(1, ranks))
     partition = Partition((0, *firsts, len(plan.layers)), tuple(range(ranks)))
-    orders = [list(one_f_one_b(rank, ranks, 1, count)) for rank in range(ranks)]
+    order = FixedOrder("1f1b", SCHEDULES["1f1b"].keys(ranks, 1, count))
 
     def baseline(recomputes: bool) -> Baseline:
-        levels = [RECOMPUTE_ALL] * len(plan.layers) if recomputes else []
-        other = adapted(replay(problem, partition, orders, "1f1b", levels), count, training, barrier)
-        fits = all(peak <= device.memory for peak, device in zip(other.peak_memory, plan.hardware, strict=True))
-        return Baseline(other.step_time, max(other.peak_memory), recomputes, fits)
+        decisions = Decisions(recomputed=np.full(len(plan.layers), RECOMPUTE_ALL) if recomputes else None)
+        simulation = Simulation(problem, Candidate(partition, order), engine_for(order.keys.size), decisions)
+        if training and not barrier:  # a `Plan`, with an object for each task, takes much longer than its simulation
+            time, peaks = float(simulation.finish.max()), (simulation.fixed + simulation.activations).tolist()
+        else:
+            other = adapted(simulation.plan(), count, training, barrier)
+            time, peaks = other.step_time, list(other.peak_memory)
+        fits = all(peak <= device.memory for peak, device in zip(peaks, plan.hardware, strict=True))
+        return Baseline(time, max(peaks), recomputes, fits)
 
     plain = baseline(False)
     if plain.fits or not training:

@@ -23,10 +23,10 @@ MAX_BARS = 40_000
 class Bar(NamedTuple):
     start: float
     width: float
-    label: str
-    zoom: int | None
+    label: str = ""
+    zoom: int | None = None
     """The least zoom at which its label fits."""
-    tip: str
+    tip: str = ""
 
 
 class Series(NamedTuple):
@@ -57,14 +57,17 @@ class Tick(NamedTuple):
     zoom: int
 
 
-def gantt(timeline: Sequence[Event], placement: Sequence[int], span: float) -> list[Series]:
+def gantt(timeline: Sequence[Event], placement: Sequence[int], span: float, has_labels: bool) -> list[Series]:
     shades = [placement[:stage].count(rank) % SHADES for stage, rank in enumerate(placement)]
     series: dict[tuple[int, str, int], list[Bar]] = {}
     for rank, kind, stage, microbatch, start, end in timeline:
-        width, label = _percent(end - start, span), str(microbatch)
-        zoom = next((zoom for zoom in ZOOMS if width * zoom >= LABEL_PERCENT * (len(label) + 0.3)), None)
-        tip = f"{kind} of stage {stage}, micro-batch {microbatch}: {seconds(end - start)} from {seconds(start)}"
-        series.setdefault((rank, kind, shades[stage]), []).append(Bar(_percent(start, span), width, label, zoom, tip))
+        bar = Bar(_percent(start, span), _percent(end - start, span))
+        if has_labels:
+            label = str(microbatch)
+            zoom = next((zoom for zoom in ZOOMS if bar.width * zoom >= LABEL_PERCENT * (len(label) + 0.3)), None)
+            tip = f"{kind} of stage {stage}, micro-batch {microbatch}: {seconds(end - start)} from {seconds(start)}"
+            bar = Bar(bar.start, bar.width, label, zoom, tip)
+        series.setdefault((rank, kind, shades[stage]), []).append(bar)
     return [Series(*key, bars) for key, bars in series.items()]
 
 

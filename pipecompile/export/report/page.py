@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 import jinja2
 
@@ -13,8 +12,10 @@ from pipecompile.export.report import charts, wording
 from pipecompile.export.report.analysis import memory_over_time, simulated
 from pipecompile.export.report.modules import outline
 from pipecompile.export.report.summary import Summary
+from pipecompile.export.report.tables import notable_ranks, tables
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
+from pipecompile.runtime.loader import rank_file
 from pipecompile.utils.quantities import format_bytes
 
 KINDS = {
@@ -27,6 +28,8 @@ KINDS = {
     "reload": "from the host",
 }
 MAX_BARS_IN_NOTEBOOK = 2_000
+MAX_CHARTED_RANKS, MAX_CHARTED_TASKS = 64, 100_000
+"""A larger plan shows only its notable ranks, in the charts and in the code."""
 
 _TRANSFER = re.compile(r"ctx\.(recv|send|checkpoint|offload|reload)\(")
 
@@ -41,32 +44,44 @@ def fragment(summary: Summary, plan: Plan, measured: Profile | None) -> str:
     return _render("report.html", summary, plan, measured, sources={}, max_bars=MAX_BARS_IN_NOTEBOOK)
 
 
-def _render(template: str, summary: Summary, plan: Plan, measured: Profile | None, **values: Any) -> str:
-    timelines = {"Predicted (simulated)": plan.timeline}
+def _render(
+    template: str, summary: Summary, plan: Plan, measured: Profile | None, sources: Mapping[str, str], max_bars: int
+) -> str:
+    count = min(MAX_CHARTED_RANKS, max(MAX_CHARTED_TASKS * plan.ranks // len(plan.timeline), 2))
+    rows = {rank: row for row, rank in enumerate(notable_ranks(summary, count))}
+    predicted = [event for event in plan.timeline if event.rank in rows]
+    timelines = {"Predicted (simulated)": predicted}
     if measured:
-        timelines["Measured"] = measured.timeline
+        timelines["Measured"] = [event for event in measured.timeline if event.rank in rows]
+    hidden_files = {rank_file(rank) for rank in range(plan.ranks) if rank not in rows}
+    is_detailed = len(predicted) <= max_bars
     span = max(plan.step_time, measured.step_time if measured else 0.0) or 1.0
     simulation = simulated(plan)
+    curves = memory_over_time(plan, simulation, rows)
     limits = [rank.memory_limit for rank in summary.ranks if rank.memory_limit is not None]
     peak = max(*plan.peak_memory, 1)
     top = 1.08 * max([peak, *(limit for limit in limits if limit <= 2 * peak)])  # a far limit would flatten the curves
     kinds = {event.kind for event in plan.timeline}
-    gantts = {title: charts.gantt(events, plan.placement, span) for title, events in timelines.items()}
+    gantts = {title: charts.gantt(events, plan.placement, span, is_detailed) for title, events in timelines.items()}
     zooms = charts.useful_zooms([series for gantt in gantts.values() for series in gantt])
-    values |= {
+    values = {
         "summary": summary,
         "headline": wording.headline(summary),
+        "overview": wording.overview(summary),
+        "rows": rows,
+        "ranks": [summary.ranks[rank] for rank in rows],
+        "sources": {name: source for name, source in sources.items() if name not in hidden_files},
         "findings": list(wording.findings(summary)),
-        "tables": wording.tables(summary),
+        "tables": tables(summary),
         "kinds": {kind: meaning for kind, meaning in KINDS.items() if kind in kinds},
         "phases": {kind: meaning for kind, meaning in KINDS.items() if kind in set("".join(kinds))},
         "has_copies": bool(plan.host_steps),
-        "is_detailed": len(plan.timeline) <= values["max_bars"],
+        "is_detailed": is_detailed,
         "zooms": zooms,
         "ticks": charts.ticks(span, zooms[-1]),
         "gantts": gantts,
         "memory_top": top,
-        "memory_areas": [charts.staircase(curve, span, top) for curve in memory_over_time(plan, simulation)],
+        "memory_areas": {rank: charts.staircase(curve, span, top) for rank, curve in curves.items()},
         "memory_fixed": (simulation.fixed - (plan.correction or 0.0)).tolist(),
         "step_share": 100 * plan.step_time / span,
         "most_load": max(sum(summary.stages[at].time for at in rank.stages) for rank in summary.ranks) or 1.0,

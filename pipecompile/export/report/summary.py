@@ -10,7 +10,8 @@ from itertools import pairwise
 from typing import Any
 
 from pipecompile.compiler.executable import Executable
-from pipecompile.export.report.analysis import Baseline, bottleneck, busy_times, equal_cuts, simulated
+from pipecompile.export.report.analysis import Baseline, bottleneck, busy_times, equal_cuts, planned_stages
+from pipecompile.export.report.figures import Figures, figures_of
 from pipecompile.export.report.modules import stage_modules
 from pipecompile.export.report.weights import weights_read
 from pipecompile.ir.costs import PRESETS, Hardware
@@ -22,7 +23,7 @@ from pipecompile.ir.shards import ShardBounds, shard_with_key, shards_of
 from pipecompile.ir.sizes import ROWS, lengths
 from pipecompile.ir.stage import StageGraphs
 from pipecompile.ir.tokens import Savings, counts_tokens, translated
-from pipecompile.planner.evaluation import Simulation
+from pipecompile.planner.simulator import Stages
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ class RankSummary:
     reserved_memory: float
     """The part of that which is not tensors."""
     memory_limit: float | None
+    host_memory: float
+    """The peak of what it has offloaded."""
+    host_memory_limit: float | None
     measured_idle: float | None
     measured_peak_memory: int | None
 
@@ -81,6 +85,8 @@ class ShardSummary:
 
 @dataclass(frozen=True)
 class Summary:
+    advice: tuple[str, ...]
+    figures: Figures
     model: str
     parameters: int
     dtypes: tuple[str, ...]
@@ -90,7 +96,7 @@ class Summary:
     training: bool
     schedule: str
     replicas: int
-    """The other fields describe one replica."""
+    """But for `figures`, the other fields describe one replica."""
     microbatches: int
     rows: int
     """The rows of the micro-batch that the costs are for."""
@@ -124,7 +130,9 @@ class Summary:
     """If the plan was made for tokens, how many a micro-batch may have."""
 
     def as_json(self) -> dict[str, Any]:
-        return {"format": "pipecompile report", "version": 1, **asdict(self)}
+        facts = asdict(self)
+        first = {"advice": facts.pop("advice"), **facts.pop("figures")}
+        return {"format": "pipecompile report", "version": 1, **first, **facts}
 
 
 def summarize(
@@ -132,19 +140,22 @@ def summarize(
 ) -> Summary:
     plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
     joint = staged.trace.joint
-    simulation, busy = simulated(plan), busy_times(plan.timeline, plan.ranks)
+    stages, busy = planned_stages(plan), busy_times(plan.timeline, plan.ranks)
     baseline = equal_cuts(plan, staged.training, barrier=staged.trace.joint.barrier is not None)
-    busiest, reason = bottleneck(plan, simulation, busy)
+    busiest, reason = bottleneck(plan, stages, busy)
     weights = weights_read(node for stage in staged.stages for node in stage.nodes())
     elements = {name: math.prod(shape) for name, shape in strategy.binding.parameters}
     elements |= {weight.key: weight.elements for weight in weights if weight.key in elements}
     users = executable.ranks_using(Op.WEIGHT, Op.GRAD, Op.ACCUMULATE)
     whole = {name: ranks for name, ranks in users.items() if shard_with_key(name, strategy.splits).rows is None}
+    names = [_name(hardware, strategy.device) for hardware in dict.fromkeys(plan.hardware)]
     return Summary(
+        advice=strategy.advice,
+        figures=figures_of(executable),
         model=model,
         parameters=sum(elements.values()),
         dtypes=tuple(dict.fromkeys(weight.dtype for weight in weights)),
-        hardware=" and ".join(dict.fromkeys(_preset(spec) or strategy.device.upper() for spec in plan.hardware)),
+        hardware=" and ".join(dict.fromkeys(names)),
         device=strategy.device,
         training=staged.training,
         schedule=plan.schedule,
@@ -154,7 +165,7 @@ def summarize(
         lengths=tuple(lengths(strategy.sizes).values()),
         step_time=plan.step_time,
         measured_step_time=measured.step_time if measured else None,
-        stages=_stages(executable, simulation),
+        stages=_stages(executable, stages),
         ranks=_ranks(plan, busy, measured),
         busiest_rank=busiest,
         bottleneck=reason,
@@ -181,8 +192,8 @@ def _shards(name: str, splits: ShardBounds, users: Mapping[str, list[int]]) -> l
     return [ShardSummary(start, stop, users.get(shard.key, [])) for shard, (start, stop) in shards]
 
 
-def _stages(executable: Executable, simulation: Simulation) -> tuple[StageSummary, ...]:
-    plan, staged, simulator = executable.plan, executable.staged, simulation.stages
+def _stages(executable: Executable, simulator: Stages) -> tuple[StageSummary, ...]:
+    plan, staged = executable.plan, executable.staged
     sizes = executable.staged.planned_sizes
     offloads = Counter(event.stage for event in plan.timeline if event.kind == "offload")
 
@@ -229,6 +240,8 @@ def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[Ran
             peak_memory=plan.peak_memory[rank],
             reserved_memory=plan.reserved_memory[rank],
             memory_limit=hardware.memory if math.isfinite(hardware.memory) else None,
+            host_memory=plan.host_memory[rank] if plan.host_memory else 0,
+            host_memory_limit=hardware.host_memory if math.isfinite(hardware.host_memory) else None,
             measured_idle=max(0.0, 1 - measured_busy[rank] / measured.step_time) if measured else None,
             measured_peak_memory=measured.peak_memory[rank] if measured else None,
         )
@@ -236,10 +249,16 @@ def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[Ran
     )
 
 
+def _name(hardware: Hardware, device: str) -> str:
+    """Only a description of a GPU has a peak rate, and the model may have been traced for it on a CPU."""
+    return _preset(hardware) or ("custom" if hardware.peak_flops and device == "cpu" else device.upper())
+
+
 def _preset(hardware: Hardware) -> str | None:
-    """The name of the preset, even if its memory has been limited or its speed made relative to another rank's."""
+    """The name of the preset, whatever its memory, its machine's size, and its speed relative to another rank's."""
 
     def essence(device: Hardware) -> Hardware:
-        return replace(device, memory=math.inf, context_memory=0, connection_memory=0, speed=1.0)
+        device = replace(device, memory=math.inf, host_memory=math.inf, context_memory=0, connection_memory=0)
+        return replace(device, speed=1.0, ranks_per_node=None)
 
     return next((name for name in PRESETS if essence(Hardware.preset(name)) == essence(hardware)), None)

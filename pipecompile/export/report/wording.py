@@ -1,49 +1,95 @@
-"""A summary as sentences and tables, which the terminal and the page share."""
+"""A summary as sentences, which the terminal and the page share."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import groupby
 
 from pipecompile.codegen.text import counted
-from pipecompile.export.report.modules import PART, outline
-from pipecompile.export.report.summary import StageSummary, Summary
+from pipecompile.export.report.figures import Figures
+from pipecompile.export.report.summary import Summary
 from pipecompile.ir.tokens import Savings
 from pipecompile.utils.quantities import format_bytes, format_seconds
 
 MAX_LISTED = 5
-
-
-class Table(NamedTuple):
-    """A table whose last column holds words, and whose others hold numbers."""
-
-    title: str
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    footnote: str = ""
+MAX_DESCRIBED = 2
+"""Of the weights that each get a sentence."""
 
 
 def headline(summary: Summary) -> str:
+    figures = summary.figures
     return (
-        f"{summary.model} on {counted(len(summary.ranks), f'{summary.hardware} rank')}: schedule {summary.schedule}, "
-        f"{counted(summary.microbatches, 'micro-batch', 'es')}, {seconds(summary.step_time)} per step (simulated)"
+        f"{summary.model} on {counted(figures.gpus, f'{summary.hardware} rank')} "
+        f"({counted(summary.replicas, 'replica')} x {figures.depth} deep): schedule {summary.schedule}, "
+        f"{counted(summary.microbatches, 'micro-batch', 'es')}"
     )
 
 
-def tables(summary: Summary) -> list[Table]:
-    if summary.training:
-        return [_stage_table(summary), _activation_table(summary), _rank_table(summary)]
-    return [_stage_table(summary), _rank_table(summary)]
+def overview(summary: Summary) -> dict[str, str]:
+    """The figures that people compare, by their labels."""
+    figures = summary.figures
+    lines = {"Iteration" if summary.training else "Forward": _iteration(summary), "Throughput": _throughput(figures)}
+    if figures.mfu is not None:
+        lines["MFU"] = f"{figures.mfu:.1%} of the dense 16-bit peak (simulated)"
+    lines["Peak memory"] = _peak_memory(summary)
+    lines["Host memory"] = _host_memory(summary)
+    return lines
+
+
+def _iteration(summary: Summary) -> str:
+    figures = summary.figures
+    total = f"{seconds(figures.iteration_time)} (simulated)"
+    if not summary.training:
+        return total
+    return (
+        f"{total}: step {seconds(summary.step_time)}, exposed reduction {seconds(figures.exposed_reduction_time)}, "
+        f"update {seconds(figures.update_time)}"
+    )
+
+
+def _throughput(figures: Figures) -> str:
+    rate, unit, padding = figures.rows_per_second_per_gpu, "rows", ""
+    if figures.tokens_per_second_per_gpu is not None:
+        rate, unit = figures.tokens_per_second_per_gpu, "tokens"
+        padding = "; any padding counts" if figures.counts_padding else "; padding does not count"
+    return f"{_rate(rate)} {unit} a second per GPU (simulated), {_rate(rate * figures.gpus)} in all{padding}"
+
+
+def _peak_memory(summary: Summary) -> str:
+    figures = summary.figures
+    text = f"{format_bytes(figures.peak_memory)} on rank {figures.fullest_rank} (estimated)"
+    headroom, limit = figures.memory_headroom, summary.ranks[figures.fullest_rank].memory_limit
+    if headroom is None or limit is None:
+        return f"{text}, with no limit"
+    if headroom < 0:
+        return f"{text}, {format_bytes(-headroom)} over its limit of {format_bytes(limit)}"
+    return f"{text}, which leaves {format_bytes(headroom)} ({headroom / limit:.0%}) of {format_bytes(limit)}"
+
+
+def _host_memory(summary: Summary) -> str:
+    most = max(summary.ranks, key=lambda rank: rank.host_memory)
+    if not most.host_memory:
+        return "none, since nothing is offloaded"
+    limit = "" if most.host_memory_limit is None else f", which may take {format_bytes(most.host_memory_limit)}"
+    total = summary.replicas * sum(rank.host_memory for rank in summary.ranks)
+    return f"{format_bytes(most.host_memory)} offloaded by rank {most.rank}{limit}; {format_bytes(total)} in all"
+
+
+def activations(summary: Summary) -> str:
+    """Takes the place of their table where that is too long."""
+    stages = summary.stages
+    recomputing = sum(stage.recompute > 0 for stage in stages)
+    offloading = sum(stage.offloaded_microbatches > 0 for stage in stages)
+    if not (recomputing or offloading):
+        return "Activations: none is recomputed or offloaded."
+    share = sum(stage.recompute for stage in stages) / (sum(stage.time for stage in stages) or 1)
+    cost = f", which is {share:.0%} of the work" if recomputing else ""
+    return f"Activations: {recomputing} of {counted(len(stages), 'stage')} recompute{cost}, and {offloading} offload."
 
 
 def findings(summary: Summary) -> Iterator[str]:
     if summary.measured_step_time is not None:
         yield f"Measured: {seconds(summary.measured_step_time)} per step, in the latest profile."
-    if summary.replicas > 1:
-        yield (
-            f"This is one of {summary.replicas} replicas, with its share of the rows. Their exchange of gradients and "
-            "weights, once per update, comes on top."
-        )
     yield f"Bottleneck: {summary.bottleneck}"
     yield from _tokens(summary.tokens)
     yield _gain(summary)
@@ -59,17 +105,17 @@ def findings(summary: Summary) -> Iterator[str]:
         yield "This is the forward pass alone, since these inputs gave no loss."
     if summary.uncosted:
         yield (
-            f"No cost is known for {', '.join(summary.uncosted)}, so the plan guesses: it counts only the data moved. "
+            f"No cost is known for {_listed(summary.uncosted)}, so the plan guesses: it counts only the data moved. "
             "Give a cost in costs=."
         )
     if summary.eager_modules:
-        yield f"What cannot be traced runs eagerly: {', '.join(summary.eager_modules)}."
+        yield f"What cannot be traced runs eagerly: {_listed(summary.eager_modules)}."
     yield from _sharded_weights(summary)
     shared = list(summary.shared_weights.items())
-    for name, ranks in shared[:MAX_LISTED]:
+    for name, ranks in shared[:MAX_DESCRIBED]:
         yield f"{name} is shared by {_ranks(ranks)}."
-    if len(shared) > MAX_LISTED:
-        yield f"Ranks share {counted(len(shared) - MAX_LISTED, 'more weight')}."
+    if len(shared) > MAX_DESCRIBED:
+        yield f"Ranks share {counted(len(shared) - MAX_DESCRIBED, 'more weight')}."
     if summary.reduction_time and summary.training:
         yield f"Sharing weights adds {seconds(summary.reduction_time)} to each update (simulated)."
     if summary.unsplittable:
@@ -107,12 +153,17 @@ def _tokens(savings: Savings | None) -> Iterator[str]:
 
 
 def _ranks(ranks: Sequence[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {runs(ranks)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(names[:MAX_LISTED]) + more
 
 
 def _sharded_weights(summary: Summary) -> Iterator[str]:
     sharded = list(summary.split_weights.items())
-    for name, shards in sharded[:MAX_LISTED]:
+    for name, shards in sharded[:MAX_DESCRIBED]:
         text = f"{name} is split into {len(shards)} shards of about {shards[-1].stop // len(shards):,} rows"
         ranks = sorted({rank for shard in shards for rank in shard.ranks})
         text += f", on {_ranks(ranks)}." if ranks else "."
@@ -120,74 +171,8 @@ def _sharded_weights(summary: Summary) -> Iterator[str]:
         if shared:
             text += f" Ranks share {shared} of them."
         yield text
-    if len(sharded) > MAX_LISTED:
-        yield f"Also sharded: {counted(len(sharded) - MAX_LISTED, 'more weight')}."
-
-
-def _stage_table(summary: Summary) -> Table:
-    phases = "FBW" if summary.training else "F"
-    rows = [
-        [
-            *(str(stage.index), str(stage.rank), _number(stage.parameters)),
-            *map(seconds, (stage.forward, stage.backward_input, stage.backward_weight)[: len(phases)]),
-            format_bytes(stage.sent_bytes),
-            ", ".join(outline(stage.modules)) or "-",
-        ]
-        for stage in summary.stages
-    ]
-    footnote = f"{PART} A part of that block." if any(PART in row[-1] for row in rows) else ""
-    return Table(
-        "Stages, per micro-batch", ["stage", "rank", "parameters", *phases, "sends", "modules"], rows, footnote
-    )
-
-
-def _activation_table(summary: Summary) -> Table:
-    rows = [
-        [
-            str(stage.index),
-            format_bytes(stage.activation_bytes),
-            format_bytes(stage.stored_bytes),
-            "-" if stage.k is None else f"{stage.k:.2f}",
-            f"{stage.offloaded_microbatches} of {summary.microbatches}" if stage.offloaded_microbatches else "-",
-            seconds(stage.recompute) if stage.recompute else "-",
-            _recomputed(stage),
-        ]
-        for stage in summary.stages
-    ]
-    header = ["stage", "activations", "stored", "k", "offloaded", "R", "recomputed"]
-    footnote = "k: the time to move what is stored to the host and back, over F + B + W. Up to 1, offload can hide."
-    return Table("Activations, per micro-batch", header, rows, footnote)
-
-
-def _recomputed(stage: StageSummary) -> str:
-    if stage.recomputed_units == stage.units:
-        return "all"
-    whole, cheap, units = stage.recomputed_units, stage.cheaply_recomputed_units, counted(stage.units, "unit")
-    if whole and cheap:
-        return f"{whole} of {units}, cheap operators in {cheap}"
-    if whole:
-        return f"{whole} of {units}"
-    return f"cheap operators in {cheap} of {units}" if cheap else "-"
-
-
-def _rank_table(summary: Summary) -> Table:
-    header = ["rank", "idle", "memory (estimated)", "limit"]
-    if summary.measured_step_time is not None:
-        header += ["idle (measured)", "memory (measured)"]
-    rows = []
-    for rank in summary.ranks:
-        limit = "-" if rank.memory_limit is None else format_bytes(rank.memory_limit)
-        row = [str(rank.rank), f"{rank.idle:.0%}", format_bytes(rank.peak_memory), limit]
-        if rank.measured_peak_memory is not None:
-            row += [f"{rank.measured_idle:.0%}", format_bytes(rank.measured_peak_memory)]
-        rows.append([*row, ", ".join(map(str, rank.stages))])
-    notes = []
-    reserved = max(rank.reserved_memory for rank in summary.ranks)
-    if reserved:
-        notes.append(f"The estimates include up to {format_bytes(reserved)} for the CUDA context and NCCL's buffers.")
-    if summary.measured_step_time is not None:
-        notes.append("Measured memory is the tensors', with optimizer state only once an optimizer has stepped.")
-    return Table("Ranks", [*header, "stages"], rows, " ".join(notes))
+    if len(sharded) > MAX_DESCRIBED:
+        yield f"Also sharded: {counted(len(sharded) - MAX_DESCRIBED, 'more weight')}."
 
 
 def _gain(summary: Summary) -> str:
@@ -207,11 +192,24 @@ def _costs(summary: Summary) -> str:
     if summary.planned_tokens:
         work = f"the first batch's tokens, with memory for {summary.planned_tokens:,} in each micro-batch"
     if summary.dtypes:
-        work = f"{_number(summary.parameters)} parameters in {' and '.join(summary.dtypes)} and {work}"
+        work = f"{number(summary.parameters)} parameters in {' and '.join(summary.dtypes)} and {work}"
     return f"Costs: {sources or 'those that the plan was made with'}, for {work}."
 
 
-def _number(count: int) -> str:
+def runs(numbers: Sequence[int]) -> str:
+    """As in "0, 1, 4-7"."""
+    parts: list[str] = []
+    for _, pairs in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        run = [str(value) for _, value in pairs]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return ", ".join(parts)
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def number(count: int) -> str:
     if count < 10**6:
         return f"{count:,}"
     return f"{count / 1e6:.1f} M" if count < 10**9 else f"{count / 1e9:.2f} B"
