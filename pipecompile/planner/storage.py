@@ -122,7 +122,7 @@ def _decode(document: dict[str, Any]) -> Plan:
         raise PlanError(f'it does not say "format": "{FORMAT}"')
     if validated(document.get("version"), Version, "version") > VERSION:
         raise PlanError(f"it has version {document['version']}, and needs a newer pipecompile than this one")
-    file = validated(document, PlanFile)
+    file: PlanFile = validated(document, PlanFile)
     if file.schedule not in ("auto", *SCHEDULES):
         raise PlanError(f"schedule is {reprlib.repr(file.schedule)}, not one of auto, {', '.join(SCHEDULES)}")
 

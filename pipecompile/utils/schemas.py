@@ -11,12 +11,10 @@ import difflib
 import re
 import reprlib
 from collections.abc import Collection
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 from msgspec import inspect
-
-_T = TypeVar("_T")
 
 _PATH = re.compile(r" - at `\$([\w.\[\]]*)`$")
 _STEP = re.compile(r"\.(\w+)|\[(\d+)\]")
@@ -45,7 +43,7 @@ def schema_of(record: Any) -> Any:
     return msgspec.defstruct(record.__name__, fields, bases=(Schema,), kw_only=True)
 
 
-def validated(value: Any, schema: type[_T] | Any, place: str = "") -> _T:
+def validated(value: Any, schema: Any, place: str = "") -> Any:
     """The value as that type. `place` is where it stands in its file, and a ValueError names the place of the fault."""
     try:
         return msgspec.convert(value, schema)

@@ -32,6 +32,13 @@ def test_a_plan_of_version_2_still_opens_and_runs():
     assert_step_matches(*compile_with_reference(TiedLM(), 2, plan=plan), **text())
 
 
+def test_a_plan_of_version_3_still_opens_and_runs():
+    plan = Plan.load(VERSION_1.with_name("plan_version_3.json"))
+    assert plan.replicas == 2 and plan.hardware[0].collective_bandwidth and plan.layers[1].gradient_bytes
+    assert plan.iteration_time > plan.step_time + plan.reduction_time
+    assert_step_matches(*compile_with_reference(TiedLM(), 4, replicas=2, plan=plan), **text())
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_round_trip(seed, tmp_path):
     plan = random_plan(random.Random(seed), layers=7, ranks=3, microbatches=4)
