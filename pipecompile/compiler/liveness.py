@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ class Liveness:
     def _find_documents(self, batch: Batch, read: Reader) -> Documents:
         if not (counted := self.counted(batch, read)).any():
             raise NotTokenwiseError("no position counts")
-        if not all(map(_is_finite, batch.tensors.values())):
+        if not all(_is_finite(tensor, batch.shapes[name]) for name, tensor in batch.tensors.items()):
             raise NotTokenwiseError("an input is not finite, which may show in the gradients even from padding")
         masks = [_ranges(mask, batch, self._trace.reader(batch, read)) for mask in self._masks]
         live = live_positions(counted, masks)
@@ -141,9 +142,12 @@ def _check_is_plain(trace: Trace) -> None:
         raise NotTokenwiseError(reason)
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """A mask of four axes may hold -inf."""
-    return tensor.is_meta or not tensor.is_floating_point() or tensor.ndim == 4 or bool(tensor.isfinite().all())
+def _is_finite(tensor: Tensor, shape: Sequence[object]) -> bool:
+    """A mask over pairs of positions may hold -inf."""
+    if tensor.is_meta or not tensor.is_floating_point():
+        return True
+    is_mask = len(shape) == 4 and tuple(shape[2:]) == (LENGTH, LENGTH)
+    return bool((tensor < math.inf if is_mask else tensor.isfinite()).all())
 
 
 def _is_within(positions: np.ndarray, window: tuple[int, int], length: int) -> np.ndarray:

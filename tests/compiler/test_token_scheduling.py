@@ -11,6 +11,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import pipecompile
 from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
+from tests.support.models import Net
 from tests.support.token_batches import VOCAB, documents, long_rows, packed, padded
 from tests.support.token_models import decoder, shifted_loss, stock
 
@@ -98,6 +99,21 @@ def test_a_batch_without_labels_or_with_nan_in_its_padding_gives_nan_as_eager_do
     batch["inputs_embeds"] = torch.randn(*batch.pop("input_ids").shape, 32)
     batch["inputs_embeds"][1, -1] = torch.nan
     assert pipe.step(**batch).isnan() == reference(**batch).loss.isnan()
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_an_input_of_four_axes_is_not_taken_for_a_mask_that_may_be_infinite(value):
+    def body(net, x, image, labels):
+        logits = net.chain(x + image.mean((1, 2, 3))[:, None, None])
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    pipe, labels = pipecompile.compile(Net(body), 2, **OPTIONS), padded(LENGTHS[:7])["labels"].clamp(max=7)
+    x, image, labels[1] = torch.randn(*labels.shape, 8), torch.randn(7, 3, 4, 4), -100
+    pipe.step(x, image, labels)
+    assert tokens_of(pipe)["obstacle"] is None and tokens_of(pipe)["computed"] < labels.numel()
+    image[1] = value
+    pipe.step(x, image, labels)
+    assert pipe.gradients()["a.weight"].isnan().any()
 
 
 def test_a_bad_token_in_the_padding_is_refused_as_by_eager():
