@@ -57,25 +57,38 @@ def lower(
     messages.sort(key=lambda message: message.produced)
     on_gpus = any(not payload.on_cpu for channel in channels for payload in channel.payloads)
     late = late_receives(plan, [(each.produced, each.consumed) for each in messages]) if on_gpus else {}
-    between = [list(_between_passes(rank, plan, stages, awaits_gradients)) for rank in range(plan.ranks)]
-    return tuple(tuple(_instructions(rank, plan, stages, messages, late, between[rank])) for rank in range(plan.ranks))
+    own_messages: list[dict[int, _Message]] = [{} for _ in range(plan.ranks)]
+    for number, message in enumerate(messages):
+        for end in (message.channel.source, message.channel.target):
+            own_messages[plan.placement[end.stage]][number] = message
+    own_tasks: list[set[int]] = [set() for _ in range(plan.ranks)]
+    for index, event in enumerate(plan.timeline):
+        if event.kind not in HOST_ACTIONS:
+            own_tasks[event.rank].add(index)
+
+    programs = []
+    for rank in range(plan.ranks):
+        between = list(_between_passes(rank, plan, stages, awaits_gradients))
+        programs.append(tuple(_instructions(rank, plan, stages, own_tasks[rank], own_messages[rank], late, between)))
+    return tuple(programs)
 
 
 def _instructions(
     rank: int,
     plan: Plan,
     stages: Sequence[StageGraphs],
-    messages: Sequence[_Message],
+    tasks: set[int],
+    messages: Mapping[int, _Message],
     late: Mapping[int, int],
     between_passes: Sequence[Instruction],
 ) -> Iterator[Instruction]:
+    """`tasks` has the rank's indices in the timeline, and `messages` its own by their numbers."""
     # What to do when the walk along the timeline passes each event.
     before: dict[int, list[Transfer]] = defaultdict(list)
     after: dict[int, list[Transfer]] = defaultdict(list)
-    last_forward = max(index for index, event in enumerate(plan.timeline) if event.kind == "F")
-    pause = last_forward if between_passes else -1
+    pause = max(index for index, event in enumerate(plan.timeline) if event.kind == "F") if between_passes else -1
     before_pause: list[Transfer] = []
-    for number, message in enumerate(messages):
+    for number, message in messages.items():
         source, target = (plan.placement[end.stage] for end in (message.channel.source, message.channel.target))
         spans_pause = message.produced <= pause < message.consumed  # an activation that only a backward task reads
         if source == target == rank:
@@ -94,8 +107,8 @@ def _instructions(
         host[position].append(HostTransfer(HOST_TRANSFERS[HOST_ACTIONS.index(action)], *task))
 
     yield from _whole_batch_calls(Phase.PREPARE, rank, plan, stages)
-    for index, event in enumerate(plan.timeline):
-        is_mine = event.rank == rank and event.kind not in HOST_ACTIONS
+    for index in sorted({*tasks, *before, *after, pause} - {-1}):
+        event, is_mine = plan.timeline[index], index in tasks
         yield from before.get(index, ())
         if is_mine:
             yield from _calls(event)
