@@ -63,7 +63,7 @@ def compile(
     autocast: torch.dtype | None = None,
     master_weights: bool = False,
     grad_dtype: torch.dtype | str = "auto",
-    replicas: int = 1,
+    replicas: int | str = 1,
     hardware: HardwareLike | Sequence[HardwareLike] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -108,6 +108,7 @@ def compile(
             that fits, with a warning. A parameter's own `grad_dtype` wins.
         replicas: Data-parallel copies of the pipeline, each `gpus // replicas` ranks deep. They share out a batch's
             rows. `microbatches` counts for each, and a list in `memory_limit` or `hardware` describes each.
+            "auto" takes the count with the shortest iteration, down to pipelines of one rank.
         hardware: A Hardware, a preset's name, or the path of a JSON or TOML file; one for all or one for each. With it
             nothing is timed.
         plan: A Plan or the path of a saved one, to run instead of searching.

@@ -13,6 +13,7 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.tracer import ModelAndLoss
 from pipecompile.compiler.compiler import Compiler
 from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.layouts import advice_for
 from pipecompile.compiler.options import Options
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
@@ -49,6 +50,7 @@ class Inspectable:
         """The latest result of `stages`, with what it shows."""
         self._measured: tuple[Executable, Profile] | None = None
         """The latest result of `profile`, with what it measured."""
+        self._advice: tuple[Executable, tuple[str, ...]] | None = None
 
     # Looking
 
@@ -184,4 +186,6 @@ class Inspectable:
     def _summary(self) -> Summary:
         executable, name = self._inspected(), type(self._model_and_loss.model).__name__
         guess = self._guess.description if self._guess else None
-        return summarize(executable, name, guess, self._profile(), self._compiler.latest_savings)
+        if self._advice is None or self._advice[0] is not executable:
+            self._advice = executable, advice_for(executable, self._options, self._session.cluster.device)
+        return summarize(executable, name, guess, self._profile(), self._compiler.latest_savings, self._advice[1])

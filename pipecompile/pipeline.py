@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -209,7 +210,12 @@ class Pipeline(Inspectable):
     def data_shard(self) -> tuple[int, int]:
         """Which part of each batch this process should load for `join_batch`, and of how many."""
         rank = self._session.cluster.index
-        return (0, 1) if rank is None else (rank // self._options.ranks, self._options.replicas)
+        return (0, 1) if rank is None else (rank // self._loading_layout.ranks, self._loading_layout.replicas)
+
+    @cached_property
+    def _loading_layout(self) -> Options:
+        """A script's sampler outlasts a later choice of the replicas. Any parts join into the same batch."""
+        return self._compiler.options
 
     def join_batch(self, part: Any, padding: Mapping[str | int, float] | None = None) -> Any:
         """Return the whole batch, given this process's `data_shard` of it: tensors in dictionaries, tuples or lists.
@@ -222,7 +228,7 @@ class Pipeline(Inspectable):
             raise TypeError(f"padding maps a key or an index to a value, as in {{'labels': -100}}, not {padding!r}")
         if self.data_shard[1] == 1:
             return part
-        cluster, depth = self._session.cluster, self._options.ranks
+        cluster, depth = self._session.cluster, self._loading_layout.ranks
         parts = cluster.gather(None if (cluster.index or 0) % depth else part)
         return joined(parts[::depth], self._options.batch_axes, padding or {})
 

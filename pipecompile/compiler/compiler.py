@@ -17,9 +17,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -33,18 +32,18 @@ from pipecompile.codegen.stage_code import stage_sources
 from pipecompile.compiler.barriers import strategy_for
 from pipecompile.compiler.cost_model import microbatch_sizes, preparing_planner
 from pipecompile.compiler.executable import Executable, Staged, gradient_dtypes_by_shard, rank_programs
-from pipecompile.compiler.microbatches import check_local_terms, fixed_microbatches, planned_microbatches
+from pipecompile.compiler.first_plan import FirstCall
+from pipecompile.compiler.layouts import best_layout
+from pipecompile.compiler.microbatches import check_local_terms, planned_microbatches, share_out
 from pipecompile.compiler.model_work import planned_work
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.readings import best_reading
-from pipecompile.compiler.strategy import Strategy, choose_strategy
-from pipecompile.compiler.token_scheduling import Choice, TokenScheduler
+from pipecompile.compiler.strategy import Strategy
 from pipecompile.compiler.trace_cache import CachedTrace, TraceCache
 from pipecompile.compiler.tracing import best_trace
-from pipecompile.errors import PlanError, warn
+from pipecompile.errors import warn
 from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Joint
-from pipecompile.ir.plan import Plan
 from pipecompile.ir.replicas import Replicas, for_replica
 from pipecompile.ir.sizes import Sizes
 from pipecompile.ir.tokens import Savings
@@ -57,7 +56,6 @@ from pipecompile.planner.replay import adapted
 from pipecompile.utils.collector import without_gc
 
 _progress = logging.getLogger("pipecompile.progress")
-Chooser = Callable[[Plan | None, bool | None], Choice]
 
 
 class Compiler:
@@ -88,6 +86,13 @@ class Compiler:
         """How often the model has been traced."""
         return self._cache.count
 
+    @property
+    def options(self) -> Options:
+        """With the number of replicas that the plan has chosen, if that was left to it."""
+        if self._options.chooses_replicas and self._strategy is not None:
+            return self._options.with_replicas(self._strategy.plan.replicas)
+        return self._options
+
     def executable(self, batch: Batch, training: bool, read: Reader) -> Executable:
         """What the ranks run for this call. `read` gives the values that the model's Python code looks at."""
         try:
@@ -106,6 +111,10 @@ class Compiler:
         """Cut as was planned for another model with the same parameters."""
         self._strategy = strategy
 
+    def fix_replicas(self, replicas: int) -> None:
+        """Before the first plan: take another model's layout."""
+        self._options = self._given_options = self._given_options.with_replicas(replicas)
+
     def start_over(self) -> None:
         """Let the next call choose the cuts anew. Only while no rank holds weights."""
         self._cache.clear()
@@ -119,19 +128,23 @@ class Compiler:
         self._strategy = None
 
     def _compile(self, batch: Batch, training: bool, read: Reader) -> Executable:
-        # 1 and 2: capture and rewrite, and then choose between the padded graph and one of tokens.
+        # 1 and 2: capture and rewrite.
         cached = self.trace(batch, training, read)
         bound = cached.trace.bind(batch)
-        choose = self._chooser(cached, bound, read)
 
         # 3: plan, at the first call.
         if self._strategy is None:
-            self._strategy = self._first_plan(cached.trace, bound, training, choose)
-        strategy = self._strategy
-        choice = choose(strategy.plan, strategy.slices)
+            call = FirstCall(self._model_and_loss.model, self._cluster, cached, bound, training, read)
+            self._strategy = self._first_strategy(call)
+        strategy, options = self._strategy, self.options
+
+        # Choose between the padded graph and one of tokens, and share the batch out.
+        with without_gc():
+            scheduler = cached.scheduler_for(options, self._cluster.device)
+            choice = scheduler.choose(bound, read, strategy.plan, strategy.slices)
         trace, self.savings = choice.graph.trace if choice.graph else cached.trace, choice.savings
-        replicas, count, most = self._share_out(cached.trace, bound, training, choice)
-        count = min(count or planned_microbatches(strategy, most, self._options.ranks), batch.most_microbatches or most)
+        replicas, count, most = share_out(cached.trace, bound, training, choice, options, self._warn_once)
+        count = min(count or planned_microbatches(strategy, most, options.ranks), batch.most_microbatches or most)
         if choice.graph is None:
             check_local_terms(trace, bound, count * replicas.working, read)
 
@@ -174,65 +187,22 @@ class Compiler:
         coupled_losses = options.coupled_losses if options.may_split else None
         return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes, coupled_losses=coupled_losses))
 
-    def _chooser(self, cached: CachedTrace, bound: Batch, read: Reader) -> Chooser:
-        if cached.scheduler is None:
-            cached.scheduler = TokenScheduler(cached.trace, self._options, self._model_and_loss.device.type)
-        return partial(without_gc()(cached.scheduler.choose), bound, read)
-
-    def _share_out(
-        self, trace: Trace, batch: Batch, training: bool, choice: Choice
-    ) -> tuple[Replicas, int | None, int]:
-        """The replicas that get work; each one's number of micro-batches, if the user or the model dictates it; and
-        the most that it can have."""
-        options = self._options
-        if choice.graph is None:
-            total = fixed_microbatches(trace, batch, training, options, self._warn_once)
-            working = min(options.replicas, total or batch.rows)
-            count, most = total and total // working, batch.rows // working
+    def _first_strategy(self, call: FirstCall) -> Strategy:
+        """Step 3. A `Strategy` is a `Plan` with the facts that it was made from."""
+        if self._options.chooses_replicas:
+            strategy = best_layout(call, self._options, self._warn_once)
         else:
-            working, most = choice.working, choice.most_microbatches
-            count = options.microbatches and min(options.microbatches, most)
-        return Replicas(depth=options.ranks, count=options.replicas, working=working), count, most
-
-    def _first_plan(self, padded: Trace, batch: Batch, training: bool, choose: Chooser) -> Strategy:
-        """If the first choice does not fit in memory, slices may where whole documents do not, or the reverse."""
-
-        def plan(choice: Choice) -> Strategy:
-            replicas, count, _ = self._share_out(padded, batch, training, choice)
-            strategy = self._plan(choice.graph.trace if choice.graph else padded, count, replicas)
-            return replace(strategy, masks=0 if choice.graph else len(padded.kept_masks))
-
-        first = choose(self._options.plan, None)
-        try:
-            return plan(first)
-        except DoesNotFitError:
-            other = choose(self._options.plan, not first.is_sliced)
-            if other.is_sliced != first.is_sliced and self._options.plan is None:
-                with suppress(PlanError):
-                    return replace(plan(other), slices=other.is_sliced)
-            raise
-
-    @without_gc()
-    def _plan(self, trace: Trace, count: int | None, replicas: Replicas) -> Strategy:
-        """Step 3, for one replica. A `Strategy` is a `Plan` with the facts that it was made from.
-
-        To count a plan's memory, this already tries steps 4 and 6 on it. Timings differ between processes, so under
-        torchrun the first one decides.
-        """
-        _progress.info("planning")
-        joint = for_replica(trace.joint, replicas.working)
-        model, cluster = self._model_and_loss.model, self._cluster
-        strategy = cluster.from_first(
-            lambda: choose_strategy(joint, count, model, self._options, cluster.device, cluster.threads)
-        )
-        return replace(strategy, was_count_fixed=count is not None)
+            strategy = call.strategy(self._options, self._warn_once)
+        for sentence in strategy.advice:
+            self._warn_once(sentence)
+        return strategy
 
     @without_gc()
     def _reordered(self, strategy: Strategy, trace: Trace, replicas: Replicas) -> Strategy:
         """Step 3 for a later trace, which may need a barrier where the planned one needed none, or the reverse."""
         joint = for_replica(trace.joint, replicas.working)
         model, device = self._model_and_loss.model, self._cluster.device
-        return strategy_for(joint, strategy, model, self._options, device, self._warn_once)
+        return strategy_for(joint, strategy, model, self.options, device, self._warn_once)
 
     @without_gc()
     def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes) -> Staged:

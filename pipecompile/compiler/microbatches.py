@@ -9,10 +9,11 @@ from pipecompile.capture.conditions import Reader
 from pipecompile.capture.trace import Trace
 from pipecompile.compiler.options import Options
 from pipecompile.compiler.strategy import Strategy, usual_microbatches
+from pipecompile.compiler.token_scheduling import Choice
 from pipecompile.compiler.tracing import LAYERS_SHARE
 from pipecompile.errors import PlanError
 from pipecompile.ir.graph import Joint
-from pipecompile.ir.replicas import split_rows
+from pipecompile.ir.replicas import Replicas, split_rows
 from pipecompile.ir.sizes import BATCH
 from pipecompile.ir.tokens import PADDED_ROWS
 from pipecompile.planner.planning import even_count
@@ -30,6 +31,21 @@ _OTHER_WAYS = {
 }
 MUCH_TO_GATHER = 256 * 2**20
 """Bytes. They pass through the driver twice, and their gradients too."""
+
+
+def share_out(
+    trace: Trace, batch: Batch, training: bool, choice: Choice, options: Options, warn: Callable[[str], None]
+) -> tuple[Replicas, int | None, int]:
+    """The replicas that get work; each one's number of micro-batches, if the user or the model dictates it; and the
+    most that it can have."""
+    if choice.graph is None:
+        total = fixed_microbatches(trace, batch, training, options, warn)
+        working = min(options.replicas, total or batch.rows)
+        count, most = total and total // working, batch.rows // working
+    else:
+        working, most = choice.working, choice.most_microbatches
+        count = options.microbatches and min(options.microbatches, most)
+    return Replicas(depth=options.ranks, count=options.replicas, working=working), count, most
 
 
 def fixed_microbatches(

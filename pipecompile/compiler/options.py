@@ -23,6 +23,7 @@ from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.ir.shards import MAX_SHARDS
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.limits import check_limits
+from pipecompile.planner.replay import for_replicas
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.storage import checked
 from pipecompile.utils.quantities import format_bytes, parse_bytes
@@ -57,6 +58,8 @@ class Options:
     schedule_tokens: bool = True
     precision: Precision = field(default_factory=Precision)
     replicas: int = 1
+    chooses_replicas: bool = False
+    """Whether the first plan decides that. Until then all ranks count as one pipeline."""
     inplace: bool = False
     companions: list[nn.Module] = field(default_factory=list)
     """The other models on the same ranks. The list grows with `Pipeline.add_companion`."""
@@ -70,7 +73,20 @@ class Options:
     @property
     def may_split(self) -> bool:
         """Whether a batch may become several micro-batches."""
-        return (self.microbatches, self.replicas) != (1, 1)
+        return self.chooses_replicas or (self.microbatches, self.replicas) != (1, 1)
+
+    @property
+    def are_ranks_alike(self) -> bool:
+        return all(len(set(by_rank or ())) <= 1 for by_rank in (self.hardware, self.memory_limit))
+
+    def with_replicas(self, replicas: int) -> Options:
+        """The same GPUs, which must be alike, in so many pipelines."""
+        ranks = self.gpus // replicas
+        hardware = self.hardware and self.hardware[:1] * ranks
+        limits = self.memory_limit and self.memory_limit[:1] * ranks
+        return replace(
+            self, ranks=ranks, replicas=replicas, chooses_replicas=False, hardware=hardware, memory_limit=limits
+        )
 
     @property
     def constraints(self) -> Constraints:
@@ -98,6 +114,11 @@ class Options:
         return replace(device, memory=limit)
 
 
+def replica_counts(gpus: int) -> list[int]:
+    """Those that so many GPUs allow, from the shallowest pipeline to the deepest."""
+    return [count for count in range(gpus, 0, -1) if gpus % count == 0]
+
+
 def planning_options(
     gpus: Any,
     microbatches: Any,
@@ -109,7 +130,15 @@ def planning_options(
     offload: Any,
     replicas: Any = 1,
 ) -> Options:
-    replicas = _count("replicas", replicas, MAX_RANKS)
+    is_auto = isinstance(replicas, str)
+    if is_auto and replicas != "auto":
+        raise ValueError(f'replicas must be a whole number or "auto", not {replicas!r}')
+    if is_auto and any(isinstance(value, (list, tuple)) for value in (hardware, memory_limit)):
+        raise ValueError(
+            'a list in hardware or memory_limit describes the ranks of one pipeline, whose depth replicas="auto" '
+            "leaves open; give one value for all ranks, or a number of replicas"
+        )
+    replicas = 1 if is_auto else _count("replicas", replicas, MAX_RANKS)
     ranks, left = divmod(_count("gpus", gpus, MAX_RANKS), replicas)
     if left:
         raise ValueError(f"gpus={gpus} cannot be divided among replicas={replicas}; use a multiple of {replicas}")
@@ -134,9 +163,8 @@ def planning_options(
     for name, value in (("recompute", recompute), ("offload", offload)):
         if not isinstance(value, (bool, str)) or value not in (True, False, "auto"):
             raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
-    return Options(
-        ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload, replicas=replicas
-    )
+    options = Options(ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
+    return replace(options, replicas=replicas, chooses_replicas=is_auto and ranks > 1)
 
 
 def with_model_options(
@@ -200,6 +228,8 @@ def _following(options: Options, plan: Any) -> Options:
     if not isinstance(plan, (Plan, str, os.PathLike)):
         raise TypeError(f"plan must be a Plan or the path of a saved one, not {plan!r}")
     plan = checked(plan) if isinstance(plan, Plan) else Plan.load(plan)
+    if options.chooses_replicas and options.gpus % plan.ranks == 0:
+        options = options.with_replicas(options.gpus // plan.ranks)
     if plan.ranks != options.ranks:
         where = f" in each of {options.replicas} replicas" if options.replicas > 1 else ""
         raise PlanError(
@@ -230,6 +260,7 @@ def _following(options: Options, plan: Any) -> Options:
     limited = tuple(replace(old, memory=new.memory, host_memory=new.host_memory) for old, new in pairs)
     plan = replace(plan, hardware=limited)
     check_limits(plan)
+    plan = for_replicas(plan, options.replicas)
     return replace(options, plan=plan, microbatches=plan.microbatches)
 
 

@@ -12,6 +12,7 @@ from itertools import zip_longest
 import torch
 from torch import nn
 
+from pipecompile.compiler.advice import Adviser
 from pipecompile.compiler.cost_model import CostModel, microbatch_sizes
 from pipecompile.compiler.large_layers import has_large_weight, pays, proposed_splits, requested_splits
 from pipecompile.compiler.memory import peak_memory
@@ -29,7 +30,15 @@ from pipecompile.ir.tokens import counts_tokens, translated
 from pipecompile.passes import Observer, with_large_layers
 from pipecompile.passes.analysis.units import CutPoints, Units
 from pipecompile.passes.stages.split_backward import split_backward
-from pipecompile.planner.planning import DoesNotFitError, best_plan, even_count, microbatch_counts
+from pipecompile.planner.planning import (
+    DoesNotFitError,
+    best_plan,
+    check_possible,
+    even_count,
+    microbatch_counts,
+    rough_plan,
+    time_without_idling,
+)
 from pipecompile.planner.problem import Problem
 from pipecompile.planner.replay import adapted, unlimited
 from pipecompile.utils.quantities import format_bytes
@@ -125,8 +134,24 @@ def usual_microbatches(rows: int, ranks: int) -> int:
     return even_count(rows, USUAL_MICROBATCHES_PER_RANK * ranks if ranks > 1 else 1)
 
 
+def depends_on_microbatches(joint: Joint) -> bool:
+    """Random numbers and local terms are each micro-batch's own, so then the count must not depend on a timing."""
+    return any(map(is_random, body(joint.graph))) or bool(joint.eager or joint.local_terms)
+
+
+def machine_of(options: Options, device: torch.device) -> tuple[Hardware, ...]:
+    """For each rank of a pipeline, before `memory_limit`."""
+    return options.hardware or (this_machine(device, options.gpus),) * options.ranks
+
+
 def choose_strategy(
-    joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device, threads: int
+    joint: Joint,
+    count: int | None,
+    model: nn.Module,
+    options: Options,
+    device: torch.device,
+    threads: int,
+    must_fit: bool = False,
 ) -> Strategy:
     """Without a `count` of micro-batches, that is chosen too.
 
@@ -134,15 +159,33 @@ def choose_strategy(
     """
     if options.plan is not None:
         return _following(options.plan, joint, count, model, options, device)
-    hardware = options.limited(options.hardware or (this_machine(device, options.gpus),) * options.ranks)
+    hardware = options.limited(machine_of(options, device))
     variants = _variants(joint, options, hardware, partial(_Variant, joint, count, model, options, device, threads))
+    if len(variants) == 2 and variants[1].beats(variants[0], hardware):
+        variants.reverse()
     try:
-        return _first_that_fits(variants, hardware)
+        strategy = _first_that_fits(variants, hardware)
     except DoesNotFitError as error:
-        if options.memory_limit is not None or options.hardware is not None or options.precision.narrower(model):
+        is_limit_given = options.memory_limit is not None or options.hardware is not None
+        if must_fit or is_limit_given or options.precision.narrower(model):
             raise
         warn(f"the plan ignores this machine's memory, because by estimate {error}")
         return _first_that_fits(variants, unlimited(hardware))
+    if not joint.trains:
+        return strategy
+    adviser = Adviser(strategy.plan, strategy.has_barrier, options, machine_of(options, device))
+    can_split_further = options.microbatches is not None and 2 * strategy.plan.microbatches <= joint.most_microbatches
+    return replace(strategy, advice=tuple(filter(None, [adviser.on_memory(can_split_further)])))
+
+
+def rough_iteration_time(
+    joint: Joint, count: int | None, model: nn.Module, options: Options, device: torch.device, threads: int
+) -> tuple[float, float]:
+    """Without a search, and infinite if nothing seems to fit; and the time that the work alone would take."""
+    hardware = options.limited(machine_of(options, device))
+    variants = _variants(joint, options, hardware, partial(_Variant, joint, count, model, options, device, threads))
+    time = min(variant.rough_iteration_time(hardware) for variant in variants)
+    return time, time_without_idling(variants[0].usual_problem(hardware))
 
 
 class _Variant:
@@ -170,8 +213,7 @@ class _Variant:
         split_backward(joint, units)
 
         self._counts = [count] if count else list(microbatch_counts(rows, options.ranks))
-        # Random numbers and local terms are each micro-batch's own, so the count must not depend on a timing.
-        self._is_count_kept = any(map(is_random, body(joint.graph))) or bool(joint.eager or joint.local_terms)
+        self._is_count_kept = depends_on_microbatches(joint)
         if self._is_count_kept:
             self._counts = [usual, *(larger for larger in self._counts if larger > usual)]
 
@@ -193,6 +235,11 @@ class _Variant:
             if is_faster is not None:
                 return is_faster
         return False
+
+    def rough_iteration_time(self, hardware: tuple[Hardware, ...]) -> float:
+        check_possible(self.usual_problem(hardware), self._constraints)
+        plan = rough_plan((self._problem(count, hardware) for count in self._counts), self._constraints)
+        return math.inf if plan is None else plan.iteration_time
 
     def strategy(self, hardware: tuple[Hardware, ...]) -> Strategy:
         joint, costs = self._joint, self._costs
@@ -218,7 +265,7 @@ class _Variant:
 def _variants(
     joint: Joint, options: Options, hardware: tuple[Hardware, ...], variant: Callable[[ShardBounds], _Variant]
 ) -> list[_Variant]:
-    """Those that are worth a search, the likelier first."""
+    """Those that are worth a search. Of two, the first has no shards."""
     wish = options.split_layers
     if isinstance(wish, Mapping):
         return [variant(requested_splits(joint, wish))]
@@ -233,7 +280,7 @@ def _variants(
         split = variant(splits)
     except PlanError:  # split_at or costs names something that the shards have taken the place of
         return [whole]
-    return [split, whole] if split.beats(whole, hardware) else [whole, split]
+    return [whole, split]
 
 
 def _first_that_fits(variants: Sequence[_Variant], hardware: tuple[Hardware, ...]) -> Strategy:
@@ -274,7 +321,7 @@ def _excess(strategy: Strategy, joint: Joint, model: nn.Module, options: Options
         return None
     if device.type == "cuda" and not any(each.context_memory for each in plan.hardware):
         limits = tuple(each.memory for each in plan.hardware)
-        present = options.hardware or (this_machine(device, options.gpus),) * options.ranks
+        present = machine_of(options, device)
         plan = replace(plan, hardware=replace(options, memory_limit=limits).limited(present))
     own = microbatch_sizes(joint.sizes, plan.microbatches)
     sizes = {symbol.name: min(size, own[symbol]) for symbol, size in strategy.sizes_like(own).items()}

@@ -83,6 +83,10 @@ class TokenScheduler:
         self._graphs: dict[bool, TokenGraph | str] = {}
         """By whether it is sliced; or why there is none."""
 
+    @property
+    def replicas(self) -> int:
+        return self._options.replicas
+
     def choose(self, batch: Batch, read: Reader, plan: Plan | None, slices: bool | None) -> Choice:
         """`slices` insists on them or forbids them, where memory has decided that."""
         is_generating = batch.request is not None and bool(batch.request.caches)

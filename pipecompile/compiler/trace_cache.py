@@ -13,6 +13,7 @@ from pipecompile.capture.masks import ANOTHER_PATTERN
 from pipecompile.capture.trace import Trace
 from pipecompile.compat.settings import operator_settings
 from pipecompile.compiler.executable import Executable, Staged
+from pipecompile.compiler.options import Options
 from pipecompile.compiler.token_scheduling import TokenGraph, TokenScheduler
 from pipecompile.errors import warn
 from pipecompile.ir.replicas import Replicas
@@ -34,6 +35,12 @@ class CachedTrace:
     """For each of its token graphs, and under None for its own."""
     executables: dict[tuple[Staged, int, Replicas], Executable] = field(default_factory=dict)
     """By the number of micro-batches and the replicas that work."""
+
+    def scheduler_for(self, options: Options, device: torch.device) -> TokenScheduler:
+        """Its token graphs are for one number of replicas."""
+        if self.scheduler is None or self.scheduler.replicas != options.replicas:
+            self.scheduler = TokenScheduler(self.trace, options, device.type)
+        return self.scheduler
 
 
 class TraceCache:

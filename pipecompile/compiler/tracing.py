@@ -38,7 +38,7 @@ def best_trace(
     """Capture the call and `rewrite` its graph. If that finds samples that depend on each other, try other ways."""
 
     def rewritten(trace: Trace) -> Trace:
-        _check_eager_modules(trace.joint, model_and_loss.model, options.ranks)
+        _check_eager_modules(trace.joint, model_and_loss.model, 1 if options.chooses_replicas else options.ranks)
         return replace(trace, joint=rewrite(trace.joint))
 
     try:

@@ -56,6 +56,13 @@ class SessionCompiler:
     def traces(self) -> int:
         return self._compiler.traces
 
+    @property
+    def options(self) -> Options:
+        return self._compiler.options
+
+    def fix_replicas(self, replicas: int) -> None:
+        self._compiler.fix_replicas(replicas)
+
     def adopt(self, strategy: Strategy) -> None:
         self._compiler.adopt(strategy)
 

@@ -108,8 +108,9 @@ class Decoder:
 
     def _microbatches_for(self, tokens: int) -> int:
         """Each token ends before the next begins, so m of them on p ranks take (m + p - 1) * (1 + reads / m)."""
-        reads = tokens / self._options.replicas / TOKENS_PER_READ[self._session.cluster.device.type]
-        return max(1, round(math.sqrt((self._options.ranks - 1) * reads)))
+        options = self._compiler.options
+        reads = tokens / options.replicas / TOKENS_PER_READ[self._session.cluster.device.type]
+        return max(1, round(math.sqrt((options.ranks - 1) * reads)))
 
     def _compile(self, batch: Batch, arguments: Mapping[str, Any]) -> Executable:
         if self._compiler.plan_provisionally():

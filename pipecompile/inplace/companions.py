@@ -48,6 +48,8 @@ def add_companion(
     def follow_host(batch: Batch) -> None:
         if is_twin and (host.latest is None or host_compiler.is_provisional):
             plan_for_training(host, host_compiler, batch)
+        if options.chooses_replicas:
+            compiler.fix_replicas(host_compiler.options.replicas)
         if is_twin and host.latest is not None:
             compiler.adopt(host.latest.staged.strategy)
 

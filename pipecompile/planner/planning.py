@@ -84,7 +84,7 @@ def best_plan(
     """
     problems = iter(problems)
     first = next(problems)
-    _check_possible(first, constraints)
+    check_possible(first, constraints)
     work, engine = effort(first, constraints, in_seconds)
     total, style = 1.6 * max(work, RECUT_SECONDS), "planning: {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(total=total, delay=PROGRESS_DELAY_SECONDS, mininterval=2, leave=False, bar_format=style) as bar:
@@ -142,7 +142,7 @@ def _possible(problems: Iterable[Problem], constraints: Constraints) -> Iterator
     """As long as they have the layers for their stages, and the memory for their weights."""
     for problem in problems:
         try:
-            _check_possible(problem, constraints)
+            check_possible(problem, constraints)
         except PlanError:
             return
         if problem.per_layer("parameter_bytes").sum() > problem.per_rank("memory").sum():
@@ -172,7 +172,7 @@ class _Planner:
         for problem in problems:
             if not Starts(problem, self._constraints).is_possible(self._constraints.least_stages(problem.ranks)):
                 break
-            if any(MUCH_SLOWER * start.time < _time_without_idling(problem) for start in best_starts):
+            if any(MUCH_SLOWER * start.time < time_without_idling(problem) for start in best_starts):
                 break  # smaller micro-batches would be less efficient still
             search = self._search_of(replace(problem, correction=correction))
             searches.append(search)
@@ -237,7 +237,7 @@ def _is_ample(problem: Problem) -> bool:
     return 2 * problem.microbatches > AMPLE_MICROBATCHES_PER_RANK * problem.ranks
 
 
-def _time_without_idling(problem: Problem) -> float:
+def time_without_idling(problem: Problem) -> float:
     return problem.microbatches * float(problem.total_time[-1] / problem.per_rank("speed").sum())
 
 
@@ -300,7 +300,7 @@ def _engine_for_starts(problem: Problem) -> Engine:
     return engine_for(tasks // 3)
 
 
-def _check_possible(problem: Problem, constraints: Constraints) -> None:
+def check_possible(problem: Problem, constraints: Constraints) -> None:
     layers, ranks, name = len(problem.layers), problem.ranks, constraints.schedule
     needed = constraints.least_stages(ranks)
     if layers > MAX_LAYERS:

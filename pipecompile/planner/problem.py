@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from pipecompile.ir.costs import Hardware, LayerCost, Tie, nodes_of
-from pipecompile.ir.plan import KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP
+from pipecompile.ir.plan import KEEP, RECOMPUTE_ALL, RECOMPUTE_CHEAP, Plan
 from pipecompile.planner.simulator import B, F, Floats, Ints, Stages, W, sum_by_rank
 
 FORWARD_ONLY, FUSED, SPLIT = 1, 2, 3
@@ -82,6 +82,11 @@ class Problem:
     """Whether the script asks for the barrier, by reading outputs before backward(). Only errors tell that apart."""
     replicas: int = 1
     """As in `Plan`."""
+
+    @classmethod
+    def of(cls, plan: Plan) -> Problem:
+        """The one that a plan solves, but without any barrier."""
+        return cls(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction, replicas=plan.replicas)
 
     def __post_init__(self) -> None:
         assert self.barrier or not self.reverses_backward

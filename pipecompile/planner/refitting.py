@@ -26,10 +26,7 @@ def refitted(
     plan: Plan, barrier: bool, constraints: Constraints, measure: Measure | None = None, reverses_backward: bool = False
 ) -> Plan:
     """The fastest order found that fits in memory, or else the one that comes nearest. Check its `peak_memory`."""
-    problem = Problem(
-        plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction, barrier, reverses_backward
-    )
-    problem = replace(problem, replicas=plan.replicas)
+    problem = replace(Problem.of(plan), barrier=barrier, reverses_backward=reverses_backward)
     if barrier and set(plan.recomputed) == {RECOMPUTE_ALL}:  # perhaps by the user's wish, and it now holds more
         constraints = replace(constraints, recompute=True)
     results = []

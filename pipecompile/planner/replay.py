@@ -72,8 +72,8 @@ def adapted(
     if is_order_valid and microbatches == plan.microbatches:
         return plan
     correction = plan.correction if training else ()
-    problem = Problem(plan.layers, plan.hardware, microbatches, plan.ties, correction, barrier, reverses_backward)
-    problem = replace(problem, replicas=plan.replicas)
+    problem = replace(Problem.of(plan), microbatches=microbatches, correction=correction)
+    problem = replace(problem, barrier=barrier, reverses_backward=reverses_backward)
     partition = Partition.of(plan.stages, plan.placement)
     if is_order_valid and training and microbatches < plan.microbatches:
         fewer = _with_fewer(plan, microbatches)
@@ -92,6 +92,15 @@ def adapted(
         without_limit = replace(plan, hardware=unlimited(plan.hardware))
         return adapted(without_limit, microbatches, training, barrier, reverses_backward)
     return replace(best.plan(), binding=plan.binding)
+
+
+def for_replicas(plan: Plan, replicas: int) -> Plan:
+    """The same plan with the memory and the iteration time of so many replicas. Fewer may not fit."""
+    if replicas == plan.replicas:
+        return plan
+    problem = replace(Problem.of(plan), replicas=replicas)
+    again = replay(problem, Partition.of(plan.stages, plan.placement), plan.orders(), plan.schedule, plan.recomputed)
+    return replace(again, binding=plan.binding)
 
 
 def unlimited(hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:

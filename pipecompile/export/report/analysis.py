@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Baseline:
 
 def simulated(plan: Plan) -> Simulation:
     partition = Partition.of(plan.stages, plan.placement)
-    return replayed(_problem(plan), partition, plan.orders(), plan.schedule, plan.recomputed)
+    return replayed(Problem.of(plan), partition, plan.orders(), plan.schedule, plan.recomputed)
 
 
 def planned_stages(plan: Plan) -> Stages:
@@ -44,12 +44,8 @@ def planned_stages(plan: Plan) -> Stages:
     used = {event.kind for event in plan.timeline}.difference(("R", *COPIES))
     kinds = next(kinds for kinds, names in KIND_NAMES.items() if used == set(names))
     recomputed = np.array(plan.recomputed) if plan.recomputed else None
-    stages, _ = _problem(plan).stages(Partition.of(plan.stages, plan.placement), kinds, recomputed)
+    stages, _ = Problem.of(plan).stages(Partition.of(plan.stages, plan.placement), kinds, recomputed)
     return stages
-
-
-def _problem(plan: Plan) -> Problem:
-    return Problem(plan.layers, plan.hardware, plan.microbatches, plan.ties, plan.correction)
 
 
 def busy_times(timeline: Sequence[Event], ranks: int) -> list[float]:
@@ -104,7 +100,7 @@ def bottleneck(plan: Plan, stages: Stages, busy: Sequence[float]) -> tuple[int, 
 def equal_cuts(plan: Plan, training: bool, barrier: bool) -> Baseline:
     """Simulate the baseline. If it fits only with everything recomputed, it recomputes, as its users would."""
     ranks, count = plan.ranks, plan.microbatches
-    problem = Problem(plan.layers, unlimited(plan.hardware), count, plan.ties)
+    problem = replace(Problem.of(plan), hardware=unlimited(plan.hardware), correction=())
     starts = _block_starts(plan)
     starts = starts if len(starts) >= ranks else list(range(len(plan.layers)))
     firsts = (starts[len(starts) * rank // ranks] for rank in range(1, ranks))

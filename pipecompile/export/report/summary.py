@@ -136,7 +136,12 @@ class Summary:
 
 
 def summarize(
-    executable: Executable, model: str, guess: str | None, measured: Profile | None, savings: Savings | None
+    executable: Executable,
+    model: str,
+    guess: str | None,
+    measured: Profile | None,
+    savings: Savings | None,
+    advice: tuple[str, ...],
 ) -> Summary:
     plan, staged, strategy = executable.plan, executable.staged, executable.staged.strategy
     joint = staged.trace.joint
@@ -150,7 +155,7 @@ def summarize(
     whole = {name: ranks for name, ranks in users.items() if shard_with_key(name, strategy.splits).rows is None}
     names = [_name(hardware, strategy.device) for hardware in dict.fromkeys(plan.hardware)]
     return Summary(
-        advice=strategy.advice,
+        advice=advice,
         figures=figures_of(executable),
         model=model,
         parameters=sum(elements.values()),

@@ -1,0 +1,111 @@
+"""`replicas="auto"`: choose the layout, that is, into how many replicas of what depth the ranks are divided.
+
+Each layout gets a rough plan, from the shallowest on, and only the most promising gets the whole search.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from pipecompile.compiler.advice import Adviser
+from pipecompile.compiler.executable import Executable
+from pipecompile.compiler.first_plan import FirstCall
+from pipecompile.compiler.options import Options, replica_counts
+from pipecompile.compiler.strategy import Strategy, depends_on_microbatches, machine_of
+from pipecompile.costs.devices import NOMINAL
+from pipecompile.errors import PlanError
+
+NEARLY_IDEAL = 1.03
+"""A layout that takes so little more than its work alone leaves nothing for a deeper one to gain."""
+
+_progress = logging.getLogger("pipecompile.progress")
+
+
+def best_layout(call: FirstCall, options: Options, warn: Callable[[str], None]) -> Strategy:
+    """The search or the exact count of memory may undo a layout's lead. The next one is then searched too."""
+    is_pinned = options.hardware is None and depends_on_microbatches(call.cached.trace.joint)
+    best: Strategy | None = None
+    for times in _rough_times(call, _without_timing(options, call.cluster.device) if is_pinned else options):
+        deepest = min(times)
+        for replicas in sorted(times, key=times.__getitem__):
+            if times[replicas] == math.inf or (best and (is_pinned or best.plan.iteration_time <= times[replicas])):
+                break
+            with suppress(PlanError):
+                strategy = call.strategy(options.with_replicas(replicas), lambda message: None, must_fit=True)
+                if best is None or strategy.plan.iteration_time < best.plan.iteration_time:
+                    best = strategy
+        if best is not None:
+            return best
+    # The deepest pipeline needs the least memory, so its error tells how much is missing.
+    return call.strategy(options.with_replicas(deepest), warn)
+
+
+def advice_for(executable: Executable, options: Options, device: torch.device) -> tuple[str, ...]:
+    """What was said of the plan when it was made; or else whether another layout would be much faster.
+
+    That takes a rough plan for each, so it waits until a report is asked for. A given plan's costs may be in any unit.
+    """
+    strategy = executable.staged.strategy
+    if strategy.advice or options.chooses_replicas or options.plan is not None or not executable.staged.training:
+        return strategy.advice
+    adviser = Adviser(executable.plan, strategy.has_barrier, options, machine_of(options, device))
+    return tuple(filter(None, [adviser.on_replicas(executable.replicas.working)]))
+
+
+def _rough_times(call: FirstCall, options: Options) -> Iterator[dict[int, float]]:
+    """By the number of replicas; infinite for a layout that does not fit, and absent for one that cannot be.
+
+    A nearly ideal layout ends a group, since the deeper ones matter only if it does not fit after all.
+    """
+    times: dict[int, float] = {}
+    errors = []
+    counts = _allowed_counts(call, options)
+    for replicas in counts:
+        layout = options.with_replicas(replicas)
+        if not _weights_fit(call.model, layout, call.cluster.device):
+            times[replicas] = math.inf
+            continue
+        _progress.info("trying replicas=%d", replicas)
+        try:
+            times[replicas], ideal = call.rough_times(layout)
+        except PlanError as error:  # too few layers for this depth, or more micro-batches than the model allows
+            errors.append(error)
+            continue
+        if times[replicas] <= NEARLY_IDEAL * ideal:
+            yield times
+            times = {}
+    if len(errors) == len(counts):
+        raise errors[0]
+    if times:
+        yield times
+
+
+def _allowed_counts(call: FirstCall, options: Options) -> list[int]:
+    """`microbatches=1` is how users keep the rows of batch norm together, and replicas would part them."""
+    if options.microbatches == 1 and call.cached.trace.joint.cross_sample is not None:
+        return [1]
+    return replica_counts(options.gpus)
+
+
+def _weights_fit(model: nn.Module, layout: Options, device: torch.device) -> bool:
+    """A bound that needs no graph: they, their gradients and a share of the optimizer's state, evenly spread."""
+    needed = 0.0
+    for parameter in model.parameters():
+        needed += parameter.nbytes
+        if parameter.requires_grad:
+            per_element = layout.precision.training_bytes(parameter, layout.optimizer_bytes)
+            needed += parameter.numel() * (per_element.gradient + per_element.state / layout.replicas)
+    return needed <= sum(each.memory for each in layout.limited(machine_of(layout, device)))
+
+
+def _without_timing(options: Options, device: torch.device) -> Options:
+    """Where results depend on the micro-batches, they depend on the layout, which no timing may then decide."""
+    machine = machine_of(options, device)
+    return replace(options, hardware=tuple(replace(NOMINAL[device.type], memory=each.memory) for each in machine))

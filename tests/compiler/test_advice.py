@@ -1,0 +1,73 @@
+"""What is said of a plan that other options would make much faster."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import pipecompile
+from pipecompile import Hardware, LayerCost, PipeCompileWarning
+from pipecompile.compiler.advice import Adviser
+from pipecompile.compiler.options import planning_options
+from pipecompile.ir.plan import Task
+from pipecompile.planner.problem import Partition, Problem
+from pipecompile.planner.replay import replay
+from tests.support.models import Net
+
+LAYER = LayerCost(1, 1, 1, saved_bytes=10, output_bytes=10, parameter_bytes=18)
+HEAVY = replace(LAYER, parameter_bytes=180, state_bytes=120, gradient_bytes=40, trained_bytes=20)
+
+
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    monkeypatch.setattr("pipecompile.planner.planning.SHORT_SEARCH_SECONDS", 0.02)
+
+
+def adviser(memory, layer=LAYER, replicas=1, limit=None, recompute="auto"):
+    """For a plan of 16 such layers on 8 GPUs that runs one micro-batch at a time."""
+    hardware = Hardware(memory=memory, host_memory=1)
+    options = planning_options(8, 16, "auto", None, limit, hardware, recompute, False, replicas)
+    problem = Problem((layer,) * 16, options.limited(options.hardware), 16, replicas=replicas)
+    partition = Partition(tuple(range(0, 17, 2 * replicas)), tuple(range(options.ranks)))
+    orders = [[Task(kind, rank, index) for index in range(16) for kind in "FBW"] for rank in partition.placement]
+    return Adviser(replay(problem, partition, orders, "auto"), False, options, options.hardware)
+
+
+@pytest.mark.parametrize(
+    ("options", "can_split_further", "way_out"),
+    [
+        ({"memory": 60, "layer": replace(LAYER, output_bytes=0), "recompute": False}, True, 'recompute="auto"'),
+        ({"memory": 100}, True, "microbatches=32"),
+        ({"memory": 560, "layer": HEAVY, "replicas": 2}, False, "replicas=1"),
+        ({"memory": 1000, "limit": 100}, False, "to leave memory_limit out"),
+        ({"memory": 460, "layer": HEAVY, "recompute": True}, False, "grad_dtype=torch.bfloat16"),
+        ({"memory": 100}, False, "gpus=16"),
+    ],
+)
+def test_the_cheapest_way_out_of_a_very_slow_plan(options, can_split_further, way_out):
+    assert f"The cheapest way out is {way_out}" in adviser(**options).on_memory(can_split_further)
+
+
+def test_a_slow_plan_with_room_to_spare_is_not_blamed_on_memory():
+    assert adviser(memory=10**6).on_memory(True) is None
+
+
+def planned(gpus, hardware, rows=16, **options):
+    with torch.device("meta"):
+        layers = [nn.Embedding(4, 64), *(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(12))]
+        model = Net(lambda net, tokens: net.layers(tokens).mean(), layers=nn.Sequential(*layers))
+    tokens = torch.zeros(rows, 256, dtype=torch.long)
+    options |= {"example_inputs": tokens, "schedule_tokens": False, "offload": False}
+    return pipecompile.compile(model, gpus, hardware=replace(hardware, float32_flops=1e11), **options)
+
+
+def test_a_plan_that_memory_makes_very_slow_says_so_first():
+    with pytest.warns(PipeCompileWarning, match="Memory makes this plan .* way out"):
+        pipe = planned(4, Hardware(memory=850_000), recompute=False)
+    assert pipe.report().startswith("Memory makes this plan")
+
+
+def test_the_report_says_when_another_count_of_replicas_is_much_faster():
+    assert planned(4, Hardware(), rows=4, schedule="1f1b").report().startswith("With replicas=4 an iteration")
+    assert not planned(4, Hardware(), rows=4, replicas=4, schedule="1f1b").report_data()["advice"]
