@@ -155,7 +155,7 @@ def compile(
     cluster = launch.open_cluster(options, kind)
     cluster.agree(lambda: agreement.of_model(model, loss_fn, weights))
     options = replace(options, nodes=tuple(cluster.gather(launch.node())))
-    model_and_loss = ModelAndLoss(model, loss_fn, cluster.device)
+    model_and_loss = ModelAndLoss(model, loss_fn, cluster.device, imitates_gpu=options.imitates_gpu(cluster.device))
     deferred_tensors = defer_initialization(model, weights, cluster)
     take_over_from_earlier_pipelines(model, () if weights is None else deferred_tensors)
     return Pipeline(

@@ -133,7 +133,7 @@ class Inspectable:
             self._model_and_loss.model,
             replace(self._traced_batch(unlabelled=True), outputs=(), request=None),
         )
-        on_cpu = replace(self._model_and_loss, device=torch.device("cpu"), rewrites_attention=False)
+        on_cpu = replace(self._model_and_loss, device=torch.device("cpu"), rewrites_attention=False, imitates_gpu=False)
         traced = partial(eval_trace, model, batch, partial(self._compiler.capture, on_cpu, False))
         if weights is None:
             weights = self._has_weight_files or weight_values.have_values(self._session, model)

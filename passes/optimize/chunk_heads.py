@@ -221,7 +221,11 @@ class _HeadChunker:
         return self._cast(gradient, losses.dtype)
 
     def _write_before(self, anchor: Node, phase: Phase) -> None:
-        self._anchor, self._like = anchor, Info(None, info(self._head.product).origin, phase, self._position)
+        origin = info(self._head.product).origin
+        self._anchor, self._like = (
+            anchor,
+            Info(None, origin, phase, self._position, imitates_gpu=self._joint.imitates_gpu),
+        )
 
     def _call(self, target: Any, args: tuple[Any, ...], type: ValueType, **kwargs: Any) -> Node:
         with self._anchor.graph.inserting_before(self._anchor):

@@ -30,10 +30,10 @@ def fuse_rms_norm(joint: Joint) -> Joint:
     x32 = x.float(); y = (x32 * rsqrt(mean(x32**2) + eps)).to(x.dtype)
     becomes   y, rstd = _fused_rms_norm(x, eps)      and backward   dx = _fused_rms_norm_backward(dy, x, rstd)
 
-    The kernel computes in float32 too, so only a norm that does so is replaced. The CPU has no such kernel.
+    The kernel computes in float32 too, so only a norm that does so is replaced. Only a GPU gains by it.
     """
     for node in body(joint.graph):
-        if (norm := _match(node)) is None:
+        if (norm := _match(node, joint.imitates_gpu)) is None:
             continue
         terms = _gradient_terms(norm)
         if terms is not None or list(norm.rstd.users) == [norm.product]:
@@ -44,7 +44,7 @@ def fuse_rms_norm(joint: Joint) -> Joint:
     return joint
 
 
-def _match(product: Node) -> _Norm | None:
+def _match(product: Node, imitates_gpu: bool) -> _Norm | None:
     if product.target is not aten.mul.Tensor or info(product).phase is not Phase.F or len(operands(product)) != 2:
         return None
     x, rstd = sorted(operands(product), key=lambda factor: factor.target is aten.rsqrt.default)
@@ -59,7 +59,8 @@ def _match(product: Node) -> _Norm | None:
     is_norm = base is x and square.args[1] == 2 and over["keepdim"] and over["dim"] in ([-1], [last])
     is_plain = isinstance(given["other"], float) and given["alpha"] == 1 and over["dtype"] is None
     is_private = all(len(node.users) == 1 for node in (shifted, mean, square))
-    has_kernel = result.device.type == "cuda" and result.dtype is torch.float32 and result == result.dense()
+    is_for_gpu = imitates_gpu or result.device.type == "cuda"
+    has_kernel = is_for_gpu and result.dtype is torch.float32 and result == result.dense()
     if is_norm and is_plain and is_private and has_kernel and result.shape[last].is_Integer:
         return _Norm(x, square, rstd, product, given["other"])
     return None

@@ -56,6 +56,8 @@ def is_replaceable(node: Node, has_rows: bool) -> bool:
     extent, rows = extent_of(call.query), ROWS if has_rows else 1
     if extent is None or (call.mask is not None and call.is_causal):
         return False
+    if call.dropout_p and tensor_type(call.query).device.type == "cpu":  # token attention has dropout only on CUDA
+        return False
     for shape in (tensor_type(operand).shape for operand in (call.query, call.key, call.value)):
         if len(shape) != 4 or (shape[0], shape[TOKENS]) != (rows, extent.length):
             return False

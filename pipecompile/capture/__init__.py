@@ -11,13 +11,14 @@
         observer.py    sees which Python runs, and what it reads from outside
       checks.py        what is refused, before and after
 
-Four things step in while the model runs:
+These step in while the model runs:
 
     attention.py       calls attention anew with a better kernel (`attention_patterns.py`, `masks.py`)
     mask_regions.py    describes a mask without building it (`mask_tables.py`), for `masks.py` and `key_ranges.py`
     eager.py           records a module that cannot be traced as one node; `probing/` runs it to learn its shapes
     draws/             leaves Python's random numbers to the driver, and gates the layers that they drop
     substitutes.py     replaces the few PyTorch functions whose own kernels cannot be traced
+    gpu_kernels.py     calls CUDA's fused kernels in a trace on the CPU that is planned for a GPU
     placeholders.py    finds which rows own which images (`masked_writes.py`; `vision_towers.py` for transformers)
 
 Before each step, `Trace.mismatch` checks that the graph still holds: its guards on sizes, its conditions (cached by

@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from pipecompile.capture import conditions
 from pipecompile.capture.attention_patterns import HEADS, attention_softmax, repeated_heads, same_elements
+from pipecompile.capture.gpu_kernels import EFFICIENT_KERNEL, efficient_attention, has_efficient_kernel
 from pipecompile.capture.masks import Mask, MaskCheck, MaskCondition, Pattern, hiding_limit, standalone
 from pipecompile.capture.recorder import Recorder
 from pipecompile.capture.values import Values
@@ -43,7 +44,6 @@ _REPEATS = (
 _READ_GRADIENTS = (Tensor.register_hook, Tensor.retain_grad, vars(Tensor.__base__)["grad_fn"].__get__)
 ALIGNMENT = 16
 """CUDA's fused kernels need each token's features to begin at a multiple of this many bytes."""
-_SLOWEST_FUSED_KERNEL = "_scaled_dot_product_efficient_attention"
 
 
 class Scope(enum.IntEnum):
@@ -83,9 +83,10 @@ class _Unrepeated(NamedTuple):
 class AttentionRewriter(TorchFunctionMode):
     """Sees each PyTorch function that the model calls, and steps in where one completes an attention."""
 
-    def __init__(self, recorder: Recorder, values: Values, scope: Scope) -> None:
+    def __init__(self, recorder: Recorder, values: Values, scope: Scope, imitates_gpu: bool) -> None:
         super().__init__()
         self._recorder, self._values, self._scope = recorder, values, scope
+        self._imitates_gpu = imitates_gpu
         self.used = Scope.NOTHING
         """The least scope that allows the rewrites so far."""
         self._tensors: dict[Node, Tensor] = {}
@@ -161,7 +162,16 @@ class AttentionRewriter(TorchFunctionMode):
         better = self._with_grouped_heads(self._without_mask(call))
         if better is not call:
             self.used = max(self.used, Scope.CALLS)
-        return better.run()
+        return self._run(better)
+
+    def _run(self, call: _AttentionCall) -> Tensor:
+        if not self._imitates_gpu:
+            return call.run()
+        self._recorder.update_types()
+        if self._kernel(call) != EFFICIENT_KERNEL:
+            return call.run()
+        self.used = max(self.used, Scope.CALLS)
+        return efficient_attention(**vars(call))
 
     def _without_mask(self, call: _AttentionCall) -> _AttentionCall:
         """attention(q, k, v, tril(ones))   becomes   attention(q, k, v, is_causal=True)"""
@@ -207,7 +217,7 @@ class AttentionRewriter(TorchFunctionMode):
             return call
         grouped = replace(call, key=key.tensor, value=value.tensor, enable_gqa=True)
         kernel = self._kernel(grouped)
-        if kernel is None or (kernel == _SLOWEST_FUSED_KERNEL and self._kernel(call) != kernel):
+        if kernel is None or (kernel == EFFICIENT_KERNEL and self._kernel(call) != kernel):  # the slowest
             return call
         self._bypassed |= key.bypassed | value.bypassed
         return grouped
@@ -263,7 +273,7 @@ class AttentionRewriter(TorchFunctionMode):
         self._drops_without_gradients |= softmax.dropout > 0 and not torch.is_grad_enabled()
         self._bypassed |= bypassed
         self._fused_products.add(softmax.product)
-        return self._with_grouped_heads(call).run().reshape(result.shape).contiguous()
+        return self._run(self._with_grouped_heads(call)).reshape(result.shape).contiguous()
 
     def _are_operands(self, query: Tensor, key: Tensor, value: Tensor, probabilities: Tensor) -> bool:
         """Whether each has one matrix for each matrix of probabilities. `key` is transposed."""
@@ -308,6 +318,8 @@ class AttentionRewriter(TorchFunctionMode):
                 options[name] = recorder.shapes.empty(like.shape, like.stride(), like.dtype, like.device)
                 options[name].requires_grad_(name != "attn_mask" or learns_mask)
             self._kernels[key] = tracing.fused_attention_kernel(recorder.shapes, options)
+        if self._kernels[key] is None and self._imitates_gpu and has_efficient_kernel(**vars(call)):
+            return EFFICIENT_KERNEL
         return self._kernels[key]
 
 

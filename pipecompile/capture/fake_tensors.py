@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from pipecompile.capture.gpu_kernels import GPU_SUBSTITUTES
 from pipecompile.capture.origins import is_called_by_model, model_origin
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
@@ -58,8 +59,11 @@ class FakeTensors(TorchFunctionMode):
     It also applies the substitutes, and answers `tolist()` and `numpy()`, which call no operator.
     """
 
-    def __init__(self, recorder: Recorder, values: Values, device: torch.device, snapshot: Snapshot) -> None:
+    def __init__(
+        self, recorder: Recorder, values: Values, device: torch.device, snapshot: Snapshot, imitates_gpu: bool
+    ) -> None:
         super().__init__()
+        self._substitutes = OLDER_SUBSTITUTES | SUBSTITUTES | (GPU_SUBSTITUTES if imitates_gpu else {})
         self._recorder, self._values, self._shapes, self._device = recorder, values, recorder.shapes, device
         self._meta_constants = snapshot.meta_constants
         self.by_id: dict[int, FakeSource] = {}
@@ -120,7 +124,7 @@ class FakeTensors(TorchFunctionMode):
             return args[0].clone()
         if func in _READ_MEMORY or (func in _ADDRESSES and is_called_by_model()):
             raise self._recorder.untraceable(f"{func.__name__}() needs a tensor's memory", "Use PyTorch operators")
-        substitute = SUBSTITUTES.get(func) or OLDER_SUBSTITUTES.get(func)
+        substitute = self._substitutes.get(func)
         if substitute is not None and (result := substitute(*args, **kwargs)) is not NotImplemented:
             return result
         return self.arrays.convert(func, args, kwargs) if func in TAKE_ARRAYS else func(*args, **kwargs)

@@ -294,6 +294,7 @@ class _Capture:
         eager = {ctx_key(node): tracer.eager.calls[ctx_key(node)] for node in nodes if is_eager(node)}
         sizes, axes = values.batch.planning_sizes, values.batch.split_axes
         joint = Joint(recorder.graph, sizes, axes, unsplittable, tracer.call_shapes(), eager=eager)
+        joint = replace(joint, imitates_gpu=self.model_and_loss.imitates_gpu)
         output_types = tracer.output_types()
         if (request := batch.request) is not None:
             joint = replace(

@@ -73,6 +73,8 @@ class ModelAndLoss:
     """Off for a graph that must serve every mask, as an exported one must."""
     buffers: frozenset[str] | None = None
     """The names of those that the ranks have, if that is not all. The others are traced as constants."""
+    imitates_gpu: bool = False
+    """As in `Joint`."""
 
 
 class Tracer:
@@ -112,7 +114,7 @@ class Tracer:
         self.values = Values(self.recorder, batch, retry)
         self.loops = Loops(self.recorder, self.values, retry.loops)
         self.draws = Draws(self.recorder, self.values, retry, script, model_and_loss.device)
-        self._attention = AttentionRewriter(self.recorder, self.values, scope)
+        self._attention = AttentionRewriter(self.recorder, self.values, scope, model_and_loss.imitates_gpu)
         self.eager = EagerModules(model_and_loss.model, retry, self.recorder, self.values, self._modules)
         self.boundary = Boundary(self.recorder, self.observer)
         self._calls: dict[str, list[list[torch.Size]]] = {}
@@ -220,7 +222,8 @@ class Tracer:
         model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        fakes = FakeTensors(recorder, self.values, self._model_and_loss.device, self._snapshot)
+        device, imitates_gpu = self._model_and_loss.device, self._model_and_loss.imitates_gpu
+        fakes = FakeTensors(recorder, self.values, device, self._snapshot, imitates_gpu)
         draws = self.draws if complete else self.draws.again()
         flex = FlexAttention(recorder, self.values, fakes, self._attention)
         with (

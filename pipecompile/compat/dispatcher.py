@@ -51,6 +51,10 @@ def is_mutable(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
+def has_cpu_kernel(name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that a call writes to."""
     written = []

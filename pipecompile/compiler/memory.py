@@ -31,6 +31,7 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
     stages, channels = stage_graphs(joint, plan, sizes)
     footprint = Footprint(stages, plan.placement, sizes, joint.sizes)
     by_name = {channel.name: channel for channel in channels}
+    device = torch.device("cuda") if joint.imitates_gpu else device
     lasting, updating = _model_state(stages, plan, model, options, device)
     peers = _peers(stages, channels, plan, options.replicas)
     needs, scales = [], slice_scales(joint, plan.microbatches)

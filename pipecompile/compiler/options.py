@@ -92,6 +92,11 @@ class Options:
     def constraints(self) -> Constraints:
         return Constraints(self.schedule, self.stages_per_rank, (), self.recompute, self.offload)
 
+    def imitates_gpu(self, device: torch.device) -> bool:
+        """Whether a trace on this device stands for one on a GPU."""
+        hardware = self.hardware or (self.plan.hardware if self.plan else ())
+        return device.type == "cpu" and any(rank.is_gpu for rank in hardware)
+
     def companion_bytes(self, model: nn.Module) -> float:
         """Per element of the model's parameters, since the companions' are taken to lie beside those."""
         size = sum(parameter.nbytes for companion in self.companions for parameter in companion.parameters())

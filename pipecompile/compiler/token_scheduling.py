@@ -79,7 +79,8 @@ class TokenScheduler:
     """For one trace, and the batches that have been bound to it."""
 
     def __init__(self, trace: Trace, options: Options, device: str) -> None:
-        self._trace, self._options, self._shortest_slice = trace, options, SHORTEST_SLICE[device]
+        self._trace, self._options = trace, options
+        self._shortest_slice = SHORTEST_SLICE["cuda" if trace.joint.imitates_gpu else device]
         self._graphs: dict[bool, TokenGraph | str] = {}
         """By whether it is sliced; or why there is none."""
 

@@ -8,13 +8,14 @@ import sympy
 import torch
 from torch.fx import Node
 
-from pipecompile.ir.graph import tensor_type
+from pipecompile.ir.graph import info, tensor_type
 from pipecompile.ir.operators import arguments, op_name
 from pipecompile.ir.sizes import Sizes, concrete
 from pipecompile.ops.head import ADD_BIAS, HEADS, LogitStep, chunk_and_block, parsed
 
 SOFTMAX_LAUNCHES = 4
 """For a block, each way."""
+_GPU = torch.device("cuda")
 
 
 def head_flops(node: Node) -> sympy.Expr:
@@ -53,7 +54,7 @@ def _chunks_and_blocks(node: Node, sizes: Sizes) -> tuple[int, int]:
     """How many a GPU makes."""
     given = arguments(node)
     tokens = concrete(tensor_type(given["hidden"]).shape[0], sizes)
-    chunk, block = chunk_and_block(int(tensor_type(given["weight"]).shape[0]), torch.device("cuda"))
+    chunk, block = chunk_and_block(int(tensor_type(given["weight"]).shape[0]), _GPU)
     return math.ceil(tokens / chunk), math.ceil(tokens / block)
 
 
@@ -63,7 +64,8 @@ def workspace(node: Node, sizes: Sizes) -> int:
         return 0
     given = arguments(node)
     hidden, classes = tensor_type(given["hidden"]), int(tensor_type(given["weight"]).shape[0])
-    chunk, block = (min(most, concrete(hidden.shape[0], sizes)) for most in chunk_and_block(classes, hidden.device))
+    device = _GPU if info(node).imitates_gpu else hidden.device
+    chunk, block = (min(most, concrete(hidden.shape[0], sizes)) for most in chunk_and_block(classes, device))
     return classes * (chunk * hidden.dtype.itemsize + block * _temporaries(node))
 
 

@@ -121,6 +121,8 @@ class Info:
     """Random operators with the same one get the same numbers, as under the model's own checkpointing."""
     flops: sympy.Expr = sympy.S.Zero
     """Of a module that runs eagerly."""
+    imitates_gpu: bool = False
+    """Of a head in chunks, whose sizes depend on the device. As in `Joint`."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,8 @@ class Joint:
     """The whole batch's graph as it was before `split_batch`, from which a token graph can be made."""
     tokens: TokenCounts | None = None
     """Set for a token graph, whose `sizes` are then the largest that a batch of the traced shape can have."""
+    imitates_gpu: bool = False
+    """Whether it is traced on the CPU but planned for a GPU, and so has the kernels that the GPU would run."""
 
     @property
     def typical_sizes(self) -> Sizes:
