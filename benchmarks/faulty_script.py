@@ -68,7 +68,7 @@ class Layer(nn.Module):
 
 
 class Training:
-    """Layer i is on rank i."""
+    """Layer i is on rank i, unless there are replicas."""
 
     def __init__(self, args, **options):
         torch.manual_seed(0)
@@ -77,7 +77,7 @@ class Training:
         self.reference = nn.Sequential(*(Layer("nowhere", index) for index in range(args.ranks)))
         self.reference.load_state_dict(model.state_dict())
         options = {"schedule": "1f1b", "microbatches": 4, "timeout": args.timeout, "device": args.device} | options
-        cuts = [str(index) for index in range(1, args.ranks)]
+        cuts = [str(index) for index in range(1, args.ranks // options.get("replicas", 1))] or None
         self.pipe = pipecompile.compile(model, args.ranks, loss_fn=nn.functional.mse_loss, split_at=cuts, **options)
         self.optimizer = self.pipe.optimizer(torch.optim.Adam(model.parameters()))
         self.reference_optimizer = torch.optim.Adam(self.reference.parameters())
@@ -110,6 +110,30 @@ def in_step(args):
     training.step()
     training.arm(args.fault)
     training.step()
+
+
+def in_collective(args):
+    """Each rank is a replica. The fault strikes when the culprit has posted the first collective of a step."""
+    training = Training(args, replicas=args.ranks)
+    training.step()
+    arguments = args.culprit, args.fault, args.folder
+    training.pipe._session.commands.call(arm_collectives, lambda rank: arguments)
+    training.step()
+
+
+def arm_collectives(rank, culprit, fault, folder):
+    def striking(parts, group):
+        rank.transport.reduce = reduce
+        if fault == "sleep":  # before, or the others would not need it
+            strike(fault, folder, None)
+        wait = reduce(parts, group)
+        if fault == "raise":
+            return partial(strike, fault, folder, None)
+        strike(fault, folder, None)
+        return wait
+
+    if rank.index == culprit:
+        reduce, rank.transport.reduce = rank.transport.reduce, striking
 
 
 def between_steps(args):
@@ -183,7 +207,8 @@ def describe(error):
 
 
 def main():
-    stories = (in_step, between_steps, before_first_call, recovering, slow_planning, other_options, endless)
+    stories = (in_step, in_collective, between_steps, before_first_call, recovering, slow_planning, other_options)
+    stories += (endless,)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("story", choices=[story.__name__ for story in stories])
     parser.add_argument("folder")

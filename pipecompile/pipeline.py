@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -254,6 +254,17 @@ class Pipeline(Inspectable):
         wrapped = PipelineOptimizer(optimizer, self._session)
         self._session.optimizer_guard.originals.add(optimizer)
         return wrapped
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As DDP's: steps and backward passes in here do not reduce the replicas' gradients.
+
+        It saves time on the steps that only accumulate. Whatever reads the gradients still sees all their terms.
+        """
+        with ExitStack() as stack:
+            for session in (self._session, *self._session.companions):
+                stack.enter_context(session.gradients.no_sync())
+            yield
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Scale the gradients so that their norm over all ranks is at most `max_norm`. Returns the norm before."""

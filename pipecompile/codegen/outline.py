@@ -42,7 +42,7 @@ from pipecompile.ir.graph import (
     tensor_type,
 )
 from pipecompile.ir.operators import is_getitem, is_random, is_view, op_name, storage_of
-from pipecompile.ir.stage import StageGraphs
+from pipecompile.ir.stage import StageGraphs, last_additions
 from pipecompile.ops.head import HEADS
 
 MAX_SINGLES = 10
@@ -81,7 +81,10 @@ class _BoundRun:
 
 
 def outline_blocks(
-    stages: Sequence[StageGraphs], symbols: Sequence[sympy.Symbol], gradient_dtypes: Mapping[str, torch.dtype]
+    stages: Sequence[StageGraphs],
+    symbols: Sequence[sympy.Symbol],
+    gradient_dtypes: Mapping[str, torch.dtype],
+    marks_ready: bool = False,
 ) -> list[OutlinedStage]:
     """Make each layer, and what lies between layers, a call of a block. Equal layers call the same one, in any stage.
 
@@ -90,7 +93,8 @@ def outline_blocks(
 
     The operators keep their order. A send, a recv, a random operator, an eager module and a chunked head
     each end a block.
-    `gradient_dtypes` only serves to give the gradients that blocks add into their right types.
+    `gradient_dtypes` only serves to give the gradients that blocks add into their right types. With `marks_ready`
+    the code says when it has done with a gradient, so that replicas can reduce it while the task goes on.
     """
     forward = [node for stage in stages for node in body(stage.graphs[Phase.F]) if not ctx_op(node)]
     layers = find_layers(forward)
@@ -101,7 +105,7 @@ def outline_blocks(
     block_of: dict[_BoundRun, Block] = {}
     for name, group in zip(names, groups, strict=True):
         block_of.update(dict.fromkeys(group, _block(name, group, symbols)))
-    return [stage.outlined(block_of) for stage in divided]
+    return [stage.outlined(block_of, marks_ready) for stage in divided]
 
 
 class _DividedStage:
@@ -115,16 +119,26 @@ class _DividedStage:
         self._bundles = saved_bundles(self._graphs, {node: run for run in runs for node in run.nodes})
         self.calls = [_call(run, phase, self._bundles, self._names) for run, phase in runs.items()]
 
-    def outlined(self, block_of: Mapping[_BoundRun, Block]) -> OutlinedStage:
+    def outlined(self, block_of: Mapping[_BoundRun, Block], marks_ready: bool) -> OutlinedStage:
         call_of = {node: call for call in self.calls for node in call.run.nodes}
         graphs = {}
         for phase, graph in self._graphs.items():
-            graphs[phase] = _Caller(graph, call_of, block_of, self._bundles, self._names).build()
+            ready = _ready_after(graph, call_of) if marks_ready else {}
+            graphs[phase] = _Caller(graph, call_of, block_of, self._bundles, self._names).build(ready)
         own_calls: dict[Block, list[BlockCall]] = defaultdict(list)
         for call in self.calls:
             own_calls[block_of[call]].append(BlockCall(call.run.module, (*unbundled(call.arguments), *call.run.nodes)))
         blocks = tuple(replace(block, calls=tuple(calls)) for block, calls in own_calls.items())
         return OutlinedStage(self._index, graphs, blocks)
+
+
+def _ready_after(graph: Graph, call_of: Mapping[Node, _BoundRun]) -> dict[Node, list[str]]:
+    """The weights whose gradients are complete after a node. Those of one block go together."""
+    additions = last_additions(graph)
+    groups: dict[_BoundRun | Node, list[str]] = defaultdict(list)
+    for key, node in additions.items():
+        groups[call_of.get(node, node)].append(key)
+    return {additions[keys[-1]]: keys for keys in groups.values()}
 
 
 def _equal_calls(calls: Sequence[_BoundRun]) -> list[list[_BoundRun]]:
@@ -302,7 +316,7 @@ class _Caller:
         kept = (node for node in self._nodes if ctx_op(node) in (*_HANDOVERS, Op.SEND))
         self._held = {storage_of(operands(node)[0]) for node in kept}
 
-    def build(self) -> Graph:
+    def build(self, ready: Mapping[Node, Sequence[str]]) -> Graph:
         for node in self._nodes:
             if node in self._call_of:
                 self._add_call(self._call_of[node])
@@ -310,7 +324,16 @@ class _Caller:
                 self._copy(node).update_arg(1, self._offloaded(ctx_key(node)))
             elif node not in self._with_calls and not (ctx_op(node) in _FETCHES and node.users):
                 self._copy(node)
+            if node in ready:
+                self._mark_ready(ready[node], node)
         return self._graph
+
+    def _mark_ready(self, keys: Sequence[str], after: Node) -> None:
+        module = self._call_of[after].run.module if after in self._call_of else ""
+        prefix = f"{module}." if all(key.startswith(f"{module}.") for key in keys) else ""
+        names = [key.removeprefix(prefix) for key in keys]
+        marker = self._graph.call_method(Op.MARK_READY.value, (context(self._graph), prefix, names))
+        marker.meta["info"] = replace(info(after), type=None)
 
     def _copy(self, node: Node) -> Node:
         if node in self._call_of:

@@ -157,6 +157,10 @@ class _StageStatements(Statements):
         super()._bind(node)
 
     def _statement(self, node: Node) -> Iterator[str]:
+        if ctx_op(node) is Op.MARK_READY:
+            names: Any = node.args[2]
+            yield from wrapped(f"ctx.{node.target}({quoted(ctx_key(node))}, [", list(map(quoted, names)), "])")
+            return
         if not _is_call(node):
             yield from super()._statement(node)
             return

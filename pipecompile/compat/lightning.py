@@ -41,6 +41,11 @@ def keeps_books(cls: type) -> bool:
     return package_of(cls) is not None and all(may_use_objects(base.__module__) for base in bases)
 
 
+def only_accumulates(trainer: Any) -> bool:
+    """Whether no optimizer's step follows the present batch."""
+    return bool(trainer.training and trainer.fit_loop._should_accumulate())
+
+
 def is_metric(cls: type) -> bool:
     return any(base.__module__ in ("torchmetrics.metric", "torchmetrics.collections") for base in cls.__mro__)
 

@@ -156,7 +156,8 @@ class Compiler:
                 planned, parts = strategy.sizes_like(trace.joint.sizes), strategy.plan.microbatches * replicas.working
                 strategy = self._strategy = replace(strategy, work=planned_work(trace.joint, planned, parts))
             reordered = self._reordered(strategy, trace, replicas)
-            cached.staged[choice.graph] = replace(self._cut(trace, training, reordered, sizes), tokens=choice.graph)
+            staged = self._cut(trace, training, reordered, sizes, replicas)
+            cached.staged[choice.graph] = replace(staged, tokens=choice.graph)
 
         # 6: each rank's program, once for each number of micro-batches.
         key = cached.staged[choice.graph], count, replicas
@@ -205,13 +206,13 @@ class Compiler:
         return strategy_for(joint, strategy, model, self.options, device, self._warn_once)
 
     @without_gc()
-    def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes) -> Staged:
+    def _cut(self, trace: Trace, training: bool, strategy: Strategy, sizes: Sizes, replicas: Replicas) -> Staged:
         """Steps 4 and 5."""
         _progress.info("generating the stages' code")
         joint = strategy.with_large_layers(trace.joint)
         stages, channels = stage_graphs(joint, strategy.plan, sizes)
         symbols = list(joint.sizes)
-        outlined = outline_blocks(stages, symbols, gradient_dtypes_by_shard(trace, strategy))
+        outlined = outline_blocks(stages, symbols, gradient_dtypes_by_shard(trace, strategy), replicas.count > 1)
         blocks: dict[tuple[int, str], BlockSpec] = {}
         if self._options.backend == "inductor":
             for stage, outlined_stage in zip(stages, outlined, strict=True):

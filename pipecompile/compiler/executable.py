@@ -19,13 +19,13 @@ from pipecompile.compiler.token_batch import largest_microbatch
 from pipecompile.compiler.token_scheduling import TokenGraph
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.fusion import BlockSpec
-from pipecompile.ir.graph import body, ctx_key, ctx_op, tensor_type
+from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, tensor_type
 from pipecompile.ir.plan import Plan
-from pipecompile.ir.program import Channel, Instruction, Payload, Program
+from pipecompile.ir.program import Channel, Compute, Instruction, Pause, Payload, Program
 from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.shards import shards_of
 from pipecompile.ir.sizes import ROWS, Sizes
-from pipecompile.ir.stage import StageGraphs, ranks_using
+from pipecompile.ir.stage import StageGraphs, last_additions, ranks_using
 from pipecompile.ir.tokens import IS_COUNTED, TOKEN_POSITIONS, TOKEN_ROWS
 
 
@@ -143,7 +143,24 @@ def rank_programs(staged: Staged, plan: Plan, instructions: Sequence[Sequence[In
             cpu_constants=cpu_constants,
             draws=staged.trace.generators,
             gradient_dtypes=gradient_dtypes,
+            final_gradients=_final_gradients(staged.stages, instructions[rank]),
             is_frugal=saves_memory or 1.5 * plan.peak_memory[rank] > plan.hardware[rank].memory,
         )
         for rank in range(plan.ranks)
     )
+
+
+def _final_gradients(stages: Sequence[StageGraphs], program: Sequence[Instruction]) -> dict[Compute, tuple[str, ...]]:
+    found: dict[Compute, tuple[str, ...]] = {}
+    functions: set[tuple[str, int]] = set()
+    later: set[str] = set()
+    for step in reversed(program):
+        if isinstance(step, Pause):
+            break
+        if isinstance(step, Compute) and (step.function, step.stage) not in functions:
+            functions.add((step.function, step.stage))
+            added = last_additions(stages[step.stage].graphs[Phase(step.function)])
+            if keys := tuple(key for key in added if key not in later):
+                found[step] = keys
+                later.update(keys)
+    return dict(reversed(found.items()))

@@ -21,6 +21,7 @@ from pipecompile.ir.sizes import size_symbol
 from pipecompile.ir.stage import StageGraphs, ranks_using
 from pipecompile.passes import stage_graphs
 from pipecompile.passes.tasks.lower import lower
+from pipecompile.runtime.buckets import staging_bytes
 from pipecompile.runtime.optimizer import CHUNK_ELEMENTS
 
 
@@ -33,7 +34,7 @@ def peak_memory(joint: Joint, plan: Plan, model: nn.Module, options: Options, de
     by_name = {channel.name: channel for channel in channels}
     device = torch.device("cuda") if joint.imitates_gpu else device
     lasting, updating = _model_state(stages, plan, model, options, device)
-    peers = _peers(stages, channels, plan, options.replicas)
+    peers = _peers(stages, channels, plan)
     needs, scales = [], slice_scales(joint, plan.microbatches)
     for rank, program in enumerate(lower(plan, stages, channels, joint.awaits_gradients)):
         own = [stage for stage in stages if plan.placement[stage.index] == rank]
@@ -58,7 +59,7 @@ def _source_bytes(stages: Sequence[StageGraphs], joint: Joint) -> tuple[int, int
 def _model_state(
     stages: Sequence[StageGraphs], plan: Plan, model: nn.Module, options: Options, device: torch.device
 ) -> tuple[list[float], list[float]]:
-    """By rank: weights, buffers, gradients, master weights and optimizer state; and the update's temporaries.
+    """By rank: weights, buffers, gradients, masters, optimizer state and a bucket; and the update's temporaries.
 
     A tensor that is not used goes with the one before it. The replica that owns the most state counts.
     """
@@ -69,6 +70,7 @@ def _model_state(
     splits = dict(plan.binding.splits)
     owners = owning_replicas(model.named_parameters(), splits, holders, options.replicas)
     state = [[0.0] * options.replicas for _ in range(plan.ranks)]
+    reduced: list[list[tuple[float, bool]]] = [[] for _ in range(plan.ranks)]
     room = [CHUNK_ELEMENTS[device.type]] * plan.ranks
     ranks, beside = [0], options.companion_bytes(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -83,6 +85,8 @@ def _model_state(
             per_element = options.precision.training_bytes(tensor, plan.binding.optimizer_bytes)
             for rank in trainers[shard.key]:
                 lasting[rank] += elements * per_element.gradient
+                if options.replicas > 1:
+                    reduced[rank].append((elements * per_element.gradient, tensor.is_contiguous()))
             state[owner][owners.get(shard.key, 0)] += elements * per_element.state
 
             # The optimizer steps a chunk of parameters at a time, or one that is larger than a chunk.
@@ -90,32 +94,21 @@ def _model_state(
             room[owner] = max(room[owner] - elements, 0)
             scratch_copies = 2 if device.type == "cpu" else 1  # the CPU has no foreach kernels
             alone = scratch_copies * per_element.scratch + per_element.widened_gradient
-            received = per_element.gradient if len(ranks) > 1 or options.replicas > 1 else 0
+            received = per_element.gradient if len(ranks) > 1 else 0  # from a tied copy
             largest[owner] = max(largest[owner], elements * max(alone, received))
-    lasting = [size + max(shares) for size, shares in zip(lasting, state, strict=True)]
+    for rank in range(plan.ranks):
+        lasting[rank] += max(state[rank]) + staging_bytes(reduced[rank], device)
     return lasting, list(map(max, largest, in_chunk))
 
 
-def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Plan, replicas: int) -> Counter[int]:
-    """How many ranks each one talks to, beside its own counterparts in the other replicas.
-
-    Activations stay within a replica. A weight's owner may be in any, so it may talk to the holders in all of them.
-    """
+def _peers(stages: Sequence[StageGraphs], channels: Sequence[Channel], plan: Plan) -> Counter[int]:
+    """How many ranks of its own pipeline each one talks to. Other replicas it meets only in its counterparts' ring."""
     assert plan.binding is not None
-    links: dict[frozenset[int], int] = {}  # for a pair of ranks, in how many replicas each talks to the other
-    for channel in channels:
-        links[frozenset((plan.placement[channel.source.stage], plan.placement[channel.target.stage]))] = 1
-
+    links = {frozenset(plan.placement[end.stage] for end in (channel.source, channel.target)) for channel in channels}
     holders, splits = ranks_using(stages, plan.placement, Op.GRAD, Op.ACCUMULATE, Op.UPDATE), dict(plan.binding.splits)
     groups = list(holders.values())
     for name in splits:  # an optimizer may need the shards in one place
         groups.append([holders[shard.key][0] for shard in shards_of(name, splits) if shard.key in holders])
     for group in groups:
-        for other in group[1:]:
-            links[frozenset((group[0], other))] = replicas
-
-    peers: Counter[int] = Counter()
-    for ends, count in links.items():
-        if len(ends) == 2:
-            peers.update(dict.fromkeys(ends, count))
-    return peers
+        links.update(frozenset((group[0], other)) for other in group[1:])
+    return Counter(rank for ends in links if len(ends) == 2 for rank in ends)

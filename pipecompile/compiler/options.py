@@ -20,6 +20,7 @@ from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
 from pipecompile.ir.graph import CoupledLosses
 from pipecompile.ir.plan import MAX_LAYERS, MAX_MICROBATCHES, MAX_RANKS, Plan
+from pipecompile.ir.replicas import ring_neighbours
 from pipecompile.ir.shards import MAX_SHARDS
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.limits import check_limits
@@ -111,7 +112,7 @@ class Options:
 
     def _with_limit(self, device: Hardware, limit: float | None) -> Hardware:
         """A limit that leaves the device room for its context and all its connections is for the tensors alone."""
-        device = replace(device, context_memory=device.reserved(self.replicas - 1))
+        device = replace(device, context_memory=device.reserved(ring_neighbours(self.replicas)))
         if limit is None:
             return device
         if limit + device.reserved(self.ranks - 1) <= device.memory:

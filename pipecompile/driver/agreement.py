@@ -15,6 +15,7 @@ from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
 from pipecompile.ir.plan import Plan
 from pipecompile.runtime.optimizer import OptimizerSpec, settings_of
+from pipecompile.runtime.reduction import GroupTransfer
 from pipecompile.runtime.transport import as_bytes
 
 COMPILING = "compiling anew, as after a change to the model or to what it reads"
@@ -70,6 +71,11 @@ def of_code(executable: Executable) -> dict[str, object]:
                 place = line.removeprefix("    # ")
             facts[f"code for {place}, in line {number} of stage {stage}"] = " ".join(line.split())
     return facts | {"compiled programs": _digest([program.code for program in executable.programs])}
+
+
+def of_reduction(transfers: Mapping[int, GroupTransfer]) -> dict[str, object]:
+    """Collectives that some process does not post would leave the others waiting."""
+    return {"reduction of gradients (see no_sync)": f"buckets {_digest(transfers)}" if transfers else "none"}
 
 
 def _tensor_type(tensor: Tensor) -> str:

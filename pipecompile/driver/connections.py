@@ -22,45 +22,51 @@ class Connections:
     def __init__(self, weights: Weights, gradients: Gradients, cluster: Cluster) -> None:
         self._weights, self._gradients, self._cluster = weights, gradients, cluster
         self._open: set[Pair] = set()
+        self._open_groups: set[range] = set()
 
     def open_for(self, executables: Sequence[Executable]) -> None:
         """Once their weights are placed. Earlier ones count too, since a new one may add copies of their weights."""
         shards = self._weights.shards
         trained = set(self._gradients.shards())
         pairs: list[Pair] = []
+        sources: list[tuple[ShardRecord, int]] = []
         for executable in executables:  # some tensors of an earlier one may have been renamed since
             pairs += _between_stages(executable)
             for key, updaters in executable.ranks_using(Op.UPDATE).items():
                 if key in shards:
-                    pairs += _with_copies(shards[key], updaters[0])
+                    sources.append((shards[key], updaters[0]))
             trained.update(shards[key] for key in executable.ranks_using(Op.GRAD, Op.ACCUMULATE) if key in shards)
-        for shard in trained:
-            pairs += _with_copies(shard, shard.owner)
-        self._open_new([*pairs, *self._between_shards(trained)])
+        sources += [(shard, shard.owner) for shard in trained]
+        self._open_new([*pairs, *self._between_shards(trained)], sources)
 
     def open_to_copies(self, shards: Iterable[ShardRecord]) -> None:
         """For weights that turn out to change although they are frozen."""
-        self._open_new([pair for shard in shards for pair in _with_copies(shard, shard.owner)])
+        self._open_new([], [(shard, shard.owner) for shard in shards])
 
-    def _open_new(self, pairs: Iterable[Pair]) -> None:
+    def _open_new(self, pairs: list[Pair], sources: Iterable[tuple[ShardRecord, int]]) -> None:
+        """Also the way from each shard's source to its copies, by which their gradients come back too."""
+        replicas, groups = self._weights.replicas, set()
+        for shard, source in sources:
+            for position in {rank % replicas.depth for rank in shard.ranks}:
+                pairs.append((source, replicas.beside(source, position)))
+                if replicas.count > 1:
+                    groups.add(replicas.group(position))
         new = {(min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]} - self._open
-        if new:
+        new_groups = sorted(groups - self._open_groups, key=lambda group: group.start)
+        if new or new_groups:
             ordered = _in_rounds(new)
-            self._cluster.call(open_connections, lambda rank: (ordered,))
+            self._cluster.call(open_connections, lambda rank: (ordered, new_groups))
             self._open |= new
+            self._open_groups |= groups
 
     def _between_shards(self, trained: set[ShardRecord]) -> Iterator[Pair]:
         """An optimizer that is not elementwise gathers a sharded weight on the owner of its first shard."""
+        replicas = self._weights.replicas
         for record in self._weights.records():
             if not trained.isdisjoint(record.shards):
                 first, *others = record.shards
                 for shard in others:
-                    yield first.owner, shard.owner
-
-
-def _with_copies(shard: ShardRecord, source: int) -> list[Pair]:
-    """A tied weight's or a replica's copy gets its new values from the source, and gives it its gradient."""
-    return [(source, rank) for rank in shard.ranks]
+                    yield first.owner, replicas.beside(first.owner, shard.owner % replicas.depth)
 
 
 def _between_stages(executable: Executable) -> Iterator[Pair]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
+from pipecompile.driver import agreement
 from pipecompile.driver.outputs import merged_values
 from pipecompile.driver.shares import step_sizes
 from pipecompile.ir.ctx import Op
@@ -25,6 +26,7 @@ from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.context import Handed
 from pipecompile.runtime.executor import sizes_for
 from pipecompile.runtime.rank import Rank, StepOutputs
+from pipecompile.runtime.reduction import GroupTransfer
 
 
 class CoupledStep:
@@ -39,9 +41,16 @@ class CoupledStep:
         """Run the coupled part, as far as the next pause."""
         return self._resume(self._gathered(after_forward))
 
-    def scatter(self, after_coupled: Sequence[StepOutputs]) -> list[StepOutputs]:
-        """Run the backward pass."""
-        return self._resume(self._scattered(after_coupled))
+    def scatter(
+        self, after_coupled: Sequence[StepOutputs], reduction: Mapping[int, GroupTransfer]
+    ) -> list[StepOutputs]:
+        """Run the backward pass, and with it the replicas' collectives, which go by the place in a pipeline."""
+        handed, depth = self._scattered(after_coupled), self._executable.plan.ranks
+        return self._cluster.call(
+            Rank.resume,
+            lambda rank: (self._step, handed(rank), None, None, reduction.get(rank % depth)),
+            lambda: agreement.of_reduction(reduction),
+        )
 
     def rehearse(self, after_forward: Sequence[StepOutputs]) -> Callable[[int], Handed]:
         """Run the coupled part. Returns all that each rank is handed, for a run without pauses."""

@@ -1,11 +1,17 @@
-"""The gradients on the ranks. Each copy of a weight accumulates its own, and they are reduced when first read."""
+"""The gradients on the ranks. Each copy of a weight accumulates its own terms.
+
+Replicas reduce theirs as a step ends. What is left, of tied weights and of steps under `no_sync`, is reduced when the
+gradients are first read.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -13,15 +19,16 @@ from torch import Tensor
 
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.precision import Precision
-from pipecompile.driver import rank_copies
+from pipecompile.driver import rank_copies, routes
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.loss_scale import LossScale
 from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.driver.weights import Weights
 from pipecompile.ir.ctx import Op
-from pipecompile.runtime.exchange import in_rounds
+from pipecompile.runtime.buckets import in_buckets
 from pipecompile.runtime.operations import add_gradients
 from pipecompile.runtime.rank import Rank
+from pipecompile.runtime.reduction import GroupTransfer
 
 
 class Gradients:
@@ -34,6 +41,10 @@ class Gradients:
         """By how much the gradients on the ranks are scaled. That is undone when they are first read."""
         self._is_finite: bool | Literal["unchecked"] = True
         """Whether none of them has overflowed under loss scaling."""
+        self._syncs = True
+        """Whether steps reduce them among the replicas."""
+        self._may_lack_terms = False
+        """Whether a module has run eagerly, so that the ranks may have no term of a gradient that is expected."""
 
     def shards(self) -> list[ShardRecord]:
         """Those that have a gradient."""
@@ -58,11 +69,51 @@ class Gradients:
             shard.gradient_peak = None
         return self._factor
 
-    def added_by(self, executable: Executable, skipped: frozenset[str]) -> None:
-        self.additions += executable.staged.training
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = before
+
+    def reduction_in(self, executable: Executable, skipped: frozenset[str]) -> dict[int, GroupTransfer]:
+        """By the ranks' place in a pipeline: the collectives that a step is to overlap with its last tasks."""
+        replicas, weights = executable.replicas, self._weights
+        self._may_lack_terms |= bool(executable.staged.trace.joint.eager)
+        if replicas.count == 1 or not self._syncs:
+            return {}
+        trained: dict[int, list[str]] = defaultdict(list)
         for key, positions in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
-            if key not in skipped:
-                self._weights.shards[key].gradient_ranks.update(executable.replicas.ranks(positions, working=True))
+            for position in positions if key not in skipped else ():
+                trained[position].append(key)
+
+        transfers = {}
+        for position, keys in trained.items():
+            program = executable.programs[position]
+            turns = {key: turn for turn, key in enumerate(chain(*program.final_gradients.values()))}
+            entries = []
+            for key in sorted(keys, key=lambda key: turns.get(key, len(turns))):
+                shard = weights.shards[key]
+                root, dtype = replicas.replica_of(shard.owner), program.gradient_dtypes.get(key)
+                entries.append(routes.entry_of(shard, weights.tensor_of(shard), root, dtype))
+            buckets = in_buckets(entries, replicas.count, overlaps=True)
+            transfers[position] = GroupTransfer(replicas.group(position), buckets, self._may_lack_terms)
+        return transfers
+
+    def added_by(self, executable: Executable, skipped: frozenset[str], is_reduced: bool) -> None:
+        self.additions += executable.staged.training
+        replicas, dtypes = executable.replicas, executable.programs[0].gradient_dtypes
+        for key, positions in executable.ranks_using(Op.GRAD, Op.ACCUMULATE).items():
+            if key in skipped:
+                continue
+            shard = self._weights.shards[key]
+            shard.gradient_dtype = dtypes.get(key)
+            if is_reduced:
+                shard.gradient_ranks.difference_update(replicas.ranks(positions))
+                shard.gradient_ranks.update(replicas.beside(shard.owner, position) for position in positions)
+            else:
+                shard.gradient_ranks.update(replicas.ranks(positions, working=True))
 
     def forget(self) -> None:
         """After a failed step, when the ranks have dropped them all."""
@@ -74,10 +125,10 @@ class Gradients:
     def reduce(self) -> None:
         """Unscale the gradients and reduce each to its owner. The ranks do it before their next command."""
         self._rescale(1.0)
-        shards = self.shards()
-        transfers = in_rounds((shard.key, rank, shard.owner) for shard in shards for rank in shard.gradient_ranks)
-        if transfers:
-            self._commands.defer(Rank.reduce_gradients, transfers)
+        weights = self._weights
+        shards = {shard: weights.tensor_of(shard) for shard in self.shards() if shard.gradient_ranks != {shard.owner}}
+        if route := routes.to_owners(shards, weights.replicas, self._may_lack_terms):
+            self._commands.defer(Rank.reduce_gradients, route)
             for shard in shards:
                 shard.gradient_ranks = {shard.owner}
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from pipecompile.compat.optimizers import has_hooks, has_scheduler, own_attributes
 from pipecompile.compiler.precision import Precision
-from pipecompile.driver import agreement, rank_copies
+from pipecompile.driver import agreement
 from pipecompile.driver.optimizer_memory import check_state_fits
 from pipecompile.driver.optimizer_spec import spec_for
 from pipecompile.driver.optimizer_state import OptimizerState
@@ -279,11 +279,11 @@ class PipelineOptimizer(Optimizer):
         """An optimizer that looks at a whole matrix gets it, on the owner of its first shard."""
         if self._spec.is_elementwise:
             return []
-        gathered = []
+        gathered, replicas = [], self._session.weights.replicas
         for record in sorted(self._records(), key=lambda record: record.name):  # the same order in every process
             if record.is_placed and record.is_sharded:
                 owners = [(shard.shard, shard.owner) for shard in record.shards]
-                gathered.append(GatheredWeight(record.shards[0].owner, owners, self._has_master(record.name)))
+                gathered.append(GatheredWeight(record.shards[0].owner, owners, self._has_master(record.name), replicas))
         return gathered
 
     def _check_memory(self) -> None:
@@ -364,7 +364,7 @@ class PipelineOptimizer(Optimizer):
         additions, done = self._done
         done = done if additions == self._session.gradients.additions else frozenset()
         groups, gathered = self._groups(changes, done), self._gathered()
-        broadcast = rank_copies.broadcast_from({shard: shard.owner for shard in shards})
+        broadcast = self._session.weights.broadcast_from({shard: shard.owner for shard in shards})
 
         rest = gathered, broadcast, self._changed_attributes()
 
@@ -409,9 +409,7 @@ class PipelineOptimizer(Optimizer):
     def _spread(self, shards: Sequence[ShardRecord]) -> None:
         """Broadcast shards that an optimizer has changed although they have no gradient, as in a moving average."""
         self._mark_trained(shards)
-        if transfers := rank_copies.broadcast_from({shard: shard.owner for shard in shards}):
-            self._session.runner.connections.open_to_copies(shards)
-            self._session.commands.call(Rank.broadcast, lambda rank: (transfers,))
+        self._session.spread(shards)
 
     def _mark_trained(self, shards: Sequence[ShardRecord]) -> None:
         for shard in shards:

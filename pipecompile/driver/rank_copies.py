@@ -12,7 +12,6 @@ from pipecompile.driver.records import ShardRecord, TensorRecord
 from pipecompile.ir.shards import WeightShard
 from pipecompile.launch.cluster import Cluster
 from pipecompile.runtime.deferred import DeferredTensor
-from pipecompile.runtime.exchange import ShardTransfer, in_rounds
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import Kind
 
@@ -38,11 +37,6 @@ def chunks(records: Iterable[TensorRecord]) -> Iterator[list[TensorRecord]]:
 
 def every_copy(records: Iterable[TensorRecord]) -> Targets:
     return {shard: shard.ranks for record in records for shard in record.shards}
-
-
-def broadcast_from(sources: Mapping[ShardRecord, int]) -> list[ShardTransfer]:
-    """The transfers that bring every other copy of these shards up to date."""
-    return in_rounds((shard.key, source, rank) for shard, source in sources.items() for rank in shard.ranks)
 
 
 def fetch(cluster: Cluster, records: Iterable[TensorRecord], kind: Kind) -> dict[str, Tensor]:

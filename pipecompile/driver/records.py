@@ -60,6 +60,8 @@ class ShardRecord:
     """Those that have a copy. The first is the owner: gradients are reduced to it, and only it updates the value."""
     gradient_ranks: set[int] = field(default_factory=set)
     """Those that have a term of its gradient. Empty if it has no gradient."""
+    gradient_dtype: torch.dtype | None = None
+    """That in which the latest step added its terms, if it is not the weight's."""
     is_gradient_applied: bool = False
     """An optimizer has used the gradient, and nothing has cleared it since."""
     gradient_peak: float | None = None

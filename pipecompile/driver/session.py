@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import nn
@@ -15,6 +15,7 @@ from pipecompile.compiler.precision import Precision
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.gradients import Gradients
 from pipecompile.driver.guards import OptimizerGuard, StaleModelGuard
+from pipecompile.driver.records import ShardRecord
 from pipecompile.driver.runner import Runner
 from pipecompile.driver.watching import unwatched
 from pipecompile.driver.weights import Weights
@@ -92,6 +93,12 @@ class Session:
         """Before any work that uses the weights."""
         self.check_open()
         self.keeper.before_use(insist)
+
+    def spread(self, shards: Sequence[ShardRecord]) -> None:
+        """Bring the copies of shards up to date that have changed on their owners, although they may be frozen."""
+        if route := self.weights.broadcast_from({shard: shard.owner for shard in shards}):
+            self.runner.connections.open_to_copies(shards)
+            self.commands.call(Rank.broadcast, lambda rank: (route,))
 
     @property
     def optimizers(self) -> list[Any]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pipecompile.capture.batch import Batch
 from pipecompile.compiler.executable import Executable
+from pipecompile.driver import agreement
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.coupled import CoupledStep
 from pipecompile.driver.eager_modules import EagerChecks
@@ -27,6 +28,7 @@ from pipecompile.ir.sizes import concrete, for_whole_batch
 from pipecompile.launch.interrupts import StepAbandoned, uninterrupted
 from pipecompile.runtime.context import check_shared
 from pipecompile.runtime.rank import KeptInput, Rank, Retained, StepOutputs
+from pipecompile.runtime.reduction import GroupTransfer
 
 Values = dict[int, Any]
 """By the output's index."""
@@ -70,20 +72,21 @@ class Step:
         training = self.executable.staged.training
         factor = self.gradients.before_step(self.scales_loss) if training else 1.0
         skipped = self._skipped(frozen)
+        reduction = self.gradients.reduction_in(self.executable, skipped)
         with self._undone_on_failure(touches_gradients=training):
-            outcomes = self._start(self._seed_inputs(seeds, factor), kept, skipped)
+            outcomes = self._start(self._seed_inputs(seeds, factor), kept, skipped, {} if self._coupled else reduction)
             if self._coupled:
-                outcomes = self._coupled.scatter(self._coupled.gather(outcomes))
+                outcomes = self._coupled.scatter(self._coupled.gather(outcomes), reduction)
             self._check_shared(outcomes)
             unused = self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
-        self.gradients.added_by(self.executable, skipped | unused)
+        self.gradients.added_by(self.executable, skipped | unused, is_reduced=bool(reduction))
         return self._unscaled(self._results(outcomes), factor)
 
     @uninterrupted()
     def forward(self, kept: Collection[int] = (), goes_on: bool = True) -> Values:
         """Run until the outputs are known. Unless it `goes_on` at once, this is when eager modules are checked."""
         with self._undone_on_failure(touches_gradients=False):
-            outcomes = self._start(self._unknown_gradients(), kept, frozenset())
+            outcomes = self._start(self._unknown_gradients(), kept, frozenset(), {})
             if self._coupled:
                 self._coupled.gather(outcomes)
             outcomes = self.commands.call(Rank.deliver, lambda rank: (self.number,))
@@ -96,17 +99,18 @@ class Step:
     def backward(self, seeds: Mapping[int, Tensor], frozen: Collection[str] = ()) -> Values:
         """Finish what `forward` began. Returns the inputs' gradients among the values."""
         factor, skipped = self.gradients.before_step(self.scales_loss), self._skipped(frozen)
-        inputs = self._seed_inputs(seeds, factor)
+        inputs, reduction = self._seed_inputs(seeds, factor), self.gradients.reduction_in(self.executable, skipped)
 
         def arguments(rank: int) -> tuple[Any, ...]:
-            return self.number, {}, gradient_shares(self.executable, self.batch, inputs, rank), skipped
+            own = None if self._coupled else reduction.get(rank % self._depth)
+            return self.number, {}, gradient_shares(self.executable, self.batch, inputs, rank), skipped, own
 
         with self._undone_on_failure(touches_gradients=True):
-            outcomes = self.commands.call(Rank.resume, arguments)
+            outcomes = self.commands.call(Rank.resume, arguments, lambda: agreement.of_reduction(reduction))
             if self._coupled:
-                outcomes = self._coupled.scatter(outcomes)
+                outcomes = self._coupled.scatter(outcomes, reduction)
             unused = self.eager_checks.check(self.executable, self.batch.sizes, self.seeds)
-        self.gradients.added_by(self.executable, skipped | unused)
+        self.gradients.added_by(self.executable, skipped | unused, is_reduced=bool(reduction))
         self._spread_buffers()
         return self._unscaled(self._joined([outcome.outputs for outcome in outcomes]), factor)
 
@@ -116,18 +120,25 @@ class Step:
         replies = self.commands.read(Rank.kept_output, dict.fromkeys(ranks, (self.number, index)))
         return self._joined([replies[rank] for rank in ranks])[index]
 
-    def _start(self, seeds: Mapping[str, Tensor], kept: Collection[int], skipped: frozenset[str]) -> list[StepOutputs]:
+    def _start(
+        self,
+        seeds: Mapping[str, Tensor],
+        kept: Collection[int],
+        skipped: frozenset[str],
+        reduction: Mapping[int, GroupTransfer],
+    ) -> list[StepOutputs]:
         def arguments(rank: int) -> tuple[Any, ...]:
             share = share_of(self.executable, self.program, self.batch, seeds, rank)
             share = share._replace(skipped=skipped, kept=frozenset(kept), retained=self.retained)
-            return share._replace(kept_inputs=self.kept_inputs.get(rank, {})), self.seeds, self.number
+            kept_inputs, own = self.kept_inputs.get(rank, {}), reduction.get(rank % self._depth)
+            return share._replace(kept_inputs=kept_inputs, reduction=own), self.seeds, self.number
 
         scale = seeds.get(LOSS_GRADIENT)
         facts = {
             "model's modes or other arguments (compiled version)": self.program,
             "scale": None if scale is None else scale.item(),
         }
-        return self.commands.call(Rank.run, arguments, lambda: facts)
+        return self.commands.call(Rank.run, arguments, lambda: facts | agreement.of_reduction(reduction))
 
     def _seed_inputs(self, seeds: Mapping[int, Tensor] | float, factor: float) -> dict[str, Tensor]:
         if not isinstance(seeds, Mapping):

@@ -9,14 +9,16 @@ from torch import Tensor, nn
 
 from pipecompile.compat.modules import registered_tensors
 from pipecompile.compiler.executable import Executable
-from pipecompile.driver import rank_copies
+from pipecompile.driver import rank_copies, routes
 from pipecompile.driver.commands import CommandQueue
 from pipecompile.driver.placement import missing_copies
 from pipecompile.driver.rank_copies import Targets, chunks
 from pipecompile.driver.records import ShardRecord, Stamp, TensorRecord
 from pipecompile.errors import PipeCompileError, warn
 from pipecompile.ir.dtypes import is_half, restored_master
+from pipecompile.ir.replicas import Replicas
 from pipecompile.runtime.deferred import DeferredTensor
+from pipecompile.runtime.exchange import Route
 from pipecompile.runtime.rank import Rank
 from pipecompile.runtime.state import renamed
 
@@ -34,6 +36,8 @@ class Weights:
         """Also of tensors that have left the model, since they may come back."""
         self.shards: dict[str, ShardRecord] = {}
         """An index of the records' placed shards, by the keys that graphs and ranks use."""
+        self.replicas = Replicas(depth=1)
+        """How the ranks that hold them form pipelines."""
         self.are_misplaced = False
         """Whether the plan by which they were placed has been given up. Only before any gradient or optimizer state."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
@@ -55,6 +59,10 @@ class Weights:
     def records(self, names: Iterable[str] | None = None) -> list[TensorRecord]:
         """By default those of all tensors in the model, in its order."""
         return [self._records[name] for name in (self.in_model if names is None else names)]
+
+    def tensor_of(self, shard: ShardRecord) -> Tensor:
+        """The model's whole tensor."""
+        return self._records[shard.shard.name].tensor
 
     def is_deferred(self, name: str) -> bool:
         return name in self._records and self[name].is_deferred
@@ -110,6 +118,7 @@ class Weights:
 
     def place(self, executable: Executable) -> None:
         """Give the ranks what an executable needs."""
+        self.replicas = executable.replicas
         if self.are_misplaced:
             self._move(executable)
         missing = missing_copies(executable, self.records(), self.records())
@@ -214,9 +223,13 @@ class Weights:
         """A step has changed these buffers on these ranks. Bring the other copies up to date."""
         for record in self.records(sources):
             record.mark_trained()
-        transfers = rank_copies.broadcast_from({self.shards[name]: rank for name, rank in sources.items()})
-        if transfers:
-            self._commands.call(Rank.broadcast, lambda rank: (transfers,))
+        if route := self.broadcast_from({self.shards[name]: rank for name, rank in sources.items()}):
+            self._commands.call(Rank.broadcast, lambda rank: (route,))
+
+    def broadcast_from(self, sources: Mapping[ShardRecord, int]) -> Route | None:
+        """What brings every other copy of these shards up to date. None if they have no other."""
+        copied = {shard: (rank, self.tensor_of(shard)) for shard, rank in sources.items() if len(shard.ranks) > 1}
+        return routes.to_copies(copied, self.replicas)
 
     def zero_gradients(self, shards: Iterable[ShardRecord], set_to_none: bool) -> None:
         """The ranks do it before their next command."""

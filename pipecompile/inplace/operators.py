@@ -16,12 +16,10 @@ from torch import Tensor
 
 from pipecompile.compat import dispatcher
 from pipecompile.compat.subclasses import FOREACH_MULTIPLY, FOREACH_NORM, UNSCALE, foreach_name, leaves_of
-from pipecompile.driver import rank_copies
 from pipecompile.driver.records import ShardRecord
 from pipecompile.inplace.sources import Source, Sources, SourceView
 from pipecompile.runtime import operations
 from pipecompile.runtime.operations import Held, Operation
-from pipecompile.runtime.rank import Rank
 
 aten = torch.ops.aten
 _OVERWRITING = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
@@ -163,10 +161,7 @@ def _write_on_ranks(operator: Any, args: Arguments, kwargs: Keywords, targets: S
                 shard.gradient_peak = None
         for record in weights:
             record.mark_trained()
-        changed = [shard for record in weights for shard in record.shards]
-        if transfers := rank_copies.broadcast_from({shard: shard.owner for shard in changed}):
-            session.runner.connections.open_to_copies(changed)
-            session.commands.call(Rank.broadcast, lambda rank: (transfers,))
+        session.spread([shard for record in weights for shard in record.shards])
 
 
 def _on_rank(argument: Any, shards: Sequence[tuple[int, ShardRecord]]) -> Any:

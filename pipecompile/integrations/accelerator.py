@@ -93,6 +93,10 @@ class PipelineAccelerator(Accelerator):  # type: ignore[misc]
                 contexts.enter_context(torch.autocast(self._device_type, _DTYPES[self.mixed_precision], enabled))
             yield
 
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Trainers run the steps that only accumulate in it."""
+        return self.open_pipeline().no_sync()
+
     # Optimizers and data
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Optimizer:

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -115,6 +116,12 @@ class LightningStrategy(_Strategy):  # type: ignore[misc]
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._steps.running("training_step"):
             return super().training_step(*args, **kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        """Lightning itself would tell only a ParallelStrategy that a step does nothing but accumulate."""
+        assert self.pipeline is not None
+        with self.pipeline.no_sync() if compat.only_accumulates(self.lightning_module.trainer) else nullcontext():
+            return super().backward(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._steps.running("validation_step"):

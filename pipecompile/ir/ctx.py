@@ -51,6 +51,9 @@ class Op(enum.Enum):
     SEED = "seed"
     """Comes before each random operator of a stage."""
 
+    MARK_READY = "mark_ready"
+    """The task adds nothing more to these weights' gradients, which go by a prefix and the rest of their names."""
+
     # A module that cannot be traced, and its derivative. Passes treat these two as operators.
     EAGER = "eager"
     EAGER_BACKWARD = "eager_backward"

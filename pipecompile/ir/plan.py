@@ -129,10 +129,13 @@ class Plan:
     @property
     def after_step(self) -> AfterStep:
         last = {event.stage: event for event in self.timeline if event.kind in ("W", "BW")}
-        stages = [
-            LastGradients(event.rank, [self.layers[layer] for layer in self.stages[stage]], event.start, event.end)
-            for stage, event in last.items()
-        ]
+        stages = []
+        for stage, event in last.items():
+            layers, start = [self.layers[layer] for layer in self.stages[stage]], event.start
+            if event.kind == "BW":  # all of its B comes first
+                weight_time = sum(layer.backward_weight for layer in layers) / self.hardware[event.rank].speed
+                start = max(start, event.end - weight_time)
+            stages.append(LastGradients(event.rank, layers, start, event.end))
         return after_step(stages, self.step_time, self.hardware, self.replicas)
 
     @property

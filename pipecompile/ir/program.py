@@ -121,6 +121,8 @@ class Program:
     """The fields of `Seeds` whose generators any stage uses."""
     gradient_dtypes: Mapping[str, torch.dtype]
     """By label, for the parameters whose gradients add up in another dtype than their own."""
+    final_gradients: Mapping[Compute, tuple[str, ...]]
+    """The tasks after the last pause that give gradients their last terms, with those weights' keys. Both in order."""
     is_frugal: bool
     """Whether memory is short, so that giving it back to the system is worth the page faults."""
     folder: str | None = None

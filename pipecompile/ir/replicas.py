@@ -26,11 +26,27 @@ class Replicas:
         firsts = range(0, (self.working if working else self.count) * self.depth, self.depth)
         return [first + position for position in positions for first in firsts]
 
+    def group(self, position: int) -> range:
+        """The counterparts: the ranks that are at this place in their pipelines, and meet in collectives."""
+        return range(position, self.count * self.depth, self.depth)
+
+    def replica_of(self, rank: int) -> int:
+        return rank // self.depth
+
+    def beside(self, rank: int, position: int) -> int:
+        """The rank that is at this place in the same pipeline."""
+        return rank - rank % self.depth + position
+
     def rows(self, rank: int, rows: int, microbatches: int, parts: Sequence[range] | None = None) -> Sequence[range]:
         """The rows of each micro-batch that a rank runs, out of all `parts`. By default those are even."""
         replica = rank // self.depth
         parts = parts or split_rows(rows, self.working * microbatches)
         return parts[replica * microbatches : (replica + 1) * microbatches]
+
+
+def ring_neighbours(replicas: int) -> int:
+    """To how many of its counterparts a rank is connected. Their collectives go round a ring."""
+    return min(replicas - 1, 2)
 
 
 def split_rows(rows: int, parts: int) -> list[range]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from pipecompile.ir.ctx import Op
-from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info
+from pipecompile.ir.graph import Phase, body, ctx_key, ctx_op, info, operands
+from pipecompile.ir.operators import storage_of
 from pipecompile.ir.plan import KEEP
 from pipecompile.ir.sizes import Sizes
 
@@ -53,6 +54,19 @@ class StageGraphs:
         """In the model's order, which is that in which capture made their nodes."""
         read = sorted((info(node).position, ctx_key(node)) for node in self.nodes() if ctx_op(node) is Op.WEIGHT)
         return tuple(dict.fromkeys([*(name for _, name in read), *self.keys(Op.GRAD, Op.ACCUMULATE)]))
+
+
+def last_additions(graph: Graph) -> dict[str, Node]:
+    """For each weight, the last node that adds to its gradient. They are in the order of those nodes."""
+    found: dict[str, Node] = {}
+    if not any(ctx_op(node) in (Op.GRAD, Op.ACCUMULATE) for node in body(graph)):
+        return found
+    for node in body(graph):
+        for total in (node, *map(storage_of, operands(node))):
+            if ctx_op(total) in (Op.GRAD, Op.ACCUMULATE):
+                found.pop(ctx_key(total), None)
+                found[ctx_key(total)] = node
+    return found
 
 
 def ranks_using(stages: Sequence[StageGraphs], placement: Sequence[int], *ops: Op) -> dict[str, list[int]]:

@@ -16,7 +16,6 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from pipecompile.launch import wire
 from pipecompile.launch.cluster import Reply, serve
@@ -95,7 +94,7 @@ class ReadService:
 
 
 class _NoTransport:
-    def send(self, tensor: Tensor, peer: int) -> NoReturn:
+    def send(self, *arguments: Any) -> NoReturn:
         raise RuntimeError("a read must have no transfers")
 
-    recv = send
+    recv = reduce = broadcast = send

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from pipecompile.ir.replicas import entries_of
 from pipecompile.ops import eager
 from pipecompile.runtime.eager_log import EagerLog
 from pipecompile.runtime.host_memory import HostMemory, OffloadedBuffer
+from pipecompile.runtime.reduction import Reduction
 from pipecompile.runtime.scratch import Scratch
 from pipecompile.runtime.state import State
 
@@ -87,6 +88,10 @@ class StepData:
     eager_log: EagerLog = field(default_factory=EagerLog)
     skipped: frozenset[str] = frozenset()
     """The weights whose gradients go to `scratch`."""
+    reduction: Reduction | None = None
+    """Of the gradients among the replicas, if this step overlaps with one."""
+    final_gradients: Container[str] = ()
+    """The weights to whose gradients no task adds after the running one."""
     kept: frozenset[int] = frozenset()
     """The outputs that stay on the rank."""
     scratch: Scratch = field(default_factory=Scratch)
@@ -156,6 +161,12 @@ class Context:
     def accumulate(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None and name not in self._step.skipped:
             self._step.state.accumulate(name, gradient, self._step.gradient_dtypes.get(name))
+
+    def mark_ready(self, prefix: str, names: Sequence[str]) -> None:
+        """This task has done with these weights' gradients. If it is their last, the replicas reduce them now."""
+        step = self._step
+        if step.reduction is not None and step.final_gradients:
+            step.reduction.mark_ready(prefix + name for name in names if prefix + name in step.final_gradients)
 
     def output(self, key: OutputKey, value: Tensor) -> None:
         self._step.outputs.setdefault(key, {})[self._rows.start] = value

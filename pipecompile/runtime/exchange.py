@@ -1,6 +1,6 @@
 """Transfers between steps: gradient reduction, parameter broadcast, and gathering a sharded weight for an optimizer.
 
-They serve tied weights and replicas alike. All are point-to-point, in one order that every rank is given.
+Within a replica they are point-to-point, and between replicas collectives. Every rank is given the same order.
 """
 
 from __future__ import annotations
@@ -13,7 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pipecompile.ir.dtypes import MASTER_DTYPE, is_half
+from pipecompile.ir.replicas import Replicas
 from pipecompile.ir.shards import WeightShard
+from pipecompile.runtime.buckets import BUCKET_BYTES, Part
+from pipecompile.runtime.reduction import GroupTransfer, Reduction
 from pipecompile.runtime.state import State
 from pipecompile.runtime.transport import Transport
 
@@ -30,6 +34,13 @@ class ShardTransfer(NamedTuple):
     keys: Sequence[str]
 
 
+class Route(NamedTuple):
+    """The way of values from their sources to all copies, or of gradients back. `driver/routes.py` shows it."""
+
+    transfers: Sequence[ShardTransfer]
+    groups: Sequence[GroupTransfer]
+
+
 class GatheredWeight(NamedTuple):
     """A sharded weight that an optimizer needs whole, on one rank."""
 
@@ -37,6 +48,7 @@ class GatheredWeight(NamedTuple):
     owners: Sequence[tuple[WeightShard, int]]
     has_master: bool
     """If so, it is put together from the shards' master weights."""
+    replicas: Replicas
 
     @property
     def name(self) -> str:
@@ -70,18 +82,26 @@ class Exchange:
     def __init__(self, index: int, state: State, transport: Transport) -> None:
         self._index, self._state, self._transport = index, state, transport
 
-    def broadcast(self, transfers: Sequence[ShardTransfer]) -> None:
-        for source, target, keys in self._mine(transfers):
+    def broadcast(self, route: Route) -> None:
+        for source, target, keys in self._mine(route.transfers):
             for key in keys:
                 tensor = self._state.tensors[key]
                 self._copy(tensor, source, tensor, target)
                 if self._index == target:
                     self._state.written(key)
+        for group, buckets, _ in self._my_groups(route):
+            for bucket in buckets:
+                self._transport.broadcast([Part(self._state.tensors[key], root) for key, root, *_ in bucket], group)()
+                for entry in bucket:
+                    if group[entry.root] != self._index:
+                        self._state.written(entry.key)
 
-    def reduce_gradients(self, transfers: Sequence[ShardTransfer]) -> None:
+    def reduce_gradients(self, route: Route) -> None:
         """The source gives its gradient up, so that a further step does not count it twice."""
+        for transfer in self._my_groups(route):
+            Reduction(transfer, self._index, self._state, self._transport).finish()
         tensors = self._state.tensors
-        for source, target, keys in self._mine(transfers):
+        for source, target, keys in self._mine(route.transfers):
             # Only the source knows their dtypes, and a module that runs eagerly may not have used a parameter.
             dtypes = [getattr(tensors[key].grad, "dtype", None) for key in keys]
             codes = torch.tensor([_GRADIENT_DTYPES.index(dtype) for dtype in dtypes], device=self._state.device)
@@ -112,7 +132,8 @@ class Exchange:
             whole = tensors[weight.name] if self._index == weight.rank else None
             with self._updating(weight):
                 for shard, owner in weight.owners:
-                    self._copy(_rows(whole, shard), weight.rank, tensors.get(shard.key), owner)
+                    way, like = _way(weight, owner), self._as_updated(weight, shard)
+                    self._move(_rows(whole, shard), weight.rank, tensors.get(shard.key), owner, way, like)
             if whole is not None:
                 whole.grad, whole.data = None, whole.new_empty(0)
 
@@ -126,9 +147,10 @@ class Exchange:
                 value = self._state.tensors[shard.key]
                 has_gradient = value.grad is not None
                 gradient = value.grad if has_gradient else torch.zeros_like(value)
-            self._copy(flag.new_full([1], has_gradient), owner, flag, weight.rank)
-            self._copy(value, owner, _rows(whole, shard), weight.rank)
-            self._copy(gradient, owner, _rows(whole_gradient, shard), weight.rank)
+            way, like = _way(weight, owner), self._as_updated(weight, shard)
+            self._move(flag.new_full([1], has_gradient), owner, flag, weight.rank, way, flag)
+            self._move(value, owner, _rows(whole, shard), weight.rank, way, like)
+            self._move(gradient, owner, _rows(whole_gradient, shard), weight.rank, way, like)
         if whole is not None and not have_gradients.any():
             whole.grad = None
 
@@ -145,6 +167,43 @@ class Exchange:
         whole.data = first_shard.new_empty([last_rows.stop, *first_shard.shape[1:]])
         whole.grad = torch.empty_like(whole)
         return whole
+
+    def _as_updated(self, weight: GatheredWeight, shard: WeightShard) -> Tensor | None:
+        """A meta tensor like the shard while an optimizer sees it, if this rank has a copy."""
+        if (copy := self._state.tensors.get(shard.key)) is None:
+            return None
+        dtype = MASTER_DTYPE if weight.has_master and is_half(copy.dtype) else copy.dtype
+        return torch.empty(copy.shape, dtype=dtype, device="meta")
+
+    def _move(
+        self, tensor: Tensor | None, source: int, into: Tensor | None, target: int, group: range, like: Tensor | None
+    ) -> None:
+        """As `_copy`, also between replicas. Those have no connection but a `group`, which passes it on in slices.
+
+        The ranks of the group need `like`.
+        """
+        sender, receiver = group[source // group.step], group[target // group.step]
+        if sender == receiver:
+            self._copy(tensor, source, into, target)
+            return
+        if self._index in (source, target):
+            like = tensor if self._index == source else into
+        elif self._index not in group:
+            return
+        assert like is not None
+        rows = max(BUCKET_BYTES // max(like[:1].nbytes, 1), 1)
+        for start in range(0, len(like), rows):
+            span = slice(start, start + rows)
+            buffer = None
+            if self._index in group:
+                buffer = torch.empty(like[span].shape, dtype=like.dtype, device=self._state.device)
+            self._copy(None if tensor is None else tensor[span], source, buffer, sender)
+            if buffer is not None:
+                self._transport.broadcast([Part(buffer, group.index(sender))], group)()
+            self._copy(buffer, receiver, None if into is None else into[span], target)
+
+    def _my_groups(self, route: Route) -> Iterator[GroupTransfer]:
+        return (transfer for transfer in route.groups if self._index in transfer.group)
 
     def _mine(self, transfers: Sequence[ShardTransfer]) -> Iterator[ShardTransfer]:
         return (transfer for transfer in transfers if self._index in (transfer.source, transfer.target))
@@ -163,6 +222,11 @@ class Exchange:
             self._transport.recv(buffer, source)()
             if buffer is not into:
                 into.copy_(buffer)
+
+
+def _way(weight: GatheredWeight, owner: int) -> range:
+    """The group through which a shard reaches another replica: the owner's, all of whose ranks have a copy."""
+    return weight.replicas.group(owner % weight.replicas.depth)
 
 
 def _rows(whole: Tensor | None, shard: WeightShard) -> Tensor | None:

@@ -20,7 +20,7 @@ from pipecompile.runtime.context import BatchRows, Context, Handed, StepData
 from pipecompile.runtime.loader import LoadedProgram
 from pipecompile.runtime.places import instruction_at
 from pipecompile.runtime.profiling import Stopwatch
-from pipecompile.runtime.transport import Transport, Wait
+from pipecompile.runtime.transport import Transport, TransportError, Wait
 
 StepSizes = Mapping[str, int | Sequence[int]]
 """By symbol: its value, or what each row adds to it."""
@@ -37,7 +37,10 @@ class TaskError(Exception):
 
 
 class Executor:
-    """After a task fails, the rest of the program only transfers, and sends zeros: no peer is left waiting."""
+    """After a task fails, the rest of the program only transfers, and sends zeros: no peer is left waiting.
+
+    It also posts its collectives, each between the same two transfers as in the other replicas.
+    """
 
     def __init__(
         self,
@@ -86,6 +89,8 @@ class Executor:
         try:
             self._parts = self._parts or self._loaded.step(self)  # one without pauses runs to its end here
             has_ended = self._parts is None or next(self._parts, _END) is _END
+            if has_ended and self.data.reduction is not None:
+                self.data.reduction.finish()
         finally:
             failure = self._held_back or self._failure
             if has_ended or failure is not None:
@@ -191,8 +196,12 @@ class Executor:
 
     def _compute(self, task: Compute) -> None:
         function = self._loaded.stages[task.stage][task.function]
+        final = self.program.final_gradients.get(task, ())
+        self.data.final_gradients = frozenset(final)
         with nullcontext() if self._stopwatch is None else self._stopwatch.timing(task):
             self._attempt(task, partial(function, **self._sizes[task.microbatch]))
+        if final and self.data.reduction is not None:
+            self.data.reduction.mark_ready(final)
 
     def _attempt(self, task: Compute, action: Callable[[Any], None]) -> None:
         if self._failure is not None:
@@ -200,6 +209,8 @@ class Executor:
         try:
             abandoning.check()
             action(self._context(task.stage, task.microbatch))
+        except TransportError:
+            raise
         except Exception as error:
             self._fail(task, error)
         if self._held_back is None and (errors := self.data.eager_log.errors):

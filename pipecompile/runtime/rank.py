@@ -19,13 +19,14 @@ from pipecompile.ops.eager import adopt_globals
 from pipecompile.runtime.context import BatchRows, Handed, KeptRows, OutputKey, StepData
 from pipecompile.runtime.deferred import DeferredTensor
 from pipecompile.runtime.eager_log import EagerLog
-from pipecompile.runtime.exchange import Exchange, GatheredWeight, ShardTransfer
+from pipecompile.runtime.exchange import Exchange, GatheredWeight, Route
 from pipecompile.runtime.executor import Executor, StepSizes, TaskError, sizes_for
 from pipecompile.runtime.foreign_operators import ForeignOperator
 from pipecompile.runtime.host_memory import HostMemory
 from pipecompile.runtime.loader import CompileProgress, LoadedProgram
 from pipecompile.runtime.optimizer import Group, OptimizerShard, OptimizerSpec, UpdateProgress
 from pipecompile.runtime.profiling import MemoryGauge, Span, Stopwatch
+from pipecompile.runtime.reduction import GroupTransfer, Reduction
 from pipecompile.runtime.state import Kind, State
 from pipecompile.runtime.transport import Transport
 from pipecompile.utils.heap import heap_for_step
@@ -63,6 +64,8 @@ class Share(NamedTuple):
     """The outputs that stay here until they are asked for."""
     retained: Retained = Retained()
     kept_inputs: Mapping[str, KeptInput] = {}
+    reduction: GroupTransfer | None = None
+    """As for `Rank.resume`."""
 
 
 class StepOutputs(NamedTuple):
@@ -166,9 +169,10 @@ class Rank:
     def rename(self, keys: Mapping[str, str]) -> None:
         self.state.rename(keys)
 
-    def broadcast(self, transfers: Sequence[ShardTransfer]) -> None:
-        with _fatal_on_error():
-            self._exchange.broadcast(transfers)
+    def broadcast(self, route: Route | None) -> None:
+        if route is not None:
+            with _fatal_on_error():
+                self._exchange.broadcast(route)
 
     # Programs
 
@@ -198,10 +202,12 @@ class Rank:
         """Run one step, as far as its first pause if it has any."""
         self._replaced = {}
         self._free_all_but(share.retained)
-        if not share.rows:
-            return StepOutputs({}, {}, {})
-        self._executors[step] = self._begin(share, seeds)
-        return self.resume(step, {}, share.inputs)
+        if share.rows:
+            self._executors[step] = self._begin(share, seeds)
+        elif self.eager_calls:  # a replica that rests may own the gradients of earlier steps
+            self.eager_log = EagerLog()
+            self.eager_log.with_gradient.update(self.state.gradients())
+        return self.resume(step, {}, share.inputs, reduction=share.reduction)
 
     def resume(
         self,
@@ -209,11 +215,20 @@ class Rank:
         handed: Handed,
         inputs: Mapping[str, BatchRows] | None = None,
         skipped: frozenset[str] | None = None,
+        reduction: GroupTransfer | None = None,
     ) -> StepOutputs:
-        """Go on to the next pause, or to the end. A replica that rests has no step to resume."""
+        """Go on to the next pause, or to the end. Only the last part of a step may come with a `reduction`.
+
+        A replica that rests has no step to resume, but it has its part in that.
+        """
+        reducing = None if reduction is None else Reduction(reduction, self.index, self.state, self.transport)
         if (executor := self._executors.get(step)) is None:
+            if reducing is not None:
+                with _fatal_on_error():
+                    reducing.finish()
             return StepOutputs({}, {}, {})
         data = executor.data
+        data.reduction = reducing
         if skipped is not None:
             data.skipped = skipped
         if not self._execute(executor, inputs or {}, handed):
@@ -329,9 +344,9 @@ class Rank:
 
     # Gradients
 
-    def reduce_gradients(self, transfers: Sequence[ShardTransfer]) -> None:
+    def reduce_gradients(self, route: Route) -> None:
         with _fatal_on_error():
-            self._exchange.reduce_gradients(transfers)
+            self._exchange.reduce_gradients(route)
 
     def gradient_norms(self, norm_type: float | None, with_peaks: bool) -> GradientNorms:
         """Without a `norm_type` only the peaks are wanted."""
@@ -372,7 +387,7 @@ class Rank:
         key: int,
         groups: Sequence[Group],
         gathered: Sequence[GatheredWeight],
-        broadcast: Sequence[ShardTransfer],
+        broadcast: Route | None,
         attributes: Mapping[str, Any],
     ) -> tuple[list[str], bool]:
         """Update and broadcast this rank's weights. Returns what `OptimizerShard.step` does, and whether it has state.

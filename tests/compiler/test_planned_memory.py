@@ -100,9 +100,9 @@ def test_a_stored_plan_that_no_longer_fits_keeps_its_cuts_and_warns(tmp_path):
         assert pipe.plan == plan
 
 
-@pytest.mark.parametrize(("replicas", "peers"), [(1, [2, 2, 2, 2]), (3, [6, 4, 4, 6])])
+@pytest.mark.parametrize(("replicas", "peers"), [(1, [2, 2, 2, 2]), (6, [4, 4, 4, 4])])
 def test_the_context_and_each_peer_take_memory(replicas, peers):
-    """The first and the last rank talk to each other too, about the tied weight."""
+    """The first and the last rank talk to each other too, about the tied weight. Replicas add two neighbours."""
     h100 = pipecompile.Hardware.preset("h100")
     options = {"example_inputs": text(12), "schedule": "1f1b", "microbatches": 2, "replicas": replicas}
     options |= {"recompute": False, "offload": False}

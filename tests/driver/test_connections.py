@@ -8,7 +8,7 @@ import pipecompile
 from pipecompile import RankError
 from pipecompile.runtime.connections import open_connections
 from pipecompile.runtime.rank import Rank
-from tests.support.eager import assert_step_matches, compile_with_reference, left_in_model
+from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
 from tests.support.models import Net, TiedLM, rows, text
 from tests.support.strict import StrictCluster
 
@@ -66,21 +66,31 @@ def test_a_buffer_that_all_stages_only_read_connects_nobody(monkeypatch):
     assert pipe._session.weights.shards["gain"].ranks == [0, 1, 2, 3]
 
 
-def test_replicas_connect_before_the_first_step(monkeypatch):
-    pipe = pipecompile.compile(Net(lambda net, x: net.chain(x).mean()), 4, replicas=2, schedule="1f1b", split_at=["c"])
-    assert opened_at_the_first_step(pipe, monkeypatch, rows()) == both_ways({(0, 1), (2, 3), (0, 2), (1, 3)})
+def test_replicas_meet_only_in_groups_of_counterparts(monkeypatch):
+    pipe = pipecompile.compile(TiedLM(), 12, replicas=4, schedule="1f1b", split_at=["blocks.1", "blocks.3"])
+    opened = opened_at_the_first_step(pipe, monkeypatch, **text())
+    tied = pipe._session.weights.shards["embed.weight"].owner
+    chains = {(rank, rank + 1) for rank in range(12) if rank % 3 < 2}
+    assert opened == both_ways(chains | {(tied, tied + 2)})
+    assert pipe._session.cluster.opened_groups == {range(position, 12, 3) for position in range(3)}
 
 
-def test_a_split_weight_can_be_joined_from_owners_that_share_nothing_else():
+def test_a_split_weight_can_be_joined_from_owners_that_share_nothing_else(monkeypatch):
+    monkeypatch.setattr("pipecompile.runtime.exchange.BUCKET_BYTES", 128)  # so a shard goes in two slices
     model = nn.Sequential(nn.Linear(8, 24, bias=False))
     options = {"split_layers": {"0": 4}, "schedule": "1f1b", "microbatches": 1, "loss_fn": nn.MSELoss()}
-    pipe = pipecompile.compile(model, 6, replicas=2, **options)
-    optimizer = pipe.optimizer(torch.optim.Adafactor(model.parameters()))
-    pipe.step(rows(), target=torch.ones(7, 24))
-    optimizer.step()
+    pipe, reference = compile_with_reference(model, 6, replicas=2, **options)
+    ours, theirs = (torch.optim.Adafactor(each.parameters()) for each in (model, reference))
+    optimizers = pipe.optimizer(ours), theirs
+    for _ in range(2):
+        assert_step_matches(pipe, reference, rows(), target=torch.ones(7, 24), loss_fn=nn.MSELoss())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
     owners = [shard.owner for shard in pipe._session.weights.shards.values()]
     assert owners[0] == 0 and 5 in owners  # another stage of another replica
-    assert not torch.equal(pipe.state_dict()["0.weight"], left_in_model(model[0].weight))
+    assert_same_tensors(pipe.state_dict(), reference.state_dict())
+    assert all(source // 3 == target // 3 for source, target in pipe._session.cluster.opened)
 
 
 def test_a_later_trace_opens_what_it_adds():

@@ -148,10 +148,12 @@ def test_a_failure_in_one_replica_undoes_the_step_in_all():
 def test_the_plan_and_the_profile_are_of_one_pipeline_and_its_rows():
     options = {"microbatches": 4, "hardware": "a100", "optimizer_bytes": 0}
     pipe = pipecompile.compile(mlp(), 4, replicas=2, example_inputs=rows(16), **options)
-    alone = pipecompile.compile(mlp(), 2, example_inputs=rows(8), **options)
+    alone = pipecompile.compile(model := mlp(), 2, example_inputs=rows(8), **options)
     to_the_other_replica = alone.plan.hardware[0].connection_memory
     assert pipe.plan.timeline == alone.plan.timeline
-    assert list(pipe.plan.peak_memory) == [peak + to_the_other_replica for peak in alone.plan.peak_memory]
+    for stage in alone.stages:
+        bucket = sum(model.get_parameter(name).nbytes for name in stage.parameter_names)  # all are small, so packed
+        assert pipe.plan.peak_memory[stage.rank] == alone.plan.peak_memory[stage.rank] + to_the_other_replica + bucket
     assert pipe.profile(rows(16)).peak_memory == alone.profile(rows(8)).peak_memory
     assert "one of 2 replicas" in pipe.report()
     again, reference = compile_with_reference(mlp(), 6, replicas=3, plan=pipe.plan)

@@ -25,6 +25,7 @@ from tests.support.lightning_runs import (
     strategy,
     trainer,
 )
+from tests.support.strict import count_reductions
 from tests.support.zoo import VOCAB, ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -329,3 +330,9 @@ def test_torchrun_with_replicas_and_a_seed_for_each_process(tmp_path):
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)
     run(*torchrun(4), tmp_path / "script.py", tmp_path)
     assert_same_checkpoints(tmp_path / "a", tmp_path / "b")
+
+
+def test_replicas_reduce_only_in_the_last_step_before_an_update(monkeypatch):
+    reductions = count_reductions(monkeypatch)
+    assert_as_plain(settings=lambda: {"accumulate_grad_batches": 3}, gpus=2, replicas=2)
+    assert reductions in (["run"] * 2, ["resume"] * 2)  # one bucket on each rank

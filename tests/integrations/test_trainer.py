@@ -11,6 +11,7 @@ from transformers import Seq2SeqTrainer, Trainer
 import pipecompile
 from pipecompile.inplace.handles import Handle
 from tests.support.in_place import OPTIONS, Classifier, assert_as_eager, count_commands, train
+from tests.support.strict import count_reductions
 from tests.support.trainers import (
     EVALUATING,
     WORDS,
@@ -217,3 +218,9 @@ def test_wrong_classes_and_options_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(pipecompile.PipeCompileError, match="ACCELERATE_USE_FSDP"):
         Pipelined(None, args)
+
+
+def test_replicas_reduce_only_in_the_last_step_before_an_update(tmp_path, monkeypatch):
+    reductions = count_reductions(monkeypatch)
+    assert_as_plain(Trainer, builder(max_steps=1, gradient_accumulation_steps=3), tmp_path, gpus=4, replicas=2)
+    assert reductions in (["run"] * 4, ["resume"] * 4)  # one bucket on each rank

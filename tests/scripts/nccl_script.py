@@ -11,12 +11,13 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import pipecompile
 from pipecompile.driver import launch
 from pipecompile.launch.workers import Workers
 from tests.support import in_place
-from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference
+from tests.support.eager import assert_same_tensors, assert_step_matches, compile_with_reference, eager_step
 from tests.support.jobs import note
 from tests.support.models import Net, TiedLM, rows, text
 from tests.support.token_batches import padded
@@ -24,6 +25,7 @@ from tests.support.token_models import decoder
 
 OPTIONS = {"gpus": 2, "timeout": 60}
 ROW_COUNTS = (6, 1, 9)
+WIDE = 384
 
 
 def check_training(device, **options):
@@ -33,6 +35,30 @@ def check_training(device, **options):
         optimizers = [pipe.optimizer(torch.optim.Adam(model.parameters())), torch.optim.Adam(reference.parameters())]
         for count in ROW_COUNTS:
             assert_step_matches(pipe, reference, **text(count))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        assert_same_tensors(pipe.state_dict(), reference.state_dict())
+
+
+def check_collectives(device):
+    """Several buckets of large matrices and packed biases, a tied weight, and a resting replica."""
+    layers = [nn.Linear(WIDE, WIDE) for _ in range(6)]
+    layers[-1].weight = layers[0].weight
+    model = nn.Sequential(*layers)
+    reference = copy.deepcopy(model)
+    with pipecompile.compile(model, device=device, replicas=2, loss_fn=F.mse_loss, **OPTIONS) as pipe:
+        optimizers = [
+            pipe.optimizer(torch.optim.SGD(model.parameters(), 1)),
+            torch.optim.SGD(reference.parameters(), 1),
+        ]
+        for count in ROW_COUNTS:
+            x, y = torch.randn(2, count, WIDE)
+            with pipe.no_sync():
+                pipe.step(y, target=x)
+            eager_step(reference, y, target=x, loss_fn=F.mse_loss)
+            for _ in range(2):
+                assert_step_matches(pipe, reference, x, target=y, loss_fn=F.mse_loss)
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -107,6 +133,7 @@ CASES = {
     "tied weights": partial(check_training, schedule="1f1b"),
     "bf16 with master weights": check_master_weights,
     "replicas": partial(check_training, replicas=2),
+    "collectives in buckets": check_collectives,
     "zbv with offload": partial(check_training, schedule="zbv", offload=True),
     "a coupled loss": check_coupled_loss,
     "padded and sliced rows": check_tokens,

@@ -6,6 +6,7 @@ import queue
 import random
 import tempfile
 import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -148,7 +149,12 @@ with pipecompile.compile(copy.deepcopy(reference), ranks, replicas=replicas, dev
     joined = pipe.join_batch({name: tensor.tensor_split(count)[index] for name, tensor in batch.items()})
     torch.testing.assert_close(joined, batch)
     reference.zero_grad()
-    assert_step_matches(pipe, reference, **joined)
+    with pipe.no_sync():
+        assert_step_matches(pipe, reference, **joined)
+    for _ in range(2):
+        assert_step_matches(pipe, reference, **joined)
+    with pytest.raises(pipecompile.PipeCompileError, match="see no_sync"), pipe.no_sync() if rank else nullcontext():
+        pipe.step(**joined)
 
 # Slow work on rank 0 may outlast the time-out. A step may not, and the rank at the end of the waits is named.
 faults = queue.SimpleQueue()  # a change to a list would be seen, and traced again

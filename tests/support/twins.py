@@ -38,6 +38,10 @@ class Twins:
         batch = self.batch()
         torch.testing.assert_close(self.pipe.step(**batch), eager_step(self.reference, **batch))
 
+    def accumulate(self):
+        with self.pipe.no_sync():
+            self.step()
+
     def forward(self):
         batch = self.batch()
         torch.testing.assert_close(self.pipe(**batch), self.reference(**batch))
@@ -75,7 +79,7 @@ class Twins:
 
     def run_at_random(self, count):
         actions = [self.step, self.clip, self.update] * 2
-        actions += [self.forward, self.clip_harder, self.zero, self.fill_with_zeros]
+        actions += [self.accumulate, self.forward, self.clip_harder, self.zero, self.fill_with_zeros]
         actions += [self.check_gradients, self.check_weights]
         for action in random.Random(0).choices(actions, k=count):
             action()
