@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -84,9 +85,13 @@ class TokenScheduler:
         self._graphs: dict[bool, TokenGraph | str] = {}
         """By whether it is sliced; or why there is none."""
 
-    @property
-    def replicas(self) -> int:
-        return self._options.replicas
+    def for_layout(self, options: Options) -> TokenScheduler:
+        """The token graphs are for one number of replicas, and the analysis of the trace is for any."""
+        if options.replicas == self._options.replicas:
+            return self
+        other = copy.copy(self)
+        other._options, other._graphs = options, {}
+        return other
 
     def choose(self, batch: Batch, read: Reader, plan: Plan | None, slices: bool | None) -> Choice:
         """`slices` insists on them or forbids them, where memory has decided that."""

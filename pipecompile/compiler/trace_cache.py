@@ -37,9 +37,7 @@ class CachedTrace:
     """By the number of micro-batches and the replicas that work."""
 
     def scheduler_for(self, options: Options, device: torch.device) -> TokenScheduler:
-        """Its token graphs are for one number of replicas."""
-        if self.scheduler is None or self.scheduler.replicas != options.replicas:
-            self.scheduler = TokenScheduler(self.trace, options, device.type)
+        self.scheduler = (self.scheduler or TokenScheduler(self.trace, options, device.type)).for_layout(options)
         return self.scheduler
 
 
