@@ -28,8 +28,7 @@ from pipecompile.utils.data_files import read_json
 from pipecompile.utils.schemas import validated
 
 FORMAT, VERSION = "pipecompile plan", 3
-MAX_FILE_BYTES = 2**27
-"""Enough for `MAX_TASKS` tasks."""
+MAX_FILE_BYTES = 2**28
 
 _WORD = re.compile(r"\S{1,30}")
 _TASK = re.compile(rf"(F|BW|B|W|{'|'.join(HOST_ACTIONS)})([0-9]{{1,9}})\.([0-9]{{1,9}})")
@@ -49,7 +48,7 @@ def save_plan(plan: Plan, path: str | os.PathLike[str]) -> None:
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     try:
-        return _decode(read_json(Path(path), MAX_FILE_BYTES))
+        return _decode(read_json(Path(path), MAX_FILE_BYTES, marker=FORMAT))
     except OSError as error:
         raise PlanError(f"cannot read the plan {path}: {error.strerror}. Give the path that Plan.save wrote.") from None
     except (PlanError, ValueError) as error:

@@ -16,12 +16,12 @@ from pipecompile.utils.quantities import format_bytes
 
 MAX_VALUES = 2**21
 """Parsed, a value takes up to 25 times the bytes of its text, so a limit on the file's size is not enough."""
+CHUNK_BYTES = 2**24
 
 
-def read_json(path: Path, max_bytes: int, max_values: int = MAX_VALUES) -> dict[str, Any]:
-    text = _read_text(path, max_bytes)
-    if sum(map(text.count, ",[{")) > max_values:
-        raise ValueError(f"it holds more than {max_values:,} values")
+def read_json(path: Path, max_bytes: int, max_values: int = MAX_VALUES, marker: str = "") -> dict[str, Any]:
+    """A file of more than `CHUNK_BYTES` is read on only if those hold the `marker`."""
+    text = _read_text(path, max_bytes, max_values, marker)
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -43,15 +43,20 @@ def read_toml(path: Path, max_bytes: int) -> dict[str, Any]:
         raise ValueError("it is nested too deeply") from None
 
 
-def _read_text(path: Path, max_bytes: int) -> str:
+def _read_text(path: Path, max_bytes: int, max_values: int = MAX_VALUES, marker: str = "") -> str:
     """UTF-8, 16 or 32, with or without a byte order mark."""
-    too_large = ValueError(f"it is larger than {format_bytes(max_bytes)}")
+    data, values = bytearray(), 0
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size > max_bytes:
-            raise too_large
-        data = file.read(max_bytes + 1)  # a pipe or a device has no size
-    if len(data) > max_bytes:
-        raise too_large
+        size = os.fstat(file.fileno()).st_size  # a pipe or a device has none
+        while size <= max_bytes and (chunk := file.read(CHUNK_BYTES)):
+            if len(data) == CHUNK_BYTES and marker not in data.decode(json.detect_encoding(data), errors="replace"):
+                raise ValueError(f'it does not say "{marker}"')
+            if (values := values + sum(map(chunk.count, b",[{"))) > max_values:
+                raise ValueError(f"it holds more than {max_values:,} values")
+            data += chunk
+            size = max(size, len(data))
+    if size > max_bytes:
+        raise ValueError(f"it is larger than {format_bytes(max_bytes)}")
     if not data:
         raise ValueError("it is empty")
     try:

@@ -186,10 +186,10 @@ def test_junk_is_refused_before_it_is_built(old, new, junk, tmp_path, monkeypatc
     """Parsed, each would take over ten times the file's size."""
     path, filled = tmp_path / "plan.json", new.replace("JUNK", junk * 2**21)
     path.write_text(filled if old is None else VERSION_1.read_text().replace(old, filled))
-    monkeypatch.setattr("pipecompile.planner.storage.MAX_FILE_BYTES", path.stat().st_size)
+    monkeypatch.setattr("pipecompile.utils.data_files.CHUNK_BYTES", 2**20)
     tracemalloc.start()
     try:
-        with pytest.raises(PlanError, match=r"more than 2,097,152 values|orders holds"):
+        with pytest.raises(PlanError, match=r"more than 2,097,152 values|orders holds|does not say"):
             Plan.load(path)
         assert tracemalloc.get_traced_memory()[1] < 3 * path.stat().st_size
     finally:
@@ -199,9 +199,16 @@ def test_junk_is_refused_before_it_is_built(old, new, junk, tmp_path, monkeypatc
 def test_a_huge_file_and_an_endless_one(tmp_path):
     with open(tmp_path / "model.safetensors", "wb") as file:
         file.truncate(2**30)
-    for path in (tmp_path / "model.safetensors", "/dev/zero"):
-        with pytest.raises(PlanError, match=r"larger than 128\.0 MiB"):
-            Plan.load(path)
+    with pytest.raises(PlanError, match=r"larger than 256\.0 MiB"):
+        Plan.load(tmp_path / "model.safetensors")
+    with pytest.raises(PlanError, match='it does not say "pipecompile plan"'):
+        Plan.load("/dev/zero")
+
+
+def test_a_plan_of_several_chunks_loads(monkeypatch):
+    whole = Plan.load(VERSION_1)
+    monkeypatch.setattr("pipecompile.utils.data_files.CHUNK_BYTES", 100)
+    assert Plan.load(VERSION_1) == whole
 
 
 def test_a_missing_file_and_an_edited_object(tmp_path):
