@@ -87,7 +87,8 @@ class Inspectable:
         if self._session.latest is not None:
             raise PipeCompileError("this pipeline has seen a batch, so nothing is left to guess; compile a new one")
         # A compiler of its own, so that the first real batch is planned anew.
-        compiler = Compiler(self._model_and_loss, self._options, self._session.cluster)
+        find_links = self._compiler.links.for_planning
+        compiler = Compiler(self._model_and_loss, self._options, self._session.cluster, find_links=find_links)
         guesser = Guesser(
             self._model_and_loss,
             self._options,

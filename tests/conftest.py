@@ -108,6 +108,14 @@ def strict_ranks(request, monkeypatch, device):
 
 
 @pytest.fixture(autouse=True)
+def assumed_links(monkeypatch):
+    """No plan in this process depends on a measurement that an earlier test has cached."""
+    from pipecompile.driver import links
+
+    monkeypatch.setattr(links, "has_real_links", lambda cluster: False)
+
+
+@pytest.fixture(autouse=True)
 def no_hook_or_mode_is_left():
     """One that is left behind would fail some later test instead."""
     from pipecompile.compat import surroundings

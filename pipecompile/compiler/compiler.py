@@ -41,6 +41,7 @@ from pipecompile.compiler.readings import best_reading
 from pipecompile.compiler.strategy import Strategy
 from pipecompile.compiler.trace_cache import CachedTrace, TraceCache
 from pipecompile.compiler.tracing import best_trace
+from pipecompile.costs.links import KnownLinks
 from pipecompile.errors import warn
 from pipecompile.ir.fusion import BlockSpec
 from pipecompile.ir.graph import Joint
@@ -67,17 +68,18 @@ class Compiler:
         options: Options,
         cluster: Cluster,
         before_tracing: Callable[[], None] = lambda: None,
+        find_links: Callable[[], KnownLinks] = KnownLinks,
     ) -> None:
         """Tracing may run modules on the device, so `before_tracing` lets a pipeline free memory there."""
         self._model_and_loss, self._cluster = model_and_loss, cluster
         self._given_options = options
         self._options = options
-        """The given options, unless the gradients have had to become narrower to fit."""
+        """The given options with the known links, and with narrower gradients if only those fit."""
         # Under torchrun one process may save a model in place alone, which edits its config.
         self._cache = TraceCache(model_and_loss.device, cluster if options.inplace else None)
         self._strategy: Strategy | None = None
         self._warned: set[str] = set()
-        self._before_tracing = before_tracing
+        self._before_tracing, self._find_links = before_tracing, find_links
         self.savings: Savings | None = None
         """Those of the call that was compiled last."""
 
@@ -122,7 +124,7 @@ class Compiler:
 
     def plan_anew(self) -> None:
         """As `start_over`, but the traces still serve."""
-        if self._options is not self._given_options:
+        if self._options.precision is not self._given_options.precision:
             self.start_over()
         self._cache.forget_cuts()
         self._strategy = None
@@ -134,6 +136,7 @@ class Compiler:
 
         # 3: plan, at the first call.
         if self._strategy is None:
+            self._options = replace(self._options, links=self._find_links())
             call = FirstCall(self._model_and_loss.model, self._cluster, cached, bound, training, read)
             self._strategy = self._first_strategy(call)
         strategy, options = self._strategy, self.options
@@ -154,7 +157,8 @@ class Compiler:
             sizes = microbatch_sizes(whole, count * replicas.working)
             if strategy.work is None:  # this is the graph that was planned
                 planned, parts = strategy.sizes_like(trace.joint.sizes), strategy.plan.microbatches * replicas.working
-                strategy = self._strategy = replace(strategy, work=planned_work(trace.joint, planned, parts))
+                work = planned_work(trace.joint, planned, parts)
+                strategy = self._strategy = replace(strategy, work=work, links=self._options.links)
             reordered = self._reordered(strategy, trace, replicas)
             staged = self._cut(trace, training, reordered, sizes, replicas)
             cached.staged[choice.graph] = replace(staged, tokens=choice.graph)

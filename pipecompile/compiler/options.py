@@ -16,6 +16,7 @@ from torch import nn
 
 from pipecompile.compiler.hardware_files import named_hardware
 from pipecompile.compiler.precision import Precision
+from pipecompile.costs.links import KnownLinks
 from pipecompile.errors import PlanError
 from pipecompile.ir.costs import Hardware, LayerCost, on_nodes
 from pipecompile.ir.graph import CoupledLosses
@@ -66,6 +67,8 @@ class Options:
     """The other models on the same ranks. The list grows with `Pipeline.add_companion`."""
     nodes: tuple[str, ...] = ()
     """The machine of each process that runs the script."""
+    links: KnownLinks = field(default_factory=KnownLinks)
+    """The compiler adds them when it plans."""
 
     @property
     def gpus(self) -> int:
@@ -104,7 +107,9 @@ class Options:
         return size and size / max(sum(parameter.numel() for parameter in model.parameters()), 1)
 
     def limited(self, hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:
-        """The hardware with `memory_limit`, if there is one, as its memory; and on the machines that the job has."""
+        """The hardware with `memory_limit`, if there is one, as its memory; and with the job's machines and links."""
+        if self.links.figures:
+            hardware = [self.links.applied_to(device) for device in hardware]
         if len(set(self.nodes)) > 1:
             hardware = on_nodes(hardware, self.nodes)
         limits = self.memory_limit or (None,) * self.ranks

@@ -19,6 +19,7 @@ from pipecompile.compiler.memory import peak_memory
 from pipecompile.compiler.model_work import ModelWork
 from pipecompile.compiler.options import Options
 from pipecompile.costs.devices import this_machine
+from pipecompile.costs.links import KnownLinks
 from pipecompile.errors import PlanError, warn
 from pipecompile.ir.costs import Hardware
 from pipecompile.ir.graph import Joint, body
@@ -71,7 +72,9 @@ class Strategy:
     advice: tuple[str, ...] = ()
     """Sentences on why the plan is much slower than it could be, and the way out."""
     work: ModelWork | None = None
-    """What the plan's times are for. The compiler adds it."""
+    """What the plan's times are for. The compiler adds this and the next."""
+    links: KnownLinks = field(default_factory=KnownLinks)
+    """As they were known when it was made."""
 
     @property
     def binding(self) -> Binding:

@@ -1,4 +1,4 @@
-"""Operator timings kept on disk. The cache only saves time: one that cannot be read or written is ignored."""
+"""Timings of operators and links, on disk. The cache only saves time, so one that cannot be used is ignored."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 class TimingCache:
     def __init__(self, machine: str) -> None:
-        """`machine` describes all that the timings depend on, beside the operator's call."""
+        """`machine` describes all that the timings depend on, beside their own names."""
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._path = Path(home, "pipecompile", f"timings-{hashlib.sha256(machine.encode()).hexdigest()[:16]}.json")
 

@@ -1,12 +1,12 @@
-"""What is assumed of this machine when no hardware is given. Timing corrects the rates; the links stay assumed."""
+"""What is assumed of this machine when no hardware is given. Measurements correct the rates and the links."""
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 
 import torch
 
+from pipecompile.costs.host import host_memory, room_to_offload
 from pipecompile.ir.costs import CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES, Hardware
 
 USABLE_SHARE = 0.95
@@ -34,7 +34,7 @@ NOMINAL = {
         link_bandwidth=2e10,
         network_latency=5e-5,
         network_bandwidth=5e9,
-        host_bandwidth=1.5e10,
+        host_bandwidth=2.5e10,  # pinned copies over 16 lanes of PCIe 4; PCIe 5 has twice that
         context_memory=CUDA_CONTEXT_BYTES,
         connection_memory=NCCL_PEER_BYTES,
         task_overhead=5e-5,
@@ -49,11 +49,4 @@ NOMINAL = {
 def this_machine(device: torch.device, ranks: int) -> Hardware:
     """The nominal figures, with this machine's memory. CPU ranks share that."""
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory(ranks)
-    return replace(NOMINAL[device.type], memory=int(USABLE_SHARE * memory))
-
-
-def host_memory(processes: int = 1) -> int:
-    """One process's part of it. Under torchrun, that says how many there are."""
-    return (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", processes))
-    )
+    return replace(NOMINAL[device.type], memory=int(USABLE_SHARE * memory), host_memory=room_to_offload(device, ranks))

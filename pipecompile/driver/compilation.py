@@ -23,6 +23,7 @@ from pipecompile.compiler.strategy import Strategy
 from pipecompile.driver import agreement
 from pipecompile.driver.carried_state import CarriedState
 from pipecompile.driver.input_memory import InputWrites, check_aliases
+from pipecompile.driver.links import LinkMeter
 from pipecompile.driver.revisions import Revisions
 from pipecompile.driver.session import Session
 from pipecompile.driver.watching import report_reads, unwatched
@@ -40,7 +41,8 @@ class SessionCompiler:
         self._model_and_loss, self._session = model_and_loss, session
         self._revisions = Revisions(session.weights)
         free_gradients = partial(session.commands.flush, lambda: {"call": agreement.COMPILING})
-        self._compiler = Compiler(model_and_loss, options, session.cluster, before_tracing=free_gradients)
+        self.links = LinkMeter(options, session.cluster, session.commands)
+        self._compiler = Compiler(model_and_loss, options, session.cluster, free_gradients, self.links.for_planning)
         self._carried = CarriedState(model_and_loss, marks_activations=options.inplace)
         self._leftovers = Leftovers()
         """What the call that was compiled last leaves in Python's state."""
@@ -76,7 +78,7 @@ class SessionCompiler:
     @unwatched()
     def compile_call(self, batch: Batch, training: bool) -> Executable:
         self._plan_anew_for(training)
-        return self._following_state(batch, training, partial(self._compile, batch, training), _trace_of)
+        return self._following_state(batch, training, partial(self._compile_to_run, batch, training), _trace_of)
 
     @unwatched()
     def outline(self, batch: Batch) -> Trace:
@@ -92,7 +94,7 @@ class SessionCompiler:
         assert batch.request is not None
         self._plan_anew_for(training := bool(batch.request.seeds))
         with self._carried.hidden(), surroundings:
-            return self._compile(batch, training)
+            return self._compile_to_run(batch, training)
 
     def plan_provisionally(self) -> bool:
         """Before generating, so that the first step will still make its own plan. True if there is none so far."""
@@ -147,6 +149,12 @@ class SessionCompiler:
         if kind == REVISION:
             return torch.tensor(self._revisions.of(name), device="cpu")
         return batch.tensors[name] if kind is Op.INPUT else self._session.weights.read([name])[name]
+
+    def _compile_to_run(self, batch: Batch, training: bool) -> Executable:
+        self.links.may_start_ranks = True
+        executable = self._compile(batch, training)
+        self.links.before_running(executable.plan, executable.staged.strategy.links)
+        return executable
 
     def _compile(self, batch: Batch, training: bool) -> Executable:
         executable = self._compiler.executable(batch, training, partial(self.read, batch))

@@ -14,7 +14,7 @@ from pipecompile.compat import exporters, subclasses
 from pipecompile.compat.modules import registered_tensors
 from pipecompile.compat.tracing import is_traced
 from pipecompile.compiler.options import Options
-from pipecompile.costs.devices import host_memory
+from pipecompile.costs.host import host_memory
 from pipecompile.driver.compilation import SessionCompiler
 from pipecompile.driver.session import Session
 from pipecompile.driver.watching import stop_watching

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import groupby
@@ -206,10 +207,11 @@ def on_nodes(hardware: Sequence[Hardware], nodes: Sequence[object]) -> tuple[Har
     """
     ranks = len(hardware)
     machines_by_rank = [nodes[rank::ranks] for rank in range(ranks)]
-    counts: list[int | None] = []
+    smallest = max(min(Counter(nodes).values()), ranks)  # if a pipeline fits, its replicas may still cross machines
+    counts: list[int] = []
     for _, neighbours in groupby(machines_by_rank):
         count = len(list(neighbours))
-        counts += [None if count == ranks else count] * count
+        counts += [smallest if count == ranks else count] * count
     return tuple(replace(device, ranks_per_node=count) for device, count in zip(hardware, counts, strict=True))
 
 

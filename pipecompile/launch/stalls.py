@@ -31,6 +31,7 @@ _TRAINING = {
     **dict.fromkeys(("fetch", "store", "read"), "copying weights or buffers"),  # in chunks, or a step's buffers
     "step_optimizer": "the optimizer's step",
     **dict.fromkeys(("reduce_gradients", "broadcast"), "an exchange of weights or gradients"),
+    "time_links": "measuring the links",
     "open_connections": "connecting to the other ranks",
 }
 """The commands of a training loop, each with the words for it in a message."""

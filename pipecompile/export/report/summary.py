@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from pipecompile.compiler.executable import Executable
+from pipecompile.costs.links import KnownLinks
 from pipecompile.export.report.analysis import Baseline, bottleneck, busy_times, equal_cuts, planned_stages
 from pipecompile.export.report.figures import Figures, figures_of
 from pipecompile.export.report.modules import stage_modules
@@ -84,6 +85,15 @@ class ShardSummary:
 
 
 @dataclass(frozen=True)
+class LinkSummary:
+    """As the plan has it."""
+
+    bandwidth: float
+    source: str
+    """One of "measured", "cached" and "assumed"."""
+
+
+@dataclass(frozen=True)
 class Summary:
     advice: tuple[str, ...]
     figures: Figures
@@ -111,6 +121,8 @@ class Summary:
     gain: float
     """The baseline's step time over the plan's."""
     cost_sources: dict[str, float]
+    links: dict[str, LinkSummary]
+    """By their kind. Empty if the hardware or the plan was given."""
     uncosted: tuple[str, ...]
     shared_weights: dict[str, list[int]]
     split_weights: dict[str, list[ShardSummary]]
@@ -177,6 +189,7 @@ def summarize(
         baseline=baseline,
         gain=baseline.step_time / plan.step_time if plan.step_time else 1.0,
         cost_sources=dict(strategy.sources),
+        links=_links(strategy.links, plan.hardware[0]),
         uncosted=strategy.uncosted,
         shared_weights={name: ranks for name, ranks in whole.items() if len(ranks) > 1},
         split_weights={name: _shards(name, strategy.splits, users) for name in strategy.splits},
@@ -190,6 +203,10 @@ def summarize(
         tokens=savings,
         planned_tokens=strategy.sizes[ROWS] if counts_tokens(strategy.sizes) else None,
     )
+
+
+def _links(links: KnownLinks, hardware: Hardware) -> dict[str, LinkSummary]:
+    return {kind: LinkSummary(getattr(hardware, f"{kind}_bandwidth"), links.source(kind)) for kind in links.kinds}
 
 
 def _shards(name: str, splits: ShardBounds, users: Mapping[str, list[int]]) -> list[ShardSummary]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from pipecompile.codegen.text import counted
+from pipecompile.costs.links import HOST, LINK, NETWORK
 from pipecompile.export.report.figures import Figures
 from pipecompile.export.report.summary import Summary
 from pipecompile.ir.tokens import Savings
@@ -14,6 +15,7 @@ from pipecompile.utils.quantities import format_bytes, format_seconds
 MAX_LISTED = 5
 MAX_DESCRIBED = 2
 """Of the weights that each get a sentence."""
+_ROUTES = {LINK: "between ranks", NETWORK: "between machines", HOST: "to the host"}
 
 
 def headline(summary: Summary) -> str:
@@ -94,6 +96,8 @@ def findings(summary: Summary) -> Iterator[str]:
     yield from _tokens(summary.tokens)
     yield _gain(summary)
     yield _costs(summary)
+    if summary.links:
+        yield _links(summary)
     if summary.device == "cpu" and summary.hardware != "CPU":
         yield "The operators are the CPU's. A GPU fuses more, such as attention with dropout, and then stores less."
     if summary.guessed_inputs:
@@ -194,6 +198,13 @@ def _costs(summary: Summary) -> str:
     if summary.dtypes:
         work = f"{number(summary.parameters)} parameters in {' and '.join(summary.dtypes)} and {work}"
     return f"Costs: {sources or 'those that the plan was made with'}, for {work}."
+
+
+def _links(summary: Summary) -> str:
+    parts = []
+    for kind, link in summary.links.items():
+        parts.append(f"{_rate(link.bandwidth / 1e9)} GB/s {_ROUTES[kind]} ({link.source})")
+    return f"Links: {', '.join(parts)}."
 
 
 def runs(numbers: Sequence[int]) -> str:
