@@ -272,8 +272,9 @@ def _ranks(plan: Plan, busy: list[float], measured: Profile | None) -> tuple[Ran
 
 
 def _name(hardware: Hardware, device: str) -> str:
-    """Only a description of a GPU has a peak rate, and the model may have been traced for it on a CPU."""
-    return _preset(hardware) or ("custom" if hardware.peak_flops and device == "cpu" else device.upper())
+    """The model may have been traced on a CPU for a GPU that is not a preset."""
+    is_other_device = device == "cpu" and (hardware.is_gpu or hardware.peak_flops is not None)
+    return _preset(hardware) or ("custom" if is_other_device else device.upper())
 
 
 def _preset(hardware: Hardware) -> str | None:

@@ -98,8 +98,6 @@ def findings(summary: Summary) -> Iterator[str]:
     yield _costs(summary)
     if summary.links:
         yield _links(summary)
-    if summary.device == "cpu" and summary.hardware != "CPU":
-        yield "The operators are the CPU's. A GPU fuses more, such as attention with dropout, and then stores less."
     if summary.guessed_inputs:
         yield (
             f"The inputs are guessed, {summary.guessed_inputs}. The first real batch is planned anew; to plan for it "
