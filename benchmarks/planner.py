@@ -10,12 +10,17 @@ import math
 import random
 import statistics
 import time
-from itertools import pairwise
+from contextlib import suppress
+from itertools import pairwise, product
 
 import numpy as np
 
 from benchmarks.parts import run_parts
-from pipecompile import Hardware, LayerCost, plan_layers
+from pipecompile import Hardware, LayerCost, PlanError, plan_layers
+from pipecompile.ir.costs import CUDA_CONTEXT_BYTES, NCCL_PEER_BYTES
+from pipecompile.planner.constraints import Constraints
+from pipecompile.planner.planning import best_plan, microbatch_counts, rough_plan
+from pipecompile.planner.problem import Problem
 from tests.support.optimum import optimum
 from tests.support.plan_validator import validate
 from tests.support.published_plans import ADAPTIS, ZERO_BUBBLE, equal_layers, lower_bound, nine_models, worked_case
@@ -114,10 +119,73 @@ def large():
     return max(times) < 100
 
 
+def llama(layers, width, hidden, tokens, flops, bytes_per_parameter):
+    """A table shaped like Llama 3's in bfloat16, with four units a layer and the head in chunks of tokens."""
+
+    def unit(parameters, reads, cheap, writes, attention=0.0):
+        """Sizes are in values per token. `cheap` of them are a norm's or an activation function's result."""
+        product, size = 2 * parameters * tokens / flops, 2 * tokens
+        times = product + attention, product + 2.5 * attention, product
+        sizes = (reads + cheap) * size, (cheap + writes) * size, (writes + width * (writes != width)) * size
+        cheaply = {"cheap_bytes": cheap * size, "cheap_time": 3 * cheap * size / 2.8e12}
+        return LayerCost(*times, *sizes, parameters * bytes_per_parameter, writes * size, **cheaply)
+
+    attention, heads, vocabulary = 2 * tokens**2 * width / flops, width + 2048, 128256 * width
+    block = [unit(width * heads, width, width, heads), unit(width**2, heads, width, width, attention)]
+    block += [unit(2 * width * hidden, width, width, 2 * hidden), unit(width * hidden, 2 * hidden, hidden, width)]
+    embedding = LayerCost(1e-4, 0, 4e-4, 0, 0, 2 * tokens * width, vocabulary * bytes_per_parameter)
+    return [embedding, *block * layers, unit(vocabulary, width, width, width)]
+
+
+def llamas():
+    """A name, the ranks, the rows, the hardware, and the table for micro-batches of so many rows."""
+    small = {"memory": 23 * 2**30, "host_bandwidth": 12e9, "host_memory": 32 * 2**30, "link_bandwidth": 10e9}
+    yield "8B", 8, 64, small, lambda rows: llama(32, 4096, 14336, 2048 * rows, 140e12, 18)
+    large = {"memory": 78 * 2**30, "host_bandwidth": 50e9, "host_memory": 200 * 2**30, "link_bandwidth": 300e9}
+    large |= {"ranks_per_node": 8, "network_bandwidth": 40e9}
+    for ranks in (16, 32, 64):
+        state = 6 + 12 * ranks / 64  # the replicas on 64 GPUs share out the optimizer's part
+        yield "70B", ranks, 8 * ranks, large, lambda rows, state=state: llama(80, 8192, 28672, 8192 * rows, 6e14, state)
+
+
+def short_of_memory():
+    """`auto` and the rough plan beside the best plain recipe that fits, at the two largest micro-batch counts."""
+    print(f"{'':16}{'auto / work':>12}{'seconds':>9}{'rough / auto':>14}{'seconds':>9}{'recipe / auto':>15}")
+    is_met, free = True, Constraints(recompute="auto", offload="auto")
+    for name, ranks, rows, figures, table in llamas():
+        hardware = (Hardware(context_memory=CUDA_CONTEXT_BYTES, connection_memory=NCCL_PEER_BYTES, **figures),) * ranks
+        problems = [Problem(tuple(table(rows // count)), hardware, count) for count in microbatch_counts(rows, ranks)]
+        start = time.process_time()
+        auto, middle = best_plan(problems, free, in_seconds=True), time.process_time()
+        rough, end = rough_plan(problems, free), time.process_time()
+        validate(auto, auto.layers, ranks, auto.microbatches, hardware)
+
+        recipes = {}
+        for schedule, (problem, recompute, offload) in product(
+            ("1f1b", "zero_bubble", "zbv", "interleaved"),
+            [(-1, True, False), (-1, "auto", False), (-1, "auto", "auto"), (-2, "auto", "auto")],
+        ):
+            constraints = Constraints(schedule, recompute=recompute, offload=offload)
+            with suppress(PlanError):
+                recipes[best_plan([problems[problem]], constraints, in_seconds=True).step_time] = schedule
+        work = auto.microbatches * sum(layer.time for layer in auto.layers) / ranks
+        print(
+            f"{name:>3} on {ranks:2} ranks {auto.step_time / work:12.3f}{middle - start:9.1f}"
+            f"{rough.step_time / auto.step_time:14.3f}{end - middle:9.1f}"
+            f"{min(recipes) / auto.step_time:15.3f} {recipes[min(recipes)]}",
+            flush=True,
+        )
+        is_met &= auto.step_time <= min(recipes) * (1 + 1e-9) and rough.step_time <= 1.1 * auto.step_time
+        is_met &= ranks > 32 or middle - start < 30
+    print("The targets: no recipe beats auto, the rough plan is within 10%, and auto takes under 30 s on 32 ranks.")
+    return is_met
+
+
 def planning_time():
     print(f"The slowest plan of the parts above, but for `large`, took {max(seconds, default=0):.1f} s (target: 30 s).")
     return max(seconds, default=0) < 30
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [one_f_one_b, v_schedules, worked, adaptis_models, tiny, large, planning_time], "(simulated)")
+    parts = [one_f_one_b, v_schedules, worked, adaptis_models, tiny, large, short_of_memory, planning_time]
+    run_parts(__doc__, parts, "(simulated)")

@@ -2,7 +2,8 @@
 
 `planning.best_plan` is the entry point. It runs a `search`, which begins from the `starts` (the named `schedules`, on
 balanced `cuts`) and improves them by `moves`, within the user's `constraints`. With a barrier, `both_passes` balances
-the forward and the backward pass separately.
+the forward and the backward pass separately. `recipes` are named schedules on cuts that `leveling` has adapted to
+each rank's estimated `loads` and memory. `planning.rough_plan` tries little else, and so is quick.
 
 A `candidate` is a partition with an order of tasks. To judge one, `evaluation` has `problem` turn it into arrays, runs
 the `simulator` on those, and counts its `memory`. If the order holds too much, `fitting` gets it within the limit by

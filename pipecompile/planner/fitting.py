@@ -167,5 +167,6 @@ class MemoryFitter:
             size=stages.stored[stage],
             copy=stages.copy[stage],
             always=(chunk < math.ceil(self.always_offloaded * len(own))).astype(np.int64),
+            has_room=np.ones(len(stage), np.int64),
         )
         return buffers, stage, turn

@@ -94,7 +94,7 @@ class Leveler:
 
         delays = self._problem.message_costs(stops, self._rank[stage], self._after[stage]).delay
         waiting = UNEVEN_STAGES * (own[0] / mean_stage - 1) ** 2 + DELAYS * delays / mean_stage
-        costs = np.minimum(loads / usual_load, 1e9) ** POWER / POWER + waiting * len(reserved) / len(self._rank)
+        costs = np.clip(loads / usual_load, 0.0, 1e9) ** POWER / POWER + waiting * len(reserved) / len(self._rank)
         return np.where(starts < stops, costs, np.inf)
 
     def _by_stage(self, bounds: Ints) -> Floats:
@@ -104,7 +104,8 @@ class Leveler:
         by_rank = np.zeros((len(by_stage), len(reserved)))
         for field, row in enumerate(by_stage):
             (np.add if field < SUMS else np.maximum).at(by_rank[field], self._rank, row)
-        by_rank[Needs._fields.index("fixed")] += reserved
+        if self._waits is not None:
+            by_rank[Needs._fields.index("fixed")] += reserved
         return by_rank
 
     def _loads(self, rank: Ints, needs: Floats) -> Floats:
@@ -113,22 +114,22 @@ class Leveler:
         return estimated_loads(self._problem, self._constraints, rank, Needs(*needs))
 
     def _needs(self, stage: Ints, starts: Ints, stops: Ints) -> Floats:
-        """The fields of `Needs`, as rows."""
+        """The fields of `Needs`, as rows. Where memory is ignored, only the first."""
         problem, rank = self._problem, self._rank[stage]
         time = problem.stage_time(starts, stops, rank, self._before[stage], self._after[stage])
         if self._waits is None:
-            return np.array([time, time, time])
+            return time[None]
         saved, kept, weights = (
             problem.totals[row, stops] - problem.totals[row, starts] for row in (SAVED, KEPT, PARAMETERS)
         )
         for_b, for_w = self._waits.for_b[stage], self._waits.for_w[stage]
         inputs, outputs = problem.cut_bytes[starts], problem.cut_bytes[stops]
-        working = problem.per_layer("working_bytes")
+        working = problem.per_layer("working_bytes")  # the first and the last layer's stand for the stage's
         working = np.maximum(working[np.minimum(starts, len(working) - 1)], working[stops - 1])
         needs = Needs(
             time=time,
             saved=saved,
-            fixed=weights + for_w * kept + inputs + outputs,
+            fixed=weights + for_w * kept + (1 + self._waits.queued * for_b) * (inputs + outputs),
             waiting=for_b * saved,
             inputs=for_b * inputs,
             in_use=np.maximum(saved, kept) + working,

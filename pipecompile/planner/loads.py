@@ -45,6 +45,8 @@ class Waits(NamedTuple):
 
     for_b: Floats
     for_w: Floats
+    queued: float = 0.0
+    """The share of those before B whose messages queue up at the stage's ends."""
 
     @classmethod
     def of(cls, keys: Floats, placement: tuple[int, ...], barrier: bool) -> Waits:
@@ -77,11 +79,13 @@ def estimated_loads(problem: Problem, constraints: Constraints, rank: Ints, need
         return needs.time
     spare = np.minimum(limit - needs.fixed - needs.in_use, needs.waiting)
     offloaded = free_offload(problem, rank, needs, spare, COPY_SHARE) if constraints.offload else 0.0
-    if constraints.recompute:
-        freed = 1.0 if constraints.recompute is True else _ratio(needs.waiting - spare - offloaded, needs.waiting)
-        load = needs.time * (1 + np.interp(freed, *_recomputation_curve(problem)))
+    left = needs.waiting - np.maximum(spare, 0.0) - offloaded
+    if constraints.recompute is True:
+        load = needs.time * (1 + problem.totals[F, -1] / (problem.total_time[-1] or 1.0))
+    elif constraints.recompute:
+        load = needs.time * (1 + _recomputation_share(problem, needs, left))
     elif constraints.offload:
-        copied = needs.saved * _ratio(needs.waiting - spare - offloaded, needs.waiting)
+        copied = needs.saved * _ratio(left, needs.waiting)
         load = needs.time + 2 * copied / problem.per_rank("host_bandwidth")[rank]
     else:
         load = needs.time
@@ -92,11 +96,14 @@ def estimated_loads(problem: Problem, constraints: Constraints, rank: Ints, need
     return load * (1 + OVERFLOW_PRICE * np.maximum(least - spare, 0.0) / limit)
 
 
-def _recomputation_curve(problem: Problem) -> tuple[list[float], list[float]]:
-    """Shares of the activations that are freed, and the shares of the time that this adds: none, the cheap, all."""
-    saved, time = float(problem.totals[SAVED, -1]) or 1.0, float(problem.total_time[-1]) or 1.0
+def _recomputation_share(problem: Problem, needs: Needs, freed: Floats) -> Floats:
+    """What it adds to the time to free so many bytes: the cheap values first, and then all but the stages' inputs."""
     cheap_bytes, cheap_time = (float(problem.per_layer(name).sum()) for name in ("cheap_bytes", "cheap_time"))
-    return [0.0, cheap_bytes / saved, 1.0], [0.0, cheap_time / time, float(problem.totals[F, -1]) / time]
+    cheap = needs.waiting * cheap_bytes / (problem.totals[SAVED, -1] or 1.0)
+    costly = np.maximum(needs.waiting - cheap - needs.inputs, 0.1 * needs.waiting)
+    time = cheap_time * np.clip(_ratio(freed, cheap), 0.0, 1.0)
+    time += (problem.totals[F, -1] - cheap_time) * _ratio(np.maximum(freed - cheap, 0.0), costly)
+    return time / (problem.total_time[-1] or 1.0)
 
 
 def _ratio(part: Floats, whole: Floats) -> Floats:

@@ -43,6 +43,8 @@ class Buffers(NamedTuple):
     """The time that one copy takes."""
     always: Ints
     """Whether it goes even if memory is not short."""
+    has_room: Ints
+    """Whether the host may have room for it. `copies_loop` clears this."""
 
 
 class Bookings(NamedTuple):
@@ -161,7 +163,7 @@ def _cheapest_to_wait_for(
         made, needed, length = buffers.made[buffer], buffers.needed[buffer], buffers.copy[buffer]
         if made >= now:
             break
-        if needed <= now or position[buffer, RELEASE] <= now < position[buffer, RELOAD]:
+        if needed <= now or not buffers.has_room[buffer] or position[buffer, RELEASE] <= now < position[buffer, RELOAD]:
             continue
         late = max(0.0, tasks.ends[now] + length - tasks.starts[needed])
         if position[buffer, OFFLOAD] < 0:
@@ -188,9 +190,10 @@ def _is_short(tasks: RankTasks, start: int, stop: int) -> bool:
 
 def _host_has_room(tasks: RankTasks, buffers: Buffers, buffer: int) -> bool:
     task, needed = buffers.made[buffer] + 1, buffers.needed[buffer]
-    while task <= needed and buffers.size[buffer] <= tasks.host_room[task] < math.inf:
+    while buffers.has_room[buffer] and task <= needed and tasks.host_room[task] < math.inf:
+        buffers.has_room[buffer] = buffers.size[buffer] <= tasks.host_room[task]
         task += 1
-    return bool(task > needed or tasks.host_room[task] == math.inf)
+    return bool(buffers.has_room[buffer])
 
 
 def _subtract(by_task: Floats, start: int, stop: int, size: float) -> None:

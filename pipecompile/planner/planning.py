@@ -17,7 +17,6 @@ from pipecompile.planner.engine import Engine, compiled, engine_for
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.limits import why_nothing_fits
 from pipecompile.planner.problem import SPLIT, Problem
-from pipecompile.planner.recipes import Recipe
 from pipecompile.planner.search import LEAST_RECIPES, MUCH_SLOWER, Search, best_of
 from pipecompile.planner.starts import Starts
 
@@ -44,7 +43,9 @@ MANY_MICROBATCHES_PER_RANK = 32
 """From here on, and from the ample number with a barrier, more are tried only while they might bring a fit."""
 ROUGH_SECONDS, ROUGH_RECIPES = 0.6, 10
 """A rough plan tries no further recipe after this much work, or after this many."""
-WORTH_DOUBLING = 0.02
+MANY_RANKS, CLOSE_ESTIMATE = 16, 0.03
+"""From so many ranks on, only numbers of micro-batches whose estimates are within this of the best are searched."""
+WORTH_DOUBLING = 0.01
 """Beyond the ample number, micro-batches are halved again only while the estimate gains this share of the step."""
 PROGRESS_DELAY_SECONDS = 3
 
@@ -113,29 +114,32 @@ def rough_plan(problems: Iterable[Problem], constraints: Constraints) -> Plan | 
         nonlocal work
         work += done
 
-    ranked: list[tuple[Recipe, Search]] = []
-    searches, least = [], math.inf
-    for problem in _possible(problems, constraints):
-        searches.append(Search(problem, constraints, _engine_for_starts(problem), add_work))
-        recipes = searches[-1].recipes.ranked()
-        ranked += [(recipe, searches[-1]) for recipe in recipes]
-        estimate = recipes[0].estimate if recipes else math.inf
-        if _is_ample(problem) and estimate > (1 - WORTH_DOUBLING) * least:
-            break
-        least = min(least, estimate)
+    problems = _possible(problems, constraints)
+    searches = _until_ample(Search(problem, constraints, _engine_for_starts(problem), add_work) for problem in problems)
+    if not searches:
+        return None
+    recipes = [(recipe, search) for search in searches for recipe in search.recipes.ranked]
+    recipes.sort(key=lambda pair: pair[0].estimate)
 
-    fastest, best = math.inf, None
-    for tried, (recipe, search) in enumerate(sorted(ranked, key=lambda pair: pair[0].estimate)):
-        if work >= ROUGH_SECONDS and (best is not None or tried >= LEAST_RECIPES):
-            break
-        if tried >= ROUGH_RECIPES:
+    fastest, best = math.inf, searches[-1]
+    for tried, (recipe, search) in enumerate(recipes[:ROUGH_RECIPES]):
+        if work >= ROUGH_SECONDS and (fastest < math.inf or tried >= LEAST_RECIPES):
             break
         if (time := search.follow(recipe, fastest)) < fastest:
             fastest, best = time, search
-    if not searches:
-        return None
-    start = (best or searches[-1]).rough_start(ROUGH_SECONDS / 2 - work)
-    return start and start.plan()
+    start = best.rough_start(ROUGH_SECONDS / 2 - work)
+    return None if start is None else start.plan()
+
+
+def _until_ample(searches: Iterable[Search]) -> list[Search]:
+    """For rising numbers of micro-batches: up to the ample one, and on while the estimate gains enough."""
+    taken: list[Search] = []
+    for search in searches:
+        least = min((earlier.recipes.estimate for earlier in taken), default=math.inf)
+        if taken and _is_ample(taken[-1].problem) and search.recipes.estimate >= (1 - WORTH_DOUBLING) * least:
+            break
+        taken.append(search)
+    return taken
 
 
 def _possible(problems: Iterable[Problem], constraints: Constraints) -> Iterator[Problem]:
@@ -168,19 +172,19 @@ class _Planner:
         """The best plan that fits, or else the one that comes nearest."""
         searches: list[Search] = []
         best_starts: dict[Simulation, Search] = {}
-        self._problems, problems = tee(self._problems)
-        for problem in problems:
-            if not Starts(problem, self._constraints).is_possible(self._constraints.least_stages(problem.ranks)):
-                break
+        promising = self._promising_counts(correction)
+        for problem in self._possible_problems(correction):
+            if promising and problem.microbatches < max(promising) and problem.microbatches not in promising:
+                continue
             if any(MUCH_SLOWER * start.time < time_without_idling(problem) for start in best_starts):
                 break  # smaller micro-batches would be less efficient still
-            search = self._search_of(replace(problem, correction=correction))
+            search = self._search_of(problem)
             searches.append(search)
             if self._constraints.schedule != "auto":
                 _check_no_deadlock(search.named)
             if start := search.best_start(work / 4 / len(searches)):
                 best_starts[start] = search
-                if self._has_enough_microbatches(search, start):
+                if self._has_enough_microbatches(search, start, promising):
                     break
             elif _is_out_of_reach(searches):
                 break
@@ -196,9 +200,27 @@ class _Planner:
         assert search.nearest is not None
         return best or search.nearest
 
-    def _has_enough_microbatches(self, search: Search, start: Simulation) -> bool:
+    def _possible_problems(self, correction: tuple[float, ...]) -> Iterator[Problem]:
+        self._problems, problems = tee(self._problems)
+        for problem in problems:
+            if not Starts(problem, self._constraints).is_possible(self._constraints.least_stages(problem.ranks)):
+                return
+            yield replace(problem, correction=correction)
+
+    def _promising_counts(self, correction: tuple[float, ...]) -> list[int]:
+        """On many ranks, the numbers of micro-batches with the best estimates. Otherwise all are searched."""
+        first = next(self._possible_problems(correction))
+        if first.ranks < MANY_RANKS or first.barrier or self._prefer_first:
+            return []
+        searches = _until_ample(map(self._search_of, self._possible_problems(correction)))
+        estimates = {search.problem.microbatches: search.recipes.estimate for search in searches}
+        return [count for count in estimates if estimates[count] <= (1 + CLOSE_ESTIMATE) * min(estimates.values())]
+
+    def _has_enough_microbatches(self, search: Search, start: Simulation, promising: list[int]) -> bool:
         """Smaller ones shorten the bubbles, and save memory too unless a barrier holds them all."""
         problem = search.problem
+        if promising:
+            return problem.microbatches >= max(promising)
         if self._prefer_first:
             return problem.barrier or start.candidate.fit_policy is None
         is_ample = _is_ample(problem)

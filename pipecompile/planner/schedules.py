@@ -153,6 +153,10 @@ class Schedule:
     """If given, tasks may move into idle time. From the number of ranks to the micro-batches that a rank may hold."""
     offloads: float = 0.0
     """The share of each rank's stages, from its first, that are offloaded whatever the memory limit."""
+    idle: float = 1.0
+    """The share of a stage's time for which a rank idles for each other rank. This and the next only rank recipes."""
+    unevenness: float = 1.0
+    """The share of the slowest stage's excess over the mean that every micro-batch waits for."""
 
     def keys(self, ranks: int, chunks: int, microbatches: int) -> Floats:
         """The order as the simulator takes it."""
@@ -173,12 +177,12 @@ class Schedule:
 
 SCHEDULES = {
     "1f1b": Schedule(one_f_one_b, FUSED),
-    "zero_bubble": Schedule(zero_bubble, SPLIT),
+    "zero_bubble": Schedule(zero_bubble, SPLIT, idle=1 / 3),
     "gpipe": Schedule(gpipe, FUSED),
     "interleaved": Schedule(interleaved, FUSED, chunks=None),
     "v_half": Schedule(half_memory_v, SPLIT, 2, zigzag, in_flight=v_half.in_flight),
-    "zbv": Schedule(zbv, SPLIT, 2, zigzag, in_flight=lambda ranks: ranks),
-    "gis": Schedule(gis, SPLIT, chunks=None),
+    "zbv": Schedule(zbv, SPLIT, 2, zigzag, in_flight=lambda ranks: ranks, idle=1 / 3, unevenness=0.1),
+    "gis": Schedule(gis, SPLIT, chunks=None, idle=2 / 3),
     "gis_half": Schedule(partial(gis, share=0.5), SPLIT, chunks=None),
     "po_half": Schedule(pipe_offload, SPLIT, chunks=None, offloads=0.5),
     "po_full": Schedule(pipe_offload, SPLIT, chunks=None, offloads=1.0),

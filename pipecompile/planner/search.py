@@ -36,6 +36,10 @@ SETUP_SECONDS = 2.5e-4
 """The work that a simulation is charged before its first task."""
 SURVIVORS = (12, 6, 3, 1)
 """How many starts go on in each round of annealing."""
+FITTED_ROUND = 150
+"""A fit costs a dozen simulations, so a start that needs one goes on only if it can have this many in each round."""
+NAMED_SECONDS = 1.0
+"""Beyond this work, a named schedule that holds twice what fits is simulated only once. Fitting them gets as much."""
 LEAST_RECIPES = 4
 """So many are tried whatever the work: every schedule that takes any number of stages per rank, at the best number."""
 LEVELING_SECONDS = 2.5e-4
@@ -69,18 +73,26 @@ class Search:
         named: list[Simulation] = []
         fastest_that_fits = math.inf
         for name, schedule, chunks in self._starts.schedules():
-            fastest = math.inf
-            for candidates, heeds_memory in self._starts.named(name, schedule, chunks):
-                least = self.problem.least_time(candidates[0].partition, schedule.kinds)
-                if fastest < math.inf and not heeds_memory and least > min(fastest, fastest_that_fits) * (1 + EQUAL):
+            own: list[Simulation] = []
+            for candidate, heeds_memory in self._starts.named(name, schedule, chunks):
+                if own and not heeds_memory and self._is_needless(candidate, own, fastest_that_fits):
                     continue
-                for start in map(self._simulate, candidates):
-                    named.append(start)
-                    fastest = min(fastest, start.time)
-                    if start.time < fastest_that_fits and start.fits:
-                        fastest_that_fits = start.time
+                own.append(start := self._simulate(candidate))
+                if start.time < fastest_that_fits and start.fits:
+                    fastest_that_fits = start.time
+            named += own
         self._update_nearest(named)
         return named
+
+    def _is_needless(self, candidate: Candidate, siblings: list[Simulation], to_beat: float) -> bool:
+        """Whether other cuts, or another policy, can do nothing for a schedule that has been simulated."""
+        first = siblings[0]
+        if self._work > NAMED_SECONDS and not first.stuck and (first.excess > first.activations / 2).any():
+            return True
+        if candidate.partition == siblings[-1].candidate.partition:
+            return False
+        least = self.problem.least_time(candidate.partition, candidate.order.kinds)
+        return least > min(to_beat, *map(_time, siblings)) * (1 + EQUAL)
 
     def all_schedules_fit(self) -> bool:
         """Whether every schedule fits that smaller micro-batches could help. GPipe holds the whole batch anyway."""
@@ -92,7 +104,7 @@ class Search:
         to_beat, self._other_starts = _fastest_time(self.named), []
         if self.constraints.schedule == "auto" or any(start.time < to_beat for start in self.named):
             until = self._work + work
-            for tried, recipe in enumerate(self.recipes.ranked()):
+            for tried, recipe in enumerate(self.recipes.ranked):
                 if tried >= LEAST_RECIPES and self._work >= until:
                     break
                 to_beat = min(to_beat, self.follow(recipe, to_beat))
@@ -127,8 +139,11 @@ class Search:
             return None
         starts.sort(key=_time)
         pool = _fastest_of_each(starts, _kind_of_start)
+        most = len(pool)
+        if starts[0].candidate.fit_policy is not None and not self.problem.barrier:
+            most = max(1, int(work / len(SURVIVORS) / (FITTED_ROUND * self._work_of(starts[0]))))
         for survivors in SURVIVORS:
-            pool = sorted(pool, key=_time)[:survivors]
+            pool = sorted(pool, key=_time)[: min(survivors, most)]
             share = 0.9 * work / len(SURVIVORS) / len(pool)
             pool = [self._anneal(survivor, self._work + share) for survivor in pool]
 
@@ -186,10 +201,13 @@ class Search:
             simulation = self._simulate(candidate, worst)
         return simulation
 
-    def _charge(self, simulation: Simulation, repeats: float) -> None:
+    def _work_of(self, simulation: Simulation) -> float:
         stages, ranks = len(simulation.stages.rank), self.problem.ranks
         tasks = simulation.times.ends.size * (0.5 + stages / ranks / 8 + ranks / 64)
-        self._add_work(repeats * (SETUP_SECONDS + self.engine.seconds_per_task * tasks))
+        return SETUP_SECONDS + self.engine.seconds_per_task * tasks
+
+    def _charge(self, simulation: Simulation, repeats: float) -> None:
+        self._add_work(repeats * self._work_of(simulation))
 
     def _add_work(self, work: float) -> None:
         self._work += work
@@ -238,8 +256,8 @@ class Search:
         fitted: list[Simulation] = []
         for candidate, least_time in self._worth_fitting(too_large, fitted, until):
             for policy in self._policies_to_try(fitted):
-                may_go_on = to_beat == math.inf or self._work < until or candidate.budget is None
-                if least_time < to_beat and may_go_on:
+                allowance = NAMED_SECONDS if candidate.budget is None else 0.0
+                if least_time < to_beat and (to_beat == math.inf or self._work < until + allowance):
                     start = self._simulate(replace(candidate, fit_policy=policy), to_beat)
                     fitted.append(start)
                     if start.fits:

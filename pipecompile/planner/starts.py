@@ -47,18 +47,19 @@ class Starts:
         dividing = [chunks for chunks in range(2, MOST_CHUNKS + 1) if per_rank % chunks == 0]
         return sorted({*USUAL_CHUNKS, *MANY_CHUNKS, *dividing})
 
-    def named(self, name: str, schedule: Schedule, chunks: int) -> Iterator[tuple[list[Candidate], bool]]:
+    def named(self, name: str, schedule: Schedule, chunks: int) -> Iterator[tuple[Candidate, bool]]:
         """A schedule's candidates on one set of cuts after another, and whether those cuts heed the memory limit."""
         problem = self._problem
         placement = schedule.place(problem.ranks, chunks * problem.ranks)
         keys = schedule.keys(problem.ranks, chunks, problem.microbatches)
         for_speed = self.cuts_to_compare(placement)
         for partition in dict.fromkeys([*for_speed, *self._within_memory(placement, keys)]):
-            candidates = [Candidate(partition, FixedOrder(name, keys))]
+            heeds_memory = partition not in for_speed
+            yield Candidate(partition, FixedOrder(name, keys)), heeds_memory
             if schedule.in_flight is not None:
                 budget = problem.budget(partition, schedule.in_flight(problem.ranks))
-                candidates += [Candidate(partition, FixedOrder(name, keys, policy), budget) for policy in _GAP_FILLING]
-            yield candidates, partition not in for_speed
+                for policy in _GAP_FILLING:
+                    yield Candidate(partition, FixedOrder(name, keys, policy), budget), heeds_memory
 
     def cuts_to_compare(self, placement: tuple[int, ...]) -> list[Partition]:
         """Which cuts are fastest depends on how much of a delay the order hides, so the simulator chooses."""

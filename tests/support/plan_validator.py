@@ -153,7 +153,7 @@ class Rules:
         A task is spared what is offloaded only if it overlaps neither copy. A rank that offloads may post a receive
         late, while it waits for a copy, so there only the tasks' levels count.
         """
-        held = [0.0] * len(self.machines)
+        held = list(self.plan.reserved_memory)
         for stage, rank in enumerate(self.plan.placement):
             held[rank] += self.totals[stage]["parameter_bytes"]
         peak, trips = list(held), defaultdict(list)
