@@ -148,12 +148,13 @@ def test_a_large_plan_is_one_screen_with_the_advice_first_and_the_notable_ranks_
 
 
 def test_the_page_of_a_large_plan_charts_its_notable_ranks_and_has_the_whole_tables(tmp_path, monkeypatch):
-    monkeypatch.setattr(html_page, "MAX_CHARTED_RANKS", 3)
+    monkeypatch.setattr(html_page, "MAX_CHARTED_RANKS", 4)
     pipe = chain([1, 1, 5, 1, 1], gpus=5, microbatches=2)
     pipe.export_report(tmp_path / "report.html")
     page = Page((tmp_path / "report.html").read_text())
-    assert "3 of 5 ranks" in page.text and "rank_2.py" in page.text and "Throughput" in page.text
-    assert page.count("rect") == len(pipe.plan.timeline) * 3 / 5 and page.count("tr") == 3 * 6
+    charted = {0, 2, 4, pipe.report_data()["fullest_rank"]}
+    assert f"{len(charted)} of 5 ranks" in page.text and "rank_2.py" in page.text and "Throughput" in page.text
+    assert page.count("rect") == len(pipe.plan.timeline) * len(charted) / 5 and page.count("tr") == 3 * 6
 
 
 def test_the_bottleneck_names_a_heavy_unit_a_slow_link_or_a_lone_microbatch():

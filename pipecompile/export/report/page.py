@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from functools import cache
 
 import jinja2
+import numpy as np
 
 from pipecompile.export.report import charts, wording
 from pipecompile.export.report.analysis import memory_over_time, simulated
 from pipecompile.export.report.modules import outline
 from pipecompile.export.report.summary import Summary
-from pipecompile.export.report.tables import notable_ranks, tables
+from pipecompile.export.report.tables import tables
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
 from pipecompile.runtime.loader import rank_file
@@ -29,7 +30,7 @@ KINDS = {
 }
 MAX_BARS_IN_NOTEBOOK = 2_000
 MAX_CHARTED_RANKS, MAX_CHARTED_TASKS = 64, 100_000
-"""A larger plan shows only its notable ranks, in the charts and in the code."""
+"""A larger plan shows only some of its ranks, in the charts and in the code."""
 
 _TRANSFER = re.compile(r"ctx\.(recv|send|checkpoint|offload|reload)\(")
 
@@ -47,8 +48,7 @@ def fragment(summary: Summary, plan: Plan, measured: Profile | None) -> str:
 def _render(
     template: str, summary: Summary, plan: Plan, measured: Profile | None, sources: Mapping[str, str], max_bars: int
 ) -> str:
-    count = min(MAX_CHARTED_RANKS, max(MAX_CHARTED_TASKS * plan.ranks // len(plan.timeline), 2))
-    rows = {rank: row for row, rank in enumerate(notable_ranks(summary, count))}
+    rows = {rank: row for row, rank in enumerate(_charted_ranks(summary, plan))}
     predicted = [event for event in plan.timeline if event.rank in rows]
     timelines = {"Predicted (simulated)": predicted}
     if measured:
@@ -87,6 +87,15 @@ def _render(
         "most_load": max(sum(summary.stages[at].time for at in rank.stages) for rank in summary.ranks) or 1.0,
     }
     return _templates().get_template(template).render(values)
+
+
+def _charted_ranks(summary: Summary, plan: Plan) -> list[int]:
+    """The fullest, the busiest, and others at even distances, which keep the schedule's shape."""
+    count = min(MAX_CHARTED_RANKS, MAX_CHARTED_TASKS * plan.ranks // len(plan.timeline))
+    if count >= plan.ranks:
+        return list(range(plan.ranks))
+    spread = np.linspace(0, plan.ranks - 1, max(count - 2, 0), dtype=int).tolist()
+    return sorted({summary.figures.fullest_rank, summary.busiest_rank, *spread})
 
 
 @cache
