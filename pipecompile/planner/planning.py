@@ -17,7 +17,7 @@ from pipecompile.planner.engine import Engine, compiled, engine_for
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.limits import why_nothing_fits
 from pipecompile.planner.problem import SPLIT, Problem
-from pipecompile.planner.search import LEAST_RECIPES, MUCH_SLOWER, Search, best_of
+from pipecompile.planner.search import LEAST_RECIPES, MUCH_SLOWER, ROUGH_RECIPES, ROUGH_SECONDS, Search, best_of
 from pipecompile.planner.starts import Starts
 
 Measure = Callable[[Plan], Sequence[float]]
@@ -41,8 +41,6 @@ AMPLE_MICROBATCHES_PER_RANK = 8
 """More are tried only while memory rules out a named schedule."""
 MANY_MICROBATCHES_PER_RANK = 32
 """From here on, and from the ample number with a barrier, more are tried only while they might bring a fit."""
-ROUGH_SECONDS, ROUGH_RECIPES = 0.6, 10
-"""A rough plan tries no further recipe after this much work, or after this many."""
 MANY_RANKS, CLOSE_ESTIMATE = 16, 0.03
 """From so many ranks on, only numbers of micro-batches whose estimates are within this of the best are searched."""
 WORTH_DOUBLING = 0.01

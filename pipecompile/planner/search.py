@@ -20,7 +20,7 @@ import numpy as np
 from pipecompile.planner.candidate import NO_FITTING, ONE_AT_A_TIME, Candidate, FitPolicy, PriorityRule, priority_rules
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.cuts import smallest_cuts
-from pipecompile.planner.engine import Engine
+from pipecompile.planner.engine import INTERPRETED, Engine
 from pipecompile.planner.evaluation import Decisions, Simulation
 from pipecompile.planner.fitting import MemoryFitter
 from pipecompile.planner.moves import Moves
@@ -42,6 +42,8 @@ NAMED_SECONDS = 1.0
 """Beyond this work, a named schedule that holds twice what fits is simulated only once. Fitting them gets as much."""
 LEAST_RECIPES = 4
 """So many are tried whatever the work: every schedule that takes any number of stages per rank, at the best number."""
+ROUGH_SECONDS, ROUGH_RECIPES = 0.6, 10
+"""A rough plan tries no further recipe after this much work, or after this many."""
 LEVELING_SECONDS = 2.5e-4
 """The work that a recipe is charged for each of its stages."""
 W_LAGS = (0.0, 1.0, 2.0, 4.0, 8.0)
@@ -103,11 +105,7 @@ class Search:
         """Simulate further starts, as far as `work` allows, and return the best of them and of the named ones."""
         to_beat, self._other_starts = _fastest_time(self.named), []
         if self.constraints.schedule == "auto" or any(start.time < to_beat for start in self.named):
-            until = self._work + work
-            for tried, recipe in enumerate(self.recipes.ranked):
-                if tried >= LEAST_RECIPES and self._work >= until:
-                    break
-                to_beat = min(to_beat, self.follow(recipe, to_beat))
+            self._follow_recipes(to_beat, work)
         if self.constraints.schedule == "auto":
             self._other_starts += self._starts_by_rule(self._work + work, [*self.named, *self._other_starts])
         if self.constraints.fit_policies:
@@ -223,6 +221,15 @@ class Search:
                 self.nearest = simulation
 
     # Starts
+
+    def _follow_recipes(self, to_beat: float, work: float) -> None:
+        """Unless the problem is small, at least those that a rough plan would try."""
+        began, rough = self._work, 0.0 if self.engine is INTERPRETED else ROUGH_SECONDS
+        for tried, recipe in enumerate(self.recipes.ranked):
+            allowed = max(work, rough) if tried < ROUGH_RECIPES else work
+            if tried >= LEAST_RECIPES and self._work >= began + allowed:
+                return
+            to_beat = min(to_beat, self.follow(recipe, to_beat))
 
     def _starts_by_rule(self, until: float, earlier: list[Simulation]) -> list[Simulation]:
         """The priority rules on evenly loaded partitions. If no earlier start fits, also ONE_AT_A_TIME."""
