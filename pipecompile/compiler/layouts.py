@@ -20,6 +20,7 @@ from pipecompile.compiler.first_plan import FirstCall
 from pipecompile.compiler.options import Options, replica_counts
 from pipecompile.compiler.strategy import Strategy, depends_on_microbatches, machine_of
 from pipecompile.costs.devices import NOMINAL
+from pipecompile.costs.links import KnownLinks
 from pipecompile.errors import PlanError
 
 NEARLY_IDEAL = 1.03
@@ -55,6 +56,7 @@ def advice_for(executable: Executable, options: Options, device: torch.device) -
     strategy = executable.staged.strategy
     if strategy.advice or options.chooses_replicas or options.plan is not None or not executable.staged.training:
         return strategy.advice
+    options = replace(options, links=strategy.links)
     adviser = Adviser(executable.plan, strategy.has_barrier, options, machine_of(options, device))
     return tuple(filter(None, [adviser.on_replicas(executable.replicas.working)]))
 
@@ -107,5 +109,5 @@ def _weights_fit(model: nn.Module, layout: Options, device: torch.device) -> boo
 
 def _without_timing(options: Options, device: torch.device) -> Options:
     """Where results depend on the micro-batches, they depend on the layout, which no timing may then decide."""
-    machine = machine_of(options, device)
-    return replace(options, hardware=tuple(replace(NOMINAL[device.type], memory=each.memory) for each in machine))
+    hardware = tuple(replace(NOMINAL[device.type], memory=each.memory) for each in machine_of(options, device))
+    return replace(options, hardware=hardware, links=KnownLinks())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pipecompile.compiler.executable import Executable
 
@@ -36,7 +36,7 @@ class Figures:
 def figures_of(executable: Executable) -> Figures:
     replicas, work, training = executable.replicas, executable.staged.strategy.work, executable.staged.training
     assert work is not None
-    plan = replace(executable.plan, replicas=replicas.count)  # a plan that was given serves any number of them
+    plan = executable.plan
     reduction = update = 0.0
     if training:
         reduction, update = plan.after_step
