@@ -114,7 +114,7 @@ class Inspectable:
         dtype = executable.staged.trace.autocast
         with torch.autocast(self._model_and_loss.device.type, dtype, enabled=dtype is not None):
             batch = executable.staged.trace.as_traced(self._traced_batch())
-            trace = self._compiler.capture(self._model_and_loss, executable.staged.training, batch)
+            trace = self._compiler.capture(self._compiler.model_and_loss, executable.staged.training, batch)
         sources.export_ir(path, trace, executable, self._once)
 
     @unwatched()

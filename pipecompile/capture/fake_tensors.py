@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pipecompile.capture.gpu_kernels import GPU_SUBSTITUTES
+from pipecompile.capture.gpu_kernels import CUDA_AUTOCAST
 from pipecompile.capture.origins import is_called_by_model, model_origin
 from pipecompile.capture.python_state import Snapshot
 from pipecompile.capture.recorder import Recorder
@@ -60,10 +60,10 @@ class FakeTensors(TorchFunctionMode):
     """
 
     def __init__(
-        self, recorder: Recorder, values: Values, device: torch.device, snapshot: Snapshot, imitates_gpu: bool
+        self, recorder: Recorder, values: Values, device: torch.device, snapshot: Snapshot, imitates_autocast: bool
     ) -> None:
         super().__init__()
-        self._substitutes = OLDER_SUBSTITUTES | SUBSTITUTES | (GPU_SUBSTITUTES if imitates_gpu else {})
+        self._substitutes = OLDER_SUBSTITUTES | SUBSTITUTES | (CUDA_AUTOCAST if imitates_autocast else {})
         self._recorder, self._values, self._shapes, self._device = recorder, values, recorder.shapes, device
         self._meta_constants = snapshot.meta_constants
         self.by_id: dict[int, FakeSource] = {}

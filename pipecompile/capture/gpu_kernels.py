@@ -1,7 +1,8 @@
 """What a trace on the CPU calls where it stands for one on a GPU, so that a plan prices and saves what the GPU would.
 
 The CPU spells attention out if it has dropout, a learned mask, or values of another size than the keys, and then saves
-every score. Its autocast widens fewer operators. `ops/cuda_kernels.py` lets the result run.
+every score. `ops/cuda_kernels.py` lets the fused call run. Its autocast also widens fewer operators; that changes
+results, so it is imitated only in graphs that are planned and never run.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ _WIDENED = (
     *(Tensor.__pow__, F.softplus, F.layer_norm, F.group_norm),
 )
 """Of the functions that only CUDA's autocast runs in float32, those that models apply to activations."""
-GPU_SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
+CUDA_AUTOCAST: dict[Callable[..., Any], Callable[..., Any]] = {
     function: partial(_in_float32, function) for function in _WIDENED
 }
 """As in `substitutes.py`."""

@@ -75,6 +75,13 @@ class ModelAndLoss:
     """The names of those that the ranks have, if that is not all. The others are traced as constants."""
     imitates_gpu: bool = False
     """As in `Joint`."""
+    may_run: bool = False
+    """Whether the graph is for a call, and not only for a plan."""
+
+    @property
+    def imitates_autocast(self) -> bool:
+        """CUDA's autocast gives other dtypes than the CPU's, so a graph that runs on the CPU must not have it."""
+        return self.imitates_gpu and not self.may_run
 
 
 class Tracer:
@@ -222,8 +229,8 @@ class Tracer:
         model, recorder = self._model_and_loss.model, self.recorder
         recorder.phase = Phase.F
         start = len(body(recorder.graph))
-        device, imitates_gpu = self._model_and_loss.device, self._model_and_loss.imitates_gpu
-        fakes = FakeTensors(recorder, self.values, device, self._snapshot, imitates_gpu)
+        device, imitates_autocast = self._model_and_loss.device, self._model_and_loss.imitates_autocast
+        fakes = FakeTensors(recorder, self.values, device, self._snapshot, imitates_autocast)
         draws = self.draws if complete else self.draws.again()
         flex = FlexAttention(recorder, self.values, fakes, self._attention)
         with (

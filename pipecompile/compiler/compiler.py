@@ -71,7 +71,7 @@ class Compiler:
         find_links: Callable[[], KnownLinks] = KnownLinks,
     ) -> None:
         """Tracing may run modules on the device, so `before_tracing` lets a pipeline free memory there."""
-        self._model_and_loss, self._cluster = model_and_loss, cluster
+        self.model_and_loss, self._cluster = model_and_loss, cluster
         self._given_options = options
         self._options = options
         """The given options with the known links, and with narrower gradients if only those fit."""
@@ -100,7 +100,7 @@ class Compiler:
         try:
             return self._compile(batch, training, read)
         except DoesNotFitError:
-            if self._options.precision.narrower(self._model_and_loss.model) is None:
+            if self._options.precision.narrower(self.model_and_loss.model) is None:
                 raise
         return self._compile_with_narrow_gradients(batch, training, read)
 
@@ -108,6 +108,12 @@ class Compiler:
         """Steps 1 and 2: capture and rewrite, unless an earlier trace serves this call."""
         with self._autocast():
             return self._cache.find_or_trace(batch, training, read, self._capture)
+
+    def prepare_to_run(self) -> None:
+        """Before a call. The plan stays, but a trace with another device's autocast does not serve."""
+        if self.model_and_loss.imitates_autocast:
+            self.model_and_loss = replace(self.model_and_loss, may_run=True)
+            self._cache.drop_autocast()
 
     def adopt(self, strategy: Strategy) -> None:
         """Cut as was planned for another model with the same parameters."""
@@ -137,7 +143,7 @@ class Compiler:
         # 3: plan, at the first call.
         if self._strategy is None:
             self._options = replace(self._options, links=self._find_links())
-            call = FirstCall(self._model_and_loss.model, self._cluster, cached, bound, training, read)
+            call = FirstCall(self.model_and_loss.model, self._cluster, cached, bound, training, read)
             self._strategy = self._first_strategy(call)
         strategy, options = self._strategy, self.options
 
@@ -181,14 +187,14 @@ class Compiler:
         self._before_tracing()
 
         def trace(reading: Batch) -> Trace:
-            return best_trace(self._model_and_loss, self._options, reading, training, read, self._rewrite)
+            return best_trace(self.model_and_loss, self._options, reading, training, read, self._rewrite)
 
-        with preparing_planner(self._model_and_loss.model, self._options, self._cluster):
+        with preparing_planner(self.model_and_loss.model, self._options, self._cluster):
             return best_reading(batch, trace, self._options, self._warn_once)
 
     def _rewrite(self, joint: Joint) -> Joint:
         options = self._options
-        gradient_dtypes = options.precision.gradient_dtypes(self._model_and_loss.model)
+        gradient_dtypes = options.precision.gradient_dtypes(self.model_and_loss.model)
         coupled_losses = options.coupled_losses if options.may_split else None
         return rewrite_graph(replace(joint, gradient_dtypes=gradient_dtypes, coupled_losses=coupled_losses))
 
@@ -206,7 +212,7 @@ class Compiler:
     def _reordered(self, strategy: Strategy, trace: Trace, replicas: Replicas) -> Strategy:
         """Step 3 for a later trace, which may need a barrier where the planned one needed none, or the reverse."""
         joint = for_replica(trace.joint, replicas.working)
-        model, device = self._model_and_loss.model, self._cluster.device
+        model, device = self.model_and_loss.model, self._cluster.device
         return strategy_for(joint, strategy, model, self.options, device, self._warn_once)
 
     @without_gc()
@@ -232,7 +238,7 @@ class Compiler:
         return Executable(staged, plan, rank_programs(staged, plan, instructions), replicas)
 
     def _compile_with_narrow_gradients(self, batch: Batch, training: bool, read: Reader) -> Executable:
-        narrower = self._options.precision.narrower(self._model_and_loss.model)
+        narrower = self._options.precision.narrower(self.model_and_loss.model)
         assert narrower is not None
         self.start_over()
         self._options = replace(self._given_options, precision=narrower)
@@ -249,7 +255,7 @@ class Compiler:
 
     def _autocast(self) -> torch.autocast | nullcontext[None]:
         dtype = self._options.autocast
-        return nullcontext() if dtype is None else torch.autocast(self._model_and_loss.device.type, dtype)
+        return nullcontext() if dtype is None else torch.autocast(self.model_and_loss.device.type, dtype)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -93,6 +93,9 @@ class TraceCache:
     def clear(self) -> None:
         self._entries.clear()
 
+    def drop_autocast(self) -> None:
+        self._entries = [entry for entry in self._entries if entry.trace.autocast is None]
+
     def forget_cuts(self) -> None:
         for entry in self._entries:
             entry.staged, entry.executables = {}, {}

@@ -62,6 +62,11 @@ class SessionCompiler:
     def options(self) -> Options:
         return self._compiler.options
 
+    @property
+    def model_and_loss(self) -> ModelAndLoss:
+        """As they are traced at present."""
+        return self._compiler.model_and_loss
+
     def fix_replicas(self, replicas: int) -> None:
         self._compiler.fix_replicas(replicas)
 
@@ -83,6 +88,7 @@ class SessionCompiler:
     @unwatched()
     def outline(self, batch: Batch) -> Trace:
         """For a call of a model in place: the trace of its forward pass, which shows what it will return."""
+        self._compiler.prepare_to_run()
         read = partial(self.read, batch)
         return self._following_state(
             batch, False, lambda: self._compiler.trace(batch, False, read).trace, lambda it: it
@@ -152,6 +158,7 @@ class SessionCompiler:
 
     def _compile_to_run(self, batch: Batch, training: bool) -> Executable:
         self.links.may_start_ranks = True
+        self._compiler.prepare_to_run()
         executable = self._compile(batch, training)
         self.links.before_running(executable.plan, executable.staged.strategy.links)
         return executable

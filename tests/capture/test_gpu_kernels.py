@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import pipecompile
 from tests.support.eager import assert_step_matches
-from tests.support.models import around, rows
+from tests.support.models import Net, around, rows
 
 aten = torch.ops.aten
 OPTIONS = {"hardware": "h100", "device": "cpu", "microbatches": 2, "schedule": "1f1b"}
@@ -76,6 +76,18 @@ def test_autocast_widens_as_on_cuda_only_for_hardware_that_is_known_to_be_a_gpu(
         code = code_of(pipecompile.compile(model, 1, **options | {"hardware": hardware}))
         assert re.search(r"aten\.pow.*# (\w+)", code)[1] == dtype
         assert "native_dropout(" in code
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_what_runs_on_the_cpu_has_the_cpus_autocast(inplace):
+    model, x = Net(lambda net, x: net.chain(x).pow(2).sum()), rows(6)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(x)
+        pipe = pipecompile.compile(model, 2, example_inputs=x, inplace=inplace, **OPTIONS)
+        planned = pipe.plan
+        loss = model(x) if inplace else pipe.step(x)
+    assert loss.dtype == expected.dtype == torch.bfloat16
+    assert pipe.plan == planned
 
 
 @pytest.mark.cuda_trace
