@@ -122,10 +122,9 @@ def test_public_names_are_documented():
     names += [name for name in dir(pipecompile.Pipeline) if not name.startswith("_")]
     assert undocumented(names, DOCS / "api.md") == []
 
-    names = list(inspect.signature(pipecompile.plan_layers).parameters)
+    assert undocumented(inspect.signature(pipecompile.plan_layers).parameters, DOCS / "planning.md") == []
     for record in (pipecompile.Hardware, pipecompile.LayerCost):
-        names += [field.name for field in dataclasses.fields(record)]
-    assert undocumented(names, DOCS / "planning.md") == []
+        assert undocumented([field.name for field in dataclasses.fields(record)], DOCS / "costs.md") == []
 
 
 def undocumented(names, page):

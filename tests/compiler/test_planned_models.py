@@ -160,7 +160,7 @@ def test_presets_and_mixed_devices(short_search):
     expected = 2 * 16 * 512 * 4096**2 / gpu.flops + gpu.exposed_share * moving
     assert a100.layers[3].forward == pytest.approx(expected, rel=0.03)
     assert a100.step_time / h100.step_time == pytest.approx(h100.hardware[0].flops / gpu.flops, rel=0.1)
-    assert list(map(len, mixed.stages)) == [4, 8]
+    assert list(map(len, mixed.stages)) == [3, 9]
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Hold simulated iterations against training runs that others have measured."""
