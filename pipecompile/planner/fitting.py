@@ -88,7 +88,7 @@ class MemoryFitter:
                 best = fitted
             if fitted.fits or not has_gained or given is None or not is_inexact:
                 break
-            room = room - fitted.excess - (attempt + 1) * fitted.stages.message.max()
+            room = room - fitted.excess - (attempt + 1) * fitted.stages.message.max(initial=0.0)
         return best
 
     def _fit_into(self, room: Floats, plain: Simulation, policy: FitPolicy) -> Simulation:

@@ -79,6 +79,12 @@ def test_what_the_host_has_no_room_for_is_recomputed(monkeypatch):
         fitted(300, offload="auto")
 
 
+def test_a_single_stage_is_fitted_again_when_the_host_is_full():
+    options = {"schedule": "gpipe", "stages_per_gpu": 1, "offload": "auto", "memory_limit": 40}
+    with pytest.raises(PlanError, match="host's memory is the cause"):
+        plan([LAYER], 1, 8, hardware=Hardware(host_memory=20), **options)
+
+
 def test_the_cheapest_time_per_byte_is_recomputed_first():
     layers = [LayerCost(time, 1, 1, saved_bytes=10) for time in (5, 1, 4, 2)]
     assert plan(layers, 1, 4, schedule="gpipe", recompute="auto", memory_limit=100).recomputed == (0, 2, 0, 2)
