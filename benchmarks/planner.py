@@ -3,7 +3,7 @@
     python -m benchmarks.planner [PART ...]
 
 Every plan is checked by tests/support/plan_validator.py. The exit status is 1 if a target is missed. All parts take
-about 15 minutes.
+about 20 minutes.
 """
 
 import math
