@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -124,11 +125,7 @@ class DistributedTransport:
         """End every transfer without waiting. One that the device waits for ends in silence, with garbage."""
         group, self._group = self._group, None
         if group is not None and self._device.type == "cuda":
-            with suppress(RuntimeError):
-                torch.cuda.set_device(self._device)
-            for each in (*self._counterparts.values(), group):
-                with suppress(RuntimeError):
-                    each.abort()
+            _abort_together([*self._counterparts.values(), group], self._device)
         elif group is not None and any(self._awaited.values()):
             for peer in self._peers:  # gloo's abort() wakes nobody, but a wait that times out closes all connections
                 with suppress(RuntimeError):
@@ -235,6 +232,28 @@ def _nccl_group(store: dist.Store, rank: int, ranks: int, timeout: timedelta, de
         for name in _NCCL_SETTINGS:
             del os.environ[name]
         os.environ.update(before)
+
+
+def _abort_together(groups: Sequence[Any], device: torch.device) -> None:
+    """NCCL's abort may wait for the whole device, and so for a kernel that only another group's abort would end."""
+
+    def abort(group: Any) -> None:
+        with suppress(RuntimeError):
+            torch.cuda.set_device(device)
+        with suppress(RuntimeError):
+            group.abort()
+
+    threads = []
+    for group in groups[:-1]:
+        thread = threading.Thread(target=abort, args=(group,), name="pipecompile", daemon=True)
+        try:
+            thread.start()
+            threads.append(thread)
+        except RuntimeError:  # the interpreter is ending
+            abort(group)
+    abort(groups[-1])
+    for thread in threads:
+        thread.join()
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

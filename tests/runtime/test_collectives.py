@@ -1,6 +1,7 @@
 """Buckets, and the real transport's collectives, with a thread for each rank."""
 
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
@@ -114,5 +115,7 @@ def test_nccl_gets_a_bucket_in_one_launch(monkeypatch):
     (in_place, _), (packed, root) = (call.args for call in group.reduce.call_args_list)
     assert (in_place.data_ptr(), len(packed), root) == (large.data_ptr(), 5, 1)
     assert first.tolist() + second.tolist() == [1] * 5
+    both = threading.Barrier(2, timeout=10)
+    group.abort.side_effect = both.wait  # either may wait for the other group's kernels
     own.abort()
-    assert group.abort.call_count == 2
+    assert group.abort.call_count == 2 and not both.broken
