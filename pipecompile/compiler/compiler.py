@@ -16,8 +16,8 @@ programs, which runtime/ executes
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -128,12 +128,20 @@ class Compiler:
         self._cache.clear()
         self._strategy, self._options = None, self._given_options
 
-    def plan_anew(self) -> None:
-        """As `start_over`, but the traces still serve."""
+    @contextmanager
+    def planning_anew(self) -> Iterator[None]:
+        """As `start_over`, but the traces still serve. After an error the old plan stands, as the weights follow it."""
+        earlier = self._strategy
         if self._options.precision is not self._given_options.precision:
             self.start_over()
         self._cache.forget_cuts()
         self._strategy = None
+        try:
+            yield
+        except BaseException:
+            self._cache.forget_cuts()
+            self._strategy = earlier
+            raise
 
     def _compile(self, batch: Batch, training: bool, read: Reader) -> Executable:
         # 1 and 2: capture and rewrite.

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -68,10 +69,10 @@ def _rough_times(call: FirstCall, options: Options) -> Iterator[dict[int, float]
     """
     times: dict[int, float] = {}
     errors = []
-    counts = _allowed_counts(call, options)
+    cluster, counts = call.cluster, _allowed_counts(call, options)
     for replicas in counts:
         layout = options.with_replicas(replicas)
-        if not _weights_fit(call.model, layout, call.cluster.device):
+        if not cluster.from_first(partial(_weights_fit, call.model, layout, cluster.device)):  # machines may differ
             times[replicas] = math.inf
             continue
         _progress.info("trying replicas=%d", replicas)
@@ -91,7 +92,8 @@ def _rough_times(call: FirstCall, options: Options) -> Iterator[dict[int, float]
 
 def _allowed_counts(call: FirstCall, options: Options) -> list[int]:
     """`microbatches=1` is how users keep the rows of batch norm together, and replicas would part them."""
-    if options.microbatches == 1 and call.cached.trace.joint.cross_sample is not None:
+    joint = call.cached.trace.joint
+    if options.keeps_mixed_rows and (joint.cross_sample or joint.unsplittable):
         return [1]
     return replica_counts(options.gpus)
 

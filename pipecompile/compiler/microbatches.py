@@ -69,7 +69,7 @@ def fixed_microbatches(
     if not is_split or not training or trace.selects_too_few:
         return 1
 
-    count, cross_sample = asked or 1, joint.cross_sample
+    count, cross_sample = 1 if options.keeps_mixed_rows else asked or 1, joint.cross_sample
     if cross_sample is None and count > 1:
         raise PlanError(
             f"the batch cannot run as {count} micro-batches: {reason}. "

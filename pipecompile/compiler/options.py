@@ -62,6 +62,8 @@ class Options:
     replicas: int = 1
     chooses_replicas: bool = False
     """Whether the first plan decides that. Until then all ranks count as one pipeline."""
+    keeps_mixed_rows: bool = False
+    """Whether rows that a model mixes stay in one replica. `microbatches=1` asks for that, with `replicas="auto"`."""
     inplace: bool = False
     companions: list[nn.Module] = field(default_factory=list)
     """The other models on the same ranks. The list grows with `Pipeline.add_companion`."""
@@ -175,7 +177,8 @@ def planning_options(
         if not isinstance(value, (bool, str)) or value not in (True, False, "auto"):
             raise ValueError(f"{name} must be True, False or 'auto', not {value!r}")
     options = Options(ranks, microbatches, schedule, stages_per_gpu, memory_limit, hardware, recompute, offload)
-    return replace(options, replicas=replicas, chooses_replicas=is_auto and ranks > 1)
+    chooses = is_auto and ranks > 1
+    return replace(options, replicas=replicas, chooses_replicas=chooses, keeps_mixed_rows=chooses and microbatches == 1)
 
 
 def with_model_options(

@@ -30,6 +30,7 @@ from pipecompile.driver.watching import report_reads, unwatched
 from pipecompile.errors import OnceWarner
 from pipecompile.ir.ctx import Op
 from pipecompile.ir.tokens import Savings
+from pipecompile.launch.interrupts import uninterrupted
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ class SessionCompiler:
 
     @unwatched()
     def compile_call(self, batch: Batch, training: bool) -> Executable:
-        self._plan_anew_for(training)
+        self._forget_example(training)
         return self._following_state(batch, training, partial(self._compile_to_run, batch, training), _trace_of)
 
     @unwatched()
@@ -98,7 +99,7 @@ class SessionCompiler:
     def compile_request(self, batch: Batch, surroundings: AbstractContextManager[None]) -> Executable:
         """For such a call, once it is known what has to run. `surroundings` puts all back as the outline found it."""
         assert batch.request is not None
-        self._plan_anew_for(training := bool(batch.request.seeds))
+        self._forget_example(training := bool(batch.request.seeds))
         with self._carried.hidden(), surroundings:
             return self._compile_to_run(batch, training)
 
@@ -109,14 +110,12 @@ class SessionCompiler:
             self.is_provisional = True
         return session.latest is None
 
-    def _plan_anew_for(self, training: bool) -> None:
+    def _forget_example(self, training: bool) -> None:
+        """If it had no loss, and no rank holds a weight yet."""
         session = self._session
         ignored_backward = session.latest is not None and not session.latest.staged.training
-        if training and self.is_provisional and not (session.has_started_optimizer or session.gradients.exist):
-            self._compiler.plan_anew()
-            session.weights.are_misplaced = True
-        elif training and ignored_backward and not session.weights.shards:
-            self._compiler.start_over()  # the example had no loss, and no rank holds a weight yet
+        if training and ignored_backward and not session.weights.shards and not self.is_provisional:
+            self._compiler.start_over()
 
     def _following_state(
         self, batch: Batch, training: bool, make: Callable[[], T], trace_of: Callable[[T], Trace]
@@ -159,8 +158,20 @@ class SessionCompiler:
     def _compile_to_run(self, batch: Batch, training: bool) -> Executable:
         self.links.may_start_ranks = True
         self._compiler.prepare_to_run()
-        executable = self._compile(batch, training)
+        session = self._session
+        if training and self.is_provisional and not (session.has_started_optimizer or session.gradients.exist):
+            executable = self._replace_plan(batch)
+        else:
+            executable = self._compile(batch, training)
         self.links.before_running(executable.plan, executable.staged.strategy.links)
+        return executable
+
+    def _replace_plan(self, batch: Batch) -> Executable:
+        """The weights move at once. Before the first step runs, gradients or an optimizer may come to their owners."""
+        with self._compiler.planning_anew():
+            executable = self._compile(batch, training=True)
+        with uninterrupted():
+            self._session.weights.move(executable)
         return executable
 
     def _compile(self, batch: Batch, training: bool) -> Executable:

@@ -40,7 +40,7 @@ class Connections:
         self._open_new([*pairs, *self._between_shards(trained)], sources)
 
     def open_to_copies(self, shards: Iterable[ShardRecord]) -> None:
-        """For weights that turn out to change although they are frozen."""
+        """For weights that turn out to change although no program trains them."""
         self._open_new([], [(shard, shard.owner) for shard in shards])
 
     def _open_new(self, pairs: list[Pair], sources: Iterable[tuple[ShardRecord, int]]) -> None:

@@ -38,8 +38,6 @@ class Weights:
         """An index of the records' placed shards, by the keys that graphs and ranks use."""
         self.replicas = Replicas(depth=1)
         """How the ranks that hold them form pipelines."""
-        self.are_misplaced = False
-        """Whether the plan by which they were placed has been given up. Only before any gradient or optimizer state."""
         self._successors: dict[int, tuple[Tensor, Tensor]] = {}
         """By a meta tensor's id: itself, so that the id stays its own, and the tensor that has replaced it."""
         self._conflicts: list[TensorRecord] = []
@@ -119,8 +117,6 @@ class Weights:
     def place(self, executable: Executable) -> None:
         """Give the ranks what an executable needs."""
         self.replicas = executable.replicas
-        if self.are_misplaced:
-            self._move(executable)
         missing = missing_copies(executable, self.records(), self.records())
         wanted = [record for record in self.records() if any(shard in missing for shard in record.shards)]
         deferred_tensors = _deferred_tensors(wanted)
@@ -132,8 +128,9 @@ class Weights:
             self._mark_placed(chunk, missing)
         self._build_masters()
 
-    def _move(self, executable: Executable) -> None:
-        """A few at a time, through this process."""
+    def move(self, executable: Executable) -> None:
+        """To where another plan has them: a few at a time, through this process. Only before any gradient or state."""
+        self.replicas = executable.replicas
         for chunk in chunks([record for record in self.records() if record.is_placed]):
             values = self.read(record.name for record in chunk)
             masters = self.read_masters([record.name for record in chunk if is_half(record.tensor.dtype)])
@@ -142,7 +139,6 @@ class Weights:
             rank_copies.store(self._commands, chunk, values, missing)
             self._mark_placed(chunk, missing)
             self.restore_masters(masters)
-        self.are_misplaced = False
 
     def _mark_placed(self, records: Iterable[TensorRecord], new_ranks: Targets) -> None:
         for record in records:

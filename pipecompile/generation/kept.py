@@ -81,7 +81,7 @@ class KeptTensor(StandIn):
         if not readers:
             return {}
         holders: Mapping[Any, list[int]] = earlier.ranks_using(Op.OUTPUT)
-        if readers != holders.get(index):
+        if readers != holders.get(index) or earlier.replicas.depth != executable.replicas.depth:
             return None
         axis = executable.staged.trace.joint.split_inputs.get(name)
         is_whole = earlier.plan.microbatches == earlier.replicas.working == 1

@@ -190,6 +190,7 @@ class Sources:
 
     def add_gradients(self, terms: dict[TensorRecord, Tensor]) -> None:
         with self.writing(to_weights=False):
+            self.session.runner.connections.open_to_copies(shard for record in terms for shard in record.shards)
             self.session.gradients.add(terms)
 
     def collect_gradients(self, records: Iterable[TensorRecord]) -> None:

@@ -1,5 +1,6 @@
 """`replicas="auto"`."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 from torch import nn
 
 import pipecompile
-from pipecompile import Hardware, PlanError
+from pipecompile import Hardware, PipeCompileWarning, PlanError
 from tests.support.eager import assert_step_matches, compile_with_reference
+from tests.support.generation import OPTIONS, prompts, tiny
 from tests.support.meta_models import on_meta
 from tests.support.models import Net, TiedLM, around, mlp, rows, text
 from tests.support.token_batches import long_rows, padded
@@ -116,3 +118,51 @@ def test_a_stored_plan_has_the_memory_and_time_of_the_replicas_that_run_it():
     two = planned(128, gpus=4, replicas=2, hardware=hardware, plan=one).plan
     assert two.timeline == one.timeline and two.iteration_time > one.iteration_time
     assert two.peak_memory[0] == pytest.approx(one.peak_memory[0] - WEIGHTS / 2, rel=0.1)
+
+
+def test_one_micro_batch_keeps_batch_norm_whole_after_an_evaluation_has_chosen():
+    model = around(lambda net, h: net.norm(h), norm=nn.BatchNorm1d(8))
+    slow = Hardware(flops=1e6, float32_flops=1e6)
+    pipe, reference = compile_with_reference(model, 2, replicas="auto", microbatches=1, hardware=slow)
+    pipe.eval()(rows(32))
+    assert pipe.plan.replicas == 2
+    with pytest.warns(PipeCompileWarning, match="runs as one micro-batch"):
+        assert_step_matches(pipe.train(), reference, rows(32))
+
+
+def layouts_in_turn(monkeypatch, *counts):
+    remaining = list(counts)
+    monkeypatch.setattr("pipecompile.compiler.layouts._allowed_counts", lambda call, options: [remaining.pop(0)])
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_what_comes_between_generating_and_the_first_step_outlasts_a_new_layout(monkeypatch):
+    """The companion's call makes the plan for training. A cache is older than that, and an optimizer's state newer."""
+
+    def script(model, companion):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        first = model.generate(tokens, max_new_tokens=1, return_dict_in_generate=True)
+        with torch.no_grad():
+            targets = companion(tokens).logits
+        further = model.generate(first.sequences, past_key_values=first.past_key_values, max_new_tokens=1)
+        model.lm_head.weight.square().sum().backward()
+        optimizer.step()
+        (model(tokens).logits - targets).square().mean().backward()
+        optimizer.step()
+        return further, copy.deepcopy(model.state_dict())
+
+    layouts_in_turn(monkeypatch, 1, 2)
+    model, tokens = tiny(num_hidden_layers=1), prompts(4, padded=False)["input_ids"]
+    expected, companion = script(copy.deepcopy(model), copy.deepcopy(model)), copy.deepcopy(model)
+    with pipecompile.compile(model, replicas="auto", inplace=True, companions=[companion], **OPTIONS):
+        torch.testing.assert_close(script(model, companion), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_first_step_that_cannot_be_planned_leaves_the_provisional_layout(monkeypatch):
+    layouts_in_turn(monkeypatch, 2)
+    pipe, reference = compile_with_reference(TiedLM(), 2, replicas="auto", hardware=FAST)
+    pipe._compiler.plan_provisionally()
+    pipe(**text())
+    with pytest.raises(IndexError):  # no layout is left
+        pipe.step(**text())
+    torch.testing.assert_close(pipe(**(batch := text(3))), reference(**batch))
