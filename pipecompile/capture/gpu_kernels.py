@@ -34,8 +34,9 @@ def _in_float32(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return function(*args, **kwargs)
 
 
+_ARITHMETIC = ("pow", "square", "exp", "log", "rsqrt", "sum", "cumsum")
 _WIDENED = (
-    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("pow", "exp", "log", "rsqrt", "sum", "cumsum")),
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in _ARITHMETIC),
     *(getattr(owner, name) for owner in (torch, Tensor, F) for name in ("softmax", "log_softmax")),
     *(Tensor.__pow__, F.softplus, F.layer_norm, F.group_norm),
 )

@@ -27,11 +27,10 @@ BACKWARD_SLOWDOWN = 1.1
 
 def device_seconds(work: Work, hardware: Hardware) -> float:
     """Arithmetic and memory traffic overlap, so mostly the slower counts. A rate not given is a typical GPU's."""
-    byte_rate = hardware.memory_bandwidth or NOMINAL["cuda"].memory_bandwidth
-    assert byte_rate is not None
-    shorter, longer = sorted((work.flops / _flop_rate(work, hardware), work.traffic / byte_rate))
+    bandwidth = byte_rate(hardware)
+    shorter, longer = sorted((work.flops / _flop_rate(work, hardware), work.traffic / bandwidth))
     overlapped = longer + hardware.exposed_share * shorter
-    return work.launches * hardware.kernel_latency + overlapped + work.serial_traffic / byte_rate
+    return work.launches * hardware.kernel_latency + overlapped + work.serial_traffic / bandwidth
 
 
 def host_seconds(work: Work, hardware: Hardware) -> float:
@@ -73,6 +72,12 @@ def estimate(node: Node, sizes: Sizes, hardware: Hardware) -> float:
 def estimate_all(calls: EqualCalls, sizes: Sizes, hardware: Hardware) -> dict[Node, float]:
     seconds = {first: estimate(first, sizes, hardware) for first in set(calls.values())}
     return {node: seconds[first] for node, first in calls.items()}
+
+
+def byte_rate(hardware: Hardware) -> float:
+    rate = hardware.memory_bandwidth or NOMINAL["cuda"].memory_bandwidth
+    assert rate is not None
+    return rate
 
 
 def _flop_rate(work: Work, hardware: Hardware) -> float:

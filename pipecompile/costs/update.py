@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pipecompile.costs.devices import NOMINAL
+from pipecompile.costs.estimates import byte_rate
 from pipecompile.ir.costs import Hardware
 
 GRADIENT_PASSES = 5
@@ -14,4 +14,4 @@ STATE_PASSES = 6
 def update_seconds(weight: float, gradient: float, state: float, hardware: Hardware) -> float:
     """For so many bytes of each. The weight is read and written once."""
     moved = GRADIENT_PASSES * gradient + 2 * weight + STATE_PASSES * state
-    return moved / (hardware.memory_bandwidth or NOMINAL["cuda"].memory_bandwidth)
+    return moved / byte_rate(hardware)

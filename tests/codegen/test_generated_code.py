@@ -25,7 +25,9 @@ PINNED = Path(__file__).parents[1] / "fixtures" / "generated_code"
 
 @pytest.fixture
 def pipe():
-    options = {"microbatches": 8, "schedule": "1f1b", "hardware": "h100", "split_at": ["layers.1"]}
+    """The order of the transfers follows the simulated times, so it must not depend on a preset's figures."""
+    hardware = pipecompile.Hardware(link_latency=1e-5, task_overhead=5e-5, message_overhead=3e-5)
+    options = {"microbatches": 8, "schedule": "1f1b", "hardware": hardware, "split_at": ["layers.1"]}
     return pipecompile.compile(Pinned(), 2, example_inputs=torch.randn(16, 5, 4), **options)
 
 
