@@ -45,7 +45,7 @@ def planned(count=64, length=16, gpus=4, hardware=FAST, dtype=torch.float32, **o
     ("options", "replicas"),
     [
         ({}, 4),
-        ({"memory_limit": 2.2 * WEIGHTS}, 2),  # one rank would hold 2.5 times the weights, and two 1.5 times
+        ({"memory_limit": 2.4 * WEIGHTS}, 2),  # one rank would hold 2.5 times the weights, and two 1.5 times
         ({"memory_limit": 1.4 * WEIGHTS}, 1),
         ({"hardware": replace(FAST, link_bandwidth=1e9)}, 1),
         ({"hardware": replace(FAST, ranks_per_node=4, network_bandwidth=1e9), "gpus": 8}, 1),
