@@ -72,9 +72,9 @@ def count_commands(monkeypatch, name):
     """A list that gets the arguments of each such command on any rank."""
     calls, command = [], getattr(Rank, name)
 
-    def noting(rank, *arguments):
+    def noting(rank, *arguments, **keywords):
         calls.append(arguments)
-        return command(rank, *arguments)
+        return command(rank, *arguments, **keywords)
 
     noting.__name__ = name
     monkeypatch.setattr(Rank, name, noting)

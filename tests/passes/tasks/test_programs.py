@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -99,9 +100,14 @@ def share_beside_a_waiting_transfer(plan, payloads, buffers_sends):
 
 
 def decoder_plan(schedule, hardware):
-    """Times and sizes like those of an 8B model's layers on an H100, with 4,096 tokens in a micro-batch."""
-    layer = LayerCost(4.4e-3, 5.2e-3, 3.8e-3, output_bytes=2**25)
-    return plan_layers([layer] * 15 + [LayerCost(1e-2, 1e-2, 9e-3)], 4, 12, schedule=schedule, hardware=hardware)
+    """Times and sizes like those of an 8B model's layers on an H100, with 4,096 tokens in a micro-batch.
+
+    Several cuts are equally fast, so each stage is given as one layer. The last has the head.
+    """
+    layer, head = np.array([4.4e-3, 5.2e-3, 3.8e-3]), np.array([1e-2, 1e-2, 9e-3])
+    *counts, last = (3, 2, 2, 2, 2, 2, 2, 0) if schedule in ("interleaved", "zbv") else (5, 4, 4, 2)
+    stages = [*(LayerCost(*count * layer, output_bytes=2**25) for count in counts), LayerCost(*last * layer + head)]
+    return plan_layers(stages, 4, 12, schedule=schedule, hardware=hardware)
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"])
