@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from pipecompile.capture.batch import NO_TARGET, Batch, read_batch
 from pipecompile.capture.tracer import ModelAndLoss
-from pipecompile.compiler.options import (
-    Options,
+from pipecompile.compiler.arguments import (
     planning_options,
     with_call_options,
     with_coupled_losses,
     with_model_options,
     with_split_layers,
 )
+from pipecompile.compiler.given_plans import check_parameters
+from pipecompile.compiler.options import Options
 from pipecompile.compiler.precision import Precision
-from pipecompile.compiler.strategy import check_parameters
 from pipecompile.driver import agreement, launch
 from pipecompile.driver.guards import take_over_from_earlier_pipelines
 from pipecompile.driver.watching import unwatched

@@ -13,9 +13,10 @@ from pipecompile.capture.batch import Batch
 from pipecompile.capture.conditions import Reader
 from pipecompile.compiler.microbatches import share_out
 from pipecompile.compiler.options import Options
-from pipecompile.compiler.strategy import Strategy, choose_strategy, rough_iteration_time
+from pipecompile.compiler.strategy import Strategy
 from pipecompile.compiler.token_scheduling import Choice
 from pipecompile.compiler.trace_cache import CachedTrace
+from pipecompile.compiler.variants import choose_strategy, rough_iteration_time
 from pipecompile.errors import PlanError
 from pipecompile.ir.graph import Joint
 from pipecompile.ir.replicas import for_replica

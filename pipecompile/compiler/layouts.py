@@ -19,7 +19,8 @@ from pipecompile.compiler.advice import Adviser
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.first_plan import FirstCall
 from pipecompile.compiler.options import Options, replica_counts
-from pipecompile.compiler.strategy import Strategy, depends_on_microbatches, machine_of
+from pipecompile.compiler.strategy import Strategy, machine_of
+from pipecompile.compiler.variants import depends_on_microbatches
 from pipecompile.costs.devices import NOMINAL
 from pipecompile.costs.links import KnownLinks
 from pipecompile.errors import PlanError

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pipecompile.compiler.executable import Executable
 from pipecompile.compiler.options import Options
-from pipecompile.costs.devices import this_machine
+from pipecompile.compiler.strategy import machine_of
 from pipecompile.driver.session import Session
 from pipecompile.inplace.call import Call
 from pipecompile.runtime.rank import Retained
@@ -19,7 +19,7 @@ OUTPUTS_SHARE = 0.1
 class Room:
     def __init__(self, session: Session, options: Options) -> None:
         self._session = session
-        hardware = options.hardware or (this_machine(session.cluster.device, options.gpus),) * options.ranks
+        hardware = machine_of(options, session.cluster.device)
         self._limit = min(session.commands.gather(min(each.memory for each in options.limited(hardware))))
         self._planned = 0
         """The bytes of outputs that the plan has counted."""

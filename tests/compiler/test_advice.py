@@ -9,7 +9,7 @@ from torch import nn
 import pipecompile
 from pipecompile import Hardware, LayerCost, PipeCompileWarning
 from pipecompile.compiler.advice import Adviser
-from pipecompile.compiler.options import planning_options
+from pipecompile.compiler.arguments import planning_options
 from pipecompile.ir.plan import Task
 from pipecompile.planner.problem import Partition, Problem
 from pipecompile.planner.replay import replay

@@ -59,7 +59,7 @@ def test_more_names_in_split_at_than_ranks_give_exactly_those_stages():
 def test_a_saved_plan_skips_the_search_and_the_timing(tmp_path, monkeypatch):
     first = pipecompile.compile(Tangle(), 2, example_inputs=tangled_batch(8), schedule="zbv", microbatches=4)
     first.plan.save(tmp_path / "plan.json")
-    monkeypatch.setattr("pipecompile.compiler.strategy.CostModel", None)
+    monkeypatch.setattr("pipecompile.compiler.variants.CostModel", None)
     pipe, reference = compile_with_reference(Tangle(), 2, plan=tmp_path / "plan.json")
     assert_step_matches(pipe, reference, *tangled_batch(12))
     assert pipe.plan == first.plan and "the plan was made with" in pipe.report()
