@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -73,6 +72,8 @@ class Pipeline(Inspectable):
             compiler.compile_example(example)
         super().__init__(model_and_loss, options, session, compiler, come_from_files(deferred_tensors))
         self._check_devices = check_devices
+        self._loading_layout = compiler.options
+        """A script's sampler outlasts a later choice of the replicas. Any parts join into the same batch."""
         self._warned_of_old_gradients = False
         self._borrower = Borrower(session, Decoder(session, compiler, options))
         self._in_place: InPlaceModel | None = None
@@ -211,11 +212,6 @@ class Pipeline(Inspectable):
         """Which part of each batch this process should load for `join_batch`, and of how many."""
         rank = self._session.cluster.index
         return (0, 1) if rank is None else (rank // self._loading_layout.ranks, self._loading_layout.replicas)
-
-    @cached_property
-    def _loading_layout(self) -> Options:
-        """A script's sampler outlasts a later choice of the replicas. Any parts join into the same batch."""
-        return self._compiler.options
 
     def join_batch(self, part: Any, padding: Mapping[str | int, float] | None = None) -> Any:
         """Return the whole batch, given this process's `data_shard` of it: tensors in dictionaries, tuples or lists.
