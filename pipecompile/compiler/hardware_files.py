@@ -34,6 +34,7 @@ _UNITS = {
     "time": (0, 1, "seconds, such as 10e-6"),
 }
 """A preset is in seconds and bytes. Beside one, a value outside this range was meant in another unit."""
+_PROPORTIONAL = {"link_bandwidth": "collective_bandwidth", "flops": "attention_flops"}
 
 
 def named_hardware(name: str | os.PathLike[str]) -> Hardware:
@@ -74,7 +75,21 @@ def _hardware(document: dict[str, Any]) -> Hardware:
     for key, value in given.items():
         if isinstance(value, (int, float)):
             _check_range(key, value, has_preset=preset is not None)
-    return dataclasses.replace(base, **{key: getattr(entry, key) for key in given})
+    fields = {key: getattr(entry, key) for key in given}
+    return dataclasses.replace(base, **_implied(base, fields) | fields)
+
+
+def _implied(preset: Hardware, fields: dict[str, Any]) -> dict[str, Any]:
+    """The preset's figures that cannot stay as they are: an A100 on PCIe does not keep NVLink's collectives."""
+    implied: dict[str, Any] = {}
+    for leader, follower in _PROPORTIONAL.items():
+        if 0 < (fields.get(leader) or 0) < math.inf and getattr(preset, follower) is not None:
+            implied[follower] = getattr(preset, follower) * (fields[leader] / getattr(preset, leader))
+        elif leader in fields:
+            implied[follower] = None
+    if (fields.get("flops") or 0) > max(preset.flops or 0, preset.peak_flops or 0):
+        implied["peak_flops"] = None  # it is another GPU
+    return implied
 
 
 def _bytes_from_text(key: str, value: Any) -> Any:

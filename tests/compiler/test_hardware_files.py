@@ -21,7 +21,14 @@ def test_fields_go_over_the_preset(name, text, encoding, tmp_path):
     path = tmp_path / name
     path.write_text(text, encoding=encoding, newline="\r\n")
     expected = replace(Hardware.preset("a100"), memory=48 * 2**30, link_bandwidth=25e9, flops=165e12, ranks_per_node=4)
+    expected = replace(expected, collective_bandwidth=200e9 * (25 / 160), attention_flops=203e12 * (165 / 228))
     assert hardware_of(path) == hardware_of([str(path)]) == hardware_of(expected)
+
+
+def test_a_preset_keeps_no_figure_that_the_file_contradicts(tmp_path):
+    (tmp_path / "rig.toml").write_text('preset = "a100"\nflops = 2e15\nattention_flops = 1e15\nlink_bandwidth = inf')
+    hardware = hardware_of(tmp_path / "rig.toml")
+    assert (hardware.peak_flops, hardware.collective_bandwidth, hardware.attention_flops) == (None, None, 1e15)
 
 
 @pytest.mark.parametrize("hardware", [Hardware.preset("h100"), Hardware(link_latency=3, memory=60)])
