@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import cast
 
 from torch import nn
 
@@ -19,6 +20,7 @@ from pipecompile.cli.models import compile_arguments
 from pipecompile.cli.status import showing_steps, steps
 from pipecompile.codegen.text import printable
 from pipecompile.errors import PipeCompileError, warn
+from pipecompile.export.report.terminal import Report
 from pipecompile.ir.dtypes import is_half
 from pipecompile.pipeline import Pipeline
 from pipecompile.utils.collector import without_gc
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if options.json:
                 print(json.dumps(pipe.report_data(), indent=1), file=stdout, flush=True)
             else:
-                printed.append(in_flags(pipe.report()))
+                printed.append(cast(Report, pipe.report()).reworded(in_flags))
                 print(*printed, file=stdout, flush=True)
             if options.out is not None:
                 _write(pipe, checked_path(options.out, "folder"), options)
@@ -69,6 +71,8 @@ def _planned(options: Namespace) -> Pipeline:
 
 
 def _warn_of_idle_flags(model: nn.Module, options: Namespace) -> None:
+    if options.out is None and options.ir:
+        warn("--ir does nothing without --out.")
     if any(parameter.requires_grad and is_half(parameter.dtype) for parameter in model.parameters()):
         return
     hint = "PEFT keeps its adapters in float32" if options.lora else "for bfloat16 weights add --dtype bfloat16"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pipecompile.api import compile
 from pipecompile.cli.arguments import PASSED_ON
 from pipecompile.codegen.text import printable
 from pipecompile.errors import PipeCompileWarning
@@ -16,12 +18,27 @@ _FLAGS = {name: f"--{name.replace('_', '-')}" for name in PASSED_ON} | {"memory_
 _SWITCHED = {"True": "on", "False": "off"}
 _SETTING = re.compile(rf"""\b({"|".join(_FLAGS)})=(?:torch\.)?(?:(["'])(.*?)\2|(\w*))""")
 _NAME_ALONE = re.compile(rf"(?<![\w./])(?:{'|'.join(name for name in _FLAGS if '_' in name)}|(?<=Raise )gpus)\b")
-_EXAMPLE_INPUTS = re.compile(r"Give it one: pipecompile\.compile.*")
+_REWORDED = {
+    r"Give it one: pipecompile\.compile.*": "Name a file.py:function that returns (model, inputs).",
+    r"The first real batch is planned anew.*example_inputs\.": "--batch and --length set their size.",
+    r"export_report\(\) and report_data\(\), or the command's ": "the output of ",
+    r"\bHardware\.(?=[a-z])": "the hardware's ",
+}
+"""Sentences and names that make sense only in a script."""
+_FLAGLESS = [name for name in inspect.signature(compile).parameters if name not in (*_FLAGS, "model")]
+_FLAGLESS_NAME = re.compile(
+    rf"(?<![\w./])({'|'.join(name + ('' if '_' in name else '(?==)') for name in _FLAGLESS)})\b"
+)
 
 
 def in_flags(text: str) -> str:
     """replicas="auto" becomes --replicas auto, recompute=True --recompute on, and memory_limit --memory."""
-    text = _EXAMPLE_INPUTS.sub("Name a file.py:function that returns (model, inputs).", text)
+    for pattern, words in _REWORDED.items():
+        text = re.sub(pattern, words, text)
+    if names := dict.fromkeys(_FLAGLESS_NAME.findall(text)):
+        text = (
+            f"{text.rstrip('.')}. For {' or '.join(names)}, name a file.py:function that returns compile's arguments."
+        )
     text = _SETTING.sub(lambda match: _setting(match[1], match[3] or match[4]), text)
     return _NAME_ALONE.sub(lambda match: _FLAGS[match[0]], text)
 

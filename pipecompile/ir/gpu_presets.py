@@ -60,3 +60,5 @@ PRESETS = {
 }
 # fmt: on
 ALIASES = {"a100-80gb": "a100", "h100-sxm": "h100"}
+WITHOUT_BFLOAT16 = ("v100",)
+"""Their 16-bit rates are those of float16 alone."""

@@ -134,10 +134,19 @@ def test_lora_without_linear_layers_or_without_peft(plan, monkeypatch):
         ("grad_dtype=torch.bfloat16, optimizer_bytes=2.5", "--grad-dtype bfloat16, --optimizer-bytes 2.5"),
         ("recompute='auto' and offload=True", "--recompute auto and --offload on"),
         ("two replicas offload net.split_at", "two replicas offload net.split_at"),
+        ("Raise Hardware.host_memory.", "Raise the hardware's host_memory."),
+        ("Give costs=.", "Give costs=. For costs, name a file.py:function that returns compile's arguments."),
+        ("The plan costs more on this device.", "The plan costs more on this device."),
     ],
 )
 def test_options_read_as_flags(message, expected):
     assert in_flags(message) == expected
+
+
+def test_the_report_is_reworded_before_it_is_wrapped(plan):
+    _, out, _ = plan("nets.py:plain --gpus 1 --memory 1TiB")
+    assert "--batch and --length set their size." in " ".join(out.split()) and "example_inputs" not in out
+    assert max(map(len, out.splitlines())) <= 100
 
 
 def test_a_warning_that_the_report_has_is_not_repeated(capsys):

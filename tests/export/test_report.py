@@ -163,6 +163,16 @@ def test_the_bottleneck_names_a_heavy_unit_a_slow_link_or_a_lone_microbatch():
     assert "take turns" in chain([1, 1], microbatches=1).report()
 
 
+def test_slow_collectives_and_idle_replicas_are_named():
+    pipe = chain([1], gpus=16, replicas=16, microbatches=1, hardware=Hardware(link_bandwidth=1))
+    assert pipe.report_data()["bottleneck"].startswith("the gradients' reduction and the update, at 99%")
+    assert pipe.report_data()["idle_replicas"] == 8 and "only 8 of the 16 replicas" in pipe.report()
+
+
+def test_bfloat16_on_a_gpu_without_it_is_named():
+    assert "only for float16" in chain([1], gpus=1, hardware="v100", autocast=torch.bfloat16).report()
+
+
 def test_offload_and_recompute_are_shown_and_copies_are_not_work():
     plain = chain([1] * 4, schedule="gpipe", hardware=Hardware(host_bandwidth=8000)).report_data()
     pipe = chain([1] * 4, schedule="gpipe", hardware=Hardware(host_bandwidth=8000), offload=True)

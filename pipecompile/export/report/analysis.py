@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pipecompile.codegen.text import counted
+from pipecompile.export.report.figures import Figures
 from pipecompile.export.report.modules import list_item_of
 from pipecompile.ir.plan import RECOMPUTE_ALL, Event, Plan
 from pipecompile.planner.candidate import Candidate, FixedOrder
@@ -68,9 +69,15 @@ def memory_over_time(plan: Plan, simulation: Simulation, ranks: Iterable[int]) -
     return curves
 
 
-def bottleneck(plan: Plan, stages: Stages, busy: Sequence[float]) -> tuple[int, str]:
-    """The rank that is busiest, and a sentence on what limits the step."""
+def bottleneck(plan: Plan, stages: Stages, busy: Sequence[float], figures: Figures) -> tuple[int, str]:
+    """The rank that is busiest, and a sentence on what limits the iteration."""
     rank = busy.index(max(busy))
+    if (after := figures.exposed_reduction_time + figures.update_time) > plan.step_time:
+        what = "the update" if after < 1.1 * figures.update_time else "the gradients' reduction and the update"
+        return rank, (
+            f"{what}, at {after / figures.iteration_time:.0%} of the iteration. A larger batch, or accumulation over "
+            "several steps, lowers that share."
+        )
     share, mean = busy[rank] / (plan.step_time or 1), sum(busy) / len(busy)
     period = busy[rank] / plan.microbatches
     if plan.microbatches == 1 and plan.ranks > 1:

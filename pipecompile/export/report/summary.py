@@ -107,6 +107,8 @@ class Summary:
     schedule: str
     replicas: int
     """But for `figures`, the other fields describe one replica."""
+    idle_replicas: int
+    """Those that get no part of the batch."""
     microbatches: int
     rows: int
     """The rows of the micro-batch that the costs are for."""
@@ -159,7 +161,8 @@ def summarize(
     joint = staged.trace.joint
     stages, busy = planned_stages(plan), busy_times(plan.timeline, plan.ranks)
     baseline = equal_cuts(plan, staged.training, barrier=staged.trace.joint.barrier is not None)
-    busiest, reason = bottleneck(plan, stages, busy)
+    figures = figures_of(executable)
+    busiest, reason = bottleneck(plan, stages, busy, figures)
     weights = weights_read(node for stage in staged.stages for node in stage.nodes())
     elements = {name: math.prod(shape) for name, shape in strategy.binding.parameters}
     elements |= {weight.key: weight.elements for weight in weights if weight.key in elements}
@@ -168,7 +171,7 @@ def summarize(
     names = [_name(hardware, strategy.device) for hardware in dict.fromkeys(plan.hardware)]
     return Summary(
         advice=advice,
-        figures=figures_of(executable),
+        figures=figures,
         model=model,
         parameters=sum(elements.values()),
         dtypes=tuple(dict.fromkeys(weight.dtype for weight in weights)),
@@ -177,6 +180,7 @@ def summarize(
         training=staged.training,
         schedule=plan.schedule,
         replicas=executable.replicas.count,
+        idle_replicas=executable.replicas.count - executable.replicas.working,
         microbatches=plan.microbatches,
         rows=translated(strategy.sizes, like={})[ROWS],
         lengths=tuple(lengths(strategy.sizes).values()),

@@ -21,12 +21,17 @@ Lines = list[str]
 class Report(str):
     """A string, which notebooks show as HTML."""
 
+    _summary: Summary
     _html: Callable[[], str]
 
     def __new__(cls, summary: Summary, html: Callable[[], str]) -> Self:
         report = super().__new__(cls, _text(summary))
-        report._html = html
+        report._summary, report._html = summary, html
         return report
+
+    def reworded(self, reword: Callable[[str], str]) -> str:
+        """With each sentence changed before it is wrapped, so that it still fits the screen."""
+        return _text(self._summary, reword)
 
     def _repr_html_(self) -> str:
         return self._html()
@@ -39,15 +44,15 @@ class Report(str):
         return str, (str(self),)
 
 
-def _text(summary: Summary) -> str:
+def _text(summary: Summary, reword: Callable[[str], str] = str) -> str:
     """With the longest tables that leave it one screen."""
-    advice = [line for sentence in summary.advice for line in _wrapped(sentence)]
+    advice = [line for sentence in summary.advice for line in _wrapped(reword(sentence))]
     figures = _wrapped(headline(summary))
     for label, figure in overview(summary).items():
         figures += _wrapped(figure, f"  {label}".ljust(LABEL_WIDTH), " " * LABEL_WIDTH)
-    sentences = [line for finding in findings(summary) for line in _wrapped(finding)]
+    sentences = [line for finding in findings(summary) for line in _wrapped(reword(finding))]
     for blocks, notes in _shorter_and_shorter(summary):
-        ending = sentences + [line for note in notes for line in _wrapped(note)]
+        ending = sentences + [line for note in notes for line in _wrapped(reword(note))]
         text = "\n\n".join("\n".join(block) for block in (advice, figures, *blocks, ending) if block)
         if text.count("\n") < HEIGHT:
             break

@@ -9,6 +9,7 @@ from pipecompile.codegen.text import counted
 from pipecompile.costs.links import HOST, LINK, NETWORK
 from pipecompile.export.report.figures import Figures
 from pipecompile.export.report.summary import Summary
+from pipecompile.ir.gpu_presets import WITHOUT_BFLOAT16
 from pipecompile.ir.tokens import Savings
 from pipecompile.utils.quantities import format_bytes, format_seconds
 
@@ -93,6 +94,13 @@ def findings(summary: Summary) -> Iterator[str]:
     if summary.measured_step_time is not None:
         yield f"Measured: {seconds(summary.measured_step_time)} per step, in the latest profile."
     yield f"Bottleneck: {summary.bottleneck}"
+    if summary.idle_replicas:
+        yield (
+            f"The batch gives work to only {summary.replicas - summary.idle_replicas} of the {summary.replicas} "
+            "replicas. The figures per GPU count the idle ones too."
+        )
+    if summary.hardware in WITHOUT_BFLOAT16 and "bf16" in summary.dtypes:
+        yield f"The {summary.hardware} has no fast bfloat16 products, so these times hold only for float16."
     yield from _tokens(summary.tokens)
     yield _gain(summary)
     yield _costs(summary)
