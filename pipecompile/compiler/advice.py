@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from pipecompile.compiler.options import Options, replica_counts
 from pipecompile.ir.costs import Hardware, LayerCost
+from pipecompile.ir.gpu_presets import LAUNCH_SECONDS
 from pipecompile.ir.plan import MAX_MICROBATCHES, MAX_RANKS, Plan
 from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.planning import rough_plan, time_without_idling
@@ -21,6 +22,9 @@ from pipecompile.utils.quantities import format_seconds
 
 MUCH_FASTER, TOLERABLE, VERY_SLOW = 1.2, 1.5, 2.0
 """Ratios of iteration times. Recomputing everything is tolerable."""
+FILLING_MICROBATCHES_PER_RANK = 4
+LEAST_LAUNCHES = 20
+"""While a unit's forward pass takes as long as so many launches, its time is about proportional to its rows."""
 
 
 class _Alternative(NamedTuple):
@@ -68,12 +72,15 @@ class Adviser:
             return f"{cause} The way out is more memory on each rank, or shorter rows."
         return f"{cause} {best[1]}"
 
-    def on_replicas(self, working: int) -> str | None:
-        """If another number of replicas would be much faster. `working` of the present ones get micro-batches."""
+    def on_replicas(self, working: int, rows: float = 1) -> str | None:
+        """If another number of replicas would be much faster.
+
+        `working` of the present ones get micro-batches. Those have `rows` in the mean, which may be parted further.
+        """
         ideal = time_without_idling(self._problem) * working / self._options.replicas
         if self._plan.iteration_time < MUCH_FASTER * ideal:
             return None
-        times = {layout.words: layout.iteration_time() for layout in self._other_layouts(working)}
+        times = {layout.words: layout.iteration_time() for layout in self._other_layouts(working, rows)}
         words = min(times, key=times.__getitem__, default=None)
         if words is None or self._plan.iteration_time < MUCH_FASTER * times[words]:
             return None
@@ -92,7 +99,7 @@ class Adviser:
             words = 'schedule="auto"' + (" without stages_per_gpu" if options.stages_per_rank else "")
             yield _Alternative(words, problem, self._with(schedule="auto", stages_per_rank=None))
         if can_split_further and 2 * problem.microbatches <= MAX_MICROBATCHES:
-            finer = replace(problem, layers=tuple(map(_halved, problem.layers)), microbatches=2 * problem.microbatches)
+            finer = _resized(problem, 1 / 2, 2 * problem.microbatches)
             yield _Alternative(f"microbatches={finer.microbatches}", finer, constraints)
         yield from (layout for layout in self._other_layouts(options.replicas) if layout.problem.ranks > problem.ranks)
         whole = replace(options, memory_limit=None).limited(self._machine)
@@ -106,15 +113,25 @@ class Adviser:
                 more = replace(options, ranks=factor * options.ranks).with_replicas(options.replicas)
                 yield _Alternative(f"gpus={more.gpus}", self._for_layout(more, problem.microbatches), constraints)
 
-    def _other_layouts(self, working: int) -> Iterator[_Alternative]:
-        """Each shares out the same micro-batches. The nearest in depth come first."""
+    def _other_layouts(self, working: int, rows: float = 1) -> Iterator[_Alternative]:
+        """Each shares out the same micro-batches, or smaller ones to fill its pipeline. The nearest come first."""
         options, total = self._options, working * self._plan.microbatches
         counts = [count for count in replica_counts(options.gpus) if count != options.replicas and count <= total]
         for count in sorted(counts, key=lambda count: abs(math.log(count / options.replicas))):
-            each = math.ceil(total / count)
+            layout, each, share = options.with_replicas(count), math.ceil(total / count), 1.0
+            to_fill = int(total * rows / (FILLING_MICROBATCHES_PER_RANK * options.gpus))
+            if layout.ranks > 1 and (fewer := max(to_fill, self._least_rows(rows))) < rows:
+                each, share = math.ceil(round(total * rows) / fewer / count), fewer / math.ceil(rows)
             if options.are_ranks_alike and each <= MAX_MICROBATCHES:
                 words = f"replicas={count}" + (f" and microbatches={each}" if options.microbatches else "")
-                yield _Alternative(words, self._for_layout(options.with_replicas(count), each), options.constraints)
+                yield _Alternative(words, _resized(self._for_layout(layout, each), share, each), options.constraints)
+
+    def _least_rows(self, rows: float) -> int:
+        """Down to which the costs of a micro-batch of `rows` can be scaled."""
+        layers, device = self._problem.layers, self._machine[0]
+        per_row = sum(layer.forward for layer in layers) / len(layers) / math.ceil(rows)
+        launches = LEAST_LAUNCHES * (device.launch_time or LAUNCH_SECONDS)
+        return math.ceil(launches / per_row if per_row else rows)
 
     def _for_layout(self, layout: Options, microbatches: int) -> Problem:
         hardware = layout.limited(self._machine[:1] * layout.ranks)
@@ -124,11 +141,14 @@ class Adviser:
         return replace(self._options.constraints, **changes)  # type: ignore[arg-type]
 
 
-def _halved(layer: LayerCost) -> LayerCost:
-    """For a micro-batch of half the rows."""
+def _resized(problem: Problem, share: float, microbatches: int) -> Problem:
+    """With micro-batches that have this share of the rows."""
     times = ("forward", "backward_input", "backward_weight", "cheap_time")
     sizes = ("saved_bytes", "kept_bytes", "output_bytes", "working_bytes", "cheap_bytes")
-    return replace(layer, **{name: getattr(layer, name) / 2 for name in (*times, *sizes)})
+    layers = []
+    for layer in problem.layers:
+        layers.append(replace(layer, **{name: getattr(layer, name) * share for name in (*times, *sizes)}))
+    return replace(problem, layers=tuple(layers), microbatches=microbatches)
 
 
 def _with_narrow_gradients(layer: LayerCost) -> LayerCost:

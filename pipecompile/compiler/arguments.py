@@ -144,9 +144,8 @@ def _following(options: Options, plan: Any) -> Options:
         options = options.with_replicas(options.gpus // plan.ranks)
     if plan.ranks != options.ranks:
         where = f" in each of {options.replicas} replicas" if options.replicas > 1 else ""
-        raise PlanError(
-            f"the plan is for {plan.ranks} ranks{where}, not gpus={options.gpus}. Use that many, or plan anew."
-        )
+        way_out = "Use that many" if options.gpus % plan.ranks else f"Pass replicas={options.gpus // plan.ranks}"
+        raise PlanError(f"the plan is for {plan.ranks} ranks{where}, not gpus={options.gpus}. {way_out}, or plan anew.")
     conflicts = {
         "microbatches": options.microbatches not in (None, plan.microbatches),
         "schedule": options.schedule not in ("auto", plan.schedule),

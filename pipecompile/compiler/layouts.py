@@ -1,6 +1,6 @@
 """`replicas="auto"`: choose the layout, that is, into how many replicas of what depth the ranks are divided.
 
-Each layout gets a rough plan, from the shallowest on, and only the most promising gets the whole search.
+Each layout gets a rough plan, from the shallowest on, and only the most promising get the whole search.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -27,8 +28,20 @@ from pipecompile.errors import PlanError
 
 NEARLY_IDEAL = 1.03
 """A layout that takes so little more than its work alone leaves nothing for a deeper one to gain."""
+FEW_GPUS = 8
+"""Up to so many, a search takes only seconds."""
 
 _progress = logging.getLogger("pipecompile.progress")
+
+
+class _Rough(NamedTuple):
+    time: float
+    """Infinite for a layout that does not fit."""
+    ideal: float
+
+    def may_beat(self, time: float, gpus: int) -> bool:
+        """A search may win back half of what a rough plan loses. Where it is cheap, that chance is worth one."""
+        return self.time < time or (gpus <= FEW_GPUS and NEARLY_IDEAL * (self.time + self.ideal) / 2 < time)
 
 
 def best_layout(call: FirstCall, options: Options, warn: Callable[[str], None]) -> Strategy:
@@ -38,7 +51,10 @@ def best_layout(call: FirstCall, options: Options, warn: Callable[[str], None]) 
     for times in _rough_times(call, _without_timing(options, call.cluster.device) if is_pinned else options):
         deepest = min(times)
         for replicas in sorted(times, key=times.__getitem__):
-            if times[replicas] == math.inf or (best and (is_pinned or best.plan.iteration_time <= times[replicas])):
+            rough = times[replicas]
+            if rough.time == math.inf:
+                break
+            if best and (is_pinned or not rough.may_beat(best.plan.iteration_time, options.gpus)):
                 break
             with suppress(PlanError):
                 strategy = call.strategy(options.with_replicas(replicas), lambda message: None, must_fit=True)
@@ -60,29 +76,30 @@ def advice_for(executable: Executable, options: Options, device: torch.device) -
         return strategy.advice
     options = replace(options, links=strategy.links)
     adviser = Adviser(executable.plan, strategy.has_barrier, options, machine_of(options, device))
-    return tuple(filter(None, [adviser.on_replicas(executable.replicas.working)]))
+    rows = 1 if strategy.was_count_fixed or options.costs or strategy.work is None else strategy.work.rows
+    return tuple(filter(None, [adviser.on_replicas(executable.replicas.working, rows)]))
 
 
-def _rough_times(call: FirstCall, options: Options) -> Iterator[dict[int, float]]:
-    """By the number of replicas; infinite for a layout that does not fit, and absent for one that cannot be.
+def _rough_times(call: FirstCall, options: Options) -> Iterator[dict[int, _Rough]]:
+    """By the number of replicas, and absent for a layout that cannot be.
 
     A nearly ideal layout ends a group, since the deeper ones matter only if it does not fit after all.
     """
-    times: dict[int, float] = {}
+    times: dict[int, _Rough] = {}
     errors = []
     cluster, counts = call.cluster, _allowed_counts(call, options)
     for replicas in counts:
         layout = options.with_replicas(replicas)
         if not cluster.from_first(partial(_weights_fit, call.model, layout, cluster.device)):  # machines may differ
-            times[replicas] = math.inf
+            times[replicas] = _Rough(math.inf, math.inf)
             continue
         _progress.info("trying replicas=%d", replicas)
         try:
-            times[replicas], ideal = call.rough_times(layout)
+            times[replicas] = rough = _Rough(*call.rough_times(layout))
         except PlanError as error:  # too few layers for this depth, or more micro-batches than the model allows
             errors.append(error)
             continue
-        if times[replicas] <= NEARLY_IDEAL * ideal:
+        if rough.time <= NEARLY_IDEAL * rough.ideal:
             yield times
             times = {}
     if len(errors) == len(counts):

@@ -69,6 +69,10 @@ def _host_as_cause(nearest: Simulation, constraints: Constraints) -> str:
 
 def _ways_out(problem: Problem, constraints: Constraints) -> list[str]:
     ways = ["Raise gpus or memory_limit"]
+    if problem.replicas > 1:
+        ways.append('use fewer replicas, as replicas="auto" would')
+    if problem.per_layer("parameter_bytes").sum() > problem.per_rank("memory").sum():
+        return ways  # no saving on activations helps
     if constraints.schedule != "auto":
         ways.append("use schedule='auto'")
     elif not problem.reverses_backward:

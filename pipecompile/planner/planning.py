@@ -331,7 +331,9 @@ def check_possible(problem: Problem, constraints: Constraints) -> None:
             f"ranks. Name at most {needed - 1} modules, or leave schedule and stages_per_gpu to be chosen."
         )
     if layers < needed:
-        way_out = f"Use gpus={layers} or fewer." if layers < ranks else "Use fewer stages per rank, or schedule='auto'."
+        way_out = "Use fewer stages per rank, or schedule='auto'."
+        if layers < ranks:
+            way_out = f"Use gpus={layers * problem.replicas} or fewer, or more replicas."
         too_few = "is only 1 layer" if layers == 1 else f"are only {layers} layers"
         raise PlanError(f"there {too_few} to make {needed} stages on {ranks} ranks. {way_out}")
     if SPLIT * needed * problem.microbatches > MAX_TASKS:

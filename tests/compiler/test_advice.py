@@ -1,5 +1,6 @@
 """What is said of a plan that other options would make much faster."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -53,6 +54,16 @@ def test_a_slow_plan_with_room_to_spare_is_not_blamed_on_memory():
     assert adviser(memory=10**6).on_memory(True) is None
 
 
+def test_a_deeper_pipeline_is_rated_with_enough_microbatches_to_fill_it():
+    hardware, layer = Hardware(link_bandwidth=10), LayerCost(1, 1, 1, gradient_bytes=30, trained_bytes=10)
+    options = planning_options(2, None, "auto", None, None, hardware, False, False, 2)
+    problem = Problem((layer,) * 4, options.hardware, 1, replicas=2)
+    plan = replay(problem, Partition((0, 4), (0,)), [[Task(kind, 0, 0) for kind in "FBW"]], "auto")
+    two_replicas = Adviser(plan, False, options, options.hardware)
+    assert two_replicas.on_replicas(2, rows=1).startswith("With replicas=1 an iteration would take about 13.")
+    assert two_replicas.on_replicas(2, rows=8).startswith("With replicas=1 an iteration would take about 12.")
+
+
 def planned(gpus, hardware, rows=16, **options):
     with torch.device("meta"):
         layers = [nn.Embedding(4, 64), *(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(12))]
@@ -66,6 +77,23 @@ def test_a_plan_that_memory_makes_very_slow_says_so_first():
     with pytest.warns(PipeCompileWarning, match="Memory makes this plan .* way out"):
         pipe = planned(4, Hardware(memory=850_000), recompute=False)
     assert pipe.report().startswith("Memory makes this plan")
+
+
+def test_weights_that_do_not_fit_need_fewer_replicas_and_not_smaller_microbatches():
+    with pytest.raises(pipecompile.PlanError, match=r'or use fewer replicas, as replicas="auto" would\.$'):
+        planned(2, Hardware(memory=500_000), rows=2, replicas=2)
+
+
+def test_too_few_layers_are_counted_for_each_replica():
+    with pytest.raises(pipecompile.PlanError, match=r"only (\d+) layers") as error:
+        planned(128, Hardware(), replicas=2)
+    layers, gpus = re.search(r"only (\d+) layers.*gpus=(\d+) or fewer, or more replicas", str(error.value)).groups()
+    assert int(gpus) == 2 * int(layers)
+
+
+def test_a_plan_for_replicas_names_their_number():
+    with pytest.raises(pipecompile.PlanError, match="Pass replicas=2,"):
+        planned(2, Hardware(), plan=planned(2, Hardware(), replicas=2, schedule="1f1b").plan)
 
 
 def test_the_report_says_when_another_count_of_replicas_is_much_faster():

@@ -9,6 +9,7 @@ from torch import nn
 
 import pipecompile
 from pipecompile import Hardware, PipeCompileWarning, PlanError
+from pipecompile.compiler.first_plan import FirstCall
 from tests.support.eager import assert_step_matches, compile_with_reference
 from tests.support.generation import OPTIONS, prompts, tiny
 from tests.support.meta_models import on_meta
@@ -60,6 +61,13 @@ def test_no_fixed_count_is_faster():
     hardware = replace(FAST, link_bandwidth=1e10)
     times = [planned(replicas=replicas, hardware=hardware).plan.iteration_time for replicas in ("auto", 1, 2, 4)]
     assert times[0] == min(times[1:])
+
+
+def test_a_layout_whose_rough_plan_is_poor_is_still_searched(monkeypatch):
+    best = planned(replicas=2, gpus=2).plan.iteration_time
+    rough = {2: (1.1 * best, 0.7 * best), 1: (1.05 * best, 0.7 * best)}
+    monkeypatch.setattr(FirstCall, "rough_times", lambda call, options: rough[options.replicas])
+    assert planned(replicas="auto", gpus=2).plan.iteration_time == best
 
 
 def test_where_no_layout_fits_the_error_is_that_of_the_deepest():
