@@ -6,6 +6,7 @@ network         reduce-scatter   |        | all-gather
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -47,14 +48,15 @@ def collective_time(size: float, device: Hardware, depth: int, replicas: int) ->
     """Of a reduce-scatter or an all-gather round a ring of one rank from each replica.
 
     A pipeline takes neighbouring ranks, so the deeper it is, the fewer of the ring's ranks share a machine. Between
-    machines the ring can use the network link of each of those.
+    machines the ring can use the network link of each of those. A rank has at most one link to each other rank.
     """
     if replicas == 1 or not size:
         return 0.0
-    latency, bandwidth = device.link_latency, device.collective_bandwidth or device.link_bandwidth
-    if device.ranks_per_node is not None and depth * replicas > device.ranks_per_node:
-        on_machine = max(device.ranks_per_node // depth, 1)
-        network = on_machine * (device.network_bandwidth or device.link_bandwidth)
-        bandwidth = network if on_machine == 1 else min(bandwidth, network)
+    on_machine = replicas if device.ranks_per_node is None else min(max(device.ranks_per_node // depth, 1), replicas)
+    latency, bandwidth = device.link_latency, math.inf
+    if on_machine > 1:
+        bandwidth = min(device.collective_bandwidth or device.link_bandwidth, (replicas - 1) * device.link_bandwidth)
+    if on_machine < replicas:
+        bandwidth = min(bandwidth, on_machine * (device.network_bandwidth or device.link_bandwidth))
         latency = latency if device.network_latency is None else device.network_latency
     return (replicas - 1) * (latency + size / replicas / bandwidth)
