@@ -42,7 +42,7 @@ class Adviser:
         """`machine` is the ranks' hardware, before the options' limit."""
         self._plan, self._options, self._machine = plan, options, tuple(machine)
         is_reversed = has_barrier and plan.reverses_backward
-        self._problem = replace(Problem.of(plan), correction=(), barrier=has_barrier, reverses_backward=is_reversed)
+        self._problem = replace(Problem.of(plan), barrier=has_barrier, reverses_backward=is_reversed)
 
     def on_memory(self, can_split_further: bool) -> str | None:
         """If memory forces a very slow plan: how slow, and the cheapest way out."""
@@ -134,8 +134,13 @@ class Adviser:
         return math.ceil(launches / per_row if per_row else rows)
 
     def _for_layout(self, layout: Options, microbatches: int) -> Problem:
-        hardware = layout.limited(self._machine[:1] * layout.ranks)
-        return replace(self._problem, hardware=hardware, microbatches=microbatches, replicas=layout.replicas)
+        """Each rank gets the correction of the one that is as far along the present pipeline."""
+        problem, hardware = self._problem, layout.limited(self._machine[:1] * layout.ranks)
+        places = [rank * problem.ranks // layout.ranks for rank in range(layout.ranks)]
+        correction = problem.correction and tuple(problem.correction[place] for place in places)
+        return replace(
+            problem, hardware=hardware, microbatches=microbatches, replicas=layout.replicas, correction=correction
+        )
 
     def _with(self, **changes: object) -> Constraints:
         return replace(self._options.constraints, **changes)  # type: ignore[arg-type]
