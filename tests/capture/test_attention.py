@@ -507,9 +507,10 @@ def test_spelled_out_attention_is_fused_only_where_that_is_the_same(name):
 @pytest.mark.slow
 def test_dropout_is_fused_where_the_kernel_takes_it(device):
     model = Decoder(lambda m, q, k, v: F.dropout(causal_probabilities(q, k), 0.25) @ v)
-    pipe = pipecompile.compile(model, 1, hardware="h100", example_inputs=(tokens(),))
-    rates = [arguments(node)["dropout_p"] for node in nodes_of(pipe) if "scaled_dot_product" in op_name(node)]
-    assert rates == ([0.25] if device == "cuda" else [])
+    for hardware, is_for_gpu in ((pipecompile.Hardware(), device == "cuda"), ("h100", True)):
+        pipe = pipecompile.compile(model, 1, hardware=hardware, example_inputs=(tokens(),))
+        rates = [arguments(node)["dropout_p"] for node in nodes_of(pipe) if "scaled_dot_product" in op_name(node)]
+        assert rates == ([0.25] if is_for_gpu else [])
 
 
 @pytest.mark.cuda_trace

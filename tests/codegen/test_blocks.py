@@ -17,7 +17,8 @@ from tests.support.sweeps import sweep
 from tests.support.zoo import ZOO
 
 OPTIONS = {"hardware": "h100", "schedule": "gpipe", "microbatches": 2}
-REDONE = {"recompute": True, "autocast": torch.bfloat16}
+REDONE = {"recompute": True, "autocast": torch.bfloat16, "hardware": pipecompile.Hardware()}
+"""With a GPU's preset, the example's graphs would have CUDA's autocast, and the step's the CPU's."""
 
 
 class GatedLayer(nn.Module):

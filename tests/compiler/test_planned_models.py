@@ -175,7 +175,8 @@ def test_the_count_of_microbatches_follows_overheads_and_memory(short_search):
     roomy = plan(1.0)
     assert roomy.microbatches == 2 and plan(0.0).microbatches >= 8
     limit = 6 * 4096**2 * 12 + x.nbytes + 60 * 2**20
-    tight = plan(1.0, memory_limit=limit, recompute=False, offload=False)
+    with pytest.warns(pipecompile.PipeCompileWarning, match="Memory makes this plan"):
+        tight = plan(1.0, memory_limit=limit, recompute=False, offload=False)
     assert tight.microbatches >= 16 and max(tight.peak_memory) <= limit < max(roomy.peak_memory)
     with pytest.raises(PlanError, match=r"no plan fits 1\.00 GiB"):
         plan(1.0, memory_limit="1GiB")

@@ -76,12 +76,14 @@ def test_one_trace_serves_every_step_and_way_of_decoding(fetches, monkeypatch):
     "kind", ["gpt2", "mamba", *(pytest.param(kind, marks=slow) for kind in ("qwen2", "lfm2", "t5", "bart"))]
 )
 def test_caches_of_other_kinds(kind, fetches):
-    reference, pipe = compiled(model := tiny(kind), inplace=True)
+    parted = [f"model.decoder.layers.0.encoder_attn.{name}" for name in ("v_proj", "out_proj") if kind == "bart"]
+    costs = dict.fromkeys(parted, pipecompile.LayerCost(1.0))  # so that the cut parts a cross-attention
+    reference, pipe = compiled(model := tiny(kind), inplace=True, costs=costs)
     assert_generates_as(reference, model, max_new_tokens=8)
     before = traces(pipe)
     assert_generates_as(reference, model, max_new_tokens=14, num_beams=2)
     assert traces(pipe) <= before + 1
-    assert {index for _, index in fetches} == ({4, 5} if kind == "bart" else set())  # its cut parts a cross-attention
+    assert {index for _, index in fetches} == ({4, 5} if parted else set())
     copies = {key for key, shard in pipe._session.weights.shards.items() if len(shard.ranks) > 1}
     assert not [key for key in copies if "proj" in key or "Attention" in key]  # every trace is cut alike
 
