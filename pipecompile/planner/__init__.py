@@ -8,7 +8,8 @@ each rank's estimated `loads` and memory. `planning.rough_plan` tries little els
 A `candidate` is a partition with an order of tasks. To judge one, `evaluation` has `problem` turn it into arrays, runs
 the `simulator` on those, and counts its `memory`. If the order holds too much, `fitting` gets it within the limit by
 `selective_checkpointing` and `offloading`. For a long search `engine` compiles these inner loops, and `precompile` has
-that done while the model is traced. If nothing fits, `limits` says why.
+that done while the model is traced. If nothing fits, `limits` says why. Last, `overlapping` reorders the W tasks for
+the replicas' reduction.
 
 `replay` makes a plan from decisions that are already taken, `refitting` gives a plan a barrier or takes it away, and
 `storage` reads and writes plan files. Before a step, `sequencing` gives its unequal micro-batches their places.

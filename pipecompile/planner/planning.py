@@ -16,6 +16,7 @@ from pipecompile.planner.constraints import Constraints
 from pipecompile.planner.engine import Engine, compiled, engine_for
 from pipecompile.planner.evaluation import Simulation
 from pipecompile.planner.limits import why_nothing_fits
+from pipecompile.planner.overlapping import overlapping_orders
 from pipecompile.planner.problem import SPLIT, Problem
 from pipecompile.planner.search import LEAST_RECIPES, MUCH_SLOWER, ROUGH_RECIPES, ROUGH_SECONDS, Search, best_of
 from pipecompile.planner.starts import Starts
@@ -98,7 +99,11 @@ def best_plan(
             best = planner.corrected(best, measure, work)
     if not best.fits:
         raise DoesNotFitError(why_nothing_fits(best, constraints, margin=0.0 if measure is None else 0.01))
-    return best.plan()
+    plan = best.plan()
+    for overlapping in overlapping_orders(plan, best.problem, constraints):
+        if (counted := overlapping if measure is None else with_measured_memory(overlapping, measure)).fits:
+            return counted.plan()
+    return plan
 
 
 def rough_plan(problems: Iterable[Problem], constraints: Constraints) -> Plan | None:
