@@ -3,6 +3,8 @@
 Nothing here imports torch before `pytest_configure`, because the fake GPU must be installed first.
 """
 
+import gc
+
 import pytest
 
 from tests import fake_cuda
@@ -76,6 +78,13 @@ def surviving_cuda_context(request):
         failures = failed_assertions.copy()
         failed_assertions.clear()
         assert not failures, "a CUDA kernel would have failed an assertion"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """The collector need not walk the libraries and their caches again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -165,6 +165,7 @@ def test_with_other_options(name):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_on_real_workers_with_a_profile():
     pipe, reference = compile_with_reference(Net(contrastive), 2, microbatches=3, hardware="a100")
     with pipe:

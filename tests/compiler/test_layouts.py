@@ -57,6 +57,7 @@ def test_auto_takes_the_shallowest_pipeline_that_memory_and_links_allow(options,
     assert (plan.replicas, plan.ranks) == (replicas, options.get("gpus", 4) // replicas)
 
 
+@pytest.mark.slow
 def test_no_fixed_count_is_faster():
     hardware = replace(FAST, link_bandwidth=1e10)
     times = [planned(replicas=replicas, hardware=hardware).plan.iteration_time for replicas in ("auto", 1, 2, 4)]
@@ -70,6 +71,7 @@ def test_a_layout_whose_rough_plan_is_poor_is_still_searched(monkeypatch):
     assert planned(replicas="auto", gpus=2).plan.iteration_time == best
 
 
+@pytest.mark.slow
 def test_where_no_layout_fits_the_error_is_that_of_the_deepest():
     with pytest.raises(PlanError, match=r"no plan fits .* optimizer state take 32.0 MiB"):
         planned(replicas="auto", memory_limit=WEIGHTS // 2)

@@ -156,6 +156,7 @@ def test_the_model_is_stale_after_an_update_that_raised():
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_on_real_workers():
     twins = Twins(2, 2, Picky)
     with twins.pipe:

@@ -328,6 +328,7 @@ def test_the_original_optimizer_has_the_same_state_and_groups(use):
     assert_as_eager(run, apart)
 
 
+@pytest.mark.slow
 def test_an_optimizer_without_state_outlasts_its_pipeline():
     def run(compile):
         model = Classifier()

@@ -26,6 +26,7 @@ def test_copying_takes_both_ends_time_and_jitter_delays_a_message():
     assert (first.end, second.start, second.end) == (4.5, 6.5, 11)
 
 
+@pytest.mark.slow
 def test_the_search_leaves_a_machine_once_if_the_network_is_slow():
     layers = [LayerCost(1, 1, 1, output_bytes=1)] * 8
     crossings = []
