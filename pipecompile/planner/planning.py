@@ -152,7 +152,7 @@ def _possible(problems: Iterable[Problem], constraints: Constraints) -> Iterator
             check_possible(problem, constraints)
         except PlanError:
             return
-        if problem.per_layer("parameter_bytes").sum() > problem.per_rank("memory").sum():
+        if problem.held_bytes.sum() > problem.per_rank("memory").sum():
             return
         yield problem
 

@@ -74,3 +74,9 @@ def test_a_rough_plan_keeps_the_constraints(ranks, constraints, barrier, monkeyp
 def test_on_many_ranks_the_estimate_chooses_the_microbatches(monkeypatch):
     monkeypatch.setattr(planning, "MANY_RANKS", 2)
     assert best_plan(problems(2, 32, memory=1000), Constraints("1f1b")).microbatches == 32
+
+
+def test_a_rough_plan_counts_only_a_replicas_share_of_the_optimizer_state():
+    layers, hardware = (LayerCost(1, 1, 1, parameter_bytes=18, state_bytes=12),) * 4, (Hardware(memory=20),) * 2
+    assert rough_plan([Problem(layers, hardware, 4)], Constraints()) is None
+    assert rough_plan([Problem(layers, hardware, 4, replicas=4)], Constraints()).peak_memory == (18, 18)
