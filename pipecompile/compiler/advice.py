@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipecompile.compiler.options import Options, replica_counts
+from pipecompile.compiler.strategy import USUAL_MICROBATCHES_PER_RANK
 from pipecompile.ir.costs import Hardware, LayerCost
 from pipecompile.ir.gpu_presets import LAUNCH_SECONDS
 from pipecompile.ir.plan import MAX_MICROBATCHES, MAX_RANKS, Plan
@@ -22,7 +23,6 @@ from pipecompile.utils.quantities import format_seconds
 
 MUCH_FASTER, TOLERABLE, VERY_SLOW = 1.2, 1.5, 2.0
 """Ratios of iteration times. Recomputing everything is tolerable."""
-FILLING_MICROBATCHES_PER_RANK = 4
 LEAST_LAUNCHES = 20
 """While a unit's forward pass takes as long as so many launches, its time is about proportional to its rows."""
 
@@ -92,12 +92,13 @@ class Adviser:
     def _ways_out(self, can_split_further: bool) -> Iterator[_Alternative]:
         """First those that cost nothing, then the one that costs precision, and last those that cost money."""
         options, problem, constraints = self._options, self._problem, self._options.constraints
-        for name in ("recompute", "offload"):
-            if getattr(options, name) is False:
-                yield _Alternative(f'{name}="auto"', problem, self._with(**{name: "auto"}))
+        if options.recompute is False:
+            yield _Alternative('recompute="auto"', problem, replace(constraints, recompute="auto"))
+        if options.offload is False:
+            yield _Alternative('offload="auto"', problem, replace(constraints, offload="auto"))
         if options.schedule != "auto" or options.stages_per_rank:
             words = 'schedule="auto"' + (" without stages_per_gpu" if options.stages_per_rank else "")
-            yield _Alternative(words, problem, self._with(schedule="auto", stages_per_rank=None))
+            yield _Alternative(words, problem, replace(constraints, schedule="auto", stages_per_rank=None))
         if can_split_further and 2 * problem.microbatches <= MAX_MICROBATCHES:
             finer = _resized(problem, 1 / 2, 2 * problem.microbatches)
             yield _Alternative(f"microbatches={finer.microbatches}", finer, constraints)
@@ -119,7 +120,7 @@ class Adviser:
         counts = [count for count in replica_counts(options.gpus) if count != options.replicas and count <= total]
         for count in sorted(counts, key=lambda count: abs(math.log(count / options.replicas))):
             layout, each, share = options.with_replicas(count), math.ceil(total / count), 1.0
-            to_fill = int(total * rows / (FILLING_MICROBATCHES_PER_RANK * options.gpus))
+            to_fill = int(total * rows / (USUAL_MICROBATCHES_PER_RANK * options.gpus))
             if layout.ranks > 1 and (fewer := max(to_fill, self._least_rows(rows))) < rows:
                 each, share = math.ceil(round(total * rows) / fewer / count), fewer / math.ceil(rows)
             if options.are_ranks_alike and each <= MAX_MICROBATCHES:
@@ -141,9 +142,6 @@ class Adviser:
         return replace(
             problem, hardware=hardware, microbatches=microbatches, replicas=layout.replicas, correction=correction
         )
-
-    def _with(self, **changes: object) -> Constraints:
-        return replace(self._options.constraints, **changes)  # type: ignore[arg-type]
 
 
 def _resized(problem: Problem, share: float, microbatches: int) -> Problem:

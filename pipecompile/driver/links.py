@@ -31,8 +31,7 @@ from pipecompile.ir.plan import Plan
 from pipecompile.launch.cluster import Cluster
 from pipecompile.launch.torchrun import Torchrun
 from pipecompile.launch.workers import Workers
-from pipecompile.planner.problem import Partition, Problem
-from pipecompile.planner.replay import replay, unlimited
+from pipecompile.planner.replay import simulated, unlimited
 from pipecompile.runtime.link_timing import RankTimings, time_links
 from pipecompile.utils.quantities import format_seconds
 
@@ -150,10 +149,7 @@ def _tell_of_difference(plan: Plan, measured: Hardware) -> None:
     names = ("link_latency", "link_bandwidth", "link_load", "host_bandwidth")  # such a plan is for one machine
     figures = {name: getattr(measured, name) for name in names}
     hardware = unlimited([replace(device, **figures) for device in plan.hardware])
-    problem = replace(Problem.of(plan), hardware=hardware)
-    partition = Partition.of(plan.stages, plan.placement)
-    planned = plan.iteration_time
-    real = replay(problem, partition, plan.orders(), plan.schedule, plan.recomputed).iteration_time
+    planned, real = plan.iteration_time, simulated(replace(plan, hardware=hardware)).plan().iteration_time
     if max(planned, real) > NOTABLE_FACTOR * min(planned, real) and abs(real - planned) > NOTABLE_SECONDS:
         logger.warning(
             "pipecompile: the plan was made before the ranks had started, with assumed links. With the measured ones "

@@ -60,6 +60,12 @@ def replayed(
     return simulation
 
 
+def simulated(plan: Plan) -> Simulation:
+    """The plan's decisions once more, on its present costs, hardware and replicas."""
+    partition = Partition.of(plan.stages, plan.placement)
+    return replayed(Problem.of(plan), partition, plan.orders(), plan.schedule, plan.recomputed)
+
+
 def adapted(
     plan: Plan, microbatches: int, training: bool, barrier: bool = False, reverses_backward: bool = False
 ) -> Plan:
@@ -98,9 +104,7 @@ def for_replicas(plan: Plan, replicas: int) -> Plan:
     """The same plan with the memory and the iteration time of so many replicas. Fewer may not fit."""
     if replicas == plan.replicas:
         return plan
-    problem = replace(Problem.of(plan), replicas=replicas)
-    again = replay(problem, Partition.of(plan.stages, plan.placement), plan.orders(), plan.schedule, plan.recomputed)
-    return replace(again, binding=plan.binding)
+    return replace(simulated(replace(plan, replicas=replicas)).plan(), binding=plan.binding)
 
 
 def unlimited(hardware: Sequence[Hardware]) -> tuple[Hardware, ...]:

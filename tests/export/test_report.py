@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint
 import pipecompile
 from pipecompile import Hardware, LayerCost
 from pipecompile.export.report import page as html_page
-from pipecompile.export.report.analysis import memory_over_time, simulated
+from pipecompile.export.report.analysis import memory_over_time
 from pipecompile.export.report.modules import outline
 from pipecompile.export.report.terminal import Report
+from pipecompile.planner.replay import simulated
 from tests.support.models import WIDTH, Net, TiedLM, rows, text
 
 

@@ -15,7 +15,7 @@ from pipecompile.planner.candidate import Candidate, FixedOrder
 from pipecompile.planner.engine import engine_for
 from pipecompile.planner.evaluation import Decisions, Simulation
 from pipecompile.planner.problem import KIND_NAMES, Partition, Problem
-from pipecompile.planner.replay import adapted, replayed, unlimited
+from pipecompile.planner.replay import adapted, unlimited
 from pipecompile.planner.schedules import SCHEDULES
 from pipecompile.planner.simulator import Stages
 from pipecompile.utils.quantities import format_seconds
@@ -33,11 +33,6 @@ class Baseline:
     peak_memory: float
     recomputes: bool
     fits: bool
-
-
-def simulated(plan: Plan) -> Simulation:
-    partition = Partition.of(plan.stages, plan.placement)
-    return replayed(Problem.of(plan), partition, plan.orders(), plan.schedule, plan.recomputed)
 
 
 def planned_stages(plan: Plan) -> Stages:

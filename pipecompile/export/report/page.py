@@ -10,12 +10,13 @@ import jinja2
 import numpy as np
 
 from pipecompile.export.report import charts, wording
-from pipecompile.export.report.analysis import memory_over_time, simulated
+from pipecompile.export.report.analysis import memory_over_time
 from pipecompile.export.report.modules import outline
 from pipecompile.export.report.summary import Summary
 from pipecompile.export.report.tables import tables
 from pipecompile.ir.plan import Plan
 from pipecompile.ir.profile import Profile
+from pipecompile.planner.replay import simulated
 from pipecompile.runtime.loader import rank_file
 from pipecompile.utils.quantities import format_bytes
 
